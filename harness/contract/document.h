@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace twinstep {
+
+inline constexpr int64_t kIgnoredLabel = -100;
+
+/// One training example. Labels are aligned with the inputs, as in Hugging Face: position i is
+/// trained to predict labels[i + 1], so the first label is never a target.
+struct Document {
+  std::vector<int64_t> input_ids;
+  std::vector<int64_t> labels;
+
+  int64_t length() const { return static_cast<int64_t>(input_ids.size()); }
+  int64_t targets() const;
+
+  friend bool operator==(const Document&, const Document&) = default;
+};
+
+/// The documents of a run, by index.
+class Corpus {
+ public:
+  virtual ~Corpus() = default;
+  virtual int64_t size() const = 0;
+  virtual Document document(int64_t index) const = 0;
+};
+
+/// The order in which an epoch visits a corpus: a definition that both trainers follow.
+std::vector<int64_t> epoch_order(int64_t size, bool shuffle, int64_t seed, int64_t epoch);
+
+}  // namespace twinstep

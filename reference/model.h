@@ -1,0 +1,67 @@
+#pragma once
+
+#include "harness/contract/flop_count.h"
+#include "harness/contract/model_spec.h"
+#include "harness/contract/tensor_map.h"
+
+#include <functional>
+
+namespace twinstep::reference {
+
+/// Sees the terms of a gradient that is a sum over tokens, before they are summed:
+/// terms[t] is added to row rows[t] of the parameter's gradient (row 0 of a vector).
+using TermObserver =
+    std::function<void(const std::string& name, const at::Tensor& rows, const at::Tensor& terms)>;
+
+/// How the numbers are computed. None of it changes the function that is computed.
+struct Arithmetic {
+  /// Of weights and activations. As in transformers, a 16-bit model still takes its norms, rotary
+  /// angles, softmax and loss in fp32.
+  at::ScalarType dtype = at::kDouble;
+  at::Device device = at::kCPU;
+  /// LibTorch's fused attention instead of the explicit one: a second sample of rounding noise.
+  bool fused_attention = false;
+  /// Optional. Called during backward for embeddings and the parameters of norms.
+  TermObserver observe_terms;
+};
+
+/// GPT-2 or Llama on one document, as the textbook writes it. Autograd supplies the backward pass.
+class Model {
+ public:
+  Model(const ModelSpec& spec, const TensorMap& weights, Arithmetic arithmetic);
+
+  /// ids [n] -> logits [n, vocab], in fp32 or wider.
+  at::Tensor logits(const at::Tensor& ids);
+
+  /// The leaves that backward puts gradients on.
+  const TensorMap& weights() const { return weights_; }
+
+  /// Multiply-adds of the last call, from the shapes of its products.
+  struct Work {
+    FlopCount blocks;
+    FlopCount head_per_row;
+  };
+  const Work& work() const { return work_; }
+
+ private:
+  at::Tensor llama(const at::Tensor& ids);
+  at::Tensor gpt2(const at::Tensor& ids);
+
+  at::Tensor embed(const std::string& name, const at::Tensor& ids);
+  at::Tensor linear(const std::string& module, const at::Tensor& x);
+  at::Tensor norm(const std::string& module, const at::Tensor& x);
+  at::Tensor rotate(const at::Tensor& x) const;
+  at::Tensor attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v);
+  at::Tensor head(const std::string& embedding, const at::Tensor& x);
+  at::Tensor split_heads(const at::Tensor& x) const;
+  at::Tensor for_each_token(const std::string& name, int64_t tokens);
+  void observe(const std::string& name, const at::Tensor& rows, const at::Tensor& values);
+
+  ModelSpec spec_;
+  Arithmetic arithmetic_;
+  at::ScalarType wide_;  // fp32, or fp64 in an fp64 model
+  TensorMap weights_;
+  Work work_;
+};
+
+}  // namespace twinstep::reference

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "harness/contract/tensor_map.h"
+#include "harness/contract/training_spec.h"
+
+namespace twinstep::reference {
+
+/// The Euclidean norm, summed in fp64: LibTorch's fp32 norm is 0.35% off at 39M elements.
+double l2_norm(const at::Tensor& tensor);
+double global_norm(const TensorMap& tensors);
+
+/// What clipping multiplies a gradient of this norm by.
+double clip_factor(const OptimizerSpec& spec, double gradient_norm);
+
+/// The rate of the update that follows `updates` earlier ones, as transformers' schedules give it.
+double learning_rate(const OptimizerSpec& spec, int64_t updates, int64_t total_steps);
+
+struct TensorStep {
+  at::Tensor m;
+  at::Tensor v;
+  at::Tensor direction;  // u: Adam's step plus the decay
+  at::Tensor change;     // to add to the weights
+  double trust = 1;
+};
+
+/// Update number `t` (from 1) of one tensor by LAMB or AdamW, in the dtype of its arguments.
+TensorStep step_tensor(const OptimizerSpec& spec, const std::string& name, int64_t t, double lr,
+                       const at::Tensor& w, const at::Tensor& clipped_gradient, const at::Tensor& m,
+                       const at::Tensor& v);
+
+}  // namespace twinstep::reference

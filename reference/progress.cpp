@@ -1,0 +1,46 @@
+#include "reference/progress.h"
+
+namespace twinstep::reference {
+
+std::vector<Document> documents_of_step(const TrainingSpec& spec, const Corpus& corpus,
+                                        int64_t step) {
+  const int64_t per_step = spec.batch.documents;
+  const int64_t steps_per_epoch = (corpus.size() + per_step - 1) / per_step;
+  const int64_t epoch = (step - 1) / steps_per_epoch;
+  const int64_t first = (step - 1) % steps_per_epoch * per_step;
+  const auto order = epoch_order(corpus.size(), spec.shuffle, spec.seed, epoch);
+
+  std::vector<Document> documents;
+  for (int64_t i = first; i < std::min(first + per_step, corpus.size()); ++i) {
+    documents.push_back(corpus.document(order[i]));
+  }
+  return documents;
+}
+
+Progress first_progress(const TrainingSpec& spec) {
+  return {.loss_scale = spec.precision == Precision::fp16 ? spec.loss.initial_scale : 1};
+}
+
+Progress advance(Progress progress, const TrainingSpec& spec,
+                 const std::vector<Document>& documents, FlopCount needed_flops, Outcome outcome) {
+  progress.steps += 1;
+  progress.updates += outcome == Outcome::updated ? 1 : 0;
+  progress.flops.needed += needed_flops;
+  for (const Document& document : documents) {
+    progress.documents += 1;
+    progress.tokens += document.length();
+    progress.targets += document.targets();
+  }
+
+  if (spec.precision != Precision::fp16 || outcome == Outcome::no_targets) return progress;
+  if (outcome == Outcome::overflow) {
+    progress.loss_scale /= 2;
+    progress.steps_at_scale = 0;
+  } else if (++progress.steps_at_scale == spec.loss.growth_interval) {
+    progress.loss_scale *= 2;
+    progress.steps_at_scale = 0;
+  }
+  return progress;
+}
+
+}  // namespace twinstep::reference
