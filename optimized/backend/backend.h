@@ -1,0 +1,37 @@
+#pragma once
+
+#include "optimized/backend/kernels.h"
+#include "optimized/backend/queue.h"
+#include "optimized/optimizer/step_kernels.h"
+
+namespace twinstep::optimized {
+
+enum class Place : uint8_t {
+  device,
+  host,
+  pinned,  // on the host, where the device can copy to and from it while it computes
+};
+
+/// A device: its memory, its queues and its kernels. On the CPU all three places are ordinary
+/// memory, but buffers keep their tags and queues are threads, so the same ordering runs for real.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// A flat buffer, not initialised.
+  virtual at::Tensor allocate(int64_t size, at::ScalarType dtype, Place place) = 0;
+  virtual bool on_device(const at::Tensor& tensor) const = 0;
+
+  /// The queue that kernels and ATen calls run on.
+  virtual Queue& compute() = 0;
+  virtual std::unique_ptr<Queue> make_copy_queue() = 0;
+  virtual std::unique_ptr<HostQueue> make_host_queue() = 0;
+  /// The event of a collective, from the function that waits for it in c10d's manner.
+  virtual EventPtr collective_event(std::function<void()> wait) = 0;
+
+  virtual Kernels& kernels() = 0;
+  /// The optimizer's kernels for state that lives at `place`.
+  virtual StepKernels& step_kernels(Place place) = 0;
+};
+
+}  // namespace twinstep::optimized

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "harness/contract/training_spec.h"
+#include "optimized/backend/backend.h"
+#include "optimized/backend/cpu/cpu_kernels.h"
+#include "optimized/backend/cpu/cpu_step_kernels.h"
+#include "optimized/backend/cpu/host_queues.h"
+
+namespace twinstep::optimized {
+
+class CpuBackend : public Backend {
+ public:
+  explicit CpuBackend(MatmulLibrary library = MatmulLibrary::automatic) : kernels_(library) {}
+
+  at::Tensor allocate(int64_t size, at::ScalarType dtype, Place place) override;
+  bool on_device(const at::Tensor& tensor) const override;
+
+  Queue& compute() override { return compute_; }
+  std::unique_ptr<Queue> make_copy_queue() override { return make_host_queue(); }
+  std::unique_ptr<HostQueue> make_host_queue() override { return std::make_unique<WorkerQueue>(); }
+  EventPtr collective_event(std::function<void()> wait) override;
+
+  Kernels& kernels() override { return kernels_; }
+  StepKernels& step_kernels(Place) override { return step_kernels_; }
+
+ private:
+  InlineQueue compute_;
+  CpuKernels kernels_;
+  CpuStepKernels step_kernels_;
+};
+
+}  // namespace twinstep::optimized

@@ -1,0 +1,222 @@
+#include "optimized/backend/cpu/cpu_kernels.h"
+
+#include "optimized/backend/cpu/matmul.h"
+#include "optimized/backend/cpu/simd/attention.h"
+#include "optimized/backend/cpu/simd/rows.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <atomic>
+
+namespace twinstep::optimized {
+namespace {
+
+constexpr int64_t kElementsPerThread = 16384;  // fewer are done before a thread wakes
+
+/// The rows of a matrix, as pointers.
+class Rows {
+ public:
+  explicit Rows(const at::Tensor& matrix)
+      : data_(static_cast<char*>(matrix.data_ptr())),
+        row_bytes_(matrix.stride(0) * matrix.element_size()),
+        precision_(precision_of(matrix.scalar_type())) {}
+
+  float* operator[](int64_t row) const { return static_cast<float*>(working(row).data); }
+  simd::WorkingRow working(int64_t row) const { return {data_ + row * row_bytes_, precision_}; }
+
+ private:
+  char* data_;
+  int64_t row_bytes_;
+  Precision precision_;
+};
+
+template <typename Body>
+void for_each_index(int64_t count, int64_t elements_each, const Body& body) {
+  at::parallel_for(0, count, kElementsPerThread / elements_each + 1,
+                   [&](int64_t begin, int64_t end) {
+                     for (int64_t i = begin; i < end; ++i) body(i);
+                   });
+}
+
+template <typename Body>
+void for_each_row(const at::Tensor& matrix, const Body& body) {
+  for_each_index(matrix.size(0), matrix.size(1), body);
+}
+
+/// Returns a function from a row's index to its NormRow.
+auto norm_rows(const Norm& norm) {
+  const simd::NormRow shared{.gain = norm.gain.const_data_ptr(),
+                             .bias = norm.bias.defined() ? norm.bias.const_data_ptr() : nullptr,
+                             .precision = precision_of(norm.gain.scalar_type()),
+                             .width = norm.input.size(1)};
+  return [shared, input = Rows(norm.input), statistics = Rows(norm.statistics)](int64_t i) {
+    simd::NormRow row = shared;
+    row.input = input[i];
+    row.statistics = statistics[i];
+    return row;
+  };
+}
+
+// A task for each document and key head, the longest first.
+std::vector<simd::AttentionTask> attention_tasks(const Attention& attention) {
+  const HeadShape& shape = attention.shape;
+  const int64_t group = shape.heads / shape.kv_heads;
+  const Rows qkv(attention.qkv);
+  std::vector<simd::AttentionTask> tasks;
+  for (size_t document = 0; document + 1 < attention.bounds.size(); ++document) {
+    const int64_t row = attention.bounds[document];
+    for (int64_t head = 0; head < shape.kv_heads; ++head) {
+      const float* keys = qkv[row] + shape.query_width() + head * shape.head_dim;
+      tasks.push_back({.length = attention.bounds[document + 1] - row,
+                       .group = group,
+                       .head_dim = shape.head_dim,
+                       .q = qkv[row] + head * group * shape.head_dim,
+                       .k = keys,
+                       .v = keys + shape.key_width(),
+                       .qkv_stride = shape.qkv_width(),
+                       .output = Rows(attention.output)[row] + head * group * shape.head_dim,
+                       .output_stride = shape.query_width(),
+                       .log_sums = Rows(attention.log_sums)[head * group] + row,
+                       .log_sums_stride = attention.log_sums.stride(0)});
+    }
+  }
+  std::ranges::stable_sort(tasks, std::greater(), &simd::AttentionTask::length);
+  return tasks;
+}
+
+// Tasks differ in cost and share no output, so each thread takes the next as it becomes free.
+template <typename Body>
+int64_t run_tasks(const std::vector<simd::AttentionTask>& tasks, const Body& body) {
+  std::atomic<size_t> next = 0;
+  std::atomic<int64_t> multiply_adds = 0;
+  at::parallel_for(0, std::ssize(tasks), 1, [&](int64_t, int64_t) {
+    for (size_t i = next++; i < tasks.size(); i = next++) multiply_adds += body(tasks[i]);
+  });
+  return multiply_adds;
+}
+
+}  // namespace
+
+void CpuKernels::matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
+                        bool accumulate) {
+  if (a_w.numel() == 0 || b_w.numel() == 0) {
+    if (!accumulate) out.zero_();
+    return;
+  }
+  cpu_matmul(choose_matmul(library_, a_w.scalar_type()), out, a_w, b_w, accumulate);
+  tally(FlopCount(out.numel()) * a_w.size(1));
+}
+
+std::string CpuKernels::matmul_library(at::ScalarType dtype) const {
+  return name_of(choose_matmul(library_, dtype));
+}
+
+void CpuKernels::add_rows(const at::Tensor& table, const at::Tensor& indices,
+                          const at::Tensor& rows) {
+  const Rows sums(table);
+  const Rows terms(rows);
+  const auto* index = indices.const_data_ptr<int64_t>();
+  const int64_t width = rows.size(1);
+  for (int64_t i = 0; i < rows.size(0); ++i) {
+    std::transform(terms[i], terms[i] + width, sums[index[i]], sums[index[i]], std::plus());
+  }
+}
+
+void CpuKernels::norm(const Norm& norm, double eps, const at::Tensor& out_w) {
+  const auto row = norm_rows(norm);
+  const Rows out(out_w);
+  for_each_row(norm.input, [&](int64_t i) {
+    simd::norm(row(i), static_cast<float>(eps), out.working(i).data);
+  });
+}
+
+void CpuKernels::norm_backward(const Norm& norm, const at::Tensor& d_out, const at::Tensor& d_input,
+                               const at::Tensor& d_gain, const at::Tensor& d_bias) {
+  // The parameters' gradients are summed by blocks of rows, then over the blocks in order.
+  constexpr int64_t kBlock = 64;
+  const int64_t rows = norm.input.size(0);
+  const int64_t width = norm.input.size(1);
+  const int64_t blocks = at::divup(rows, kBlock);
+  const bool has_bias = d_bias.defined();
+  partial_sums_.assign(blocks * 2 * width, 0);
+
+  const auto row = norm_rows(norm);
+  const Rows dy(d_out);
+  const Rows dx(d_input);
+  for_each_index(blocks, kBlock * width, [&](int64_t block) {
+    float* sums = &partial_sums_[block * 2 * width];
+    for (int64_t i = block * kBlock; i < std::min(rows, (block + 1) * kBlock); ++i) {
+      simd::norm_backward(row(i), dy[i], dx[i], sums, has_bias ? sums + width : nullptr);
+    }
+  });
+  const auto add_sums = [&](const at::Tensor& gradient, int64_t first) {
+    auto* total = gradient.data_ptr<float>();
+    for (int64_t block = 0; block < blocks; ++block) {
+      const float* sums = &partial_sums_[block * 2 * width + first];
+      std::transform(sums, sums + width, total, total, std::plus());
+    }
+  };
+  add_sums(d_gain, 0);
+  if (has_bias) add_sums(d_bias, width);
+}
+
+void CpuKernels::rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
+                        bool backward) {
+  const Rows heads(qkv);
+  const Rows angles(cos_sin);
+  for_each_row(qkv, [&](int64_t i) {
+    simd::rotate(heads[i], shape.heads + shape.kv_heads, shape.head_dim, angles[i],
+                 backward ? -1 : 1);
+  });
+}
+
+void CpuKernels::attend(const Attention& attention) {
+  tally(run_tasks(attention_tasks(attention), simd::attend));
+}
+
+void CpuKernels::attend_backward(const Attention& attention, const at::Tensor& d_output,
+                                 const at::Tensor& d_qkv) {
+  const float* qkv = attention.qkv.const_data_ptr<float>();
+  const float* output = attention.output.const_data_ptr<float>();
+  const float* dy = d_output.const_data_ptr<float>();
+  auto* dx = d_qkv.data_ptr<float>();
+  tally(run_tasks(attention_tasks(attention), [&](const simd::AttentionTask& task) {
+    return simd::attend_backward(task, {dy + (task.output - output), dx + (task.q - qkv),
+                                        dx + (task.k - qkv), dx + (task.v - qkv)});
+  }));
+}
+
+void CpuKernels::activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) {
+  const auto activation = kind == Activation::swiglu ? simd::swiglu : simd::gelu;
+  const int64_t width = out_w.size(1);
+  const Rows x(input);
+  const Rows y(out_w);
+  for_each_row(input, [&](int64_t i) { activation(x[i], width, y.working(i)); });
+}
+
+void CpuKernels::activate_backward(Activation kind, const at::Tensor& input,
+                                   const at::Tensor& d_out, const at::Tensor& d_input_w) {
+  const auto backward = kind == Activation::swiglu ? simd::swiglu_backward : simd::gelu_backward;
+  const int64_t width = d_out.size(1);
+  const Rows x(input);
+  const Rows dy(d_out);
+  const Rows dx(d_input_w);
+  for_each_row(input, [&](int64_t i) { backward(x[i], dy[i], width, dx.working(i)); });
+}
+
+void CpuKernels::cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
+                               const at::Tensor& weights, const at::Tensor& losses,
+                               const at::Tensor& d_logits_w) {
+  const int64_t width = logits.size(1);
+  const Rows x(logits);
+  const Rows dx(d_logits_w);
+  const auto* target = targets.const_data_ptr<int64_t>();
+  const auto* weight = weights.const_data_ptr<float>();
+  auto* loss = losses.data_ptr<float>();
+  for_each_row(logits, [&](int64_t i) {
+    loss[i] = simd::cross_entropy(x[i], width, target[i], weight[i], dx.working(i));
+  });
+}
+
+}  // namespace twinstep::optimized

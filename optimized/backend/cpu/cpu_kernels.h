@@ -1,0 +1,37 @@
+#pragma once
+
+#include "harness/contract/training_spec.h"
+#include "optimized/backend/kernels.h"
+
+namespace twinstep::optimized {
+
+/// Spreads the Highway kernels of simd/ over the threads.
+class CpuKernels final : public Kernels {
+ public:
+  explicit CpuKernels(MatmulLibrary library) : library_(library) {}
+
+  void matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
+              bool accumulate) override;
+  void add_rows(const at::Tensor& table, const at::Tensor& indices,
+                const at::Tensor& rows) override;
+  void norm(const Norm& norm, double eps, const at::Tensor& out_w) override;
+  void norm_backward(const Norm& norm, const at::Tensor& d_out, const at::Tensor& d_input,
+                     const at::Tensor& d_gain, const at::Tensor& d_bias) override;
+  void rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
+              bool backward) override;
+  void attend(const Attention& attention) override;
+  void attend_backward(const Attention& attention, const at::Tensor& d_output,
+                       const at::Tensor& d_qkv) override;
+  void activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) override;
+  void activate_backward(Activation kind, const at::Tensor& input, const at::Tensor& d_out,
+                         const at::Tensor& d_input_w) override;
+  void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& weights,
+                     const at::Tensor& losses, const at::Tensor& d_logits_w) override;
+  std::string matmul_library(at::ScalarType dtype) const override;
+
+ private:
+  MatmulLibrary library_;
+  std::vector<float> partial_sums_;
+};
+
+}  // namespace twinstep::optimized

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "harness/contract/training_spec.h"
+
+#include <ATen/core/Tensor.h>
+
+namespace twinstep::optimized {
+
+/// The library that `requested` stands for on this processor. The choice follows from its features
+/// and never from a timing, so that a run repeats bit for bit. Throws RunError if it is not built.
+MatmulLibrary choose_matmul(MatmulLibrary requested, at::ScalarType dtype);
+
+/// out [m, n] in fp32 = or += a [m, k] @ b [k, n], on all threads. No size is zero.
+void cpu_matmul(MatmulLibrary library, const at::Tensor& out, const at::Tensor& a,
+                const at::Tensor& b, bool accumulate);
+
+/// Defined in onednn_matmul.cpp, or in onednn_absent.cpp in a build without oneDNN.
+bool has_onednn();
+void onednn_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                   bool accumulate);
+
+}  // namespace twinstep::optimized

@@ -1,0 +1,13 @@
+#pragma once
+
+// The passes of `StepKernels` over one slice, on the calling thread.
+
+#include "optimized/optimizer/step_kernels.h"
+
+namespace twinstep::optimized::simd {
+
+double sum_of_squares(const float* values, int64_t size);
+SquaredNorms advance_moments(const StepSlice& slice, const StepCoefficients& coefficients);
+void apply(const StepSlice& slice, const StepCoefficients& coefficients, Precision working);
+
+}  // namespace twinstep::optimized::simd

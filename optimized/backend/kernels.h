@@ -1,0 +1,97 @@
+#pragma once
+
+#include "harness/contract/flop_count.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+
+namespace twinstep::optimized {
+
+struct HeadShape {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+
+  int64_t query_width() const { return heads * head_dim; }
+  int64_t key_width() const { return kv_heads * head_dim; }
+  /// A row of `qkv` holds all the queries, then the keys, then the values.
+  int64_t qkv_width() const { return query_width() + 2 * key_width(); }
+};
+
+/// The tensors of attention over the documents of a micro-batch. All are fp32.
+struct Attention {
+  HeadShape shape;
+  std::span<const int64_t> bounds;  // [documents + 1], on the host
+  at::Tensor qkv;                   // [rows, qkv_width]
+  at::Tensor output;                // [rows, query_width]
+  at::Tensor log_sums;              // [heads, rows]: the log of each softmax's denominator
+};
+
+/// The tensors of a norm: LayerNorm where there is a bias, RMSNorm where it is undefined.
+struct Norm {
+  at::Tensor input;       // [rows, width]
+  at::Tensor statistics;  // [rows, 2]: the mean (0 for RMSNorm) and 1 / deviation
+  at::Tensor gain;        // [width]
+  at::Tensor bias;
+};
+
+enum class Activation : uint8_t {
+  swiglu,     // [rows, 2 * width], gate then up -> [rows, width]
+  gelu_tanh,  // [rows, width] -> [rows, width]
+};
+
+/// The model's operations on one device. One rule gives the dtypes: what a matrix product reads is
+/// in the working precision (marked `_w`), and everything else is fp32. Rows may be zero.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  /// out [m, n] = or += a_w [m, k] @ b_w [k, n]. Either operand may be a transposed view.
+  virtual void matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
+                      bool accumulate) = 0;
+
+  /// table[indices[i]] += rows[i], in the same order every time.
+  virtual void add_rows(const at::Tensor& table, const at::Tensor& indices,
+                        const at::Tensor& rows) = 0;
+
+  /// Fills `norm.statistics` and `out_w`.
+  virtual void norm(const Norm& norm, double eps, const at::Tensor& out_w) = 0;
+  /// Adds to the three gradients. `d_bias` is undefined for RMSNorm.
+  virtual void norm_backward(const Norm& norm, const at::Tensor& d_out, const at::Tensor& d_input,
+                             const at::Tensor& d_gain, const at::Tensor& d_bias) = 0;
+
+  /// Turns the queries and keys in place. `cos_sin` is [rows, head_dim]: the cosines of a row's
+  /// angles, then the sines. The gradient is the same turn with `backward` set.
+  virtual void rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
+                      bool backward) = 0;
+
+  /// Causal attention within each document. Fills `output` and `log_sums`.
+  virtual void attend(const Attention& attention) = 0;
+  virtual void attend_backward(const Attention& attention, const at::Tensor& d_output,
+                               const at::Tensor& d_qkv) = 0;
+
+  virtual void activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) = 0;
+  virtual void activate_backward(Activation kind, const at::Tensor& input, const at::Tensor& d_out,
+                                 const at::Tensor& d_input_w) = 0;
+
+  /// losses[i] = -log softmax(logits[i])[targets[i]]; d_logits_w[i] is the gradient of
+  /// weights[i] * losses[i]. Destroys `logits`, which `d_logits_w` may be.
+  virtual void cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
+                             const at::Tensor& weights, const at::Tensor& losses,
+                             const at::Tensor& d_logits_w) = 0;
+
+  /// The library that multiplies matrices of this dtype.
+  virtual std::string matmul_library(at::ScalarType dtype) const = 0;
+
+  /// The FLOPs of the products that ran since the last call, tallied where they ran.
+  FlopCount take_executed() { return std::exchange(executed_, 0); }
+
+ protected:
+  void tally(FlopCount multiply_adds) { executed_ += 2 * multiply_adds; }
+
+ private:
+  FlopCount executed_;
+};
+
+}  // namespace twinstep::optimized

@@ -1,0 +1,96 @@
+#include "optimized/checkpoint/checkpoint.h"
+
+#include "harness/contract/errors.h"
+#include "harness/contract/safetensors.h"
+#include "harness/contract/sha256.h"
+
+namespace twinstep::optimized {
+namespace {
+
+constexpr const char* kFormat = "twinstep-checkpoint/1";
+constexpr const char* kManifest = "checkpoint.json";
+
+std::string sha256_of_file(const Path& path) {
+  std::ifstream file = open_input(path);
+  Sha256 hash;
+  std::string block(1 << 20, '\0');
+  while (file.read(block.data(), std::ssize(block)) || file.gcount() > 0) {
+    hash.add({block.data(), static_cast<size_t>(file.gcount())});
+  }
+  return hash.finish();
+}
+
+// Of the manifest without this field. Every format version must keep this rule, since it is what
+// tells a damaged manifest from a newer one.
+std::string checksum_of(Json manifest) {
+  manifest.erase("sha256");
+  return Sha256().add(to_text(manifest)).finish();
+}
+
+}  // namespace
+
+void write_checkpoint(const Path& folder, RankTrainer& trainer, const Json& identity, bool writer) {
+  Json manifest{{"format", kFormat},
+                {"version", TWINSTEP_VERSION},
+                {"identity", identity},
+                {"progress", trainer.progress()},
+                {"files", Json::object()}};
+  trainer.for_each_bucket([&](const OptimizerState& state) {
+    if (!writer) return;
+    TensorMap tensors;
+    add_with_prefix(tensors, "weights/", state.weights);
+    add_with_prefix(tensors, "m/", state.m);
+    add_with_prefix(tensors, "v/", state.v);
+    const std::string name = fmt::format("state-{:04}.safetensors", manifest["files"].size());
+    write_safetensors(folder / name, tensors);
+    manifest["files"][name] = sha256_of_file(folder / name);
+  });
+  if (!writer) return;
+  manifest["sha256"] = checksum_of(manifest);
+  write_atomically(folder / kManifest, {to_text(manifest, 1), "\n"});
+}
+
+Checkpoint::Checkpoint(Path folder) : folder_(std::move(folder)) {
+  const std::string file = (folder_ / kManifest).string();
+  try {
+    manifest_ = parse_json(read_text(file), file);
+  } catch (const InputError&) {
+    throw DamagedCheckpoint(file + " is missing or unreadable");
+  }
+  if (!manifest_.is_object() || manifest_.value("sha256", Json()) != checksum_of(manifest_)) {
+    throw DamagedCheckpoint(file + " does not match its checksum");
+  }
+  if (manifest_["format"] != kFormat) {
+    throw InputError("{}: the format is {}, and this version reads {}; use a newer Twinstep", file,
+                     to_text(manifest_["format"]), kFormat);
+  }
+}
+
+void Checkpoint::verify() const {
+  for (const auto& [name, checksum] : manifest_.at("files").items()) {
+    const Path file = folder_ / name;
+    if (!std::filesystem::is_regular_file(file))
+      throw DamagedCheckpoint(file.string() + " is missing");
+    if (checksum != sha256_of_file(file)) {
+      throw DamagedCheckpoint(file.string() + " does not match its checksum");
+    }
+  }
+}
+
+Start Checkpoint::start() const {
+  const auto files = std::make_shared<std::vector<SafetensorsFile>>();
+  for (const auto& [name, checksum] : manifest_.at("files").items())
+    files->emplace_back(folder_ / name);
+  const auto source = [&](const std::string& prefix) -> WeightSource {
+    return [files, prefix, folder = folder_](const Parameter& parameter) {
+      const std::string name = prefix + parameter.name;
+      for (const SafetensorsFile& file : *files) {
+        if (file.contains(name)) return file.read(name);
+      }
+      throw InputError("{}: holds no {}; it is another model's checkpoint", folder.string(), name);
+    };
+  };
+  return {{source("weights/"), source("m/"), source("v/")}, progress()};
+}
+
+}  // namespace twinstep::optimized

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "optimized/checkpoint/checkpoint.h"
+
+namespace twinstep::optimized {
+
+/// The checkpoints of one run, in one folder. A checkpoint gets its name, checkpoint-STEP, only
+/// when it is whole and on disk, and older ones are removed only after that. So a kill or a full
+/// disk at any moment loses nothing but the steps since the last one.
+class CheckpointStore {
+ public:
+  /// `identity` is what must be the same for a checkpoint to be this run's.
+  CheckpointStore(Path folder, Json identity);
+
+  /// Collective; only the `writer` touches the folder. Keeps the newest `keep` checkpoints.
+  void save(RankTrainer& trainer, bool writer, int64_t keep) const;
+
+  /// The newest checkpoint that is whole. Newer, damaged ones get a line in `notices` and are
+  /// renamed to *.damaged. Throws InputError, and changes nothing, if the folder holds another
+  /// run's checkpoint or only damaged ones.
+  std::optional<Checkpoint> recover(std::vector<std::string>& notices) const;
+
+  const Path& folder() const { return folder_; }
+  const Json& identity() const { return identity_; }
+  bool holds_checkpoints() const { return !newest_first().empty(); }
+
+ private:
+  std::vector<Path> newest_first() const;
+  void require_same_run(const Checkpoint& checkpoint) const;
+
+  Path folder_;
+  Json identity_;
+};
+
+}  // namespace twinstep::optimized

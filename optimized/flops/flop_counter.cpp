@@ -1,0 +1,30 @@
+#include "optimized/flops/flop_counter.h"
+
+namespace twinstep::optimized {
+
+FlopCounter::FlopCounter(const ModelSpec& model) : model_(model) {
+  using enum ParameterRole;
+  for (const Parameter& parameter : parameters_of(model)) {
+    if (parameter.role == matrix) block_matrices_ += parameter.size();
+    if (parameter.role != embedding && parameter.role != head) body_ += parameter.size();
+  }
+}
+
+Flops FlopCounter::of_document(int64_t length, int64_t targets) const {
+  const FlopCount s = length;
+  const FlopCount l = model_.layers;
+  const FlopCount h = model_.hidden_size;
+  const FlopCount head = h * model_.vocab_size;
+  // A pair of positions costs 2 products (scores, mixing) x 2 FLOPs x 3 passes per query element.
+  const FlopCount per_pair = 12 * l * model_.heads * model_.head_dim;
+  const int64_t causal_pairs = length * (length + 1) / 2;
+  return {
+      .needed = 6 * s * block_matrices_ + per_pair * causal_pairs + 6 * head * targets,
+      .six_nd = 6 * s * body_,
+      // 96 s l h^2 (1 + s/6h + V/16lh), multiplied out so that it stays an integer.
+      .megatron = 96 * s * l * h * h + 16 * s * s * l * h + 6 * s * head,
+      .palm = s * (6 * (head + body_) + per_pair * s),
+  };
+}
+
+}  // namespace twinstep::optimized

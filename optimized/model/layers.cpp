@@ -1,0 +1,52 @@
+#include "optimized/model/layers.h"
+
+namespace twinstep::optimized {
+namespace {
+
+Norm norm_tensors(const Layer& layer, const BucketView& bucket, const Normed& normed) {
+  return {normed.input, normed.statistics, layer.weight.in(bucket.weights),
+          layer.bias.in(bucket.weights)};
+}
+
+}  // namespace
+
+void Layers::linear(const Layer& layer, const BucketView& bucket, const at::Tensor& x_w,
+                    const at::Tensor& out, bool accumulate) {
+  kernels.matmul(out, x_w, layer.weight.in(bucket.weights), accumulate);
+  if (const at::Tensor bias = layer.bias.in(bucket.weights); bias.defined()) out.add_(bias);
+}
+
+at::Tensor Layers::linear_backward(const Layer& layer, const BucketView& bucket,
+                                   const at::Tensor& x_w, const at::Tensor& d_out) {
+  const at::Tensor d_out_w = to_working(d_out);
+  const at::Tensor d_weight = layer.weight.in(bucket.gradient);
+  if (d_weight.is_contiguous()) {
+    kernels.matmul(d_weight, x_w.t(), d_out_w, /*accumulate=*/true);
+  } else {
+    kernels.matmul(d_weight.t(), d_out_w.t(), x_w, /*accumulate=*/true);
+  }
+  if (const at::Tensor d_bias = layer.bias.in(bucket.gradient); d_bias.defined()) {
+    d_bias.add_(d_out.sum(0, /*keepdim=*/false, at::kFloat));
+  }
+  at::Tensor d_x = workspace.take(x_w.size(0), x_w.size(1));
+  kernels.matmul(d_x, d_out_w, layer.weight.in(bucket.weights).t(), /*accumulate=*/false);
+  return d_x;
+}
+
+Normed Layers::norm(const Layer& layer, const BucketView& bucket, const at::Tensor& x) {
+  Normed normed{x, workspace.take(x.size(0), 2), workspace.take(x.size(0), x.size(1), working)};
+  kernels.norm(norm_tensors(layer, bucket, normed), norm_eps_, normed.output_w);
+  return normed;
+}
+
+void Layers::norm_backward(const Layer& layer, const BucketView& bucket, const Normed& normed,
+                           const at::Tensor& d_out, const at::Tensor& d_x) {
+  kernels.norm_backward(norm_tensors(layer, bucket, normed), d_out, d_x,
+                        layer.weight.in(bucket.gradient), layer.bias.in(bucket.gradient));
+}
+
+at::Tensor Layers::to_working(const at::Tensor& x) {
+  return x.dtype() == working ? x : workspace.take(x.size(0), x.size(1), working).copy_(x);
+}
+
+}  // namespace twinstep::optimized

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "harness/contract/training_spec.h"
+#include "optimized/model/block.h"
+#include "optimized/model/stores.h"
+#include "optimized/packing/micro_batch.h"
+
+namespace twinstep::optimized {
+
+/// The logits are made in equal chunks of this many rows, and never all exist at once.
+int64_t head_rows_at_once(int64_t targets, int64_t vocab_size);
+
+/// GPT-2 or Llama on packed rows, without autograd. The residual stream stays in fp32.
+class Transformer {
+ public:
+  Transformer(const TrainingSpec& spec, Backend& backend);
+
+  const ModelLayout& layout() const { return layout_; }
+
+  /// Adds the gradient of `loss_factor` times the micro-batch's summed loss to `gradients`, and
+  /// returns that sum as an fp64 scalar on the device. Every call asks the stores for the same
+  /// buckets in the same order, also for an empty micro-batch, so collectives always match up.
+  at::Tensor forward_backward(const MicroBatch& batch, double loss_factor, WeightStore& weights,
+                              GradientStore& gradients);
+
+ private:
+  template <typename T>
+  at::Tensor upload(const std::vector<T>& values);
+  at::Tensor embed(const at::Tensor& bucket, const at::Tensor& tokens, const at::Tensor& positions);
+  void embed_backward(const at::Tensor& gradient, const at::Tensor& tokens,
+                      const at::Tensor& positions, const at::Tensor& d_x) const;
+  at::Tensor rotary_angles(const MicroBatch& batch, const at::Tensor& positions);
+  at::Tensor loss_and_backward(const MicroBatch& batch, double loss_factor, const at::Tensor& x,
+                               const at::Tensor& d_x, WeightStore& weights,
+                               GradientStore& gradients);
+
+  ModelSpec model_;
+  bool recompute_;
+  ModelLayout layout_;
+  Layers layers_;
+  Block block_;
+  at::Tensor rotary_table_;  // [positions seen so far, head_dim]
+};
+
+}  // namespace twinstep::optimized

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "harness/contract/training_spec.h"
+#include "optimized/optimizer/step_kernels.h"
+
+namespace twinstep::optimized {
+
+/// The learning rate after `updates` updates: linear warm-up from zero, then the schedule's decay.
+double scheduled_rate(const OptimizerSpec& spec, int64_t updates, int64_t total_steps);
+
+/// The scalars of one update: all in which AdamW and the LAMB variants differ.
+class UpdateRule {
+ public:
+  /// `update` counts from 1. The summed gradient times `gradient_scale` is the step's gradient,
+  /// and `gradient_norm` is that one's norm.
+  UpdateRule(const OptimizerSpec& spec, int64_t update, double rate, double gradient_scale,
+             double gradient_norm);
+
+  const StepCoefficients& coefficients() const { return coefficients_; }
+
+  /// The rate times the trust ratio of a whole tensor.
+  float step_size(const SquaredNorms& norms, float decay) const;
+
+ private:
+  Algorithm algorithm_;
+  LambVariant variant_;
+  double rate_;
+  StepCoefficients coefficients_{};
+};
+
+}  // namespace twinstep::optimized

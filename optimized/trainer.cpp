@@ -1,0 +1,111 @@
+#include "optimized/trainer.h"
+
+namespace twinstep::optimized {
+
+using Part = ZeroOptimizer::Part;
+
+RankTrainer::RankTrainer(const TrainingSpec& spec, const Corpus& corpus, const Start& start,
+                         Backend& backend, Group& group)
+    : spec_(spec),
+      scaler_(spec),
+      progress_(start.progress.value_or(Progress{.loss_scale = scaler_.first_scale()})),
+      cursor_(corpus, spec, progress_.documents),
+      counter_(spec.model),
+      model_(spec, backend),
+      partition_(model_.layout().buckets, spec.zero, spec.precision, backend, group),
+      optimizer_(partition_, spec.optimizer, start.state),
+      state_bytes_(optimizer_.held_bytes()) {
+  TORCH_CHECK(group.size() == spec.zero.ranks, "RankTrainer: the group has ", group.size(),
+              " ranks, and zero.ranks is ", spec.zero.ranks);
+}
+
+StepSummary RankTrainer::take_step(StepRecord* record) {
+  MicroBatchStream stream(cursor_.next(), spec_, partition_.group.rank());
+  const double loss_factor = scaler_.backward_factor(progress_, stream.expected_denominator());
+  const StepSums sums = accumulate(stream, loss_factor, record).over_ranks(partition_.group);
+
+  StepSummary summary{.step = progress_.steps + 1,
+                      .lr = scheduled_rate(spec_.optimizer, progress_.updates, spec_.steps)};
+  Outcome outcome = Outcome::no_targets;
+  if (sums.denominator > 0) {
+    // The step's one division. The optimizer's kernel applies it as it reads the gradient.
+    const double scale = 1 / (loss_factor * static_cast<double>(sums.denominator));
+    // An overflow on any rank is in the reduced gradient, so all ranks see it in this norm.
+    const double norm = optimizer_.gradient_norm() * scale;
+    summary.loss = sums.loss / static_cast<double>(sums.denominator);
+    outcome = scaler_.overflowed(norm) ? Outcome::overflow : Outcome::updated;
+    if (outcome == Outcome::updated) {
+      summary.grad_norm = norm;
+      if (record != nullptr) {
+        record->gradient = gather(Part::gradient);
+        for (auto& [name, sum] : record->gradient) sum.mul_(scale);
+      }
+      optimizer_.step(UpdateRule(spec_.optimizer, ++progress_.updates, summary.lr, scale, norm));
+    }
+  }
+
+  scaler_.advance(progress_, outcome);
+  progress_.steps += 1;
+  progress_.documents += sums.documents;
+  progress_.tokens += sums.tokens;
+  progress_.targets += sums.targets;
+  progress_.flops += sums.flops;
+  summary.outcome = outcome;
+  summary.progress = progress_;
+  return summary;
+}
+
+StepSums RankTrainer::accumulate(MicroBatchStream& stream, double loss_factor, StepRecord* record) {
+  GradientReducer& gradients = optimizer_.gradients();
+  gradients.begin_step();
+  StepSums sums;
+  at::Tensor loss;  // stays on the device, so that no micro-batch waits to read it
+  while (const std::optional<MicroBatch> batch = stream.next()) {
+    gradients.begin_micro_batch(batch->last);
+    const at::Tensor term =
+        model_.forward_backward(*batch, loss_factor, optimizer_.weights(), gradients);
+    gradients.end_micro_batch();
+
+    loss = loss.defined() ? loss.add(term) : term;
+    sums.count(*batch, counter_);
+    const StateBytes held = optimizer_.held_bytes();
+    state_bytes_ = {std::max(state_bytes_.device, held.device),
+                    std::max(state_bytes_.host, held.host)};
+    if (record != nullptr) std::ranges::move(unpack(*batch), std::back_inserter(record->documents));
+  }
+  sums.loss = loss.item<double>();
+  sums.flops.executed = partition_.backend.kernels().take_executed();
+  return sums;
+}
+
+StepRecord RankTrainer::recorded_step() {
+  StepRecord record;
+  record.before = gather_state();
+  record.summary = take_step(&record);
+  record.after = gather_state();
+  record.working_weights = {gather(Part::working_weights)};
+  return record;
+}
+
+void RankTrainer::for_each_bucket(const std::function<void(const OptimizerState&)>& visit) {
+  for (size_t bucket = 0; bucket < partition_.plan.buckets(); ++bucket) {
+    visit({optimizer_.gather(Part::weights, bucket), optimizer_.gather(Part::m, bucket),
+           optimizer_.gather(Part::v, bucket)});
+  }
+}
+
+TensorMap RankTrainer::gather(Part part) {
+  const bool keep = partition_.group.rank() == 0 || part == Part::working_weights;
+  TensorMap tensors;
+  for (size_t bucket = 0; bucket < partition_.plan.buckets(); ++bucket) {
+    TensorMap of_bucket = optimizer_.gather(part, bucket);
+    if (keep) tensors.merge(of_bucket);
+  }
+  return tensors;
+}
+
+OptimizerState RankTrainer::gather_state() {
+  return {gather(Part::weights), gather(Part::m), gather(Part::v)};
+}
+
+}  // namespace twinstep::optimized

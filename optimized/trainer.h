@@ -1,0 +1,58 @@
+#pragma once
+
+#include "harness/contract/trainer.h"
+#include "optimized/accumulation/loss_scaler.h"
+#include "optimized/accumulation/micro_batch_stream.h"
+#include "optimized/accumulation/step_sums.h"
+#include "optimized/model/transformer.h"
+#include "optimized/packing/data_cursor.h"
+#include "optimized/zero/zero_optimizer.h"
+
+namespace twinstep::optimized {
+
+/// Where a run starts: from its first weights, or from a checkpoint.
+struct Start {
+  StateSource state;
+  std::optional<Progress> progress;
+};
+
+/// One rank of the optimized trainer. Every call that is not const is collective.
+class RankTrainer final : public Trainer {
+ public:
+  RankTrainer(const TrainingSpec& spec, const Corpus& corpus, const Start& start, Backend& backend,
+              Group& group);
+
+  StepSummary step() override { return take_step(nullptr); }
+  /// Holds this rank's documents and working weights; rank 0's also has all the other tensors.
+  StepRecord recorded_step() override;
+  /// On rank 0; empty on the others.
+  TensorMap weights() override { return gather(ZeroOptimizer::Part::weights); }
+
+  /// The state of one bucket after another, so that a checkpoint never needs all of it at once.
+  void for_each_bucket(const std::function<void(const OptimizerState&)>& visit);
+
+  /// Makes this rank's gradient overflow in the next step.
+  void overflow_next_step() { optimizer_.gradients().overflow_once(); }
+
+  const Progress& progress() const { return progress_; }
+  /// The most that was held between two micro-batches.
+  StateBytes state_bytes() const { return state_bytes_; }
+
+ private:
+  StepSummary take_step(StepRecord* record);
+  StepSums accumulate(MicroBatchStream& stream, double loss_factor, StepRecord* record);
+  TensorMap gather(ZeroOptimizer::Part part);
+  OptimizerState gather_state();
+
+  TrainingSpec spec_;
+  LossScaler scaler_;
+  Progress progress_;
+  DataCursor cursor_;
+  FlopCounter counter_;
+  Transformer model_;
+  Partition partition_;
+  ZeroOptimizer optimizer_;
+  StateBytes state_bytes_;
+};
+
+}  // namespace twinstep::optimized

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "optimized/model/stores.h"
+#include "optimized/zero/partition.h"
+#include "optimized/zero/staging.h"
+
+#include <deque>
+
+namespace twinstep::optimized {
+
+/// Sums a step's gradient in fp32 over micro-batches and ranks, a bucket at a time, while backward
+/// still runs. Stages 0 and 1 keep the whole gradient and reduce it in the last micro-batch.
+/// Stages 2 and 3 reduce in every micro-batch, and keep only this rank's pieces between them.
+class GradientReducer final : public GradientStore {
+ public:
+  /// Enough to hide a reduction behind the next block's backward, and a bound on their memory.
+  static constexpr size_t kReductionsInFlight = 2;
+
+  explicit GradientReducer(const Partition& partition);
+
+  /// Sets the sums to zero.
+  void begin_step();
+  void begin_micro_batch(bool last) { last_ = last; }
+  at::Tensor open(size_t bucket) override;
+  void close(size_t bucket) override;
+  /// Waits for the reductions that are under way.
+  void end_micro_batch();
+
+  /// After the last micro-batch: this rank's piece of the sum, where the optimizer's state is.
+  const at::Tensor& piece(size_t bucket) const { return pieces_[bucket]; }
+
+  /// Puts an infinity into the next bucket that closes, as an overflow on this rank would.
+  void overflow_once() { overflow_ = true; }
+
+  std::vector<at::Tensor> held_tensors() const;
+
+ private:
+  struct Reduction {
+    size_t bucket;
+    at::Tensor whole;
+    EventPtr done;
+  };
+
+  void finish_oldest();
+
+  const Partition& partition_;
+  bool keeps_whole_;
+  std::vector<at::Tensor> wholes_;  // unless `keeps_whole_`, defined only while open
+  std::vector<at::Tensor> pieces_;
+  std::deque<Reduction> reductions_;
+  std::optional<Downloader> downloader_;
+  bool last_ = false;
+  bool overflow_ = false;
+};
+
+}  // namespace twinstep::optimized

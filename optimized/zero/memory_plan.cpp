@@ -1,0 +1,94 @@
+#include "optimized/zero/memory_plan.h"
+
+#include "optimized/model/layout.h"
+#include "optimized/model/transformer.h"
+#include "optimized/zero/gradient_reducer.h"
+
+#include <algorithm>
+
+namespace twinstep::optimized {
+namespace {
+
+constexpr double kFloat = sizeof(float);
+
+// What Block::forward saves, what its backward adds to that, and one chunk of the head.
+double activation_bytes(const TrainingSpec& spec) {
+  const ModelSpec& model = spec.model;
+  const HeadShape heads{model.heads, model.kv_heads, model.head_dim};
+  const auto working = static_cast<double>(bytes_per_element(spec.precision));
+  const double copy = spec.precision == Precision::fp32 ? 0 : working;
+  const auto hidden = static_cast<double>(model.hidden_size);
+  const auto inner = static_cast<double>(model.intermediate_size);
+  const double preactivation = model.family == Family::llama ? 2 * inner : inner;
+
+  const double saved = kFloat * (static_cast<double>(heads.qkv_width()) + hidden + preactivation) +
+                       (kFloat + copy) * static_cast<double>(heads.query_width()) +
+                       working * (2 * hidden + inner);
+  const double backward = kFloat * (inner + hidden) + working * preactivation + copy * hidden;
+  const auto layers = static_cast<double>(model.layers);
+  const auto rows = static_cast<double>(spec.batch.micro_batch_tokens);
+  const double head =
+      static_cast<double>(head_rows_at_once(spec.batch.micro_batch_tokens, model.vocab_size)) *
+      ((kFloat + copy) * static_cast<double>(model.vocab_size) + (3 * kFloat + working) * hidden);
+  const double stream = rows * kFloat * hidden * (layers + 2);
+  if (spec.recompute) return stream + std::max(head, rows * (saved + backward));
+  return stream + rows * saved * layers + std::max(head, rows * backward);
+}
+
+}  // namespace
+
+MemoryPlan plan_memory(const TrainingSpec& spec) {
+  const auto [ranks, stage, offload] = spec.zero;
+  const int64_t shards = stage == 0 ? 1 : ranks;
+  std::vector<double> sizes;  // of the buckets, in elements, with padding
+  int64_t largest_piece = 0;
+  double whole = 0;
+  for (const std::vector<Parameter>& bucket : ModelLayout(spec.model).buckets) {
+    const int64_t piece = ShardPlan::piece_size_of(bucket, shards);
+    largest_piece = std::max(largest_piece, piece);
+    whole += sizes.emplace_back(static_cast<double>(piece * shards));
+  }
+  const double own = whole / static_cast<double>(shards);
+  const auto working = static_cast<double>(bytes_per_element(spec.precision));
+  const bool master_is_working = spec.precision == Precision::fp32 && !offload;
+
+  MemoryPlan plan;
+  plan.working_weights = working * (stage == 3 ? own : whole);
+  plan.device_gradients = kFloat * (stage < 2 ? whole : offload ? 0 : own);
+  plan.host_gradients = offload ? kFloat * own : 0;
+  plan.optimizer_state = kFloat * own * (master_is_working ? 2 : 3);
+  plan.device_state =
+      plan.working_weights + plan.device_gradients + (offload ? 0 : plan.optimizer_state);
+  plan.host_state = offload ? plan.host_gradients + plan.optimizer_state : 0;
+  plan.staging =
+      offload ? 2 * (kFloat + working) * static_cast<double>(staging_size(largest_piece)) : 0;
+
+  // An upper bound: both ends of the model, and as many blocks as can be under way.
+  const double ends = sizes.front() + sizes.back();
+  const auto blocks = [&](int64_t count) {
+    return sizes[1] * static_cast<double>(std::min(count, spec.model.layers));
+  };
+  plan.activations = activation_bytes(spec);
+  if (stage >= 2 && (shards > 1 || offload)) {
+    plan.buckets_in_flight += kFloat * (ends + blocks(GradientReducer::kReductionsInFlight + 1));
+  }
+  if (stage == 3 && shards > 1) plan.buckets_in_flight += working * (ends + blocks(2));
+
+  // A ring reduce-scatter or all-gather sends all of a buffer but one piece; an all-reduce is both.
+  const double sent = 1 - 1.0 / ranks;
+  const auto when_reduced = stage < 2 ? &Traffic::per_step : &Traffic::per_micro_batch;
+  plan.to_peers.*when_reduced = sent * kFloat * whole * (stage == 0 ? 2 : 1);
+  if (stage == 1 || stage == 2) plan.to_peers.per_step += sent * working * whole;
+  if (stage == 3) {
+    // Blocks are gathered for forward and for backward, and tied embeddings again as the head.
+    const double gathered = 2 * whole - sizes.back() - (spec.model.tied_head ? 0 : sizes.front());
+    plan.to_peers.per_micro_batch += sent * working * gathered;
+  }
+  if (offload) {
+    plan.to_host.*when_reduced = kFloat * own;
+    plan.to_device.per_step = working * own;
+  }
+  return plan;
+}
+
+}  // namespace twinstep::optimized

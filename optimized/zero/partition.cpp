@@ -1,0 +1,34 @@
+#include "optimized/zero/partition.h"
+
+namespace twinstep::optimized {
+
+Partition::Partition(std::vector<std::vector<Parameter>> buckets, const ZeroSpec& zero,
+                     Precision precision, Backend& backend, Group& group)
+    : plan(std::move(buckets), zero.stage == 0 ? 1 : group.size()),
+      shard(zero.stage == 0 ? 0 : group.rank()),
+      stage(zero.stage),
+      offload(zero.offload),
+      state_place(zero.offload ? Place::host : Place::device),
+      precision(precision),
+      backend(backend),
+      group(group) {}
+
+std::pair<at::Tensor, EventPtr> Partition::gather(const at::Tensor& piece) const {
+  const at::Tensor whole =
+      backend.allocate(piece.numel() * plan.shards(), piece.scalar_type(), Place::device);
+  own_piece(whole).copy_(piece);
+  return {whole, stage == 0 ? backend.compute().record() : group.all_gather(whole)};
+}
+
+TensorMap Partition::by_name(size_t bucket, const at::Tensor& whole) const {
+  const at::Tensor copy = whole.to(whole.options().device(at::kCPU), false, /*copy=*/true);
+  TensorMap tensors;
+  int64_t offset = 0;
+  for (const Parameter& parameter : plan.parameters(bucket)) {
+    tensors[parameter.name] = copy.narrow(0, offset, parameter.size()).view(parameter.shape);
+    offset += parameter.size();
+  }
+  return tensors;
+}
+
+}  // namespace twinstep::optimized

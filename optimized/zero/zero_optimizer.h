@@ -1,0 +1,70 @@
+#pragma once
+
+#include "harness/contract/trainer.h"
+#include "optimized/optimizer/update_rule.h"
+#include "optimized/zero/gradient_reducer.h"
+#include "optimized/zero/working_weights.h"
+
+namespace twinstep::optimized {
+
+/// Where the optimizer's first state comes from. Without `m` and `v`, the moments are zero.
+struct StateSource {
+  WeightSource weights;
+  WeightSource m;
+  WeightSource v;
+};
+
+/// Memory for weights, gradients and optimizer state.
+struct StateBytes {
+  int64_t device = 0;
+  int64_t host = 0;
+
+  friend bool operator==(const StateBytes&, const StateBytes&) = default;
+};
+
+/// LAMB or AdamW over this rank's shard. Shards cut through tensors, but trust ratios are those of
+/// whole tensors: the norms of all the split ones are summed in one small all-reduce.
+/// All but the accessors are collective: every rank must make the same calls in the same order.
+class ZeroOptimizer {
+ public:
+  enum class Part : uint8_t { weights, m, v, gradient, working_weights };
+
+  ZeroOptimizer(const Partition& partition, const OptimizerSpec& spec, const StateSource& source);
+
+  WeightStore& weights() { return working_; }
+  GradientReducer& gradients() { return gradients_; }
+
+  /// The norm of the summed gradient, the same on every rank.
+  double gradient_norm();
+  void step(const UpdateRule& rule);
+
+  /// A host copy of the whole tensors of one bucket.
+  TensorMap gather(Part part, size_t bucket);
+
+  /// Measured from the buffers that are alive now; a shared one counts once.
+  StateBytes held_bytes() const;
+
+ private:
+  /// This rank's piece of one bucket.
+  struct Piece {
+    at::Tensor master;
+    at::Tensor m;
+    at::Tensor v;
+    std::vector<StepSlice> slices;  // in the order of the plan's
+  };
+
+  Piece load_piece(size_t bucket, const OptimizerSpec& spec, const StateSource& source);
+  void advance_split_tensors(const UpdateRule& rule);
+  void advance_whole_tensors(size_t bucket, const UpdateRule& rule);
+  EventPtr apply(size_t bucket, const UpdateRule& rule);
+  std::vector<double> sum_over_shards(std::vector<double> values);
+
+  const Partition& partition_;
+  StepKernels& kernels_;
+  WorkingWeights working_;
+  GradientReducer gradients_;
+  std::vector<Piece> pieces_;
+  std::optional<Uploader> uploader_;
+};
+
+}  // namespace twinstep::optimized
