@@ -1,0 +1,89 @@
+cmake_minimum_required(VERSION 3.24)
+project(twinstep VERSION 0.1.0 LANGUAGES CXX)
+
+option(TWINSTEP_TESTS "Build the tests and the kernel benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(TWINSTEP_WARNINGS_AS_ERRORS "Stop the build at a warning" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_package(Torch REQUIRED)
+find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(fmt REQUIRED)
+find_package(hwy REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(tomlplusplus REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(dnnl QUIET)
+
+# What every target compiles with. Without OpenMP, at::parallel_for is silently serial.
+add_library(twinstep_base INTERFACE)
+target_include_directories(twinstep_base INTERFACE ${PROJECT_SOURCE_DIR})
+target_link_libraries(twinstep_base INTERFACE
+  torch OpenMP::OpenMP_CXX Threads::Threads fmt::fmt-header-only nlohmann_json::nlohmann_json)
+target_compile_definitions(twinstep_base INTERFACE TWINSTEP_VERSION="${PROJECT_VERSION}")
+target_compile_options(twinstep_base INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${TWINSTEP_WARNINGS_AS_ERRORS}>>:-Werror>")
+
+# The sources under FOLDERS, without tests, benchmarks and paths that match EXCEPT.
+function(twinstep_sources result)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXCEPT" "FOLDERS")
+  list(TRANSFORM arg_FOLDERS APPEND "/*.cpp")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${arg_FOLDERS})
+  list(FILTER sources EXCLUDE REGEX "_(test|bench)\\.cpp$")
+  if(arg_EXCEPT)
+    list(FILTER sources EXCLUDE REGEX "${arg_EXCEPT}")
+  endif()
+  set(${result} ${sources} PARENT_SCOPE)
+endfunction()
+
+# A library that may use those in USES and no other: docs/architecture.md has the arrows.
+function(twinstep_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXCEPT" "FOLDERS;USES")
+  twinstep_sources(sources FOLDERS ${arg_FOLDERS} EXCEPT "${arg_EXCEPT}")
+  add_library(${name} STATIC ${sources})
+  target_link_libraries(${name} PUBLIC twinstep_base ${arg_USES})
+  if(name STREQUAL "twinstep_contract")
+    target_precompile_headers(${name} PRIVATE harness/contract/pch.h)
+  else()
+    target_precompile_headers(${name} REUSE_FROM twinstep_contract)
+  endif()
+endfunction()
+
+twinstep_library(twinstep_contract FOLDERS harness/contract USES OpenSSL::Crypto)
+twinstep_library(twinstep_reference FOLDERS reference USES twinstep_contract)
+add_subdirectory(optimized)
+twinstep_library(twinstep_harness
+  FOLDERS harness/data harness/judge harness/result harness/scenario harness/timing harness/trace
+  USES twinstep_contract twinstep_reference tomlplusplus::tomlplusplus)
+twinstep_library(twinstep_launch FOLDERS harness/launch USES twinstep_harness twinstep_optimized)
+twinstep_library(twinstep_cli FOLDERS harness/cli EXCEPT "main.cpp" USES twinstep_launch)
+
+add_executable(twinstep harness/cli/main.cpp)
+target_link_libraries(twinstep PRIVATE twinstep_cli CLI11::CLI11)
+target_precompile_headers(twinstep REUSE_FROM twinstep_contract)
+
+# What results say of the build. ci/build keeps the file `commit` up to date.
+if(NOT EXISTS ${PROJECT_BINARY_DIR}/commit)
+  file(WRITE ${PROJECT_BINARY_DIR}/commit "unknown\n")
+endif()
+add_custom_command(OUTPUT commit.cpp DEPENDS ${PROJECT_BINARY_DIR}/commit VERBATIM
+  COMMAND sed "s/.*/namespace twinstep { const char* built_commit() { return \"&\"; } }/" commit
+          > commit.cpp)
+target_sources(twinstep_harness PRIVATE commit.cpp)
+set_source_files_properties(${PROJECT_BINARY_DIR}/commit.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_property(SOURCE harness/result/provenance.cpp PROPERTY COMPILE_DEFINITIONS
+  TWINSTEP_HIGHWAY_VERSION="${hwy_VERSION}" TWINSTEP_ONEDNN_VERSION="${dnnl_VERSION}"
+  TWINSTEP_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+set_property(SOURCE harness/cli/run.cpp PROPERTY COMPILE_DEFINITIONS
+  TWINSTEP_QUICK_SET="${PROJECT_SOURCE_DIR}/scenarios/quick")

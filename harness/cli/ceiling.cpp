@@ -1,0 +1,67 @@
+#include "harness/cli/ceiling.h"
+
+#include "harness/timing/stopwatch.h"
+#include "harness/timing/threads.h"
+#include "optimized/backend/cpu/cpu_backend.h"
+#include "optimized/backend/cpu/matmul.h"
+#include "optimized/backend/cuda/cuda.h"
+
+#include <ATen/Parallel.h>
+
+#include <map>
+
+namespace twinstep {
+namespace {
+
+using optimized::Place;
+
+constexpr int kRepeats = 4;  // the first also warms up
+
+double best_rate(optimized::Backend& backend, Precision precision, int64_t size) {
+  const auto matrix = [&](at::ScalarType dtype) {
+    return backend.allocate(size * size, dtype, Place::device).view({size, size});
+  };
+  const at::Tensor operand = matrix(dtype_of(precision)).uniform_(-1, 1);
+  const at::Tensor out = matrix(at::kFloat);
+  double best = INFINITY;
+  for (int repeat = 0; repeat < kRepeats; ++repeat) {
+    const Stopwatch stopwatch;
+    backend.kernels().matmul(out, operand, operand.t(), /*accumulate=*/false);
+    backend.compute().record()->synchronize();
+    best = std::min(best, stopwatch.seconds());
+  }
+  return 2 * std::pow(size, 3) / best;
+}
+
+double measure(Device device, Precision precision) {
+  if (device == Device::cuda) return best_rate(*optimized::make_cuda_backend(0), precision, 8192);
+  // The work for each thread stays the same.
+  const int64_t size = 384 * std::lround(3.2 * std::cbrt(at::get_num_threads()));
+  double best = 0;
+  for (const auto library :
+       {MatmulLibrary::highway, MatmulLibrary::onednn, MatmulLibrary::libtorch}) {
+    if (library == MatmulLibrary::onednn && !optimized::has_onednn()) continue;
+    optimized::CpuBackend backend(library);
+    best = std::max(best, best_rate(backend, precision, size));
+  }
+  rest_threads();
+  return best;
+}
+
+}  // namespace
+
+double matmul_ceiling(Device device, Precision precision) {
+  static std::map<std::tuple<Device, Precision, int>, double> measured;
+  double& rate = measured[{device, precision, at::get_num_threads()}];
+  if (rate == 0) rate = measure(device, precision);
+  return rate;
+}
+
+double ceiling_of_run(const TrainingSpec& training) {
+  const double one = matmul_ceiling(training.device, training.precision);
+  if (training.device == Device::cpu) return one;
+  const size_t gpus = optimized::find_cuda_devices().names.size();
+  return one * static_cast<double>(std::min<size_t>(gpus, training.zero.ranks));
+}
+
+}  // namespace twinstep

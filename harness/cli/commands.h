@@ -1,0 +1,62 @@
+#pragma once
+
+// The commands, as main.cpp calls them once it has parsed the command line. Each prints its report,
+// and returns what --json writes.
+
+#include "harness/data/data_spec.h"
+#include "harness/result/result.h"
+
+namespace twinstep {
+
+class Ranks;
+
+struct CommandResult {
+  ExitCode exit_code = ExitCode::ok;
+  Json json;
+};
+
+/// What the commands that read a scenario share.
+struct ScenarioOptions {
+  std::vector<std::string> overrides;  // KEY=VALUE
+  Ranks* launched = nullptr;           // the ranks that a launcher started, if one did
+};
+
+struct RunOptions : ScenarioOptions {
+  std::vector<Path> paths;  // empty: the built-in quick set
+  double min_time = 1.5;    // seconds to go on timing each scenario
+};
+CommandResult run_command(const RunOptions& options);
+
+CommandResult check_command(const Path& trace);
+
+CommandResult pack_command(const DataSpec& data);
+
+struct FlopsOptions {
+  Path config;
+  std::optional<int64_t> length;
+  std::optional<int64_t> batch;
+  DataSpec data;
+  std::optional<double> step_time;    // seconds
+  std::optional<double> peak_tflops;  // of one device
+  int64_t devices = 1;
+};
+CommandResult flops_command(const FlopsOptions& options);
+
+struct TrainOptions : ScenarioOptions {
+  Path scenario;
+  Path out;
+  std::optional<double> peak_tflops;  // of one device
+};
+CommandResult train_command(const TrainOptions& options);
+
+struct MemoryOptions : ScenarioOptions {
+  Path scenario;
+  int64_t micro_batches = 1;  // per rank and step
+};
+CommandResult memory_command(const MemoryOptions& options);
+
+/// The command line that runs this program with these words, quoted for a shell.
+std::string command_line(const std::vector<std::string>& words,
+                         const std::vector<std::string>& overrides = {});
+
+}  // namespace twinstep

@@ -1,0 +1,108 @@
+#include "harness/cli/job.h"
+
+#include "harness/contract/errors.h"
+#include "harness/launch/message.h"
+#include "harness/result/provenance.h"
+#include "harness/result/terminal.h"
+#include "harness/scenario/first_weights.h"
+#include "harness/timing/threads.h"
+#include "optimized/backend/cuda/cuda.h"
+#include "optimized/zero/memory_plan.h"
+
+#include <algorithm>
+
+namespace twinstep {
+namespace {
+
+constexpr double kBytesPerProcess = 100e6;  // LibTorch, loaded and idle
+
+Scenario load_for_ranks(const Path& file, const ScenarioOptions& options) {
+  std::vector<std::string> overrides = options.overrides;
+  if (options.launched != nullptr) {
+    overrides.push_back(fmt::format("zero.ranks={}", options.launched->size()));
+  }
+  return load_scenario(file, overrides);
+}
+
+}  // namespace
+
+Job::Job(const Path& file, const ScenarioOptions& options)
+    : scenario(load_for_ranks(file, options)),
+      dataset(
+          open_dataset(scenario.data, scenario.training.model.vocab_size, scenario.training.seed)),
+      first_weights(twinstep::first_weights(scenario)),
+      launched(options.launched) {
+  if (launched != nullptr && interrupts_ranks()) {
+    throw InputError(
+        "{}: events restart or kill ranks, which here belong to a launcher; run it "
+        "without the launcher",
+        file.string());
+  }
+  if (auto notice = overlong_notice(scenario.data, dataset->report())) {
+    scenario.notices.push_back(std::move(*notice));
+  }
+  if (scenario.model_path && scenario.data.path &&
+      std::filesystem::exists(*scenario.model_path / "tokenizer.json")) {
+    scenario.notices.emplace_back(
+        "the model's tokenizer is not used: text is read as UTF-8 bytes, "
+        "so give input_ids to train on its own tokens");
+  }
+}
+
+int Job::total_threads() const {
+  const int64_t threads =
+      int64_t{scenario.threads.value_or(usable_cores())} * scenario.training.zero.ranks;
+  return static_cast<int>(std::min<int64_t>(threads, usable_cores()));
+}
+
+bool Job::interrupts_ranks() const {
+  return std::ranges::any_of(
+      scenario.events, [](const ScriptEvent& event) { return event.action != Action::overflow; });
+}
+
+ScenarioResult Job::blank_result(std::string command) const {
+  return {.name = scenario.name,
+          .setup = describe_setup(scenario.training),
+          .command = std::move(command),
+          .resolved = scenario_json(scenario),
+          .notices = scenario.notices,
+          .data = dataset->report()};
+}
+
+std::optional<std::string> Job::missing_device() const {
+  if (scenario.training.device == Device::cpu) return std::nullopt;
+  const optimized::CudaDevices gpus = optimized::find_cuda_devices();
+  if (!gpus.names.empty()) return std::nullopt;
+  return "device = \"cuda\" needs a GPU, but " + gpus.why_none;
+}
+
+void Job::require_memory(double extra_bytes) const {
+  TrainingSpec training = scenario.training;
+  // A micro-batch is no larger than the data lets it be, however many tokens it may have.
+  const DataReport& data = dataset->report();
+  training.batch.micro_batch_tokens =
+      std::min({training.batch.micro_batch_tokens, data.tokens,
+                training.batch.documents * scenario.data.max_length});
+  const optimized::MemoryPlan plan = optimized::plan_memory(training);
+  double per_rank = kBytesPerProcess + plan.host_state + plan.staging;
+  if (training.device == Device::cpu) per_rank += plan.device_state + plan.activations;
+  const double needed = extra_bytes + per_rank * (launched != nullptr ? 1 : training.zero.ranks);
+  const auto available = static_cast<double>(physical_memory_bytes());
+  if (needed > available) {
+    throw RunError(
+        "a model of {} parameters with zero.ranks = {} needs about {} here, and this "
+        "machine has {}; use a smaller model, or fewer ranks",
+        with_commas(parameter_count(training.model)), training.zero.ranks, in_units(needed, "B"),
+        in_units(available, "B"));
+  }
+}
+
+std::string describe_setup(const TrainingSpec& training) {
+  const ZeroSpec& zero = training.zero;
+  return fmt::format("{} {}{}, {} rank{}, ZeRO-{}{}", name_of(training.model.family),
+                     name_of(training.precision), training.device == Device::cuda ? " cuda" : "",
+                     zero.ranks, zero.ranks == 1 ? "" : "s", zero.stage,
+                     zero.offload ? " offload" : "");
+}
+
+}  // namespace twinstep

@@ -1,0 +1,206 @@
+#include "harness/cli/ceiling.h"
+#include "harness/cli/commands.h"
+#include "harness/cli/train_folder.h"
+#include "harness/contract/errors.h"
+#include "harness/contract/sha256.h"
+#include "harness/launch/script_player.h"
+#include "harness/result/result_json.h"
+#include "harness/result/terminal.h"
+#include "harness/timing/stopwatch.h"
+
+#include <ATen/Parallel.h>
+
+#include <atomic>
+#include <csignal>
+
+namespace twinstep {
+namespace {
+
+constexpr size_t kStepsInResult = 1000;  // the last ones; the log has them all
+
+std::atomic<bool> stop_requested = false;
+
+// Launchers pass a signal on, so it may come twice. A kill is always safe for those who cannot
+// wait.
+void stop_at_signals() {
+  struct sigaction action{};
+  action.sa_handler = [](int) { stop_requested = true; };
+  action.sa_flags = SA_RESTART;
+  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+}
+
+class Training {
+ public:
+  Training(const Job& job, const TrainOptions& options, ScenarioResult& result)
+      : job_(job),
+        training_(job.scenario.training),
+        result_(result),
+        folder_(options.out, job),
+        cluster_(job.scenario, job.launched) {
+    if (options.peak_tflops) {
+      peak_ = *options.peak_tflops * 1e12 * training_.zero.ranks;
+    } else if (job.launched == nullptr) {  // a launcher's machines cannot be measured from here
+      at::set_num_threads(job.total_threads());
+      peak_ = speed_.ceiling_flops_per_second = ceiling_of_run(training_);
+    }
+  }
+
+  void run() {
+    ScriptPlayer player(job_.scenario, cluster_, &folder_.store(), result_.notices);
+    if (player.steps() > training_.steps) {
+      throw InputError(
+          "{}: its checkpoint is at step {}, past steps = {}; raise steps, or name "
+          "another folder",
+          folder_.store().folder().string(), player.steps(), training_.steps);
+    }
+    if (player.steps() > 0)
+      result_.notices.push_back(fmt::format("resumed from step {}", player.steps()));
+    result_.extra["resumed_from_step"] = player.steps();
+    go_back_to(player);
+
+    while (!player.finished() && !stop_requested) {
+      player.before_step();
+      const int64_t step = take_step();
+      player.after_step();
+      if (player.steps() != step) go_back_to(player);
+    }
+    player.save();
+    finish(player.finished());
+  }
+
+ private:
+  void go_back_to(const ScriptPlayer& player) {
+    for (; notices_shown_ < result_.notices.size(); ++notices_shown_) {
+      clear_progress();
+      fmt::print(stderr, "note: {}\n", result_.notices[notices_shown_]);
+    }
+    totals_ = player.resumed_from().value_or(Progress{});
+    std::erase_if(result_.steps,
+                  [&](const StepResult& each) { return each.summary.step > totals_.steps; });
+    result_.totals = totals_;
+    if (const auto loss = folder_.rewind_log(totals_.steps)) result_.earlier_loss = loss;
+  }
+
+  int64_t take_step() {
+    const Stopwatch stopwatch;
+    const StepSummary summary = cluster_.step();
+    const double seconds = stopwatch.seconds();
+    const Progress before = std::exchange(totals_, summary.progress.value_or(Progress{}));
+    const auto tokens = static_cast<double>(totals_.tokens - before.tokens);
+    const double flops = totals_.flops.needed.approximate() - before.flops.needed.approximate();
+    seconds_ += seconds;
+    tokens_ += tokens;
+    flops_ += flops;
+
+    folder_.log(log_line(summary, seconds, tokens, flops));
+    if (result_.steps.size() == kStepsInResult) result_.steps.erase(result_.steps.begin());
+    result_.steps.push_back({summary});
+    result_.totals = totals_;
+    if (summary.outcome == Outcome::updated && !std::isfinite(summary.grad_norm.value_or(0))) {
+      throw RunError(
+          "the gradient of step {} is not finite, so it was not saved; lower the "
+          "learning rate, or set clip_norm",
+          summary.step);
+    }
+    if (!shown_ || shown_->seconds() >= 1 || summary.step == training_.steps) {
+      show(summary, tokens / seconds, flops / seconds);
+    }
+    return summary.step;
+  }
+
+  Json log_line(const StepSummary& summary, double seconds, double tokens, double flops) const {
+    Json line{{"step", summary.step}, {"loss", nullptr}};
+    line.update(Json(summary));
+    line.erase("totals");
+    line.update({{"flops", totals_.flops},
+                 {"documents", totals_.documents},
+                 {"tokens", totals_.tokens},
+                 {"targets", totals_.targets},
+                 {"loss_scale", totals_.loss_scale},
+                 {"seconds", seconds},
+                 {"tokens_per_second", tokens / seconds},
+                 {"tflops_per_second", flops / seconds / 1e12}});
+    if (peak_) line["utilisation"] = flops / seconds / *peak_;
+    return line;
+  }
+
+  void show(const StepSummary& summary, double tokens_per_second, double flops_per_second) {
+    std::string text = fmt::format("step {} of {}", summary.step, training_.steps);
+    if (summary.loss) text += fmt::format("  loss {:.4f}", *summary.loss);
+    text += fmt::format("  {} tokens/s  {:.3g} TFLOP/s",
+                        with_commas(std::llround(tokens_per_second)), flops_per_second / 1e12);
+    if (peak_) text += fmt::format("  utilisation {:.0f}%", 100 * flops_per_second / *peak_);
+    if (summary.outcome != Outcome::updated) {
+      text += fmt::format("  skipped: {}", name_of(summary.outcome.value_or(Outcome{})));
+    }
+    show_progress(text);
+    shown_.emplace();
+  }
+
+  void finish(bool finished) {
+    const TensorMap weights = cluster_.weights();
+    if (finished) folder_.write_model(training_.model, weights);
+    result_.weights_sha256 = sha256_of(weights);
+    result_.execution = cluster_.describe();
+    result_.extra["finished"] = finished;
+    if (seconds_ > 0) {
+      speed_.tokens_per_second = tokens_ / seconds_;
+      speed_.needed_flops_per_second = flops_ / seconds_;
+      result_.speed = speed_;
+    }
+
+    clear_progress();
+    const std::string folder = folder_.store().folder().string();
+    if (!finished) {
+      fmt::print("{}: stopped and saved after step {} of {}\ngo on with: {}\n", result_.name,
+                 totals_.steps, training_.steps, result_.command);
+      return;
+    }
+    const std::optional<double> loss = result_.final_loss();
+    fmt::print("{}", format_table({{"steps", with_commas(totals_.steps)},
+                                   {"tokens", with_commas(totals_.tokens)},
+                                   {"needed FLOPs", with_commas(totals_.flops.needed.decimal())},
+                                   {"final loss", loss ? fmt::format("{:.4f}", *loss) : "-"},
+                                   {"weights_sha256", result_.weights_sha256},
+                                   {"model", folder}}));
+  }
+
+  const Job& job_;
+  const TrainingSpec& training_;
+  ScenarioResult& result_;
+  TrainFolder folder_;
+  Cluster cluster_;
+  std::optional<double> peak_;  // FLOP/s of all ranks together
+  Progress totals_;
+  Speed speed_;
+  double seconds_ = 0;  // these three: of this sitting's steps
+  double tokens_ = 0;
+  double flops_ = 0;
+  size_t notices_shown_ = 0;
+  std::optional<Stopwatch> shown_;
+};
+
+}  // namespace
+
+CommandResult train_command(const TrainOptions& options) {
+  const Job job(options.scenario, options);
+  ScenarioResult result = job.blank_result(
+      command_line({"train", options.scenario, "--out", options.out}, options.overrides));
+  result.not_checked = {"start",     "data",   "loss",     "gradient",
+                        "grad_norm", "update", "counters", "state"};
+  stop_at_signals();
+  try {
+    if (const auto missing = job.missing_device()) throw RunError("{}", *missing);
+    job.require_memory(0);
+    Training(job, options, result).run();
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::exception& error) {
+    result.stop(error);
+    clear_progress();
+    fmt::print(stderr, "twinstep: {}\n", result.reason);
+  }
+  return {result.exit_code, result_json({result})};
+}
+
+}  // namespace twinstep

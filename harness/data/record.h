@@ -1,0 +1,17 @@
+#pragma once
+
+#include "harness/contract/document.h"
+#include "harness/contract/json.h"
+#include "harness/data/data_spec.h"
+
+namespace twinstep {
+
+/// Text is its UTF-8 bytes, then this id.
+inline constexpr int64_t kEndOfText = 256;
+
+/// The document of one record: `input_ids` with optional `labels`, a prompt and a completion, or
+/// `text`, tried in that order. `where` begins the message of the InputError.
+Document document_of(const Json& record, const DataSpec& spec, int64_t vocab_size,
+                     const std::string& where);
+
+}  // namespace twinstep

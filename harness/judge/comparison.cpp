@@ -1,0 +1,19 @@
+#include "harness/judge/comparison.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace twinstep {
+
+double Comparison::ratio() const {
+  if (error == 0 && passes()) return 0;
+  const double ratio = error / allowed;
+  return std::isnan(ratio) ? INFINITY : ratio;
+}
+
+const Comparison* worst_of(const Comparisons& comparisons) {
+  const auto worst = std::ranges::max_element(comparisons, {}, &Comparison::ratio);
+  return worst == comparisons.end() ? nullptr : &*worst;
+}
+
+}  // namespace twinstep

@@ -1,0 +1,177 @@
+#include "harness/judge/gradient_check.h"
+
+#include "harness/contract/errors.h"
+#include "harness/judge/allowance.h"
+#include "harness/judge/narrow_sums.h"
+#include "reference/optimizer.h"
+
+#include <ATen/TensorOperators.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace twinstep {
+namespace {
+
+constexpr int kNoiseRuns = 2;  // with explicit attention, then with fused
+constexpr double kAmpleHeadroom = 16;
+constexpr int kMaxHalvings = 64;
+
+bool is_finite(const reference::LossAndGradient& run) {
+  return std::isfinite(run.loss) && std::isfinite(reference::global_norm(run.gradient));
+}
+
+}  // namespace
+
+GradientCheck::GradientCheck(const Subject& subject, const TensorMap& weights,
+                             const std::vector<Document>& documents, double loss_scale)
+    : subject_(subject),
+      weights_(weights),
+      documents_(documents),
+      loss_scale_(loss_scale),
+      dtype_(dtype_of(subject.precision)),
+      truth_(reference::loss_and_gradient(subject.model, weights, documents, subject.weighting,
+                                          {.dtype = at::kDouble})),
+      true_norm_(reference::global_norm(truth_.gradient)) {}
+
+reference::LossAndGradient GradientCheck::run_at_precision(reference::Arithmetic arithmetic,
+                                                           double scale) const {
+  arithmetic.dtype = dtype_;
+  arithmetic.device = subject_.device;
+  return reference::loss_and_gradient(subject_.model, weights_, documents_, subject_.weighting,
+                                      arithmetic, scale);
+}
+
+bool GradientCheck::has_ample_headroom() const {
+  return is_finite(run_at_precision({}, loss_scale_ * kAmpleHeadroom));
+}
+
+void GradientCheck::sample_noise() {
+  NarrowSums narrow_sums;
+  reference::Arithmetic arithmetic{.fused_attention = noise_.runs++ > 0};
+  if (!subject_.sums_widely) {
+    arithmetic.observe_terms = [&](const std::string& name, const auto& rows, const auto& terms) {
+      // RMSNorm is built from sums that PyTorch does take in fp32.
+      const bool rms_gain = subject_.model.family == Family::llama && name.ends_with("norm.weight");
+      if (!rms_gain) narrow_sums.add(name, rows, terms);
+    };
+  }
+
+  // The reference keeps more in fp16 than a subject may, so it can overflow where that did not.
+  double scale = loss_scale_;
+  reference::LossAndGradient run = run_at_precision(arithmetic, scale);
+  for (int halvings = 0; !is_finite(run); ++halvings) {
+    if (dtype_ != at::kHalf || !std::isfinite(run.loss) || halvings == kMaxHalvings) {
+      throw RunError(
+          "no verdict: the reference is not finite in {} either, so the rounding noise "
+          "cannot be measured; use a wider precision",
+          name_of(subject_.precision));
+    }
+    narrow_sums = {};
+    run = run_at_precision(arithmetic, scale /= 2);
+  }
+
+  // The terms' errors may cancel by chance, so their root sum of squares counts too.
+  noise_.loss = std::max(
+      {noise_.loss, std::abs(run.loss - truth_.loss), distance(run.loss_terms, truth_.loss_terms)});
+  noise_.scale = std::max(noise_.scale, std::abs(scale_of(run.gradient) - 1));
+  for (const auto& [name, truth] : truth_.gradient) {
+    const double noise =
+        std::hypot(distance(run.gradient.at(name), truth), narrow_sums.error(name) / scale);
+    noise_.tensors[name] = std::max(noise_.tensors[name], noise);
+  }
+}
+
+// Another run can only widen an allowance, so it is made only when the verdict may depend on it.
+Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& compare) {
+  if (noise_.runs == 0) sample_noise();
+  Comparisons comparisons = compare();
+  while (noise_.runs < kNoiseRuns && !std::ranges::all_of(comparisons, &Comparison::passes)) {
+    sample_noise();
+    comparisons = compare();
+  }
+  return comparisons;
+}
+
+Comparisons GradientCheck::compare_loss(double loss) {
+  if (!std::isfinite(loss)) {
+    return {{Stage::loss, "", "loss", INFINITY, 0, truth_.loss, "the loss is not finite"}};
+  }
+  // A target's loss is a difference of numbers of size 1 or more, however small it is itself.
+  const double floor = chain_roundoff(at::kFloat) +
+                       chain_roundoff(subject_.sums_widely ? at::kFloat : dtype_) * truth_.loss;
+  return within_noise([&] {
+    Comparison comparison{
+        Stage::loss, "", "loss", std::abs(loss - truth_.loss), kNoiseMultiple * noise_.loss + floor,
+        truth_.loss};
+    if (!comparison.passes()) {
+      comparison.hint =
+          fmt::format("the loss is {:.7g}, and the reference's {:.7g}", loss, truth_.loss);
+    }
+    return Comparisons{comparison};
+  });
+}
+
+Comparisons GradientCheck::compare_gradient(const TensorMap& gradient) {
+  const auto parameters = static_cast<double>(parameter_count(subject_.model));
+  Comparisons comparisons = within_noise([&] {
+    Comparisons all;
+    for (const auto& [name, truth] : truth_.gradient) {
+      // A gradient that is zero in theory is left with the rounding of the terms that cancel in it.
+      // Those are as large as the rest of the gradient, element for element.
+      const double share = std::sqrt(static_cast<double>(truth.numel()) / parameters);
+      const double floor =
+          true_norm_ * std::max(unit_roundoff(dtype_) * share, chain_roundoff(at::kFloat));
+      all.push_back({Stage::gradient, name, "values", distance(gradient.at(name), truth),
+                     kNoiseMultiple * noise_.tensors.at(name) + floor, reference::l2_norm(truth)});
+    }
+    if (dtype_ != at::kFloat && true_norm_ > 0) all.push_back(compare_scale(gradient));
+    return all;
+  });
+  if (!std::ranges::all_of(comparisons, &Comparison::passes)) {
+    const std::string hint = scale_hint(gradient, comparisons);
+    for (Comparison& comparison : comparisons) comparison.hint = comparison.passes() ? "" : hint;
+  }
+  return comparisons;
+}
+
+// The multiple of the true gradient that is nearest to `gradient`.
+double GradientCheck::scale_of(const TensorMap& gradient) const {
+  if (true_norm_ == 0) return 1;
+  double product = 0;
+  for (const auto& [name, truth] : truth_.gradient)
+    product += inner_product(gradient.at(name), truth);
+  return product / (true_norm_ * true_norm_);
+}
+
+// In 16 bits an error of 2% in scale hides in a tensor's noise. But noise points every way, and
+// averages out over the targets when the whole gradient is projected on the truth. What does not
+// average out is the rounding of a factor that all targets share, such as 1 / their number.
+Comparison GradientCheck::compare_scale(const TensorMap& gradient) const {
+  double squares = 0;
+  for (const auto& [name, noise] : noise_.tensors) squares += noise * noise;
+  const double averaged =
+      std::sqrt(squares / static_cast<double>(truth_.loss_terms.numel())) / true_norm_;
+  return {Stage::gradient,
+          "",
+          "scale",
+          std::abs(scale_of(gradient) - 1),
+          kNoiseMultiple * std::max(noise_.scale, averaged) + 2 * unit_roundoff(dtype_),
+          1};
+}
+
+// Names a wrong scale only if it explains everything: divided by it, every tensor would pass.
+std::string GradientCheck::scale_hint(const TensorMap& gradient, const Comparisons& tensors) const {
+  const double scale = scale_of(gradient);
+  const auto explained = [&](const Comparison& comparison) {
+    const std::string& name = comparison.tensor;
+    return name.empty() || distance(gradient.at(name).to(at::kDouble) / scale,
+                                    truth_.gradient.at(name)) <= comparison.allowed;
+  };
+  if (!(scale > 0) || !std::ranges::all_of(tensors, explained)) return "";
+  const double factor = std::max(scale, 1 / scale);
+  return fmt::format("the gradient is {:.{}f} times too {}", factor, factor < 1.01 ? 6 : 3,
+                     scale > 1 ? "large" : "small");
+}
+
+}  // namespace twinstep

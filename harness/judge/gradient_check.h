@@ -1,0 +1,51 @@
+#pragma once
+
+#include "harness/judge/comparison.h"
+#include "harness/judge/subject.h"
+#include "reference/gradient.h"
+
+namespace twinstep {
+
+/// Judges a loss and a gradient from the subject's own weights and the step's raw documents.
+/// It refers to its arguments, and runs the reference in fp64 when it is made.
+class GradientCheck {
+ public:
+  GradientCheck(const Subject& subject, const TensorMap& weights,
+                const std::vector<Document>& documents, double loss_scale);
+
+  Comparisons compare_loss(double loss);
+  /// `gradient` must have every parameter.
+  Comparisons compare_gradient(const TensorMap& gradient);
+
+  /// Whether fp16 would not overflow even at a much larger loss scale.
+  bool has_ample_headroom() const;
+
+  FlopCount needed_flops() const { return truth_.needed_flops; }
+
+ private:
+  /// The largest distances from the truth over the runs at the subject's precision so far.
+  struct Noise {
+    int runs = 0;
+    double loss = 0;
+    std::map<std::string, double> tensors;
+    double scale = 0;  // of the whole gradient's projection on the truth
+  };
+
+  reference::LossAndGradient run_at_precision(reference::Arithmetic arithmetic, double scale) const;
+  void sample_noise();
+  Comparisons within_noise(const std::function<Comparisons()>& compare);
+  double scale_of(const TensorMap& gradient) const;
+  Comparison compare_scale(const TensorMap& gradient) const;
+  std::string scale_hint(const TensorMap& gradient, const Comparisons& tensors) const;
+
+  const Subject& subject_;
+  const TensorMap& weights_;
+  const std::vector<Document>& documents_;
+  double loss_scale_;
+  at::ScalarType dtype_;
+  reference::LossAndGradient truth_;
+  double true_norm_;
+  Noise noise_;
+};
+
+}  // namespace twinstep

@@ -1,0 +1,236 @@
+#include "harness/judge/judge.h"
+
+#include "harness/judge/exact.h"
+#include "reference/optimizer.h"
+#include "reference/progress.h"
+
+#include <ATen/ops/zeros_like.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace twinstep {
+namespace {
+
+// Adds a comparison for each part of the state that both have.
+void compare_states(Stage stage, const std::string& suffix, const OptimizerState& found,
+                    const OptimizerState& expected, Comparisons& comparisons) {
+  for (const auto& [name, part] : {std::pair{"weights", &OptimizerState::weights},
+                                   {"m", &OptimizerState::m},
+                                   {"v", &OptimizerState::v}}) {
+    if ((found.*part).empty() || (expected.*part).empty()) continue;
+    comparisons.push_back(compare_exactly(stage, name + suffix, found.*part, expected.*part));
+  }
+}
+
+Comparison compare_numbers(const std::string& quantity, double found, double expected,
+                           double allowed) {
+  Comparison comparison{Stage::counters, "", quantity, std::abs(found - expected), allowed};
+  if (!comparison.passes())
+    comparison.hint = fmt::format("it is {}, and should be {}", found, expected);
+  return comparison;
+}
+
+}  // namespace
+
+Judge::Judge(const Subject& subject)
+    : subject_(subject), parameters_(parameters_of(subject.model)), update_check_(subject) {}
+
+Judge::Judge(Script script, at::Device device)
+    : Judge(Subject{.model = script.training.model,
+                    .precision = script.training.precision,
+                    .weighting = script.training.loss.weighting,
+                    .optimizer = script.training.optimizer,
+                    .sums_widely = true,
+                    .device = device}) {
+  last_.weights = std::move(script.first_weights);
+  for (const auto& [name, weight] : last_.weights) last_.m[name] = at::zeros_like(weight);
+  last_.v = last_.m;
+  progress_ = reference::first_progress(script.training);
+  script_ = std::move(script);
+}
+
+Comparisons Judge::judge(const StepRecord& record) {
+  Step step{.record = record,
+            .weights = record.before.weights.empty() ? last_.weights : record.before.weights,
+            .documents = script_ ? reference::documents_of_step(script_->training, *script_->corpus,
+                                                                progress_.steps + 1)
+                                 : record.documents};
+  for (const Document& document : step.documents) step.targets += document.targets();
+  step.outcome = outcome_of(step);
+
+  Comparisons all;
+  for (const auto stage : {&Judge::judge_start, &Judge::judge_data, &Judge::judge_loss,
+                           &Judge::judge_gradient, &Judge::judge_grad_norm, &Judge::judge_update,
+                           &Judge::judge_counters, &Judge::judge_state}) {
+    std::ranges::move((this->*stage)(step), std::back_inserter(all));
+    if (!std::ranges::all_of(all, &Comparison::passes)) break;
+  }
+  for (const Comparison& comparison : all) {
+    compared_.insert(comparison.stage);
+    if (!comparison.undecided() || !comparison.passes()) continue;
+    const std::string& what = comparison.tensor.empty() ? comparison.quantity : comparison.tensor;
+    undecided_.insert(name_of(comparison.stage) + "/" + what);
+  }
+
+  const TrainingSpec counting = script_ ? script_->training : TrainingSpec{};
+  progress_ = reference::advance(progress_, counting, step.documents,
+                                 step.reference ? step.reference->needed_flops() : 0, step.outcome);
+  last_ = record.after;
+  if (last_.weights.empty()) last_.weights = step.weights;
+  return all;
+}
+
+Outcome Judge::outcome_of(const Step& step) const {
+  if (step.record.summary.outcome) return *step.record.summary.outcome;
+  // Without a target, other trainers either skip the step or take it with a gradient of zero.
+  const bool skipped =
+      step.targets == 0 && !step.documents.empty() &&
+      compare_exactly(Stage::state, "", step.record.after.weights, step.weights).passes();
+  return skipped ? Outcome::no_targets : Outcome::updated;
+}
+
+// A scripted trainer owes us every input. A trace may lack one, and then the verdict says so.
+Comparisons Judge::lacking(Stage stage, const std::string& quantity) {
+  if (script_) return {{stage, "", quantity, INFINITY, 0, 0, "the trainer did not report it"}};
+  without_input_.insert(stage);
+  return {};
+}
+
+Comparisons Judge::judge_start(Step& step) {
+  if (auto unusable = find_unusable(Stage::start, "weights", parameters_, step.weights)) {
+    return {*unusable};
+  }
+  const OptimizerState& before = step.record.before;
+  if (script_ && (before.weights.empty() || before.m.empty() || before.v.empty())) {
+    return lacking(Stage::start, "weights and moments");
+  }
+  Comparisons comparisons;
+  compare_states(Stage::start, "", before, last_, comparisons);
+  return comparisons;
+}
+
+Comparisons Judge::judge_data(Step& step) {
+  const std::optional<Progress>& found = step.record.summary.progress;
+  if (!script_ || !found) return lacking(Stage::data, "counts");
+  const Progress expected =
+      reference::advance(progress_, script_->training, step.documents, 0, step.outcome);
+  return {compare_documents(step.record.documents, step.documents),
+          compare_counts(Stage::data, "count of documents", found->documents, expected.documents),
+          compare_counts(Stage::data, "count of tokens", found->tokens, expected.tokens),
+          compare_counts(Stage::data, "count of targets", found->targets, expected.targets)};
+}
+
+Comparisons Judge::judge_loss(Step& step) {
+  if (step.documents.empty()) return lacking(Stage::loss, "documents");
+  step.reference.emplace(subject_, step.weights, step.documents,
+                         script_ ? progress_.loss_scale : step.record.loss_scale);
+  const std::optional<double>& loss = step.record.summary.loss;
+  if (step.outcome != Outcome::updated) return {};
+  return loss ? step.reference->compare_loss(*loss) : lacking(Stage::loss, "loss");
+}
+
+Comparisons Judge::judge_gradient(Step& step) {
+  if (step.outcome != Outcome::updated) return {};
+  if (auto unusable = find_unusable(Stage::gradient, "values", parameters_, step.record.gradient)) {
+    return {*unusable};
+  }
+  if (!step.reference) return lacking(Stage::gradient, "documents");
+  return step.reference->compare_gradient(step.record.gradient);
+}
+
+Comparisons Judge::judge_grad_norm(Step& step) {
+  if (step.outcome != Outcome::updated) return {};
+  const std::optional<double>& norm = step.record.summary.grad_norm;
+  if (!norm) return lacking(Stage::grad_norm, "norm");
+  return {update_check_.compare_norm(step.record.gradient, *norm)};
+}
+
+Comparisons Judge::judge_update(Step& step) {
+  if (step.outcome != Outcome::updated) return {};
+  const OptimizerState& after = step.record.after;
+  for (const auto& [name, tensors] :
+       {std::pair{"weights", &after.weights}, {"m", &after.m}, {"v", &after.v}}) {
+    if (tensors->empty() && tensors != &after.weights && !script_) continue;
+    if (auto unusable = find_unusable(Stage::update, name, parameters_, *tensors))
+      return {*unusable};
+  }
+  return update_check_.compare_update(step.record, step.weights, progress_.updates + 1);
+}
+
+// Near the limit of fp16, two right trainers may differ on whether a step overflows. So the flag
+// is the subject's to set, unless the script forces it or the true gradients are far from the
+// limit.
+Comparison Judge::compare_outcome(const Step& step) const {
+  Outcome expected = Outcome::updated;
+  if (step.targets == 0) {
+    expected = Outcome::no_targets;
+  } else if (script_ && script_->forced_overflows.contains(progress_.steps + 1)) {
+    expected = Outcome::overflow;
+  } else if (step.outcome == Outcome::overflow && subject_.precision == Precision::fp16 &&
+             step.reference && !step.reference->has_ample_headroom()) {
+    expected = step.outcome;
+  }
+  if (step.outcome == expected) return {Stage::counters, "", "outcome"};
+  return {Stage::counters,
+          "",
+          "outcome",
+          1,
+          0,
+          0,
+          fmt::format("the step's outcome is {}, and should be {}", name_of(step.outcome),
+                      name_of(expected))};
+}
+
+Comparisons Judge::judge_counters(Step& step) {
+  const StepSummary& summary = step.record.summary;
+  if (!script_ || !summary.progress || !step.reference) return lacking(Stage::counters, "counters");
+  const TrainingSpec& training = script_->training;
+  const Progress& found = *summary.progress;
+  const Progress expected = reference::advance(progress_, training, step.documents,
+                                               step.reference->needed_flops(), step.outcome);
+  const double rate =
+      reference::learning_rate(training.optimizer, progress_.updates, training.steps);
+  return {
+      compare_outcome(step),
+      compare_counts(Stage::counters, "step", summary.step, expected.steps),
+      compare_counts(Stage::counters, "count of steps", found.steps, expected.steps),
+      compare_counts(Stage::counters, "count of updates", found.updates, expected.updates),
+      compare_counts(Stage::counters, "needed FLOPs", found.flops.needed, expected.flops.needed),
+      compare_numbers("learning rate", summary.lr, rate, 16 * 0x1p-53 * training.optimizer.lr),
+      compare_numbers("loss scale", found.loss_scale, expected.loss_scale, 0)};
+}
+
+Comparisons Judge::judge_state(Step& step) {
+  const StepRecord& record = step.record;
+  Comparisons comparisons;
+  if (step.outcome != Outcome::updated) {
+    compare_states(Stage::state, " after a skipped step", record.after,
+                   {step.weights, last_.m, last_.v}, comparisons);
+  }
+  if (record.working_weights.empty()) {
+    std::ranges::move(lacking(Stage::state, "working weights"), std::back_inserter(comparisons));
+  }
+  const TensorMap rounded = record.working_weights.empty()
+                                ? TensorMap()
+                                : copy_as(record.after.weights, dtype_of(subject_.precision));
+  for (size_t rank = 0; rank < record.working_weights.size(); ++rank) {
+    comparisons.push_back(compare_exactly(Stage::state,
+                                          fmt::format("working weights of rank {}", rank),
+                                          record.working_weights[rank], rounded));
+  }
+  return comparisons;
+}
+
+std::vector<std::string> Judge::not_checked() const {
+  std::vector<std::string> names;
+  for (int i = 0; i < static_cast<int>(Stage::crash); ++i) {
+    const auto stage = static_cast<Stage>(i);
+    if (!compared_.contains(stage) || without_input_.contains(stage))
+      names.push_back(name_of(stage));
+  }
+  names.insert(names.end(), undecided_.begin(), undecided_.end());
+  return names;
+}
+
+}  // namespace twinstep

@@ -1,0 +1,72 @@
+#pragma once
+
+#include "harness/judge/gradient_check.h"
+#include "harness/judge/update_check.h"
+
+#include <set>
+
+namespace twinstep {
+
+/// What a scenario says must happen. A trace has none: its documents and rates are its own word.
+struct Script {
+  TrainingSpec training;
+  const Corpus* corpus = nullptr;
+  TensorMap first_weights;
+  std::set<int64_t> forced_overflows;  // steps
+};
+
+/// Judges step records, one at a time and in order. Each stage is judged from the subject's own
+/// inputs to that stage, so errors neither add up over steps nor cancel between stages.
+/// A copy is a bookmark: it goes on from the same step.
+class Judge {
+ public:
+  /// For a trace.
+  explicit Judge(const Subject& subject);
+  /// For a trainer that follows a script and sums widely.
+  explicit Judge(Script script, at::Device device = at::kCPU);
+
+  /// The comparisons of every stage, up to and including the first stage that fails.
+  Comparisons judge(const StepRecord& record);
+
+  /// The stages that lacked input, and "STAGE/TENSOR" where the noise left a step undecided.
+  std::vector<std::string> not_checked() const;
+
+  /// The judge's own count.
+  const Progress& progress() const { return progress_; }
+
+ private:
+  /// What the stages of one step share.
+  struct Step {
+    const StepRecord& record;
+    TensorMap weights;                // that it began from
+    std::vector<Document> documents;  // that it should have taken
+    int64_t targets = 0;
+    Outcome outcome = Outcome::updated;  // by the subject's account
+    std::optional<GradientCheck> reference;
+  };
+
+  Comparisons judge_start(Step& step);
+  Comparisons judge_data(Step& step);
+  Comparisons judge_loss(Step& step);
+  Comparisons judge_gradient(Step& step);
+  Comparisons judge_grad_norm(Step& step);
+  Comparisons judge_update(Step& step);
+  Comparisons judge_counters(Step& step);
+  Comparisons judge_state(Step& step);
+
+  Outcome outcome_of(const Step& step) const;
+  Comparison compare_outcome(const Step& step) const;
+  Comparisons lacking(Stage stage, const std::string& quantity);
+
+  Subject subject_;
+  std::optional<Script> script_;
+  std::vector<Parameter> parameters_;
+  UpdateCheck update_check_;
+  OptimizerState last_;  // the last step's outputs
+  Progress progress_;
+  std::set<Stage> compared_;
+  std::set<Stage> without_input_;
+  std::set<std::string> undecided_;
+};
+
+}  // namespace twinstep

@@ -1,0 +1,44 @@
+#include "harness/judge/narrow_sums.h"
+
+#include <cmath>
+
+namespace twinstep {
+namespace {
+
+float rounded_to(at::ScalarType dtype, float value) {
+  if (dtype == at::kBFloat16) return at::BFloat16(value);
+  return dtype == at::kHalf ? static_cast<float>(at::Half(value)) : value;
+}
+
+}  // namespace
+
+void NarrowSums::add(const std::string& name, const at::Tensor& rows, const at::Tensor& terms) {
+  const at::Tensor indices = rows.cpu();
+  const at::Tensor widened = terms.to(at::kCPU, at::kFloat);
+  const auto index = indices.accessor<int64_t, 1>();
+  const auto term = widened.accessor<float, 2>();
+  const at::ScalarType dtype = terms.scalar_type();
+  std::map<int64_t, Row>& sum = sums_[name];
+  for (int64_t t = 0; t < term.size(0); ++t) {
+    Row& row = sum[index[t]];
+    row.narrow.resize(term.size(1));
+    row.exact.resize(term.size(1));
+    for (int64_t i = 0; i < term.size(1); ++i) {
+      row.narrow[i] = rounded_to(dtype, row.narrow[i] + term[t][i]);
+      row.exact[i] += term[t][i];
+    }
+  }
+}
+
+double NarrowSums::error(const std::string& name) const {
+  const auto sum = sums_.find(name);
+  if (sum == sums_.end()) return 0;
+  double squares = 0;
+  for (const auto& [index, row] : sum->second) {
+    for (size_t i = 0; i < row.exact.size(); ++i)
+      squares += std::pow(row.narrow[i] - row.exact[i], 2);
+  }
+  return std::sqrt(squares);
+}
+
+}  // namespace twinstep

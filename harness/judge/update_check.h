@@ -1,0 +1,43 @@
+#pragma once
+
+#include "harness/contract/step_record.h"
+#include "harness/judge/comparison.h"
+#include "harness/judge/subject.h"
+
+namespace twinstep {
+
+/// Judges the optimizer from the subject's own gradient, weights and earlier moments. Where the
+/// records hold no moments, it carries its own from their gradients.
+class UpdateCheck {
+ public:
+  explicit UpdateCheck(Subject subject) : subject_(std::move(subject)) {}
+
+  Comparison compare_norm(const TensorMap& gradient, double reported_norm) const;
+
+  /// Update number `update`, from 1, of `weights`. The record must have every parameter's gradient
+  /// and new weights, and either all of a moment or none.
+  Comparisons compare_update(const StepRecord& record, const TensorMap& weights, int64_t update);
+
+ private:
+  struct Moments {
+    at::Tensor m;
+    at::Tensor v;
+  };
+  /// What clipping multiplied the gradient by, and how far off the subject's factor may be.
+  struct Clip {
+    double factor = 1;
+    double doubt = 0;
+  };
+
+  double norm_error(const TensorMap& gradient, double norm) const;
+  Clip clip_of(const StepRecord& record) const;
+  void compare_tensor(const StepRecord& record, const std::string& name, const at::Tensor& weight,
+                      int64_t update, const Clip& clip, Comparisons& comparisons);
+
+  Subject subject_;
+  std::map<std::string, Moments> true_moments_;
+  std::map<std::string, Moments> noisy_moments_;
+  double carried_doubt_ = 0;  // of the clip factors inside moments that were not recorded
+};
+
+}  // namespace twinstep

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "harness/data/dataset.h"
+#include "harness/launch/message.h"
+#include "harness/scenario/scenario.h"
+#include "optimized/trainer.h"
+#include "optimized/zero/c10d_group.h"
+
+namespace twinstep {
+
+/// Where a rank stands among the others.
+struct Placement {
+  optimized::Rendezvous rendezvous;
+  int local_rank = 0;  // among the ranks of this machine
+  int local_size = 1;
+};
+
+/// One rank: assembles the optimized trainer and carries out the commands that `Cluster` sends.
+class RankServer {
+ public:
+  explicit RankServer(Placement placement);
+  ~RankServer();
+
+  /// Never throws: an exception becomes an error reply.
+  Message handle(const Message& command);
+
+ private:
+  Message start(const Json& command);
+  Message step();
+  Message recorded_step();
+  Message save(const Json& command);
+  Message describe() const;
+
+  void choose_device(const Scenario& scenario);
+  std::unique_ptr<optimized::Group> join_group(const Scenario& scenario, bool nccl);
+  bool every_rank_has_a_gpu(size_t gpus) const;
+
+  Placement placement_;
+  std::map<bool, c10::intrusive_ptr<c10d::Backend>> peers_;  // by whether it is NCCL
+  Json scenario_;
+  TrainingSpec training_;
+  std::string device_name_;
+  std::unique_ptr<Dataset> dataset_;
+  std::unique_ptr<optimized::Backend> backend_;
+  std::unique_ptr<optimized::Group> group_;
+  std::unique_ptr<optimized::RankTrainer> trainer_;
+};
+
+}  // namespace twinstep

@@ -1,0 +1,46 @@
+#include "harness/result/provenance.h"
+
+#include "harness/timing/threads.h"
+
+#include <fmt/chrono.h>
+#include <sys/utsname.h>
+#include <torch/csrc/api/include/torch/version.h>
+#include <unistd.h>
+
+#include <fstream>
+
+namespace twinstep {
+
+std::string processor_name() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("model name")) return line.substr(line.find(':') + 2);
+  }
+  return "unknown";
+}
+
+int64_t physical_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+
+Json provenance_json() {
+  utsname system{};
+  uname(&system);
+  const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
+  return {{"version", TWINSTEP_VERSION},
+          {"commit", built_commit()},
+          {"time", fmt::format("{:%FT%TZ}", now)},
+          {"libraries",
+           {{"libtorch", TORCH_VERSION},
+            {"highway", TWINSTEP_HIGHWAY_VERSION},
+            {"onednn", TWINSTEP_ONEDNN_VERSION},
+            {"compiler", TWINSTEP_COMPILER}}},
+          {"machine",
+           {{"processor", processor_name()},
+            {"avx2", __builtin_cpu_supports("avx2") != 0},
+            {"avx512", __builtin_cpu_supports("avx512f") != 0},
+            {"bf16_products", __builtin_cpu_supports("avx512bf16") != 0},
+            {"cores", usable_cores()},
+            {"memory_bytes", physical_memory_bytes()},
+            {"system", fmt::format("{} {} {}", system.sysname, system.release, system.machine)}}}};
+}
+
+}  // namespace twinstep

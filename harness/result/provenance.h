@@ -1,0 +1,16 @@
+#pragma once
+
+#include "harness/contract/json.h"
+
+namespace twinstep {
+
+/// What made a result: `version`, `commit`, `time`, `libraries` and `machine`.
+Json provenance_json();
+
+/// The commit that was built, or "unknown". Defined in a file that the build writes.
+const char* built_commit();
+
+std::string processor_name();
+int64_t physical_memory_bytes();
+
+}  // namespace twinstep

@@ -1,0 +1,73 @@
+#include "harness/result/result.h"
+
+#include "harness/contract/errors.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace twinstep {
+
+ExitCode more_serious(ExitCode a, ExitCode b) {
+  using enum ExitCode;
+  constexpr std::array kOrder{bad_input, disagreement, unfinished, too_slow, ok};
+  return *std::min(std::ranges::find(kOrder, a), std::ranges::find(kOrder, b));
+}
+
+bool ScenarioResult::add_step(const StepSummary& summary, Comparisons comparisons) {
+  const Comparison* worst = worst_of(comparisons);
+  const bool passes = worst != nullptr && worst->passes();
+  if (!passes) {
+    diverge(summary.step, worst != nullptr
+                              ? *worst
+                              : Comparison{.error = INFINITY, .hint = "nothing was compared"});
+  }
+  // A step that is taken again, after a kill, replaces the lost one.
+  std::erase_if(steps, [&](const StepResult& step) { return step.summary.step >= summary.step; });
+  steps.push_back({summary, std::move(comparisons)});
+  return passes;
+}
+
+void ScenarioResult::diverge(int64_t step, Comparison comparison) {
+  first_divergence = {step, std::move(comparison)};
+  exit_code = more_serious(exit_code, ExitCode::disagreement);
+}
+
+void ScenarioResult::stop(const std::exception& error) {
+  reason = message_of(error);
+  const bool bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
+  exit_code = more_serious(exit_code, bad_input ? ExitCode::bad_input : ExitCode::unfinished);
+  if (dynamic_cast<const RankFailure*>(&error) != nullptr && !first_divergence) {
+    const int64_t step = steps.empty() ? 1 : steps.back().summary.step + 1;
+    first_divergence = {step, {.stage = Stage::crash, .hint = reason}};
+  }
+}
+
+std::string ScenarioResult::verdict() const {
+  if (exit_code == ExitCode::ok) return skipped ? "skipped" : "pass";
+  return exit_code == ExitCode::disagreement || exit_code == ExitCode::too_slow ? "fail" : "error";
+}
+
+std::optional<double> ScenarioResult::final_loss() const {
+  for (const StepResult& step : std::views::reverse(steps)) {
+    if (step.summary.loss) return step.summary.loss;
+  }
+  return earlier_loss;
+}
+
+const Comparison* ScenarioResult::closest() const {
+  const Comparison* closest = nullptr;
+  for (const StepResult& step : steps) {
+    const Comparison* worst = worst_of(step.comparisons);
+    if (worst != nullptr && (closest == nullptr || worst->ratio() > closest->ratio()))
+      closest = worst;
+  }
+  return closest;
+}
+
+ExitCode exit_code_of(const std::vector<ScenarioResult>& results) {
+  ExitCode code = ExitCode::ok;
+  for (const ScenarioResult& result : results) code = more_serious(code, result.exit_code);
+  return code;
+}
+
+}  // namespace twinstep

@@ -1,0 +1,98 @@
+#pragma once
+
+// One record feeds every reporter: the terminal and the JSON file.
+
+#include "harness/contract/json.h"
+#include "harness/data/data_spec.h"
+#include "harness/judge/comparison.h"
+#include "harness/timing/speedup.h"
+
+namespace twinstep {
+
+enum class ExitCode : uint8_t {
+  ok = 0,
+  disagreement = 1,
+  bad_input = 2,
+  too_slow = 3,
+  unfinished = 4
+};
+
+/// The one that counts where both apply: 2, then 1, 4, 3, 0.
+ExitCode more_serious(ExitCode a, ExitCode b);
+
+struct StepResult {
+  StepSummary summary;
+  Comparisons comparisons;
+};
+
+struct Divergence {
+  int64_t step = 0;
+  Comparison comparison;
+};
+
+struct Speed {
+  std::vector<TimedPair> samples;
+  std::optional<Speedup> speedup;
+  double tokens_per_second = 0;
+  double needed_flops_per_second = 0;
+  std::optional<double> ceiling_flops_per_second;
+  int reference_threads = 0;
+};
+
+/// What one rank holds between micro-batches, and its process's peak.
+struct RankMemory {
+  int64_t device_state_bytes = 0;
+  int64_t host_state_bytes = 0;
+  int64_t peak_resident_bytes = 0;
+};
+
+/// How the optimized trainer really ran.
+struct Execution {
+  std::string device;
+  std::string matmul;
+  std::string transport;       // of the collectives
+  std::string offload_copies;  // "host to host", "device to host", or empty without offload
+  int threads_per_rank = 0;
+  std::vector<RankMemory> ranks;
+};
+
+struct ScenarioResult {
+  std::string name;
+  std::string setup;    // in a few words, for the table
+  std::string command;  // that repeats it
+  Json resolved;        // the scenario with every key, or a trace's header
+
+  ExitCode exit_code = ExitCode::ok;
+  bool skipped = false;
+  std::string reason;  // for an error, a skip or a missed speed-up
+  std::optional<Divergence> first_divergence;
+  std::vector<std::string> not_checked;
+  std::vector<std::string> notices;
+
+  std::vector<StepResult> steps;
+  std::optional<double> earlier_loss;  // the last one before `steps`, in a resumed run
+  std::optional<Progress> totals;
+  std::optional<DataReport> data;
+  std::string weights_sha256;
+  std::optional<Execution> execution;
+  std::optional<Speed> speed;
+  std::vector<std::optional<double>> reference_losses;  // of the reference, training freely
+  std::optional<double> drift;  // between the two trainers' last weights, relative to their size
+  Json extra = Json::object();  // a command's own fields
+
+  /// Adds a judged step. False if it failed, which then is the first divergence.
+  bool add_step(const StepSummary& summary, Comparisons comparisons);
+  void diverge(int64_t step, Comparison comparison);
+  /// Records why the run could not go on.
+  void stop(const std::exception& error);
+
+  /// pass, fail, skipped or error.
+  std::string verdict() const;
+  std::optional<double> final_loss() const;
+  /// The comparison that came nearest to its allowance; null if there is none.
+  const Comparison* closest() const;
+};
+
+ExitCode exit_code_of(const std::vector<ScenarioResult>& results);
+
+}  // namespace twinstep

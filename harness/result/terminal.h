@@ -1,0 +1,25 @@
+#pragma once
+
+#include "harness/result/result.h"
+
+namespace twinstep {
+
+/// Rows of cells, printed in columns. Columns listed in `right_aligned` hold numbers.
+std::string format_table(const std::vector<std::vector<std::string>>& rows,
+                         const std::vector<size_t>& right_aligned = {});
+
+/// 1234567 as "1,234,567".
+std::string with_commas(const std::string& digits);
+inline std::string with_commas(int64_t number) { return with_commas(std::to_string(number)); }
+
+/// With an SI prefix: 161000000 and "B" as "161 MB".
+std::string in_units(double value, const std::string& unit);
+
+/// The table of verdicts, then each failure and note, then a closing count.
+std::string format_results(const std::vector<ScenarioResult>& results);
+
+/// Shows what is going on, on stderr: in place on a terminal, a line each elsewhere.
+void show_progress(const std::string& text);
+void clear_progress();
+
+}  // namespace twinstep

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "harness/contract/files.h"
+#include "harness/contract/training_spec.h"
+#include "harness/data/data_spec.h"
+#include "harness/scenario/settings.h"
+
+namespace twinstep {
+
+enum class Action : uint8_t { restart, kill, overflow };
+constexpr auto names_of(Action) { return names("restart", "kill", "overflow"); }
+
+/// One line of a scenario's script.
+struct ScriptEvent {
+  int64_t after_step = 0;
+  Action action = Action::restart;
+  int rank = 0;              // kill, overflow
+  std::optional<int> ranks;  // restart
+  std::optional<int> stage;  // restart
+};
+
+/// A scenario file with its defaults filled in (docs/scenarios.md).
+struct Scenario {
+  std::string name;
+  std::string description;
+  TrainingSpec training;
+  std::optional<int> threads;  // per rank
+  std::optional<Path> model_path;
+  DataSpec data;
+  double stall_seconds = 20;     // a rank that shows no sign of life for this long has stalled
+  double timeout_seconds = 600;  // the longest that a rank waits for the others
+  std::optional<int64_t> checkpoint_every;
+  int64_t checkpoints_kept = 2;
+  std::vector<ScriptEvent> events;  // in the order of their steps
+  std::optional<double> min_speedup;
+
+  std::vector<std::string> notices;  // what the user should know about how it was read
+
+  /// Whether the script makes step `step` overflow.
+  bool overflows_in(int64_t step) const;
+};
+
+/// `overrides` are the KEY=VALUE of --set. Throws InputError.
+Scenario load_scenario(const Path& file, const std::vector<std::string>& overrides = {});
+
+/// Every key with its value, and paths absolute. `scenario_from_json` reads it back.
+Json scenario_json(const Scenario& scenario);
+Scenario scenario_from_json(const Json& json, const std::string& name);
+
+}  // namespace twinstep
