@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.24)
 project(twinstep VERSION 0.1.0 LANGUAGES CXX)
 
-option(TWINSTEP_TESTS "Build the tests and the kernel benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(TWINSTEP_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TWINSTEP_BENCHMARKS "Build the kernel benchmarks" ${TWINSTEP_TESTS})
+option(TWINSTEP_CUDA "Build the CUDA back end; needs a CUDA build of LibTorch" OFF)
 option(TWINSTEP_WARNINGS_AS_ERRORS "Stop the build at a warning" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -14,6 +16,9 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
+if(TWINSTEP_CUDA)
+  enable_language(CUDA)
+endif()
 find_package(Torch REQUIRED)
 find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
@@ -29,7 +34,7 @@ find_package(dnnl QUIET)
 add_library(twinstep_base INTERFACE)
 target_include_directories(twinstep_base INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(twinstep_base INTERFACE
-  torch OpenMP::OpenMP_CXX Threads::Threads fmt::fmt-header-only nlohmann_json::nlohmann_json)
+  fmt::fmt torch OpenMP::OpenMP_CXX Threads::Threads nlohmann_json::nlohmann_json)
 target_compile_definitions(twinstep_base INTERFACE TWINSTEP_VERSION="${PROJECT_VERSION}")
 target_compile_options(twinstep_base INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
@@ -87,3 +92,15 @@ set_property(SOURCE harness/result/provenance.cpp PROPERTY COMPILE_DEFINITIONS
   TWINSTEP_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 set_property(SOURCE harness/cli/run.cpp PROPERTY COMPILE_DEFINITIONS
   TWINSTEP_QUICK_SET="${PROJECT_SOURCE_DIR}/scenarios/quick")
+
+if(TWINSTEP_BENCHMARKS)
+  find_package(benchmark REQUIRED)
+  add_executable(twinstep_benchmarks optimized/kernels_bench.cpp)
+  target_link_libraries(twinstep_benchmarks PRIVATE twinstep_optimized benchmark::benchmark)
+  target_precompile_headers(twinstep_benchmarks REUSE_FROM twinstep_contract)
+endif()
+
+if(TWINSTEP_TESTS)
+  enable_testing()
+  add_subdirectory(harness/testing)
+endif()

@@ -3,12 +3,12 @@ twinstep_sources(simd_sources FOLDERS backend/cpu/simd)
 add_library(twinstep_simd STATIC ${simd_sources})
 target_link_libraries(twinstep_simd PUBLIC twinstep_base hwy::hwy)
 # This leaves SSE2, SSE4, AVX2 and AVX-512. The others add nothing that these kernels use.
-target_compile_definitions(twinstep_simd PRIVATE
+target_compile_definitions(twinstep_base INTERFACE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2)")
 
 twinstep_library(twinstep_optimized
   FOLDERS ${CMAKE_CURRENT_SOURCE_DIR}
-  EXCEPT "backend/cpu/(simd/|onednn_)"
+  EXCEPT "backend/(cpu/simd/|cpu/onednn_|cuda/)"
   USES twinstep_contract twinstep_simd)
 
 if(dnnl_FOUND)
@@ -16,6 +16,22 @@ if(dnnl_FOUND)
   target_link_libraries(twinstep_optimized PRIVATE DNNL::dnnl)
 else()
   target_sources(twinstep_optimized PRIVATE backend/cpu/onednn_absent.cpp)
+endif()
+
+if(TWINSTEP_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  find_path(NCCL_INCLUDE_DIR nccl.h REQUIRED)
+  # nvcc sees our own kernels only, and none of LibTorch's headers or flags.
+  add_library(twinstep_cuda_lamb STATIC backend/cuda/lamb.cu)
+  target_include_directories(twinstep_cuda_lamb PRIVATE ${PROJECT_SOURCE_DIR})
+  set_target_properties(twinstep_cuda_lamb PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Shared)
+
+  target_sources(twinstep_optimized PRIVATE
+    backend/cuda/cuda_backend.cpp backend/cuda/cuda_kernels.cpp backend/cuda/nccl.cpp)
+  target_link_libraries(twinstep_optimized PRIVATE twinstep_cuda_lamb CUDA::cudart CUDA::cublas)
+  target_include_directories(twinstep_optimized SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+else()
+  target_sources(twinstep_optimized PRIVATE backend/cuda/cuda_absent.cpp)
 endif()
 
 # See zero/gloo.cpp.

@@ -59,8 +59,11 @@ class Program {
       return static_cast<int>(ExitCode::bad_input);
     }
 
-    CommandResult result = guarded([&] {
-      if (uses_ranks_) launched_ = LaunchedRanks::from_environment();
+    const CommandResult result = guarded([&] {
+      if (uses_ranks_) {
+        launched_ =
+            LaunchedRanks::from_environment([this](const std::string& loss) { give_up(loss); });
+      }
       if (launched_ && !launched_->leads()) {
         json_.reset();
         return CommandResult{static_cast<ExitCode>(launched_->follow())};
@@ -70,20 +73,28 @@ class Program {
       return command_();
     });
     std::fflush(stdout);
-    if (json_) {
-      const CommandResult written = guarded([&] {
-        write_atomically(*json_, {to_text(result.json, 1), "\n"});
-        return CommandResult{};
-      });
-      result.exit_code = more_serious(result.exit_code, written.exit_code);
-    }
-    const int code = static_cast<int>(result.exit_code);
+    const int code = static_cast<int>(more_serious(result.exit_code, write_json(result.json)));
     if (!launched_) return code;
     if (launched_->leads()) launched_->dismiss(code);
     std::_Exit(code);  // tearing down a process group waits for peers that may be gone
   }
 
  private:
+  // On the watchdog's thread, while the main one is stuck.
+  [[noreturn]] void give_up(const std::string& loss) const {
+    const CommandResult result = guarded([&]() -> CommandResult { throw RankFailure("{}", loss); });
+    write_json(result.json);
+    std::_Exit(static_cast<int>(result.exit_code));
+  }
+
+  ExitCode write_json(const Json& json) const {
+    return guarded([&] {
+             if (json_) write_atomically(*json_, {to_text(json, 1), "\n"});
+             return CommandResult{};
+           })
+        .exit_code;
+  }
+
   /// Whatever goes wrong becomes one message and an exit code.
   static CommandResult guarded(const std::function<CommandResult()>& body) {
     try {

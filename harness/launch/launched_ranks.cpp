@@ -12,31 +12,16 @@
 #include <charconv>
 #include <csignal>
 #include <cstring>
-#include <thread>
 
 namespace twinstep {
 namespace {
 
 // Followers wait for their next command while rank 0 judges, which has no bound worth naming.
 constexpr auto kControlTimeout = std::chrono::hours(24 * 7);
-constexpr int kMessageTag = 0;
-constexpr int kProbeTag = 1;
 
 class GlooWire final : public Wire {
  public:
   GlooWire(c10d::Backend& group, int peer) : group_(group), peer_(peer) {}
-
-  /// Gloo refuses at once to post a receive on a connection that has closed.
-  bool is_open() {
-    static char never_sent = 0;
-    try {
-      auto tensors = as_tensors({&never_sent, 1});
-      group_.recv(tensors, peer_, kProbeTag);
-      return true;
-    } catch (const std::exception&) {
-      return false;
-    }
-  }
 
  private:
   static std::vector<at::Tensor> as_tensors(std::span<const char> bytes) {
@@ -46,7 +31,7 @@ class GlooWire final : public Wire {
   void transfer(std::span<const char> bytes, decltype(&c10d::Backend::send) operation) {
     try {
       auto tensors = as_tensors(bytes);
-      (group_.*operation)(tensors, peer_, kMessageTag)->wait();
+      (group_.*operation)(tensors, peer_, /*tag=*/0)->wait();
     } catch (const std::exception& error) {
       throw WireClosed(message_of(error));
     }
@@ -92,7 +77,7 @@ int listen_on_loopback(uint16_t port) {
 
 }  // namespace
 
-std::unique_ptr<LaunchedRanks> LaunchedRanks::from_environment() {
+std::unique_ptr<LaunchedRanks> LaunchedRanks::from_environment(Watchdog::GiveUp give_up) {
   const auto master = variable("MASTER_ADDR");
   if (!master || !variable("MASTER_PORT") || !variable("RANK") || !variable("WORLD_SIZE"))
     return nullptr;
@@ -113,11 +98,15 @@ std::unique_ptr<LaunchedRanks> LaunchedRanks::from_environment() {
   return std::make_unique<LaunchedRanks>(
       Placement{.rendezvous = {store, rank, size, loopback},
                 .local_rank = local_rank,
-                .local_size = number_in("LOCAL_WORLD_SIZE", 1, size, loopback ? size : 1)});
+                .local_size = number_in("LOCAL_WORLD_SIZE", 1, size, loopback ? size : 1)},
+      std::move(give_up));
 }
 
-LaunchedRanks::LaunchedRanks(const Placement& placement)
-    : rank_(placement.rendezvous.rank), size_(placement.rendezvous.size), server_(placement) {
+LaunchedRanks::LaunchedRanks(const Placement& placement, Watchdog::GiveUp give_up)
+    : rank_(placement.rendezvous.rank),
+      size_(placement.rendezvous.size),
+      server_(placement),
+      watchdog_(placement.rendezvous, std::move(give_up)) {
   optimized::Rendezvous rendezvous = placement.rendezvous;
   rendezvous.store = c10::make_intrusive<c10d::PrefixStore>("control", rendezvous.store);
   control_ = optimized::connect_gloo(rendezvous);
@@ -126,6 +115,13 @@ LaunchedRanks::LaunchedRanks(const Placement& placement)
 
 LaunchedRanks::~LaunchedRanks() = default;
 
+Message LaunchedRanks::serve(const Message& command) {
+  if (command.body.contains("scenario")) {
+    watchdog_.set_stall_seconds(command.body["scenario"]["zero"]["stall_seconds"]);
+  }
+  return server_.handle(command);
+}
+
 std::vector<Message> LaunchedRanks::call(const Message& command) {
   if (broken_) throw RankFailure("the launcher's ranks were lost earlier in this run");
   broken_ = true;
@@ -133,13 +129,14 @@ std::vector<Message> LaunchedRanks::call(const Message& command) {
   int peer = 1;
   try {
     for (; peer < size_; ++peer) GlooWire(*control_, peer).send(command);
-    replies.push_back(server_.handle(command));
+    replies.push_back(serve(command));
     // After an error the others may be stuck in a collective, so none is waited for.
     for (peer = 1; peer < size_ && !is_error(replies.back()); ++peer) {
       replies.push_back(GlooWire(*control_, peer).receive());
     }
-  } catch (const WireClosed&) {
-    throw RankFailure("rank {} died: its connection closed", peer);
+  } catch (const WireClosed& error) {
+    throw RankFailure(
+        "{}", watchdog_.loss().value_or(fmt::format("rank {} is gone: {}", peer, error.what())));
   }
   const Message& last = replies.back();
   if (!is_error(last)) {
@@ -147,17 +144,13 @@ std::vector<Message> LaunchedRanks::call(const Message& command) {
     return replies;
   }
   throw_if_own_error(last);
-  std::this_thread::sleep_for(
-      std::chrono::milliseconds(200));  // for a dead rank's sockets to close
-  for (peer = 1; peer < size_; ++peer) {
-    if (!GlooWire(*control_, peer).is_open())
-      throw RankFailure("rank {} died: its connection closed", peer);
-  }
+  if (const auto loss = watchdog_.loss()) throw RankFailure("{}", *loss);
   throw RankFailure("rank {} failed: {}", replies.size() - 1,
                     last.body["error"].get<std::string>());
 }
 
 void LaunchedRanks::dismiss(int exit_code) {
+  watchdog_.disarm();
   // If the ranks are out of step, our exit closes their connections, and they follow.
   for (int peer = 1; peer < size_ && !broken_; ++peer) {
     try {
@@ -180,7 +173,7 @@ int LaunchedRanks::follow() {
         leader.send({});
         return command.body["exit"];
       }
-      const Message reply = server_.handle(command);
+      const Message reply = serve(command);
       // Rank 0 may be waiting for us in a collective, where it cannot read a reply. Leaving frees
       // it.
       throw_if_own_error(reply);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/launch/rank_server.h"
+#include "harness/launch/watchdog.h"
 
 namespace twinstep {
 
@@ -9,9 +10,9 @@ namespace twinstep {
 class LaunchedRanks final : public Ranks {
  public:
   /// Joins the other ranks. Null unless RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT are all set.
-  static std::unique_ptr<LaunchedRanks> from_environment();
+  static std::unique_ptr<LaunchedRanks> from_environment(Watchdog::GiveUp give_up);
 
-  explicit LaunchedRanks(const Placement& placement);
+  LaunchedRanks(const Placement& placement, Watchdog::GiveUp give_up);
   ~LaunchedRanks() override;
 
   int size() const override { return size_; }
@@ -25,11 +26,14 @@ class LaunchedRanks final : public Ranks {
   int follow();
 
  private:
+  Message serve(const Message& command);
+
   int rank_;
   int size_;
   bool broken_ = false;
   c10::intrusive_ptr<c10d::Backend> control_;
   RankServer server_;
+  Watchdog watchdog_;
 };
 
 }  // namespace twinstep

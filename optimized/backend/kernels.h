@@ -19,13 +19,16 @@ struct HeadShape {
   int64_t qkv_width() const { return query_width() + 2 * key_width(); }
 };
 
-/// The tensors of attention over the documents of a micro-batch. All are fp32.
+/// Attention over the documents of a micro-batch.
 struct Attention {
   HeadShape shape;
   std::span<const int64_t> bounds;  // [documents + 1], on the host
+  at::ScalarType working;           // the kernel may round its operands to this
   at::Tensor qkv;                   // [rows, qkv_width]
   at::Tensor output;                // [rows, query_width]
-  at::Tensor log_sums;              // [heads, rows]: the log of each softmax's denominator
+  // From the forward kernel to the backward one, which may use either.
+  at::Tensor log_sums;  // [heads, rows]: the log of each softmax's denominator
+  std::vector<at::Tensor> kept;
 };
 
 /// The tensors of a norm: LayerNorm where there is a bias, RMSNorm where it is undefined.
@@ -66,8 +69,8 @@ class Kernels {
   virtual void rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
                       bool backward) = 0;
 
-  /// Causal attention within each document. Fills `output` and `log_sums`.
-  virtual void attend(const Attention& attention) = 0;
+  /// Causal attention within each document. Fills `output`.
+  virtual void attend(Attention& attention) = 0;
   virtual void attend_backward(const Attention& attention, const at::Tensor& d_output,
                                const at::Tensor& d_qkv) = 0;
 

@@ -17,6 +17,7 @@ Block::Saved Block::forward(const BucketView& bucket, const RowContext& rows, co
   saved.before_attention = layers_.norm(layout_.attention_norm, bucket, x);
   saved.attention = {.shape = heads_,
                      .bounds = rows.bounds,
+                     .working = layers_.working,
                      .qkv = workspace.take(n, heads_.qkv_width()),
                      .output = workspace.take(n, heads_.query_width()),
                      .log_sums = workspace.take(heads_.heads, n)};

@@ -1,5 +1,7 @@
 #include "optimized/model/transformer.h"
 
+#include "optimized/model/workspace_size.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
@@ -8,20 +10,14 @@
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
+#include <bit>
 
 namespace twinstep::optimized {
-
-int64_t head_rows_at_once(int64_t targets, int64_t vocab_size) {
-  constexpr int64_t kLogitsAtOnce = 8 << 20;
-  constexpr int64_t kMinRowsAtOnce = 256;  // below this, the head's products wait for memory
-  const int64_t limit = std::max(kLogitsAtOnce / vocab_size, kMinRowsAtOnce);
-  const int64_t chunks = std::max<int64_t>((targets + limit - 1) / limit, 1);
-  return (targets + chunks - 1) / chunks;
-}
 
 Transformer::Transformer(const TrainingSpec& spec, Backend& backend)
     : model_(spec.model),
       recompute_(spec.recompute),
+      micro_batch_tokens_(spec.batch.micro_batch_tokens),
       layout_(spec.model),
       layers_(backend, dtype_of(spec.precision), spec.model.norm_eps),
       block_(spec.model, layout_.block, layers_) {}
@@ -29,6 +25,7 @@ Transformer::Transformer(const TrainingSpec& spec, Backend& backend)
 at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_factor,
                                          WeightStore& weights, GradientStore& gradients) {
   Workspace& workspace = layers_.workspace;
+  reserve_workspace(std::ssize(batch.tokens));
   const Workspace::Scope whole_pass(workspace);
   const auto new_rows = [&] {
     return workspace.take(std::ssize(batch.tokens), model_.hidden_size);
@@ -68,6 +65,14 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
   embed_backward(gradients.open(ModelLayout::kEmbeddingBucket), tokens, positions, d_x);
   gradients.close(ModelLayout::kEmbeddingBucket);
   return loss;
+}
+
+// For up to twice the rows, so that it grows a few times at most.
+void Transformer::reserve_workspace(int64_t rows) {
+  const auto rounded = static_cast<int64_t>(std::bit_ceil<uint64_t>(rows));
+  const int64_t planned = std::max(rows, std::min(rounded, micro_batch_tokens_));
+  layers_.workspace.reserve(
+      std::llround(workspace_bytes(model_, precision_of(layers_.working), recompute_, planned)));
 }
 
 // The last norm, the head and the loss, on the rows that have a target. Fills those rows of d_x.

@@ -7,9 +7,6 @@
 
 namespace twinstep::optimized {
 
-/// The logits are made in equal chunks of this many rows, and never all exist at once.
-int64_t head_rows_at_once(int64_t targets, int64_t vocab_size);
-
 /// GPT-2 or Llama on packed rows, without autograd. The residual stream stays in fp32.
 class Transformer {
  public:
@@ -24,6 +21,7 @@ class Transformer {
                               GradientStore& gradients);
 
  private:
+  void reserve_workspace(int64_t rows);
   template <typename T>
   at::Tensor upload(const std::vector<T>& values);
   at::Tensor embed(const at::Tensor& bucket, const at::Tensor& tokens, const at::Tensor& positions);
@@ -36,6 +34,7 @@ class Transformer {
 
   ModelSpec model_;
   bool recompute_;
+  int64_t micro_batch_tokens_;
   ModelLayout layout_;
   Layers layers_;
   Block block_;

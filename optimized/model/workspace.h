@@ -4,11 +4,17 @@
 
 namespace twinstep::optimized {
 
-/// Device memory for activations, handed out as a stack. Once it has seen the largest micro-batch
-/// it allocates nothing.
+/// Device memory for activations, handed out as a stack. It allocates only when it
+/// is asked to reserve more.
 class Workspace {
  public:
   explicit Workspace(Backend& backend) : backend_(backend) {}
+
+  /// Each matrix starts at a multiple of this many bytes.
+  static constexpr int64_t kAlignment = 256;
+
+  /// Only while nothing is taken.
+  void reserve(int64_t bytes);
 
   /// A matrix that is not initialised, valid until the innermost Scope ends.
   at::Tensor take(int64_t rows, int64_t columns, at::ScalarType dtype = at::kFloat);
@@ -30,7 +36,6 @@ class Workspace {
   Backend& backend_;
   at::Tensor memory_;
   int64_t top_ = 0;  // bytes
-  int64_t peak_ = 0;
 };
 
 }  // namespace twinstep::optimized

@@ -1,7 +1,7 @@
 #include "optimized/zero/memory_plan.h"
 
 #include "optimized/model/layout.h"
-#include "optimized/model/transformer.h"
+#include "optimized/model/workspace_size.h"
 #include "optimized/zero/gradient_reducer.h"
 
 #include <algorithm>
@@ -10,30 +10,6 @@ namespace twinstep::optimized {
 namespace {
 
 constexpr double kFloat = sizeof(float);
-
-// What Block::forward saves, what its backward adds to that, and one chunk of the head.
-double activation_bytes(const TrainingSpec& spec) {
-  const ModelSpec& model = spec.model;
-  const HeadShape heads{model.heads, model.kv_heads, model.head_dim};
-  const auto working = static_cast<double>(bytes_per_element(spec.precision));
-  const double copy = spec.precision == Precision::fp32 ? 0 : working;
-  const auto hidden = static_cast<double>(model.hidden_size);
-  const auto inner = static_cast<double>(model.intermediate_size);
-  const double preactivation = model.family == Family::llama ? 2 * inner : inner;
-
-  const double saved = kFloat * (static_cast<double>(heads.qkv_width()) + hidden + preactivation) +
-                       (kFloat + copy) * static_cast<double>(heads.query_width()) +
-                       working * (2 * hidden + inner);
-  const double backward = kFloat * (inner + hidden) + working * preactivation + copy * hidden;
-  const auto layers = static_cast<double>(model.layers);
-  const auto rows = static_cast<double>(spec.batch.micro_batch_tokens);
-  const double head =
-      static_cast<double>(head_rows_at_once(spec.batch.micro_batch_tokens, model.vocab_size)) *
-      ((kFloat + copy) * static_cast<double>(model.vocab_size) + (3 * kFloat + working) * hidden);
-  const double stream = rows * kFloat * hidden * (layers + 2);
-  if (spec.recompute) return stream + std::max(head, rows * (saved + backward));
-  return stream + rows * saved * layers + std::max(head, rows * backward);
-}
 
 }  // namespace
 
@@ -68,7 +44,8 @@ MemoryPlan plan_memory(const TrainingSpec& spec) {
   const auto blocks = [&](int64_t count) {
     return sizes[1] * static_cast<double>(std::min(count, spec.model.layers));
   };
-  plan.activations = activation_bytes(spec);
+  plan.activations =
+      workspace_bytes(spec.model, spec.precision, spec.recompute, spec.batch.micro_batch_tokens);
   if (stage >= 2 && (shards > 1 || offload)) {
     plan.buckets_in_flight += kFloat * (ends + blocks(GradientReducer::kReductionsInFlight + 1));
   }

@@ -137,7 +137,7 @@ EventPtr ZeroOptimizer::apply(size_t bucket, const UpdateRule& rule) {
       const int64_t begin = std::max(first, planned[i].in_piece);
       const int64_t end = std::min(first + count, planned[i].in_piece + planned[i].size);
       if (begin >= end) continue;
-      parts.push_back(slices[i].part(begin - planned[i].in_piece, end - begin, precision));
+      parts.push_back(part_of(slices[i], begin - planned[i].in_piece, end - begin, precision));
       parts.back().working =
           static_cast<char*>(buffer) + (begin - first) * bytes_per_element(precision);
     }

@@ -171,7 +171,7 @@ void CpuKernels::rotate(const at::Tensor& qkv, const HeadShape& shape, const at:
   });
 }
 
-void CpuKernels::attend(const Attention& attention) {
+void CpuKernels::attend(Attention& attention) {
   tally(run_tasks(attention_tasks(attention), simd::attend));
 }
 

@@ -19,7 +19,7 @@ class CpuKernels final : public Kernels {
                      const at::Tensor& d_gain, const at::Tensor& d_bias) override;
   void rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
               bool backward) override;
-  void attend(const Attention& attention) override;
+  void attend(Attention& attention) override;
   void attend_backward(const Attention& attention, const at::Tensor& d_output,
                        const at::Tensor& d_qkv) override;
   void activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) override;

@@ -4,14 +4,14 @@
 
 namespace twinstep::optimized {
 
-/// The Highway kernels on all threads. Results do not depend on the number of threads.
+/// The Highway kernels, on all threads.
 class CpuStepKernels final : public StepKernels {
  public:
-  double gradient_squares(std::span<const StepSlice> slices) override;
-  std::vector<SquaredNorms> advance_moments(std::span<const StepSlice> slices,
-                                            const StepCoefficients& coefficients) override;
-  void apply(std::span<const StepSlice> slices, const StepCoefficients& coefficients,
-             Precision working_precision) override;
+  CpuStepKernels() : StepKernels(/*chunk_size=*/16384) {}
+
+ private:
+  void run(Pass pass, std::span<const StepSlice> chunks, const StepCoefficients& coefficients,
+           Precision working, std::span<SquaredNorms> sums) override;
 };
 
 }  // namespace twinstep::optimized

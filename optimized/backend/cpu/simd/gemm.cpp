@@ -53,16 +53,30 @@ void pack_columns(const T* from, int64_t stride, float* panels, int64_t panel_si
   }
 }
 
-// Into panels of kTileRows rows, in the orientation that the source has.
+/// A block of `a` as the tiles read it: a panel for every kTileRows rows.
+struct PanelsOfA {
+  const float* data;
+  int64_t panel_stride;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+// Keeps the orientation that the source has. Rows of fp32 are read where they are, unless they lie
+// whole pages apart, and would all fall into one cache set.
 template <typename T>
-void pack_a(const T* a, const Operand& layout, float* packed, int64_t rows, int64_t depth) {
+PanelsOfA pack_a(const T* a, const Operand& layout, float* packed, int64_t rows, int64_t depth) {
   if (layout.column_stride != 1) {
     pack_columns<kTileRows>(a, layout.column_stride, packed, kPanelOfA, depth, rows);
-    return;
+    return {packed, kPanelOfA, 1, kTileRows};
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (layout.row_stride % 1024 != 0)
+      return {a, kTileRows * layout.row_stride, layout.row_stride, 1};
   }
   for (int64_t i = 0; i < rows; ++i) {
     convert(a + i * layout.row_stride, packed + i * kPackedRow, depth);
   }
+  return {packed, kPanelOfA, kPackedRow, 1};
 }
 
 // Into panels of [depth, kTileColumns].
@@ -80,16 +94,59 @@ void pack_b(const T* b, const Operand& layout, float* packed, int64_t depth, int
   }
 }
 
+/// Asks for a block of memory a few cache lines at a time. Packing would otherwise wait for it:
+/// its rows are too short and too far apart for the processor to see them coming.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(const void* first, int64_t rows, int64_t row_bytes, int64_t stride_bytes)
+      : row_(static_cast<const char*>(first)),
+        rows_(rows),
+        row_bytes_(row_bytes),
+        stride_bytes_(stride_bytes) {}
+
+  int64_t lines() const { return rows_ * hwy::DivCeil(row_bytes_, kLine); }
+
+  void advance(int64_t lines) {
+    for (; lines > 0 && rows_ > 0; --lines) {
+      __builtin_prefetch(row_ + offset_, /*rw=*/0, /*locality=*/1);
+      offset_ += kLine;
+      if (offset_ < row_bytes_) continue;
+      offset_ = 0;
+      row_ += --rows_ > 0 ? stride_bytes_ : 0;
+    }
+  }
+
+ private:
+  static constexpr int64_t kLine = 64;
+
+  const char* row_ = nullptr;
+  int64_t rows_ = 0;
+  int64_t row_bytes_ = 0;
+  int64_t stride_bytes_ = 0;
+  int64_t offset_ = 0;
+};
+
+template <typename T>
+Prefetcher prefetcher_for(const T* first, const Operand& layout, int64_t rows, int64_t columns) {
+  constexpr int64_t kSize = sizeof(T);
+  if (layout.column_stride == 1) return {first, rows, columns * kSize, layout.row_stride * kSize};
+  return {first, columns, rows * kSize, layout.column_stride * kSize};
+}
+
 // One packed block of `a` times one of `b`.
-void multiply_packed(const BlockProduct& block) {
+void multiply_packed(const BlockProduct& block, int64_t a_panel_stride, Prefetcher next) {
+  const int64_t tiles = hwy::DivCeil(block.m, kTileRows) * hwy::DivCeil(block.n, kTileColumns);
+  const int64_t lines_per_tile = hwy::DivCeil(next.lines(), tiles);
   BlockProduct tile = block;
   for (int64_t i = 0; i < block.m; i += kTileRows) {
-    tile.a = block.a + i / kTileRows * kPanelOfA;
+    tile.a = block.a + i / kTileRows * a_panel_stride;
     tile.m = std::min(kTileRows, block.m - i);
     for (int64_t j = 0; j < block.n; j += kTileColumns) {
       tile.b = block.b + j / kTileColumns * kPanelOfB;
       tile.c = block.c + i * block.c_row_stride + j;
       tile.n = std::min(kTileColumns, block.n - j);
+      next.advance(lines_per_tile);
       multiply_block(tile);
     }
   }
@@ -103,7 +160,6 @@ void gemm_of(const Gemm& p) {
   };
   float* packed_a = thread_scratch(kPackedA + kPackedB);
   float* packed_b = packed_a + kPackedA;
-  const bool a_by_rows = p.a.column_stride == 1;
   const int64_t block_rows = even_block(p.m, kBlockRows, kTileRows);
   const int64_t block_depth = even_block(p.k, kDepth, 16);
 
@@ -111,13 +167,23 @@ void gemm_of(const Gemm& p) {
     const int64_t rows = std::min(block_rows, p.m - i);
     for (int64_t k = 0; k < p.k; k += block_depth) {
       const int64_t depth = std::min(block_depth, p.k - k);
-      pack_a(element(p.a, i, k), p.a, packed_a, rows, depth);
+      const PanelsOfA a = pack_a(element(p.a, i, k), p.a, packed_a, rows, depth);
       for (int64_t j = 0; j < p.n; j += kBlockColumns) {
         const int64_t columns = std::min(kBlockColumns, p.n - j);
         pack_b(element(p.b, k, j), p.b, packed_b, depth, columns);
-        multiply_packed({.a = packed_a,
-                         .a_row_stride = a_by_rows ? kPackedRow : 1,
-                         .a_column_stride = a_by_rows ? 1 : kTileRows,
+        const int64_t next = j + kBlockColumns;
+        Prefetcher next_block;
+        if (next < p.n) {
+          next_block = prefetcher_for(element(p.b, k, next), p.b, depth,
+                                      std::min(kBlockColumns, p.n - next));
+        } else if (k + depth < p.k) {
+          next_block =
+              prefetcher_for(element(p.b, k + depth, 0), p.b, std::min(depth, p.k - k - depth),
+                             std::min(kBlockColumns, p.n));
+        }
+        multiply_packed({.a = a.data,
+                         .a_row_stride = a.row_stride,
+                         .a_column_stride = a.column_stride,
                          .b = packed_b,
                          .b_row_stride = kTileColumns,
                          .c = p.c + i * p.c_row_stride + j,
@@ -125,7 +191,8 @@ void gemm_of(const Gemm& p) {
                          .m = rows,
                          .n = columns,
                          .k = depth,
-                         .accumulate = p.accumulate || k > 0});
+                         .accumulate = p.accumulate || k > 0},
+                        a.panel_stride, next_block);
       }
     }
   }

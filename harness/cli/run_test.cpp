@@ -1,0 +1,120 @@
+#include "harness/testing/program.h"
+#include "optimized/backend/cuda/cuda.h"
+
+namespace twinstep {
+namespace {
+
+using namespace testing;
+
+class Run : public ::testing::Test {
+ protected:
+  Ending run(const Words& settings, const std::string& more_tables = "") const {
+    return run_program(with_settings(
+        {"run", write_small_scenario(scratch, more_tables), "--min-time", "0"}, settings));
+  }
+
+  Scratch scratch;
+};
+
+TEST_F(Run, TheQuickSetPasses) {
+  const Ending ending = run_program({"run", "--min-time", "0"});
+  EXPECT_EQ(ending.exit_code, 0) << ending.out << ending.err;
+  EXPECT_THAT(ending.out, HasSubstr("4 passed, 0 failed"));
+}
+
+TEST_F(Run, TheScriptedScenariosPass) {
+  const Ending ending =
+      run_program({"run", Path(TWINSTEP_SOURCE_DIR) / "scenarios/events", "--min-time", "0"});
+  ASSERT_EQ(ending.exit_code, 0) << ending.out << ending.err;
+  for (const Json& scenario : ending.json["scenarios"]) {
+    EXPECT_EQ(scenario["counts"]["steps"], scenario["scenario"]["steps"]);
+    EXPECT_EQ(scenario["steps"].size(), scenario["scenario"]["steps"]);
+  }
+}
+
+TEST_F(Run, WritesTheContractsResultAndRepeatsBitForBit) {
+  const Words settings{"zero.ranks=2", "zero.stage=2", "zero.offload=true",
+                       "optimizer.betas=[0.9,0.95]"};
+  const Ending first = run(settings);
+  ASSERT_EQ(first.exit_code, 0) << first.out << first.err;
+  const Json& result = first.scenario();
+  EXPECT_EQ(first.json["format"], "twinstep-result/1");
+  EXPECT_EQ(result["name"], "small");
+  EXPECT_TRUE(result["first_divergence"].is_null());
+  EXPECT_EQ(result["counts"]["documents"], 20);
+  EXPECT_EQ(result["flops"].size(), 5);
+  EXPECT_EQ(result["memory"]["state_bytes_per_rank"].size(), 2);
+  EXPECT_EQ(result["execution"]["offload_copies"], "host to host");
+  EXPECT_EQ(result["scenario"]["optimizer"]["betas"][1], 0.95);
+  EXPECT_LE(result["speed"]["low"], result["speed"]["speedup"]);
+  EXPECT_LE(result["speed"]["speedup"], result["speed"]["high"]);
+  EXPECT_NEAR(result["reference"]["losses"].back(), result["final_loss"], 1e-4);
+
+  EXPECT_EQ(run(settings).scenario()["weights_sha256"], result["weights_sha256"]);
+  Words reseeded = settings;
+  reseeded.emplace_back("seed=2");
+  EXPECT_NE(run(reseeded).scenario()["weights_sha256"], result["weights_sha256"]);
+}
+
+TEST_F(Run, KillsAndRestartsEndOnTheWeightsOfAnUnbrokenRun) {
+  const Words settings{"zero.ranks=2", "zero.stage=3", "steps=5", "checkpoint.every=2",
+                       "data.shuffle=true"};
+  const Ending scripted = run(settings,
+                              "[[events]]\nafter_step = 1\ndo = 'kill'\nrank = 1\n"
+                              "[[events]]\nafter_step = 3\ndo = 'kill'\n"
+                              "[[events]]\nafter_step = 4\ndo = 'restart'\n");
+  ASSERT_EQ(scripted.exit_code, 0) << scripted.out << scripted.err;
+  const Ending unbroken = run(settings);
+  for (const char* key : {"weights_sha256", "counts", "flops"})
+    EXPECT_EQ(scripted.scenario()[key], unbroken.scenario()[key]);
+}
+
+// The one way to make the two runs differ from outside: change the data between them.
+TEST_F(Run, ATimedRunThatEndsOnOtherWeightsIsADisagreement) {
+  const Path data =
+      scratch.write("d.jsonl", "{\"input_ids\": [1, 2, 3]}\n{\"input_ids\": [4, 5, 6]}\n");
+  RunningProgram program(with_settings({"run", write_small_scenario(scratch), "--min-time", "50"},
+                                       {"data.path=" + data.string()}));
+  ASSERT_TRUE(eventually([&] { return program.err_so_far().find("timing") != std::string::npos; }));
+  std::fstream(data, std::ios::in | std::ios::out).seekp(15).put('7');
+  const Ending ending = program.wait();
+  ASSERT_EQ(ending.exit_code, 1) << ending.out << ending.err;
+  EXPECT_EQ(ending.scenario()["first_divergence"]["quantity"], "weights of the timed run");
+}
+
+TEST_F(Run, AnImpossibleSpeedupIsExitThree) {
+  const Ending ending = run({"expect.min_speedup=1e20"});
+  EXPECT_EQ(ending.exit_code, 3);
+  EXPECT_THAT(ending.out, AllOf(HasSubstr("right but too slow"),
+                                HasSubstr("small.toml --set expect.min_speedup=1e20")));
+}
+
+TEST_F(Run, BadInputAnywhereStopsEverythingWithOneMessage) {
+  write_small_scenario(scratch);
+  scratch.write("z.toml", "data.path = 'z.jsonl'");
+  scratch.write("z.jsonl", "{\"text\": \"a\"}\n{\"txet\": \"b\"}\n");
+  const Ending ending = run_program({"run", scratch.path()});
+  EXPECT_EQ(ending.exit_code, 2);
+  EXPECT_THAT(ending.err, ::testing::MatchesRegex("twinstep: [^\n]*z.jsonl:2: [^\n]*txet[^\n]*\n"));
+  EXPECT_EQ(ending.json["verdict"], "error");
+  EXPECT_EQ(run_program({"run", "--frobnicate"}).exit_code, 2);
+}
+
+TEST_F(Run, AModelThatCannotFitIsRefusedWithTheEstimate) {
+  const Ending ending = run({"model.hidden_size=1048576"});
+  EXPECT_EQ(ending.exit_code, 4);
+  EXPECT_THAT(ending.out, HasSubstr("needs about"));
+}
+
+TEST_F(Run, CudaWithoutAGpuIsAnErrorByNameAndSkippedInAFolder) {
+  if (!optimized::find_cuda_devices().names.empty()) GTEST_SKIP() << "there is a GPU";
+  const Ending named = run({"device=cuda"});
+  EXPECT_EQ(named.exit_code, 4);
+  EXPECT_EQ(named.scenario()["verdict"], "error");
+  const Ending in_folder = run_program({"run", scratch.path(), "--set", "device=cuda"});
+  EXPECT_EQ(in_folder.exit_code, 0);
+  EXPECT_EQ(in_folder.json["verdict"], "skipped");
+}
+
+}  // namespace
+}  // namespace twinstep

@@ -1,0 +1,66 @@
+#include "optimized/backend/cpu/matmul.h"
+
+#include "harness/testing/thread_ranks.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/randint.h>
+
+namespace twinstep::optimized {
+namespace {
+
+using namespace twinstep::testing;
+
+// Small integers, so that every sum is exact in any order, and the result must be equal.
+void expect_exact_products(MatmulLibrary library, at::ScalarType dtype, int64_t m, int64_t n,
+                           int64_t k) {
+  const at::Generator generator = at::detail::createCPUGenerator(m * n + k);
+  const auto matrix = [&](int64_t rows, int64_t columns, bool transposed, at::ScalarType type) {
+    const at::Tensor flat = at::randint(-2, 3, {rows * columns + 1}, generator).to(type);
+    const at::Tensor misaligned = flat.narrow(0, 1, rows * columns);
+    return transposed ? misaligned.view({columns, rows}).t() : misaligned.view({rows, columns});
+  };
+  for (int form = 0; form < 8; ++form) {
+    const bool accumulate = (form & 4) != 0;
+    const at::Tensor a = matrix(m, k, (form & 1) != 0, dtype);
+    const at::Tensor b = matrix(k, n, (form & 2) != 0, dtype);
+    const at::Tensor out = matrix(m, n, false, at::kFloat);
+    const at::Tensor expected = a.to(at::kFloat).mm(b.to(at::kFloat)) + out * accumulate;
+    if (!accumulate) out.fill_(NAN);
+    cpu_matmul(library, out, a, b, accumulate);
+    ASSERT_TRUE(out.equal(expected)) << fmt::format("{} x {} x {}, form {}", m, n, k, form);
+  }
+}
+
+TEST(CpuMatmul, OurKernelIsExactOnEveryTargetShapeAndLayout) {
+  for_each_simd_target([] {
+    std::mt19937_64 random(1);
+    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+      for (int trial = 0; trial < 30; ++trial) {
+        expect_exact_products(MatmulLibrary::highway, dtype, pick(random, 1, 20),
+                              pick(random, 1, 150), pick(random, 1, 40));
+      }
+      // Past the block sizes of each dimension.
+      expect_exact_products(MatmulLibrary::highway, dtype, 3101, 19, 21);
+      expect_exact_products(MatmulLibrary::highway, dtype, 25, 403, 1100);
+    }
+  });
+}
+
+TEST(CpuMatmul, TheOtherLibrariesAreExactToo) {
+  std::mt19937_64 random(2);
+  for (const MatmulLibrary library : {MatmulLibrary::libtorch, MatmulLibrary::onednn}) {
+    if (library == MatmulLibrary::onednn && !has_onednn()) continue;
+    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+      for (int trial = 0; trial < 12; ++trial) {
+        const auto size = [&](int bit) { return (trial & bit) != 0 ? 1 : pick(random, 2, 60); };
+        const int64_t m = size(1);
+        const int64_t n = size(2);
+        expect_exact_products(library, dtype, m, n, size(4));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace twinstep::optimized

@@ -1,0 +1,140 @@
+#include "optimized/backend/torch_kernels.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
+
+namespace twinstep::optimized {
+namespace {
+
+at::Tensor row_means(const at::Tensor& x) { return x.mean(1, /*keepdim=*/true); }
+
+at::Tensor standardized(const Norm& norm) {
+  return (norm.input - norm.statistics.narrow(1, 0, 1)) * norm.statistics.narrow(1, 1, 1);
+}
+
+// Of one product over the pairs that are not masked. A fused operator does not tell its tiles.
+FlopCount causal_multiply_adds(const Attention& attention) {
+  int64_t pairs = 0;
+  for (size_t i = 1; i < attention.bounds.size(); ++i) {
+    const int64_t length = attention.bounds[i] - attention.bounds[i - 1];
+    pairs += length * (length + 1) / 2;
+  }
+  return FlopCount(pairs) * attention.shape.query_width();
+}
+
+}  // namespace
+
+void TorchKernels::add_rows(const at::Tensor& table, const at::Tensor& indices,
+                            const at::Tensor& rows) {
+  // On CUDA this sorts the indices, where index_add_ would sum by atomics in any order.
+  table.index_put_(c10::List<std::optional<at::Tensor>>({indices}), rows, /*accumulate=*/true);
+}
+
+void TorchKernels::norm(const Norm& norm, double eps, const at::Tensor& out_w) {
+  const at::Tensor mean = norm.statistics.narrow(1, 0, 1).zero_();
+  if (norm.bias.defined()) mean.copy_(row_means(norm.input));
+  norm.statistics.narrow(1, 1, 1).copy_((row_means((norm.input - mean).square()) + eps).rsqrt());
+  const at::Tensor scaled = standardized(norm) * norm.gain;
+  out_w.copy_(norm.bias.defined() ? scaled + norm.bias : scaled);
+}
+
+void TorchKernels::norm_backward(const Norm& norm, const at::Tensor& d_out,
+                                 const at::Tensor& d_input, const at::Tensor& d_gain,
+                                 const at::Tensor& d_bias) {
+  const at::Tensor z = standardized(norm);
+  const at::Tensor dz = d_out * norm.gain;
+  const at::Tensor across = dz - z * row_means(dz * z);
+  if (d_bias.defined()) {
+    across.sub_(row_means(dz));
+    d_bias.add_(d_out.sum(0));
+  }
+  d_gain.add_((d_out * z).sum(0));
+  d_input.addcmul_(across, norm.statistics.narrow(1, 1, 1));
+}
+
+void TorchKernels::rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
+                          bool backward) {
+  const at::Tensor heads = qkv.narrow(1, 0, shape.query_width() + shape.key_width())
+                               .unflatten(1, {shape.heads + shape.kv_heads, shape.head_dim});
+  const auto halves = heads.chunk(2, 2);
+  const auto angles = cos_sin.unsqueeze(1).chunk(2, 2);
+  const at::Tensor& cos = angles[0];
+  const at::Tensor sin = backward ? -angles[1] : angles[1];
+  heads.copy_(at::cat({halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[0] * sin}, 2));
+}
+
+void TorchKernels::attend(Attention& attention) {
+  if (attention.qkv.size(0) == 0) return;
+  const HeadShape& shape = attention.shape;
+  const at::AutoGradMode with_autograd(true);
+  // A copy: the workspace is one tensor, and autograd would take any write to it for one to this.
+  const at::Tensor qkv = attention.qkv.clone().requires_grad_();
+  const auto heads = [&](int64_t first, int64_t count) {
+    const at::Tensor own =
+        qkv.narrow(1, first, count * shape.head_dim).unflatten(1, {count, shape.head_dim});
+    // Zeros at the end of a head change no score.
+    return at::constant_pad_nd(own.repeat_interleave(shape.heads / count, 1),
+                               {0, -shape.head_dim & 7})
+        .to(attention.working)
+        .contiguous();
+  };
+  const at::Tensor output =
+      fused_attention(heads(0, shape.heads), heads(shape.query_width(), shape.kv_heads),
+                      heads(shape.query_width() + shape.key_width(), shape.kv_heads),
+                      attention.bounds, 1 / std::sqrt(shape.head_dim))
+          .narrow(2, 0, shape.head_dim)
+          .flatten(1);
+  attention.output.copy_(output.detach());
+  attention.kept = {qkv, output};
+  tally(2 * causal_multiply_adds(attention));
+}
+
+void TorchKernels::attend_backward(const Attention& attention, const at::Tensor& d_output,
+                                   const at::Tensor& d_qkv) {
+  if (attention.qkv.size(0) == 0) return;
+  const at::Tensor& qkv = attention.kept.at(0);
+  attention.kept.at(1).backward(d_output.to(attention.working));
+  d_qkv.copy_(std::exchange(qkv.mutable_grad(), {}));
+  tally(5 * causal_multiply_adds(attention));
+}
+
+void TorchKernels::activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) {
+  if (kind == Activation::gelu_tanh) {
+    out_w.copy_(at::gelu(input, "tanh"));
+    return;
+  }
+  const auto gate_up = input.chunk(2, 1);
+  out_w.copy_(at::silu(gate_up[0]) * gate_up[1]);
+}
+
+void TorchKernels::activate_backward(Activation kind, const at::Tensor& input,
+                                     const at::Tensor& d_out, const at::Tensor& d_input_w) {
+  if (kind == Activation::gelu_tanh) {
+    d_input_w.copy_(at::gelu_backward(d_out, input, "tanh"));
+    return;
+  }
+  const auto gate_up = input.chunk(2, 1);
+  const auto d_gate_up = d_input_w.chunk(2, 1);
+  d_gate_up[0].copy_(at::silu_backward(d_out * gate_up[1], gate_up[0]));
+  d_gate_up[1].copy_(d_out * at::silu(gate_up[0]));
+}
+
+void TorchKernels::cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
+                                 const at::Tensor& weights, const at::Tensor& losses,
+                                 const at::Tensor& d_logits_w) {
+  const at::Tensor columns = targets.unsqueeze(1);
+  const at::Tensor log_probabilities = logits.log_softmax(1);
+  const at::Tensor of_targets = log_probabilities.gather(1, columns);
+  losses.copy_(-of_targets.squeeze(1));
+  const at::Tensor softmax_minus_one_hot =
+      log_probabilities.exp_().scatter_(1, columns, of_targets.expm1());
+  d_logits_w.copy_(softmax_minus_one_hot.mul_(weights.unsqueeze(1)));
+}
+
+}  // namespace twinstep::optimized

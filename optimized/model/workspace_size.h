@@ -1,0 +1,15 @@
+#pragma once
+
+#include "harness/contract/model_spec.h"
+#include "harness/contract/precision.h"
+
+namespace twinstep::optimized {
+
+/// The logits are made in equal chunks of this many rows, and never all exist at once.
+int64_t head_rows_at_once(int64_t targets, int64_t vocab_size);
+
+/// The most that a micro-batch of `rows` rows takes from the workspace. The model runs in exactly
+/// this much, so the figure that `memory` reports cannot be too low.
+double workspace_bytes(const ModelSpec& model, Precision precision, bool recompute, int64_t rows);
+
+}  // namespace twinstep::optimized

@@ -1,0 +1,199 @@
+// The optimized trainer under the judge, with its ranks on threads.
+
+#include "optimized/trainer.h"
+
+#include "harness/contract/sha256.h"
+#include "harness/judge/judge.h"
+#include "harness/testing/thread_ranks.h"
+#include "optimized/model/workspace_size.h"
+
+namespace twinstep::optimized {
+namespace {
+
+using namespace twinstep::testing;
+
+constexpr std::array kFamilies{Family::llama, Family::gpt2};
+constexpr std::array kPrecisions{Precision::fp32, Precision::bf16, Precision::fp16};
+
+DocumentList corpus_for(const TrainingSpec& spec, int64_t count = 17) {
+  return DocumentList(
+      random_documents(count, spec.batch.micro_batch_tokens, spec.model.vocab_size, spec.seed));
+}
+
+Document without_targets(int64_t length) {
+  return {std::vector<int64_t>(length, 3), std::vector<int64_t>(length, kIgnoredLabel)};
+}
+
+TEST(OptimizedTrainer, PassesOnEverySimdTarget) {
+  for_each_simd_target([] {
+    for (const Family family : kFamilies) {
+      for (const Precision precision : kPrecisions) {
+        TrainingSpec spec = small_training(family, precision);
+        spec.steps = 1;
+        spec.matmul = MatmulLibrary::highway;
+        spec.batch = {.documents = 4, .micro_batch_tokens = 160};  // several tiles of attention
+        EXPECT_EQ(judge_optimized(spec, corpus_for(spec)), "");
+      }
+    }
+  });
+}
+
+TEST(OptimizedTrainer, PassesAtEveryStageOffloadRankCountAndPrecision) {
+  for (int i = 0; i < 4 * 2 * 4 * 3; ++i) {
+    TrainingSpec spec = small_training(kFamilies[i % 7 % 2], kPrecisions[i / 32]);
+    spec.seed = i;
+    spec.zero = {.ranks = 1 + i / 8 % 4, .stage = i % 4, .offload = i / 4 % 2 == 1};
+    EXPECT_EQ(judge_optimized(spec, corpus_for(spec)), "") << "combination " << i;
+  }
+}
+
+TrainingSpec random_spec(std::mt19937_64& random) {
+  const auto coin = [&] { return pick(random, 0, 1) == 1; };
+  const Family family = kFamilies[pick(random, 0, 1)];
+  TrainingSpec spec = small_training(family, kPrecisions[pick(random, 0, 2)]);
+  spec.seed = pick(random, 0, 1'000'000);
+  spec.matmul = coin() ? MatmulLibrary::automatic : MatmulLibrary::libtorch;
+  spec.recompute = coin();
+  spec.shuffle = coin();
+  spec.model.tied_head = coin();
+  spec.model.layers = pick(random, 1, 3);
+  if (family == Family::llama) {
+    spec.model.attention_bias = coin();
+    spec.model.mlp_bias = coin();
+    spec.model.kv_heads = pick(random, 1, 3);
+    if (coin()) spec.model.padding_token = 5;
+  }
+  spec.batch = {pick(random, 1, 9), pick(random, 2, 60), coin()};
+  spec.loss.weighting = coin() ? Weighting::token : Weighting::sequence;
+  spec.loss.growth_interval = pick(random, 1, 3);
+  spec.optimizer.algorithm = pick(random, 0, 3) == 0 ? Algorithm::adamw : Algorithm::lamb;
+  spec.optimizer.variant = static_cast<LambVariant>(pick(random, 0, 3));
+  spec.optimizer.schedule = static_cast<Schedule>(pick(random, 0, 2));
+  spec.optimizer.warmup_steps = pick(random, 0, 2);
+  if (coin()) spec.optimizer.clip_norm.reset();
+  spec.zero = {static_cast<int>(pick(random, 1, 4)), static_cast<int>(pick(random, 0, 3)), coin()};
+  return spec;
+}
+
+TEST(OptimizedTrainer, PassesWithRandomOptions) {
+  std::mt19937_64 random(1);
+  for (int trial = 0; trial < 60; ++trial) {
+    const TrainingSpec spec = random_spec(random);
+    EXPECT_EQ(judge_optimized(spec, corpus_for(spec, pick(random, 1, 20))), "")
+        << "trial " << trial;
+  }
+}
+
+TEST(OptimizedTrainer, PassesWithTensorsAndBucketsSmallerThanTheNumberOfRanks) {
+  TrainingSpec spec = small_training(Family::llama);
+  spec.model = {.vocab_size = 5,
+                .hidden_size = 2,
+                .intermediate_size = 1,
+                .layers = 1,
+                .heads = 1,
+                .kv_heads = 1,
+                .head_dim = 2,
+                .tied_head = true};
+  for (int i = 0; i < 8; ++i) {
+    spec.zero = {.ranks = 4, .stage = i % 4, .offload = i >= 4};
+    EXPECT_EQ(judge_optimized(spec, corpus_for(spec)), "") << i;
+  }
+}
+
+TEST(OptimizedTrainer, PassesWithAHeadOfSeveralChunks) {
+  TrainingSpec spec = small_training(Family::llama);
+  spec.steps = 1;
+  spec.model.vocab_size = 40'000;
+  spec.model.hidden_size = 8;
+  spec.batch = {.documents = 12, .micro_batch_tokens = 2000};
+  ASSERT_LT(head_rows_at_once(300, spec.model.vocab_size), 300);
+  EXPECT_EQ(judge_optimized(spec, DocumentList(random_documents(12, 120, 40'000))), "");
+}
+
+TEST(OptimizedTrainer, HandlesMicroBatchesAndStepsWithoutTargetsAndIdleRanks) {
+  const auto real = random_documents(3, 30, 53, 5);
+  // Step 1 has a micro-batch without a target, step 2 has none at all, and step 3 is short.
+  const DocumentList corpus({real[0],
+                             without_targets(40),
+                             real[1],
+                             without_targets(9),
+                             without_targets(1),
+                             {{4}, {4}},
+                             real[2]});
+  for (int stage = 0; stage <= 3; ++stage) {
+    TrainingSpec spec = small_training(Family::gpt2);
+    spec.steps = 4;
+    spec.batch.documents = 3;
+    spec.optimizer.schedule = Schedule::linear;
+    spec.zero = {.ranks = 2, .stage = stage, .offload = stage % 2 == 1};
+    EXPECT_EQ(judge_optimized(spec, corpus), "");
+
+    ThreadRanks ranks(spec, corpus, start_from(random_weights(spec.model)));
+    ranks.step();
+    const std::string before = sha256_of(ranks.weights());
+    const StepSummary skipped = ranks.step();
+    EXPECT_EQ(skipped.outcome, Outcome::no_targets);
+    EXPECT_EQ(sha256_of(ranks.weights()), before);
+    EXPECT_EQ(ranks.step().lr, skipped.lr);
+  }
+}
+
+TEST(OptimizedTrainer, AnOverflowOnOneRankSkipsTheStepOnAll) {
+  for (int i = 0; i < 8; ++i) {
+    TrainingSpec spec = small_training(Family::llama, Precision::fp16);
+    spec.optimizer.schedule = Schedule::cosine;
+    spec.zero = {.ranks = 3, .stage = i % 4, .offload = i >= 4};
+    const DocumentList corpus = corpus_for(spec);
+    const TensorMap weights = random_weights(spec.model);
+    ThreadRanks ranks(spec, corpus, start_from(weights));
+    Judge judge(Script{spec, &corpus, weights, {2}});
+    for (int step = 1; step <= 3; ++step) {
+      ranks.on_each([&](RankTrainer& trainer, int rank) {
+        if (step == 2 && rank == 2) trainer.overflow_next_step();
+      });
+      EXPECT_EQ(failures(judge.judge(ranks.recorded_step())), "");
+    }
+    ranks.on_each([](RankTrainer& trainer, int) {
+      EXPECT_EQ(trainer.progress().updates, 2);
+      EXPECT_EQ(trainer.progress().loss_scale, 512);
+    });
+  }
+}
+
+TEST(OptimizedTrainer, ComesDownFromALossScaleThatReallyOverflows) {
+  TrainingSpec spec = small_training(Family::gpt2, Precision::fp16);
+  spec.steps = 14;
+  spec.loss.initial_scale = 0x1p28;
+  const DocumentList corpus = corpus_for(spec);
+  EXPECT_EQ(judge_optimized(spec, corpus), "");
+
+  ThreadRanks ranks(spec, corpus, start_from(random_weights(spec.model)));
+  EXPECT_EQ(ranks.step().outcome, Outcome::overflow);
+  for (int step = 2; step < spec.steps; ++step) ranks.step();
+  EXPECT_GT(ranks.step().progress.value_or(Progress{}).updates, 0);
+}
+
+TEST(OptimizedTrainer, EndsOnTheSameBitsRecordedRecomputedOrOffloaded) {
+  const auto last_weights = [](bool recorded, bool recompute, bool offload) {
+    TrainingSpec spec = small_training(Family::llama, Precision::bf16);
+    spec.recompute = recompute;
+    spec.zero = {.ranks = 3, .stage = 2, .offload = offload};
+    const DocumentList corpus = corpus_for(spec);
+    ThreadRanks ranks(spec, corpus, start_from(random_weights(spec.model)));
+    for (int64_t step = 0; step < spec.steps; ++step) {
+      if (recorded) {
+        ranks.recorded_step();
+      } else {
+        ranks.step();
+      }
+    }
+    return sha256_of(ranks.weights());
+  };
+  const std::string plain = last_weights(false, false, false);
+  EXPECT_EQ(last_weights(true, false, false), plain);
+  EXPECT_EQ(last_weights(false, true, false), plain);
+  EXPECT_EQ(last_weights(false, false, true), plain);
+}
+
+}  // namespace
+}  // namespace twinstep::optimized

@@ -1,0 +1,195 @@
+// The offload pipeline under the worst timing there can be: queued work and collectives run only
+// when something waits for them. With all its waits the trainer must end as it does on real
+// threads. Then each wait in the source is dropped in turn, and each time the result must change.
+
+#include "harness/contract/sha256.h"
+#include "harness/testing/thread_ranks.h"
+#include "optimized/backend/cpu/cpu_backend.h"
+
+#include <mutex>
+
+namespace twinstep::optimized {
+namespace {
+
+using namespace twinstep::testing;
+
+/// The waits that were reached, and the one to drop.
+class Waits {
+ public:
+  explicit Waits(std::string dropped = "") : dropped_(std::move(dropped)) {}
+
+  bool honours(WaitSite site) {
+    const std::string name =
+        fmt::format("{}:{}", Path(site.file_name()).filename().string(), site.line());
+    if (name.starts_with("ordering_test")) return true;
+    const std::scoped_lock lock(mutex_);
+    seen_.insert(name);
+    return name != dropped_;
+  }
+  const std::set<std::string>& seen() const { return seen_; }
+
+ private:
+  std::string dropped_;
+  std::mutex mutex_;
+  std::set<std::string> seen_;
+};
+
+struct LazyEvent final : Event {
+  LazyEvent(Waits& waits, std::function<void()> catch_up)
+      : waits(waits), catch_up(std::move(catch_up)) {}
+  void synchronize(WaitSite site) override {
+    if (waits.honours(site)) catch_up();
+  }
+
+  Waits& waits;
+  std::function<void()> catch_up;
+};
+
+class LazyQueue final : public HostQueue {
+ public:
+  explicit LazyQueue(Waits& waits) : waits_(waits) {}
+
+  void run(std::function<void()> task) override { tasks_.push_back(std::move(task)); }
+  EventPtr record() override {
+    return std::make_shared<LazyEvent>(waits_, [this, end = tasks_.size()] {
+      while (done_ < end) std::exchange(tasks_[done_++], nullptr)();
+    });
+  }
+
+ private:
+  Waits& waits_;
+  std::deque<std::function<void()>> tasks_;
+  size_t done_ = 0;
+};
+
+class LazyBackend final : public CpuBackend {
+ public:
+  explicit LazyBackend(Waits& waits) : waits_(waits) {}
+
+  // Stale memory could happen to hold the right values.
+  at::Tensor allocate(int64_t size, at::ScalarType dtype, Place place) override {
+    return CpuBackend::allocate(size, dtype, place).fill_(1);
+  }
+  std::unique_ptr<HostQueue> make_host_queue() override {
+    return std::make_unique<LazyQueue>(waits_);
+  }
+
+ private:
+  Waits& waits_;
+};
+
+/// Its collectives are lazy, and like NCCL's they refuse buffers that are not on the device.
+class LazyDeviceGroup final : public Group {
+ public:
+  LazyDeviceGroup(Backend& backend, std::unique_ptr<Group> real, Waits& waits)
+      : Group(backend, real->rank(), real->size()), real_(std::move(real)), waits_(waits) {}
+
+  std::string transport() const override { return "lazy"; }
+  EventPtr all_reduce(const at::Tensor& buffer) override {
+    return start(&Group::all_reduce, buffer);
+  }
+  EventPtr reduce_scatter(const at::Tensor& buffer) override {
+    return start(&Group::reduce_scatter, buffer);
+  }
+  EventPtr all_gather(const at::Tensor& buffer) override {
+    return start(&Group::all_gather, buffer);
+  }
+
+ private:
+  // The ranks exchange a copy at once, so that they stay in step whichever wait is dropped. The
+  // result reaches the buffer only when it is waited for.
+  EventPtr start(EventPtr (Group::*collective)(const at::Tensor&), const at::Tensor& buffer) {
+    TORCH_CHECK(backend().on_device(buffer), "No backend type associated with device type cpu");
+    const at::Tensor result = buffer.clone();
+    (*real_.*collective)(result)->synchronize();
+    if (collective == &Group::reduce_scatter) {
+      const at::Tensor own = result.view({size(), -1})[rank()].clone();
+      result.fill_(NAN).view({size(), -1})[rank()].copy_(own);
+    }
+    return std::make_shared<LazyEvent>(waits_, [buffer, result, arrived = false]() mutable {
+      if (!std::exchange(arrived, true)) buffer.copy_(result);
+    });
+  }
+
+  std::unique_ptr<Group> real_;
+  Waits& waits_;
+};
+
+ThreadRanks::Parts lazy_parts(Waits& waits) {
+  return {[&](int) { return std::make_unique<LazyBackend>(waits); },
+          [&](Backend& backend, std::unique_ptr<Group> real) {
+            return std::make_unique<LazyDeviceGroup>(backend, std::move(real), waits);
+          }};
+}
+
+std::string last_weights(const ZeroSpec& zero, const ThreadRanks::Parts& parts) {
+  TrainingSpec spec = small_training(Family::llama, Precision::bf16);
+  spec.steps = 2;
+  spec.zero = zero;
+  const DocumentList corpus(random_documents(14, 30, spec.model.vocab_size));
+  ThreadRanks ranks(spec, corpus, start_from(random_weights(spec.model)), parts);
+  for (int64_t step = 0; step < spec.steps; ++step) ranks.step();
+  return sha256_of(ranks.weights());
+}
+
+// The calls of wait() and synchronize() in this folder's sources, as "file:line".
+std::set<std::string> waits_in_source() {
+  std::set<std::string> sites;
+  for (const Path& file :
+       std::filesystem::directory_iterator(Path(TWINSTEP_SOURCE_DIR) / "optimized/zero")) {
+    const std::string name = file.filename();
+    if (glob_matches("*_test.cpp", name) || glob_matches("*_bench.cpp", name) ||
+        name == "c10d_group.cpp")
+      continue;
+    std::ifstream source(file);
+    int number = 1;
+    for (std::string line; std::getline(source, line); ++number) {
+      if (glob_matches("*[.>]wait(*", line) || glob_matches("*>synchronize(*", line)) {
+        sites.insert(fmt::format("{}:{}", name, number));
+      }
+    }
+  }
+  return sites;
+}
+
+TEST(Ordering, HoldsUnderTheWorstDelaysAndNeedsEveryWait) {
+  std::set<std::string> needed;
+  for (const bool offload : {true, false}) {
+    for (int stage = 3; stage >= 0; --stage) {
+      const ZeroSpec zero{.ranks = 2, .stage = stage, .offload = offload};
+      const std::string expected = last_weights(zero, {});
+      Waits all;
+      ASSERT_EQ(last_weights(zero, lazy_parts(all)), expected) << "stage " << stage;
+      for (const std::string& site : all.seen()) {
+        Waits all_but_one(site);
+        if (!needed.contains(site) && last_weights(zero, lazy_parts(all_but_one)) != expected) {
+          needed.insert(site);
+        }
+      }
+    }
+  }
+  EXPECT_GE(needed.size(), 10);
+  EXPECT_EQ(needed, waits_in_source());
+}
+
+TEST(Ordering, CollectivesGetDeviceBuffersOnlyAlsoWhileRecording) {
+  Waits waits;
+  for (int stage = 0; stage <= 3; ++stage) {
+    TrainingSpec spec = small_training(Family::gpt2);
+    spec.zero = {.ranks = 2, .stage = stage, .offload = true};
+    EXPECT_EQ(judge_optimized(spec, DocumentList(random_documents(14, 30, 53)), lazy_parts(waits)),
+              "");
+  }
+}
+
+TEST(Ordering, TheDeviceOnlyGroupDoesRefuseHostBuffers) {
+  Waits waits;
+  CpuBackend backend;
+  LazyDeviceGroup group(backend, std::make_unique<SoloGroup>(backend), waits);
+  EXPECT_NO_THROW(group.all_reduce(backend.allocate(4, at::kFloat, Place::device).narrow(0, 1, 2)));
+  EXPECT_THROW(group.all_reduce(backend.allocate(4, at::kFloat, Place::host)), c10::Error);
+  EXPECT_THROW(group.all_reduce(backend.allocate(4, at::kFloat, Place::pinned)), c10::Error);
+}
+
+}  // namespace
+}  // namespace twinstep::optimized
