@@ -68,8 +68,8 @@ TEST(ReferenceGradient, FusedAttentionAndLossScalingComputeTheSame) {
   const auto documents = random_documents(3, 20, model.vocab_size);
   const TensorMap weights = random_weights(model);
   const auto plain = loss_and_gradient(model, weights, documents, Weighting::token, {});
-  const auto fused = loss_and_gradient(model, weights, documents, Weighting::token,
-                                       {.fused_attention = true}, 1024);
+  const auto fused =
+      loss_and_gradient(model, weights, documents, Weighting::token, {.fused = true}, 1024);
   EXPECT_LT(largest_difference(plain.gradient, fused.gradient), 1e-13);
 }
 

@@ -82,7 +82,7 @@ at::Tensor Model::gpt2(const at::Tensor& ids) {
 }
 
 at::Tensor Model::embed(const std::string& name, const at::Tensor& ids) {
-  const at::Tensor rows = at::embedding(weights_.at(name), ids).to(arithmetic_.dtype);
+  at::Tensor rows = at::embedding(weights_.at(name), ids).to(arithmetic_.dtype);
   observe(name, ids, rows);
   if (!spec_.padding_token) return rows;
   return at::where((ids == *spec_.padding_token).unsqueeze(1), rows.detach(), rows);
@@ -104,7 +104,9 @@ at::Tensor Model::norm(const std::string& module, const at::Tensor& x) {
     const at::Tensor mean_square = wide.square().mean(-1, /*keepdim=*/true);
     return gain * (wide * (mean_square + spec_.norm_eps).rsqrt()).to(x.dtype());
   }
-  const at::Tensor standardized = at::layer_norm(wide, {x.size(1)}, {}, {}, spec_.norm_eps);
+  const bool narrow = arithmetic_.fused && x.dtype() == at::kBFloat16;
+  const at::Tensor standardized =
+      at::layer_norm(narrow ? x : wide, {x.size(1)}, {}, {}, spec_.norm_eps).to(wide_);
   return (standardized * gain + for_each_token(module + ".bias", x.size(0))).to(x.dtype());
 }
 
@@ -130,7 +132,7 @@ at::Tensor Model::attend(const at::Tensor& q, const at::Tensor& k, const at::Ten
   work_.blocks += FlopCount(pairs) * q.size(0) * (keys.size(2) + values.size(2));
 
   at::Tensor mixed;  // [heads, n, d]
-  if (arithmetic_.fused_attention) {
+  if (arithmetic_.fused) {
     mixed = at::scaled_dot_product_attention(q.unsqueeze(0), keys.unsqueeze(0), values.unsqueeze(0),
                                              {}, /*dropout_p=*/0, /*is_causal=*/true)[0];
   } else {

@@ -19,8 +19,9 @@ struct Arithmetic {
   /// angles, softmax and loss in fp32.
   at::ScalarType dtype = at::kDouble;
   at::Device device = at::kCPU;
-  /// LibTorch's fused attention instead of the explicit one: a second sample of rounding noise.
-  bool fused_attention = false;
+  /// LibTorch's fused attention, and in bf16 its LayerNorm, which keeps its statistics in bf16.
+  /// They round in other places, and so give another sample of the noise.
+  bool fused = false;
   /// Optional. Called during backward for embeddings and the parameters of norms.
   TermObserver observe_terms;
 };

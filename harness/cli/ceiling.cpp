@@ -15,7 +15,7 @@ namespace {
 
 using optimized::Place;
 
-constexpr int kRepeats = 4;  // the first also warms up
+constexpr int kRepeats = 8;  // the first also warms up
 
 double best_rate(optimized::Backend& backend, Precision precision, int64_t size) {
   const auto matrix = [&](at::ScalarType dtype) {
@@ -26,7 +26,8 @@ double best_rate(optimized::Backend& backend, Precision precision, int64_t size)
   double best = INFINITY;
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
     const Stopwatch stopwatch;
-    backend.kernels().matmul(out, operand, operand.t(), /*accumulate=*/false);
+    backend.kernels().matmul(out, operand, repeat % 2 == 0 ? operand : operand.t(),
+                             /*accumulate=*/false);
     backend.compute().record()->synchronize();
     best = std::min(best, stopwatch.seconds());
   }

@@ -27,7 +27,7 @@ struct RunOptions : ScenarioOptions {
 };
 CommandResult run_command(const RunOptions& options);
 
-CommandResult check_command(const Path& trace);
+CommandResult check_command(const Path& path);
 
 CommandResult pack_command(const DataSpec& data);
 

@@ -111,7 +111,8 @@ class Program {
   // Before the work, so that a long run's result is not lost to a slip, nor an input to the result.
   void check_json_path() {
     if (!json_) return;
-    const Path path = *std::exchange(json_, std::nullopt);
+    const Path path = *json_;
+    json_.reset();  // until it is found fit
     std::error_code error;
     const Path folder = fs::absolute(path, error).parent_path();
     const bool made_by_train = !train_.out.empty() && fs::weakly_canonical(train_.out / "") ==

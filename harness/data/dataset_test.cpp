@@ -93,12 +93,12 @@ TEST_F(DataFiles, ABadLineIsNamedWithItsCause) {
 TEST_F(DataFiles, LengthCountsAreReadAsSpreadsheetsSaveThem) {
   for (const char* text :
        {"length,count\n3,2\n5,1\n0,0", "\xEF\xBB\xBF\"Count\";\"Length\"\r\n2;3\r\n;\r\n1;5\r\n",
-        "\tlength\tcount\n0\t3\t1.0\n1\t5\t1\n2\t3\t1\n"}) {
+        "\tlength\tcount\n0\t3\t1.0\n1\t5.000e+00\t1\n2\t3\t1\n"}) {
     EXPECT_THAT(lengths(text).counts, ElementsAre(Pair(3, 2), Pair(5, 1))) << text;
   }
   spec.max_length = 4;
   EXPECT_THAT(lengths("length,count\n9,3").counts, ElementsAre(Pair(1, 3), Pair(4, 6)));
-  for (const char* row : {"3,-1", "3,1.5", "3", "3,1,000", "0,1", "9,9223372036854775807"}) {
+  for (const char* row : {"3,-1", "3,1.5", "3", "3,1,000", "3,1.000", "0,1", "9000,9e15"}) {
     EXPECT_THAT(input_error([&] { lengths(std::string("length,count\n") + row); }),
                 HasSubstr("d.csv:2: "));
   }

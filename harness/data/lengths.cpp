@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <sstream>
 
 namespace twinstep {
@@ -50,17 +51,20 @@ std::optional<Columns> columns_of_header(const std::string& line) {
 
 int64_t whole_number(const Cells& cells, size_t column, const char* name,
                      const std::string& where) {
-  std::string_view text = column < cells.size() ? std::string_view(cells[column]) : "";
-  if (text.ends_with(".0")) text.remove_suffix(2);  // as pandas writes a column of floats
-  int64_t number = 0;
+  const std::string_view text = column < cells.size() ? std::string_view(cells[column]) : "";
+  double number = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error != std::errc() || end != text.end() || number < 0) {
+  // pandas writes 3.0 and NumPy 3.00e+00, but 3.000 may be three thousand.
+  const bool ambiguous =
+      text.size() > 4 && text[text.size() - 4] == '.' && text.find('e') == std::string_view::npos;
+  if (error != std::errc() || end != text.end() || ambiguous ||
+      !(number >= 0 && number <= 0x1p53) || number != std::floor(number)) {
     throw InputError(
         "{}: the {} is \"{:.40}\"; it must be a whole number of at least 0, in digits "
         "alone",
         where, name, text);
   }
-  return number;
+  return static_cast<int64_t>(number);
 }
 
 void add_records(Lengths& lengths, const DataSpec& spec, int64_t length, int64_t count,

@@ -13,7 +13,14 @@
 namespace twinstep {
 namespace {
 
-constexpr int kNoiseRuns = 2;  // with explicit attention, then with fused
+// In a step of a few tokens a few roundings decide the error, and one sample of it says little. So
+// runs differ in their operators, and in a factor on the loss that makes backward round elsewhere.
+struct NoiseRun {
+  bool fused;
+  double loss_factor;
+};
+constexpr std::array<NoiseRun, 4> kNoiseRuns{{{false, 1}, {true, 1}, {false, 0.7}, {true, 0.85}}};
+
 constexpr double kAmpleHeadroom = 16;
 constexpr int kMaxHalvings = 64;
 
@@ -48,7 +55,8 @@ bool GradientCheck::has_ample_headroom() const {
 
 void GradientCheck::sample_noise() {
   NarrowSums narrow_sums;
-  reference::Arithmetic arithmetic{.fused_attention = noise_.runs++ > 0};
+  const NoiseRun& kind = kNoiseRuns.at(noise_.runs++);
+  reference::Arithmetic arithmetic{.fused = kind.fused};
   if (!subject_.sums_widely) {
     arithmetic.observe_terms = [&](const std::string& name, const auto& rows, const auto& terms) {
       // RMSNorm is built from sums that PyTorch does take in fp32.
@@ -58,7 +66,7 @@ void GradientCheck::sample_noise() {
   }
 
   // The reference keeps more in fp16 than a subject may, so it can overflow where that did not.
-  double scale = loss_scale_;
+  double scale = loss_scale_ * kind.loss_factor;
   reference::LossAndGradient run = run_at_precision(arithmetic, scale);
   for (int halvings = 0; !is_finite(run); ++halvings) {
     if (dtype_ != at::kHalf || !std::isfinite(run.loss) || halvings == kMaxHalvings) {
@@ -71,14 +79,14 @@ void GradientCheck::sample_noise() {
     run = run_at_precision(arithmetic, scale /= 2);
   }
 
+  narrow_sums.add_errors_to(run.gradient, 1 / scale);
+
   // The terms' errors may cancel by chance, so their root sum of squares counts too.
   noise_.loss = std::max(
       {noise_.loss, std::abs(run.loss - truth_.loss), distance(run.loss_terms, truth_.loss_terms)});
   noise_.scale = std::max(noise_.scale, std::abs(scale_of(run.gradient) - 1));
   for (const auto& [name, truth] : truth_.gradient) {
-    const double noise =
-        std::hypot(distance(run.gradient.at(name), truth), narrow_sums.error(name) / scale);
-    noise_.tensors[name] = std::max(noise_.tensors[name], noise);
+    noise_.tensors[name] = std::max(noise_.tensors[name], distance(run.gradient.at(name), truth));
   }
 }
 
@@ -86,7 +94,8 @@ void GradientCheck::sample_noise() {
 Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& compare) {
   if (noise_.runs == 0) sample_noise();
   Comparisons comparisons = compare();
-  while (noise_.runs < kNoiseRuns && !std::ranges::all_of(comparisons, &Comparison::passes)) {
+  while (noise_.runs < kNoiseRuns.size() &&
+         !std::ranges::all_of(comparisons, &Comparison::passes)) {
     sample_noise();
     comparisons = compare();
   }

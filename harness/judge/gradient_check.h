@@ -25,7 +25,7 @@ class GradientCheck {
  private:
   /// The largest distances from the truth over the runs at the subject's precision so far.
   struct Noise {
-    int runs = 0;
+    size_t runs = 0;
     double loss = 0;
     std::map<std::string, double> tensors;
     double scale = 0;  // of the whole gradient's projection on the truth

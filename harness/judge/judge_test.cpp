@@ -51,8 +51,8 @@ void scale(TensorMap& tensors, double factor) {
 }
 
 Progress& progress_of(StepRecord& record) {
-  return record.summary.progress.value();
-}  // NOLINT(*-optional-access)
+  return record.summary.progress.value();  // NOLINT(*-optional-access)
+}
 
 TEST_F(Judging, ARightTrainerPassesWithEverythingChecked) {
   EXPECT_EQ(where(spec), "nowhere");

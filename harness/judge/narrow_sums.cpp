@@ -1,7 +1,5 @@
 #include "harness/judge/narrow_sums.h"
 
-#include <cmath>
-
 namespace twinstep {
 namespace {
 
@@ -30,15 +28,18 @@ void NarrowSums::add(const std::string& name, const at::Tensor& rows, const at::
   }
 }
 
-double NarrowSums::error(const std::string& name) const {
-  const auto sum = sums_.find(name);
-  if (sum == sums_.end()) return 0;
-  double squares = 0;
-  for (const auto& [index, row] : sum->second) {
-    for (size_t i = 0; i < row.exact.size(); ++i)
-      squares += std::pow(row.narrow[i] - row.exact[i], 2);
+void NarrowSums::add_errors_to(TensorMap& gradient, double factor) const {
+  for (const auto& [name, rows] : sums_) {
+    at::Tensor& tensor = gradient.at(name);
+    tensor = tensor.cpu().contiguous();
+    auto* values = tensor.data_ptr<float>();
+    for (const auto& [index, row] : rows) {
+      for (size_t i = 0; i < row.exact.size(); ++i) {
+        values[index * row.exact.size() + i] +=
+            static_cast<float>((row.narrow[i] - row.exact[i]) * factor);
+      }
+    }
   }
-  return std::sqrt(squares);
 }
 
 }  // namespace twinstep

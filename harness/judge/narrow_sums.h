@@ -12,8 +12,8 @@ class NarrowSums {
   /// Adds terms[t] to row rows[t] of the sum called `name`, in the dtype of `terms`.
   void add(const std::string& name, const at::Tensor& rows, const at::Tensor& terms);
 
-  /// How far that sum is from the exact sum of the same terms; 0 where there is none.
-  double error(const std::string& name) const;
+  /// Adds to each of these gradients how far its narrow sum is from the exact one, times `factor`.
+  void add_errors_to(TensorMap& gradient, double factor) const;
 
  private:
   struct Row {

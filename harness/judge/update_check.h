@@ -29,7 +29,7 @@ class UpdateCheck {
     double doubt = 0;
   };
 
-  double norm_error(const TensorMap& gradient, double norm) const;
+  double norm_error(const TensorMap& gradient, double total) const;
   Clip clip_of(const StepRecord& record) const;
   void compare_tensor(const StepRecord& record, const std::string& name, const at::Tensor& weight,
                       int64_t update, const Clip& clip, Comparisons& comparisons);

@@ -35,9 +35,9 @@ Json provenance_json() {
             {"compiler", TWINSTEP_COMPILER}}},
           {"machine",
            {{"processor", processor_name()},
-            {"avx2", __builtin_cpu_supports("avx2") != 0},
-            {"avx512", __builtin_cpu_supports("avx512f") != 0},
-            {"bf16_products", __builtin_cpu_supports("avx512bf16") != 0},
+            {"avx2", static_cast<bool>(__builtin_cpu_supports("avx2"))},
+            {"avx512", static_cast<bool>(__builtin_cpu_supports("avx512f"))},
+            {"bf16_products", static_cast<bool>(__builtin_cpu_supports("avx512bf16"))},
             {"cores", usable_cores()},
             {"memory_bytes", physical_memory_bytes()},
             {"system", fmt::format("{} {} {}", system.sysname, system.release, system.machine)}}}};

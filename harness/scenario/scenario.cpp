@@ -25,7 +25,7 @@ std::optional<int> small_integer(Settings& table, const std::string& key, int64_
 std::optional<Path> read_path(Settings& table, const Path& folder) {
   const auto text = table.text("path");
   if (!text) return std::nullopt;
-  const Path path = table.set_on_command_line("path") ? Path(*text) : folder / *text;
+  Path path = table.set_on_command_line("path") ? Path(*text) : folder / *text;
   std::error_code error;
   if (text->empty() || !std::filesystem::exists(path, error)) {
     table.fail("path", fmt::format("names \"{}\", which does not exist; a path in a scenario is "

@@ -54,7 +54,9 @@ def record(folder, model, batches, arithmetic, optimizer=None, settings=ADAMW):
     (folder / "trace.json").write_text(json.dumps(header))
     masters = dict(model.named_parameters())
     for number, ids in enumerate(batches, 1):
-        working = copy.deepcopy(model).to(DTYPES[arithmetic])
+        working = copy.deepcopy(model)
+        for tensor in working.parameters():  # not the rotary frequencies, which are a buffer
+            tensor.data = tensor.data.to(DTYPES[arithmetic])
         with torch.autocast("cpu", torch.bfloat16, enabled=arithmetic == "autocast"):
             loss = working(ids, labels=ids).loss
         loss.backward()
@@ -95,17 +97,25 @@ def test_8192_tokens_in_one_micro_batch_pass(twinstep, tmp_path, family, arithme
     assert twinstep("check", trace)["first_divergence"] is None
 
 
-@pytest.mark.parametrize("arithmetic", DTYPES)
-def test_a_trained_llama_on_2048_tokens_passes(twinstep, tmp_path, arithmetic):
-    def repeating(rows, length):
-        return torch.randint(97, (rows, 8)).repeat(1, length // 8)
+def repeating(rows, length):
+    return torch.randint(97, (rows, 8)).repeat(1, length // 8)
 
+
+@pytest.fixture(scope="module")
+def trained_llama():
+    torch.manual_seed(1)
     model = make_model("llama", pad_token_id=3, attention_bias=True, mlp_bias=True)
     optimizer = adamw_for(model)
     for ids in (repeating(8, 32) for _ in range(300)):
         model(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+    return model
+
+
+@pytest.mark.parametrize("arithmetic", DTYPES)
+def test_a_trained_llama_on_2048_tokens_passes(twinstep, tmp_path, trained_llama, arithmetic):
+    model = copy.deepcopy(trained_llama)
     trace = record(tmp_path / "trace", model, [repeating(1, 2048)], arithmetic)
     assert twinstep("check", trace)["first_divergence"] is None
 

@@ -89,7 +89,7 @@ class LazyDeviceGroup final : public Group {
     return start(&Group::all_reduce, buffer);
   }
   EventPtr reduce_scatter(const at::Tensor& buffer) override {
-    return start(&Group::reduce_scatter, buffer);
+    return start(&Group::reduce_scatter, buffer, /*own_piece_only=*/true);
   }
   EventPtr all_gather(const at::Tensor& buffer) override {
     return start(&Group::all_gather, buffer);
@@ -98,11 +98,12 @@ class LazyDeviceGroup final : public Group {
  private:
   // The ranks exchange a copy at once, so that they stay in step whichever wait is dropped. The
   // result reaches the buffer only when it is waited for.
-  EventPtr start(EventPtr (Group::*collective)(const at::Tensor&), const at::Tensor& buffer) {
+  EventPtr start(EventPtr (Group::*collective)(const at::Tensor&), const at::Tensor& buffer,
+                 bool own_piece_only = false) {
     TORCH_CHECK(backend().on_device(buffer), "No backend type associated with device type cpu");
     const at::Tensor result = buffer.clone();
     (*real_.*collective)(result)->synchronize();
-    if (collective == &Group::reduce_scatter) {
+    if (own_piece_only) {
       const at::Tensor own = result.view({size(), -1})[rank()].clone();
       result.fill_(NAN).view({size(), -1})[rank()].copy_(own);
     }

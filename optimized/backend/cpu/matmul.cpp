@@ -80,7 +80,7 @@ MatmulLibrary choose_matmul(MatmulLibrary requested, at::ScalarType dtype) {
   }
   if (requested != MatmulLibrary::automatic) return requested;
   // Below AVX-512 our kernel is ahead of oneDNN (docs/performance.md).
-  const bool wide = __builtin_cpu_supports("avx512f") != 0;
+  const bool wide = __builtin_cpu_supports("avx512f");
   return has_onednn() && wide && has_products_in(dtype) ? MatmulLibrary::onednn
                                                         : MatmulLibrary::highway;
 }
