@@ -14,6 +14,10 @@ MatmulLibrary choose_matmul(MatmulLibrary requested, at::ScalarType dtype);
 void cpu_matmul(MatmulLibrary library, const at::Tensor& out, const at::Tensor& a,
                 const at::Tensor& b, bool accumulate);
 
+/// Our own kernel. Its result does not depend on the number of threads.
+void highway_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                    bool accumulate);
+
 /// Defined in onednn_matmul.cpp, or in onednn_absent.cpp in a build without oneDNN.
 bool has_onednn();
 void onednn_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,

@@ -43,6 +43,7 @@ TEST(CpuMatmul, OurKernelIsExactOnEveryTargetShapeAndLayout) {
       // Past the block sizes of each dimension.
       expect_exact_products(MatmulLibrary::highway, dtype, 3101, 19, 21);
       expect_exact_products(MatmulLibrary::highway, dtype, 25, 403, 1100);
+ expect_exact_products(MatmulLibrary::highway, dtype, 13, 2113, 9);
     }
   });
 }

@@ -14,22 +14,15 @@ HWY_BEFORE_NAMESPACE();
 namespace twinstep::optimized::simd::HWY_NAMESPACE {
 namespace {
 
-// Six rows of `a` stay in L1 while a block of `b` streams from L2; a block of `a` waits in L3.
-constexpr int64_t kDepth = 512;
-constexpr int64_t kBlockRows = 256 * kTileRows;
+// Six rows of `a` stay in L1 while a block of this many columns of `b` streams from L2.
 constexpr int64_t kBlockColumns = 128;
 
 // A cache line more than they need, so that rows and panels do not all fall into one cache set.
-constexpr int64_t kPackedRow = kDepth + 16;
+constexpr int64_t kPackedRow = kSlabDepth + 16;
 constexpr int64_t kPanelOfA = kTileRows * kPackedRow;
-constexpr int64_t kPanelOfB = kTileColumns * kDepth + 16;
-constexpr int64_t kPackedA = kBlockRows / kTileRows * kPanelOfA;
-constexpr int64_t kPackedB = kBlockColumns / kTileColumns * kPanelOfB;
-
-/// The size of the fewest equal blocks of at most `limit` that cover `size`, in whole `unit`s.
-int64_t even_block(int64_t size, int64_t limit, int64_t unit) {
-  return hwy::DivCeil(hwy::DivCeil(size, hwy::DivCeil(size, limit)), unit) * unit;
-}
+constexpr int64_t kPanelOfB = kTileColumns * kSlabDepth + 16;
+static_assert(kRowUnit % kTileRows == 0 && kColumnUnit % kTileColumns == 0);
+static_assert(kPanelOfB <= kTileColumns * kPackedFloatsPerColumn);
 
 // Copies [depth, width] with contiguous rows into panels of [depth, kWidth].
 template <int64_t kWidth, typename T>
@@ -94,112 +87,46 @@ void pack_b(const T* b, const Operand& layout, float* packed, int64_t depth, int
   }
 }
 
-/// Asks for a block of memory a few cache lines at a time. Packing would otherwise wait for it:
-/// its rows are too short and too far apart for the processor to see them coming.
-class Prefetcher {
- public:
-  Prefetcher() = default;
-  Prefetcher(const void* first, int64_t rows, int64_t row_bytes, int64_t stride_bytes)
-      : row_(static_cast<const char*>(first)),
-        rows_(rows),
-        row_bytes_(row_bytes),
-        stride_bytes_(stride_bytes) {}
-
-  int64_t lines() const { return rows_ * hwy::DivCeil(row_bytes_, kLine); }
-
-  void advance(int64_t lines) {
-    for (; lines > 0 && rows_ > 0; --lines) {
-      __builtin_prefetch(row_ + offset_, /*rw=*/0, /*locality=*/1);
-      offset_ += kLine;
-      if (offset_ < row_bytes_) continue;
-      offset_ = 0;
-      row_ += --rows_ > 0 ? stride_bytes_ : 0;
-    }
-  }
-
- private:
-  static constexpr int64_t kLine = 64;
-
-  const char* row_ = nullptr;
-  int64_t rows_ = 0;
-  int64_t row_bytes_ = 0;
-  int64_t stride_bytes_ = 0;
-  int64_t offset_ = 0;
-};
-
 template <typename T>
-Prefetcher prefetcher_for(const T* first, const Operand& layout, int64_t rows, int64_t columns) {
-  constexpr int64_t kSize = sizeof(T);
-  if (layout.column_stride == 1) return {first, rows, columns * kSize, layout.row_stride * kSize};
-  return {first, columns, rows * kSize, layout.column_stride * kSize};
+const T* element(const Operand& matrix, int64_t row, int64_t column) {
+  return static_cast<const T*>(matrix.data) + row * matrix.row_stride +
+         column * matrix.column_stride;
 }
 
-// One packed block of `a` times one of `b`.
-void multiply_packed(const BlockProduct& block, int64_t a_panel_stride, Prefetcher next) {
-  const int64_t tiles = hwy::DivCeil(block.m, kTileRows) * hwy::DivCeil(block.n, kTileColumns);
-  const int64_t lines_per_tile = hwy::DivCeil(next.lines(), tiles);
-  BlockProduct tile = block;
-  for (int64_t i = 0; i < block.m; i += kTileRows) {
-    tile.a = block.a + i / kTileRows * a_panel_stride;
-    tile.m = std::min(kTileRows, block.m - i);
-    for (int64_t j = 0; j < block.n; j += kTileColumns) {
-      tile.b = block.b + j / kTileColumns * kPanelOfB;
-      tile.c = block.c + i * block.c_row_stride + j;
-      tile.n = std::min(kTileColumns, block.n - j);
-      next.advance(lines_per_tile);
-      multiply_block(tile);
-    }
-  }
+void run_pack_slab(const Gemm& slab, IndexRange columns, float* packed) {
+  with_type(slab.precision, [&]<typename T>(T) {
+    pack_b(element<T>(slab.b, 0, columns.begin), slab.b,
+           packed + columns.begin / kTileColumns * kPanelOfB, slab.k, columns.end - columns.begin);
+  });
 }
 
-template <typename T>
-void gemm_of(const Gemm& p) {
-  const auto element = [](const Operand& matrix, int64_t row, int64_t column) {
-    return static_cast<const T*>(matrix.data) + row * matrix.row_stride +
-           column * matrix.column_stride;
-  };
-  float* packed_a = thread_scratch(kPackedA + kPackedB);
-  float* packed_b = packed_a + kPackedA;
-  const int64_t block_rows = even_block(p.m, kBlockRows, kTileRows);
-  const int64_t block_depth = even_block(p.k, kDepth, 16);
+void run_multiply_slab(const Gemm& slab, IndexRange rows, IndexRange columns, const float* packed) {
+  const int64_t count = rows.end - rows.begin;
+  PanelsOfA a{};
+  with_type(slab.precision, [&]<typename T>(T) {
+    float* scratch = thread_scratch(hwy::DivCeil(count, kTileRows) * kPanelOfA);
+    a = pack_a(element<T>(slab.a, rows.begin, 0), slab.a, scratch, count, slab.k);
+  });
 
-  for (int64_t i = 0; i < p.m; i += block_rows) {
-    const int64_t rows = std::min(block_rows, p.m - i);
-    for (int64_t k = 0; k < p.k; k += block_depth) {
-      const int64_t depth = std::min(block_depth, p.k - k);
-      const PanelsOfA a = pack_a(element(p.a, i, k), p.a, packed_a, rows, depth);
-      for (int64_t j = 0; j < p.n; j += kBlockColumns) {
-        const int64_t columns = std::min(kBlockColumns, p.n - j);
-        pack_b(element(p.b, k, j), p.b, packed_b, depth, columns);
-        const int64_t next = j + kBlockColumns;
-        Prefetcher next_block;
-        if (next < p.n) {
-          next_block = prefetcher_for(element(p.b, k, next), p.b, depth,
-                                      std::min(kBlockColumns, p.n - next));
-        } else if (k + depth < p.k) {
-          next_block =
-              prefetcher_for(element(p.b, k + depth, 0), p.b, std::min(depth, p.k - k - depth),
-                             std::min(kBlockColumns, p.n));
-        }
-        multiply_packed({.a = a.data,
-                         .a_row_stride = a.row_stride,
-                         .a_column_stride = a.column_stride,
-                         .b = packed_b,
-                         .b_row_stride = kTileColumns,
-                         .c = p.c + i * p.c_row_stride + j,
-                         .c_row_stride = p.c_row_stride,
-                         .m = rows,
-                         .n = columns,
-                         .k = depth,
-                         .accumulate = p.accumulate || k > 0},
-                        a.panel_stride, next_block);
+  BlockProduct tile{.a_row_stride = a.row_stride,
+                    .a_column_stride = a.column_stride,
+                    .b_row_stride = kTileColumns,
+                    .c_row_stride = slab.c_row_stride,
+                    .k = slab.k,
+                    .accumulate = slab.accumulate};
+  for (int64_t block = columns.begin; block < columns.end; block += kBlockColumns) {
+    const int64_t block_end = std::min(block + kBlockColumns, columns.end);
+    for (int64_t i = 0; i < count; i += kTileRows) {
+      tile.a = a.data + i / kTileRows * a.panel_stride;
+      tile.m = std::min(kTileRows, count - i);
+      for (int64_t j = block; j < block_end; j += kTileColumns) {
+        tile.b = packed + j / kTileColumns * kPanelOfB;
+        tile.c = slab.c + (rows.begin + i) * slab.c_row_stride + j;
+        tile.n = std::min(kTileColumns, block_end - j);
+        multiply_block(tile);
       }
     }
   }
-}
-
-void run_gemm(const Gemm& product) {
-  with_type(product.precision, [&]<typename T>(T) { gemm_of<T>(product); });
 }
 
 }  // namespace
@@ -209,8 +136,15 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace twinstep::optimized::simd {
 
-HWY_EXPORT(run_gemm);
-void gemm(const Gemm& product) { HWY_DYNAMIC_DISPATCH(run_gemm)(product); }
+HWY_EXPORT(run_pack_slab);
+void pack_slab(const Gemm& slab, IndexRange columns, float* packed) {
+  HWY_DYNAMIC_DISPATCH(run_pack_slab)(slab, columns, packed);
+}
+
+HWY_EXPORT(run_multiply_slab);
+void multiply_slab(const Gemm& slab, IndexRange rows, IndexRange columns, const float* packed) {
+  HWY_DYNAMIC_DISPATCH(run_multiply_slab)(slab, rows, columns, packed);
+}
 
 }  // namespace twinstep::optimized::simd
 #endif

@@ -26,8 +26,24 @@ struct Gemm {
   bool accumulate;
 };
 
-/// Runs on the calling thread. 16-bit operands are widened as they are packed, so it is as fast
-/// with them on a processor that has no 16-bit products.
-void gemm(const Gemm& product);
+/// A product is done in slabs of `b` of at most this depth, whose packed form all threads share.
+inline constexpr int64_t kSlabDepth = 512;
+inline constexpr int64_t kPackedFloatsPerColumn = kSlabDepth + 2;
+
+/// Ranges of rows and columns begin at multiples of these, which are whole tiles on every target.
+inline constexpr int64_t kRowUnit = 6;
+inline constexpr int64_t kColumnUnit = 64;
+
+struct IndexRange {
+  int64_t begin;
+  int64_t end;
+};
+
+/// Packs some columns of the slab's `b`. 16-bit operands are widened as they are packed, so they
+/// are as fast on a processor that has no 16-bit products.
+void pack_slab(const Gemm& slab, IndexRange columns, float* packed);
+
+/// Computes a block of the slab's `c`, once those columns are packed.
+void multiply_slab(const Gemm& slab, IndexRange rows, IndexRange columns, const float* packed);
 
 }  // namespace twinstep::optimized::simd
