@@ -14,9 +14,6 @@ HWY_BEFORE_NAMESPACE();
 namespace twinstep::optimized::simd::HWY_NAMESPACE {
 namespace {
 
-// Six rows of `a` stay in L1 while a block of this many columns of `b` streams from L2.
-constexpr int64_t kBlockColumns = 128;
-
 // A cache line more than they need, so that rows and panels do not all fall into one cache set.
 constexpr int64_t kPackedRow = kSlabDepth + 16;
 constexpr int64_t kPanelOfA = kTileRows * kPackedRow;
@@ -52,6 +49,7 @@ struct PanelsOfA {
   int64_t panel_stride;
   int64_t row_stride;
   int64_t column_stride;
+  bool in_place = false;
 };
 
 // Keeps the orientation that the source has. Rows of fp32 are read where they are, unless they lie
@@ -63,8 +61,9 @@ PanelsOfA pack_a(const T* a, const Operand& layout, float* packed, int64_t rows,
     return {packed, kPanelOfA, 1, kTileRows};
   }
   if constexpr (std::is_same_v<T, float>) {
-    if (layout.row_stride % 1024 != 0)
-      return {a, kTileRows * layout.row_stride, layout.row_stride, 1};
+    if (layout.row_stride % 1024 != 0) {
+      return {a, kTileRows * layout.row_stride, layout.row_stride, 1, /*in_place=*/true};
+    }
   }
   for (int64_t i = 0; i < rows; ++i) {
     convert(a + i * layout.row_stride, packed + i * kPackedRow, depth);
@@ -114,15 +113,29 @@ void run_multiply_slab(const Gemm& slab, IndexRange rows, IndexRange columns, co
                     .c_row_stride = slab.c_row_stride,
                     .k = slab.k,
                     .accumulate = slab.accumulate};
+  const auto panel_of_b = [&](int64_t column) {
+    return packed + column / kTileColumns * kPanelOfB;
+  };
   for (int64_t block = columns.begin; block < columns.end; block += kBlockColumns) {
     const int64_t block_end = std::min(block + kBlockColumns, columns.end);
+    const float* next_b = panel_of_b(block_end);
+    const float* next_b_end = panel_of_b(std::min(block_end + kBlockColumns, columns.end));
     for (int64_t i = 0; i < count; i += kTileRows) {
       tile.a = a.data + i / kTileRows * a.panel_stride;
       tile.m = std::min(kTileRows, count - i);
       for (int64_t j = block; j < block_end; j += kTileColumns) {
-        tile.b = packed + j / kTileColumns * kPanelOfB;
+        tile.b = panel_of_b(j);
         tile.c = slab.c + (rows.begin + i) * slab.c_row_stride + j;
         tile.n = std::min(kTileColumns, block_end - j);
+        // Rows of `a` that were not packed are cold at their first use, and so is each block of
+        // `b`.
+        tile.ahead = {};
+        if (j == columns.begin && a.in_place && rows.begin + i + 2 * kTileRows <= slab.m) {
+          tile.ahead = {tile.a + a.panel_stride, a.row_stride, kLineFloats};
+        } else if (next_b < next_b_end) {
+          tile.ahead = {next_b, kLineFloats, kTileRows * kLineFloats};
+          next_b += kTileRows * slab.k;
+        }
         multiply_block(tile);
       }
     }

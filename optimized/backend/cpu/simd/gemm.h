@@ -30,6 +30,9 @@ struct Gemm {
 inline constexpr int64_t kSlabDepth = 512;
 inline constexpr int64_t kPackedFloatsPerColumn = kSlabDepth + 2;
 
+/// Six rows of `a` stay in L1 while a block of this many columns of a slab streams from L2.
+inline constexpr int64_t kBlockColumns = 128;
+
 /// Ranges of rows and columns begin at multiples of these, which are whole tiles on every target.
 inline constexpr int64_t kRowUnit = 6;
 inline constexpr int64_t kColumnUnit = 64;

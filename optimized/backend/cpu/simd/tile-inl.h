@@ -17,6 +17,16 @@ inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kTileVectors = kLanes >= 16 ? 4 : 2;
 inline constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
+inline constexpr int64_t kLineFloats = 16;
+
+/// Memory that a later tile needs, fetched to L2 while this one computes: for every kLineFloats of
+/// its depth, the kTileRows cache lines at first + i * stride, and then `first` advances.
+struct Lookahead {
+  const float* first = nullptr;
+  int64_t stride = 0;
+  int64_t advance = 0;
+};
+
 /// c [m, n] = or += a [m, k] @ b [k, n], for operands that are in cache. `a` is read one element at
 /// a time, so any strides do; the rows of `b` and `c` are contiguous.
 struct BlockProduct {
@@ -31,6 +41,7 @@ struct BlockProduct {
   int64_t n;
   int64_t k;
   bool accumulate;
+  Lookahead ahead;
 };
 
 template <int64_t kRows, int64_t kVectors, typename Lanes>
@@ -41,10 +52,12 @@ HWY_NOINLINE void multiply_tile(const BlockProduct& p, int64_t row, int64_t colu
 
   Vec sums[kRows][kVectors];
   HWY_UNROLL(6) for (int64_t r = 0; r < kRows; ++r) {
-    __builtin_prefetch(c + r * p.c_row_stride + kVectors * kLanes - 1);
+    HWY_UNROLL(4) for (int64_t j = 0; j < kVectors * kLanes; j += kLineFloats) {
+      fetch(c + r * p.c_row_stride + j);
+    }
     HWY_UNROLL(4) for (int64_t v = 0; v < kVectors; ++v) sums[r][v] = zeros();
   }
-  HWY_UNROLL(2) for (int64_t left = p.k; left > 0; --left) {
+  const auto add_outer_product = [&]() __attribute__((always_inline)) {
     Vec b_row[kVectors];
     HWY_UNROLL(4) for (int64_t v = 0; v < kVectors; ++v) b_row[v] = load(b + v * kLanes, lanes);
     HWY_UNROLL(6) for (int64_t r = 0; r < kRows; ++r) {
@@ -55,7 +68,18 @@ HWY_NOINLINE void multiply_tile(const BlockProduct& p, int64_t row, int64_t colu
     }
     a += p.a_column_stride;
     b += p.b_row_stride;
+  };
+  int64_t left = p.k;
+  if constexpr (kRows == kTileRows && kVectors == kTileVectors) {
+    if (const float* ahead = p.ahead.first) {
+      for (; left >= kLineFloats; left -= kLineFloats, ahead += p.ahead.advance) {
+        HWY_UNROLL(6) for (int64_t i = 0; i < kTileRows; ++i) fetch(ahead + i * p.ahead.stride);
+        HWY_UNROLL(4) for (int64_t i = 0; i < kLineFloats; ++i) add_outer_product();
+      }
+    }
   }
+  HWY_UNROLL(2) for (; left > 0; --left) add_outer_product();
+
   const bool accumulate = p.accumulate;
   const int64_t c_row_stride = p.c_row_stride;
   HWY_UNROLL(6) for (int64_t r = 0; r < kRows; ++r) {

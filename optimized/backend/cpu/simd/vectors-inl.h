@@ -27,6 +27,9 @@ HWY_INLINE Vec zeros() { return hn::Zero(Floats()); }
 HWY_INLINE Vec exp(Vec x) { return hn::Exp(Floats(), x); }
 HWY_INLINE float sum_of_lanes(Vec x) { return hn::ReduceSum(Floats(), x); }
 
+/// Starts to bring a cache line to L2. Any address will do.
+HWY_INLINE void fetch(const float* line) { __builtin_prefetch(line, /*rw=*/0, /*locality=*/2); }
+
 /// Which lanes a load or store touches: all of them, or the first `count`.
 struct AllLanes {};
 struct FirstLanes {
