@@ -71,11 +71,12 @@ add_subdirectory(optimized)
 twinstep_library(twinstep_harness
   FOLDERS harness/data harness/judge harness/result harness/scenario harness/timing harness/trace
   USES twinstep_contract twinstep_reference tomlplusplus::tomlplusplus)
-twinstep_library(twinstep_launch FOLDERS harness/launch USES twinstep_harness twinstep_optimized)
-twinstep_library(twinstep_cli FOLDERS harness/cli EXCEPT "main.cpp" USES twinstep_launch)
+twinstep_library(twinstep_launch
+  FOLDERS harness/bench harness/launch USES twinstep_harness twinstep_optimized)
+twinstep_library(twinstep_cli FOLDERS harness/cli EXCEPT "main.cpp" USES twinstep_launch CLI11::CLI11)
 
 add_executable(twinstep harness/cli/main.cpp)
-target_link_libraries(twinstep PRIVATE twinstep_cli CLI11::CLI11)
+target_link_libraries(twinstep PRIVATE twinstep_cli)
 target_precompile_headers(twinstep REUSE_FROM twinstep_contract)
 
 # What results say of the build. ci/build keeps the file `commit` up to date.
@@ -95,8 +96,10 @@ set_property(SOURCE harness/cli/run.cpp PROPERTY COMPILE_DEFINITIONS
 
 if(TWINSTEP_BENCHMARKS)
   find_package(benchmark REQUIRED)
-  add_executable(twinstep_benchmarks optimized/kernels_bench.cpp)
-  target_link_libraries(twinstep_benchmarks PRIVATE twinstep_optimized benchmark::benchmark)
+  file(GLOB_RECURSE cases CONFIGURE_DEPENDS harness/*_bench.cpp optimized/*_bench.cpp)
+  add_executable(twinstep_benchmarks ${cases})
+  target_link_libraries(twinstep_benchmarks PRIVATE
+    twinstep_optimized twinstep_reference benchmark::benchmark)
   target_precompile_headers(twinstep_benchmarks REUSE_FROM twinstep_contract)
 endif()
 

@@ -1,5 +1,7 @@
 #include "optimized/trainer.h"
 
+#include "optimized/span.h"
+
 namespace twinstep::optimized {
 
 using Part = ZeroOptimizer::Part;
@@ -20,9 +22,12 @@ RankTrainer::RankTrainer(const TrainingSpec& spec, const Corpus& corpus, const S
 }
 
 StepSummary RankTrainer::take_step(StepRecord* record) {
-  MicroBatchStream stream(cursor_.next(), spec_, partition_.group.rank());
+  MicroBatchStream stream = in_span("pack", [&] { return stream_from(cursor_); });
   const double loss_factor = scaler_.backward_factor(progress_, stream.expected_denominator());
-  const StepSums sums = accumulate(stream, loss_factor, record).over_ranks(partition_.group);
+  const StepSums own = accumulate(stream, loss_factor, record);
+  const StepSums sums = in_span("reduce", [&] { return own.over_ranks(partition_.group); });
+
+  const Span span("optimizer");
 
   StepSummary summary{.step = progress_.steps + 1,
                       .lr = scheduled_rate(spec_.optimizer, progress_.updates, spec_.steps)};
@@ -57,14 +62,14 @@ StepSummary RankTrainer::take_step(StepRecord* record) {
 
 StepSums RankTrainer::accumulate(MicroBatchStream& stream, double loss_factor, StepRecord* record) {
   GradientReducer& gradients = optimizer_.gradients();
-  gradients.begin_step();
+  in_span("optimizer", [&] { gradients.begin_step(); });
   StepSums sums;
   at::Tensor loss;  // stays on the device, so that no micro-batch waits to read it
-  while (const std::optional<MicroBatch> batch = stream.next()) {
+  while (const std::optional<MicroBatch> batch = in_span("pack", [&] { return stream.next(); })) {
     gradients.begin_micro_batch(batch->last);
     const at::Tensor term =
         model_.forward_backward(*batch, loss_factor, optimizer_.weights(), gradients);
-    gradients.end_micro_batch();
+    in_span("reduce", [&] { gradients.end_micro_batch(); });
 
     loss = loss.defined() ? loss.add(term) : term;
     sums.count(*batch, counter_);
@@ -76,6 +81,21 @@ StepSums RankTrainer::accumulate(MicroBatchStream& stream, double loss_factor, S
   sums.loss = loss.item<double>();
   sums.flops.executed = partition_.backend.kernels().take_executed();
   return sums;
+}
+
+MicroBatchStream RankTrainer::stream_from(DataCursor& cursor) const {
+  return {cursor.next(), spec_, partition_.group.rank()};
+}
+
+void RankTrainer::warm_up() {
+  DataCursor ahead = cursor_;
+  GradientReducer& gradients = optimizer_.gradients();
+  gradients.begin_step();
+  gradients.begin_micro_batch(/*last=*/true);
+  model_.forward_backward(stream_from(ahead).next().value_or(MicroBatch{}), 1, optimizer_.weights(),
+                          gradients);
+  gradients.end_micro_batch();
+  partition_.backend.kernels().take_executed();
 }
 
 StepRecord RankTrainer::recorded_step() {

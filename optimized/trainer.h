@@ -28,6 +28,9 @@ class RankTrainer final : public Trainer {
   /// On rank 0; empty on the others.
   TensorMap weights() override { return gather(ZeroOptimizer::Part::weights); }
 
+  /// Runs the next micro-batch and drops its result, so that a timed first step is like any other.
+  void warm_up();
+
   /// The state of one bucket after another, so that a checkpoint never needs all of it at once.
   void for_each_bucket(const std::function<void(const OptimizerState&)>& visit);
 
@@ -40,6 +43,7 @@ class RankTrainer final : public Trainer {
 
  private:
   StepSummary take_step(StepRecord* record);
+  MicroBatchStream stream_from(DataCursor& cursor) const;
   StepSums accumulate(MicroBatchStream& stream, double loss_factor, StepRecord* record);
   TensorMap gather(ZeroOptimizer::Part part);
   OptimizerState gather_state();

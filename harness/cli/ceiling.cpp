@@ -17,21 +17,28 @@ using optimized::Place;
 
 constexpr int kRepeats = 8;  // the first also warms up
 
+template <typename Body>
+double best_seconds(optimized::Backend& backend, const Body& body) {
+  double best = INFINITY;
+  for (int repeat = 0; repeat < kRepeats; ++repeat) {
+    const Stopwatch stopwatch;
+    body(repeat);
+    backend.compute().record()->synchronize();
+    best = std::min(best, stopwatch.seconds());
+  }
+  return best;
+}
+
 double best_rate(optimized::Backend& backend, Precision precision, int64_t size) {
   const auto matrix = [&](at::ScalarType dtype) {
     return backend.allocate(size * size, dtype, Place::device).view({size, size});
   };
   const at::Tensor operand = matrix(dtype_of(precision)).uniform_(-1, 1);
   const at::Tensor out = matrix(at::kFloat);
-  double best = INFINITY;
-  for (int repeat = 0; repeat < kRepeats; ++repeat) {
-    const Stopwatch stopwatch;
-    backend.kernels().matmul(out, operand, repeat % 2 == 0 ? operand : operand.t(),
-                             /*accumulate=*/false);
-    backend.compute().record()->synchronize();
-    best = std::min(best, stopwatch.seconds());
-  }
-  return 2 * std::pow(size, 3) / best;
+  return 2 * std::pow(size, 3) / best_seconds(backend, [&](int repeat) {
+           backend.kernels().matmul(out, operand, repeat % 2 == 0 ? operand : operand.t(),
+                                    /*accumulate=*/false);
+         });
 }
 
 double measure(Device device, Precision precision) {
@@ -42,7 +49,7 @@ double measure(Device device, Precision precision) {
   for (const auto library :
        {MatmulLibrary::highway, MatmulLibrary::onednn, MatmulLibrary::libtorch}) {
     if (library == MatmulLibrary::onednn && !optimized::has_onednn()) continue;
-    optimized::CpuBackend backend(library);
+    optimized::CpuBackend backend({.matmul = library});
     best = std::max(best, best_rate(backend, precision, size));
   }
   rest_threads();
@@ -51,18 +58,26 @@ double measure(Device device, Precision precision) {
 
 }  // namespace
 
-double matmul_ceiling(Device device, Precision precision) {
+double ceiling_of_run(const TrainingSpec& training, bool again) {
   static std::map<std::tuple<Device, Precision, int>, double> measured;
-  double& rate = measured[{device, precision, at::get_num_threads()}];
-  if (rate == 0) rate = measure(device, precision);
-  return rate;
-}
-
-double ceiling_of_run(const TrainingSpec& training) {
-  const double one = matmul_ceiling(training.device, training.precision);
+  double& one = measured[{training.device, training.precision, at::get_num_threads()}];
+  if (one == 0 || again) one = std::max(one, measure(training.device, training.precision));
   if (training.device == Device::cpu) return one;
   const size_t gpus = optimized::find_cuda_devices().names.size();
   return one * static_cast<double>(std::min<size_t>(gpus, training.zero.ranks));
+}
+
+double memory_ceiling(Device device) {
+  constexpr int64_t kFloats = 64 << 20;
+  const auto backend = device == Device::cuda ? optimized::make_cuda_backend(0)
+                                              : std::make_unique<optimized::CpuBackend>();
+  const at::Tensor a = backend->allocate(kFloats, at::kFloat, Place::device).zero_();
+  const at::Tensor b = backend->allocate(kFloats, at::kFloat, Place::device).zero_();
+  const auto bytes = static_cast<double>(a.nbytes());
+  const double best = std::max(3 * bytes / best_seconds(*backend, [&](int) { a.add_(b); }),
+                               2 * bytes / best_seconds(*backend, [&](int) { a.neg_(); }));
+  rest_threads();
+  return best;
 }
 
 }  // namespace twinstep

@@ -1,14 +1,17 @@
 #pragma once
 
+// What the machine can do at best, on this process's threads or on its GPUs.
+
 #include "harness/contract/training_spec.h"
 
 namespace twinstep {
 
-/// The FLOP/s of the best large matrix product at this precision through any library in the build,
-/// on this process's threads or on one GPU. Measured once for each set of arguments.
-double matmul_ceiling(Device device, Precision precision);
+/// The FLOP/s of the best large matrix product at the run's precision through any library in the
+/// build, for everything that its ranks compute on. It is measured once; `again` measures once more
+/// and keeps the best.
+double ceiling_of_run(const TrainingSpec& training, bool again = false);
 
-/// That for everything that the ranks of a run compute on.
-double ceiling_of_run(const TrainingSpec& training);
+/// The bytes/s, read and written, of the best streaming loop over buffers that fit no cache.
+double memory_ceiling(Device device);
 
 }  // namespace twinstep

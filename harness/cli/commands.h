@@ -49,6 +49,17 @@ struct TrainOptions : ScenarioOptions {
 };
 CommandResult train_command(const TrainOptions& options);
 
+struct BenchOptions : ScenarioOptions {
+  Path scenario;
+  bool ladder = true;
+  std::vector<std::string> versus;  // each: KEY=VALUE words, separated by spaces
+  std::vector<std::string> peers;   // each: NAME=COMMAND
+  double budget = 100;              // seconds
+  int64_t rounds = 30;              // at most
+  std::optional<Path> trace;
+};
+CommandResult bench_command(const BenchOptions& options);
+
 struct MemoryOptions : ScenarioOptions {
   Path scenario;
   int64_t micro_batches = 1;  // per rank and step

@@ -76,7 +76,7 @@ std::optional<std::string> Job::missing_device() const {
   return "device = \"cuda\" needs a GPU, but " + gpus.why_none;
 }
 
-void Job::require_memory(double extra_bytes) const {
+double Job::ranks_bytes() const {
   TrainingSpec training = scenario.training;
   // A micro-batch is no larger than the data lets it be, however many tokens it may have.
   const DataReport& data = dataset->report();
@@ -86,7 +86,12 @@ void Job::require_memory(double extra_bytes) const {
   const optimized::MemoryPlan plan = optimized::plan_memory(training);
   double per_rank = kBytesPerProcess + plan.host_state + plan.staging;
   if (training.device == Device::cpu) per_rank += plan.device_state + plan.activations;
-  const double needed = extra_bytes + per_rank * (launched != nullptr ? 1 : training.zero.ranks);
+  return per_rank * (launched != nullptr ? 1 : training.zero.ranks);
+}
+
+void Job::require_memory(double extra_bytes) const {
+  const TrainingSpec& training = scenario.training;
+  const double needed = extra_bytes + ranks_bytes();
   const auto available = static_cast<double>(physical_memory_bytes());
   if (needed > available) {
     throw RunError(

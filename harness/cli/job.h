@@ -18,6 +18,8 @@ struct Job {
   /// Why the scenario's device is not to be had here, if it is not.
   std::optional<std::string> missing_device() const;
 
+  /// An estimate of the host memory that its ranks take on this machine.
+  double ranks_bytes() const;
   /// Throws RunError, with the estimate, if the ranks and `extra_bytes` cannot fit this machine.
   void require_memory(double extra_bytes) const;
 

@@ -85,8 +85,8 @@ TEST_F(Run, ATimedRunThatEndsOnOtherWeightsIsADisagreement) {
 TEST_F(Run, AnImpossibleSpeedupIsExitThree) {
   const Ending ending = run({"expect.min_speedup=1e20"});
   EXPECT_EQ(ending.exit_code, 3);
-  EXPECT_THAT(ending.out, AllOf(HasSubstr("right but too slow"),
-                                HasSubstr("small.toml --set expect.min_speedup=1e20")));
+  EXPECT_THAT(ending.out,
+              AllOf(HasSubstr("too slow"), HasSubstr("small.toml --set expect.min_speedup=1e20")));
 }
 
 TEST_F(Run, BadInputAnywhereStopsEverythingWithOneMessage) {

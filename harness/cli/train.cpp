@@ -6,6 +6,7 @@
 #include "harness/launch/script_player.h"
 #include "harness/result/result_json.h"
 #include "harness/result/terminal.h"
+#include "harness/scenario/model_folder.h"
 #include "harness/timing/stopwatch.h"
 
 #include <ATen/Parallel.h>
@@ -139,7 +140,7 @@ class Training {
 
   void finish(bool finished) {
     const TensorMap weights = cluster_.weights();
-    if (finished) folder_.write_model(training_.model, weights);
+    if (finished) write_model_folder(folder_.store().folder(), training_.model, weights);
     result_.weights_sha256 = sha256_of(weights);
     result_.execution = cluster_.describe();
     result_.extra["finished"] = finished;
@@ -186,8 +187,7 @@ CommandResult train_command(const TrainOptions& options) {
   const Job job(options.scenario, options);
   ScenarioResult result = job.blank_result(
       command_line({"train", options.scenario, "--out", options.out}, options.overrides));
-  result.not_checked = {"start",     "data",   "loss",     "gradient",
-                        "grad_norm", "update", "counters", "state"};
+  result.not_checked = unjudged_stages();
   stop_at_signals();
   try {
     if (const auto missing = job.missing_device()) throw RunError("{}", *missing);

@@ -111,15 +111,4 @@ void TrainFolder::log(const Json& line) {
   }
 }
 
-void TrainFolder::write_model(const ModelSpec& model, const TensorMap& weights) const {
-  Json config = model_config_json(model);
-  config["architectures"] = {model.family == Family::llama ? "LlamaForCausalLM"
-                                                           : "GPT2LMHeadModel"};
-  config["torch_dtype"] = "float32";
-  // Left out, they would default to the ids of another vocabulary.
-  config["bos_token_id"] = config["eos_token_id"] = nullptr;
-  write_safetensors(folder_ / "model.safetensors", weights);
-  write_atomically(folder_ / "config.json", {to_text(config, 2), "\n"});
-}
-
 }  // namespace twinstep

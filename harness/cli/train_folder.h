@@ -22,9 +22,6 @@ class TrainFolder {
   std::optional<double> rewind_log(int64_t steps);
   void log(const Json& line);
 
-  /// config.json and model.safetensors, as transformers' from_pretrained reads them.
-  void write_model(const ModelSpec& model, const TensorMap& weights) const;
-
  private:
   void refuse_foreign_files() const;
 

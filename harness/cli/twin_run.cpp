@@ -100,15 +100,7 @@ class TwinRun {
     // A launcher's ranks may be on machines that cannot be measured from here.
     if (job_.launched == nullptr) speed.ceiling_flops_per_second = ceiling_of_run(training_);
     result_.speed = speed;
-
-    const std::optional<double>& wanted = job_.scenario.min_speedup;
-    if (wanted && speed.speedup->high < *wanted) {
-      result_.exit_code = ExitCode::too_slow;
-      result_.reason = fmt::format(
-          "right but too slow: the speed-up is at most {:.2f}, and "
-          "expect.min_speedup is {}",
-          speed.speedup->high, *wanted);
-    }
+    result_.require_speedup(job_.scenario.min_speedup);
   }
 
  private:

@@ -10,7 +10,7 @@
 
 namespace twinstep {
 
-/// One amount of work in each FLOP convention (docs/flops.md).
+/// One amount of work in each FLOP convention (docs/counting.md).
 struct Flops {
   FlopCount needed;
   FlopCount executed;

@@ -76,6 +76,8 @@ struct TrainingSpec {
   Precision precision = Precision::fp32;
   Device device = Device::cpu;
   MatmulLibrary matmul = MatmulLibrary::automatic;
+  bool fused_kernels = true;    // on the CPU; else LibTorch calls
+  bool fused_optimizer = true;  // likewise
   bool recompute = false;
   bool shuffle = false;
   ModelSpec model;

@@ -56,6 +56,16 @@ StepRecord Cluster::recorded_step() {
 
 TensorMap Cluster::weights() { return call("weights")[0].tensors; }
 
+void Cluster::warm_up() { call("warm_up"); }
+
+std::vector<Timeline> Cluster::profiled_step() {
+  std::vector<Timeline> timelines;
+  for (const Message& reply : call("profiled_step")) {
+    timelines.push_back(reply.body.at("timeline").get<Timeline>());
+  }
+  return timelines;
+}
+
 void Cluster::overflow_next_step(int rank) { call("overflow", {{"rank", rank}}); }
 
 void Cluster::save(const optimized::CheckpointStore& store) {

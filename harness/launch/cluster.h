@@ -26,6 +26,11 @@ class Cluster final : public Trainer {
   StepRecord recorded_step() override;
   TensorMap weights() override;
 
+  /// See RankTrainer::warm_up.
+  void warm_up();
+  /// Takes a step, and returns where each rank spent its time.
+  std::vector<Timeline> profiled_step();
+
   void overflow_next_step(int rank);
   void save(const optimized::CheckpointStore& store);
   /// Lets the ranks' threads sleep.

@@ -3,6 +3,7 @@
 #include "harness/contract/errors.h"
 #include "harness/scenario/first_weights.h"
 #include "harness/timing/threads.h"
+#include "harness/timing/timeline.h"
 #include "optimized/backend/cpu/cpu_backend.h"
 #include "optimized/backend/cuda/cuda.h"
 #include "optimized/checkpoint/store.h"
@@ -35,11 +36,15 @@ Message RankServer::handle(const Message& command) {
     if (verb == "start") return start(body);
     if (verb == "step") return step();
     if (verb == "recorded_step") return recorded_step();
+    if (verb == "profiled_step") return profiled_step();
     if (verb == "weights") return {.tensors = trainer_->weights()};
     if (verb == "save") return save(body);
     if (verb == "describe") return describe();
     if (verb == "rest") {
       rest_threads();
+    } else if (verb == "warm_up") {
+      trainer_->warm_up();
+      settle();
     } else if (verb == "overflow") {
       if (body.at("rank") == group_->rank()) trainer_->overflow_next_step();
     } else {
@@ -75,7 +80,7 @@ void RankServer::choose_device(const Scenario& scenario) {
   bool nccl = false;
   if (training_.device == Device::cpu) {
     device_name_ = "cpu";
-    backend_ = std::make_unique<optimized::CpuBackend>(training_.matmul);
+    backend_ = std::make_unique<optimized::CpuBackend>(training_);
   } else {
     const optimized::CudaDevices gpus = optimized::find_cuda_devices();
     if (gpus.names.empty()) throw RunError("device = \"cuda\", but {}", gpus.why_none);
@@ -115,9 +120,15 @@ std::unique_ptr<optimized::Group> RankServer::join_group(const Scenario& scenari
 
 Message RankServer::step() {
   const StepSummary summary = trainer_->step();
-  backend_->compute().record()->synchronize();  // a timed step is over when the device is done
+  settle();  // a timed step is over when the device is done
   return {{{"summary", summary}}};
 }
+
+Message RankServer::profiled_step() {
+  return {{{"timeline", record_timeline([this] { trainer_->step(); }, [this] { settle(); })}}};
+}
+
+void RankServer::settle() { backend_->compute().record()->synchronize(); }
 
 Message RankServer::recorded_step() {
   const StepRecord record = trainer_->recorded_step();

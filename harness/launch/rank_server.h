@@ -28,9 +28,11 @@ class RankServer {
   Message start(const Json& command);
   Message step();
   Message recorded_step();
+  Message profiled_step();
   Message save(const Json& command);
   Message describe() const;
 
+  void settle();
   void choose_device(const Scenario& scenario);
   std::unique_ptr<optimized::Group> join_group(const Scenario& scenario, bool nccl);
   bool every_rank_has_a_gpu(size_t gpus) const;

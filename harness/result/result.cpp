@@ -38,6 +38,13 @@ void ScenarioResult::diverge(int64_t step, Comparison comparison) {
   exit_code = more_serious(exit_code, ExitCode::disagreement);
 }
 
+void ScenarioResult::require_speedup(std::optional<double> wanted) {
+  if (!wanted || !speed || !speed->speedup || speed->speedup->high >= *wanted) return;
+  exit_code = more_serious(exit_code, ExitCode::too_slow);
+  reason = fmt::format("too slow: the speed-up is at most {:.2f}, and expect.min_speedup is {}",
+                       speed->speedup->high, *wanted);
+}
+
 void ScenarioResult::stop(const std::exception& error) {
   reason = message_of(error);
   const bool bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
@@ -68,6 +75,11 @@ const Comparison* ScenarioResult::closest() const {
       closest = worst;
   }
   return closest;
+}
+
+std::vector<std::string> unjudged_stages() {
+  constexpr auto kStages = names_of(Stage{});
+  return {kStages.begin(), kStages.begin() + static_cast<int>(Stage::crash)};
 }
 
 ExitCode exit_code_of(const std::vector<ScenarioResult>& results) {

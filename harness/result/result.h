@@ -5,7 +5,7 @@
 #include "harness/contract/json.h"
 #include "harness/data/data_spec.h"
 #include "harness/judge/comparison.h"
-#include "harness/timing/speedup.h"
+#include "harness/result/benchmark.h"
 
 namespace twinstep {
 
@@ -76,6 +76,7 @@ struct ScenarioResult {
   std::string weights_sha256;
   std::optional<Execution> execution;
   std::optional<Speed> speed;
+  std::optional<Benchmark> benchmark;
   std::vector<std::optional<double>> reference_losses;  // of the reference, training freely
   std::optional<double> drift;  // between the two trainers' last weights, relative to their size
   Json extra = Json::object();  // a command's own fields
@@ -83,6 +84,8 @@ struct ScenarioResult {
   /// Adds a judged step. False if it failed, which then is the first divergence.
   bool add_step(const StepSummary& summary, Comparisons comparisons);
   void diverge(int64_t step, Comparison comparison);
+  /// Too slow if the whole interval of `speed` lies below `wanted`.
+  void require_speedup(std::optional<double> wanted);
   /// Records why the run could not go on.
   void stop(const std::exception& error);
 
@@ -92,6 +95,9 @@ struct ScenarioResult {
   /// The comparison that came nearest to its allowance; null if there is none.
   const Comparison* closest() const;
 };
+
+/// The `not_checked` of a command that judges nothing.
+std::vector<std::string> unjudged_stages();
 
 ExitCode exit_code_of(const std::vector<ScenarioResult>& results);
 

@@ -103,6 +103,7 @@ Json scenario_json(const ScenarioResult& result) {
   if (!result.weights_sha256.empty()) json["weights_sha256"] = result.weights_sha256;
   if (result.execution) add_execution(json, *result.execution);
   if (result.speed) json["speed"] = speed_json(*result.speed);
+  if (result.benchmark) json["bench"] = benchmark_json(*result.benchmark);
   if (result.data) json["data"] = *result.data;
   for (const std::optional<double>& each : result.reference_losses) {
     json["reference"]["losses"].push_back(each ? number_to_json(*each) : Json());

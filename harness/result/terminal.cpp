@@ -71,9 +71,7 @@ std::vector<std::string> row_of(const ScenarioResult& result, bool timed) {
   std::vector<std::string> row{result.name, verdict, result.setup, nearest};
   if (!timed) return row;
   if (result.speed && result.speed->speedup) {
-    const Speedup& speedup = *result.speed->speedup;
-    row.push_back(
-        fmt::format("{:.2f}x [{:.2f}, {:.2f}]", speedup.value, speedup.low, speedup.high));
+    row.push_back(format_speedup(*result.speed->speedup));
     row.push_back(with_commas(std::llround(result.speed->tokens_per_second)));
   } else {
     row.insert(row.end(), {"-", "-"});
@@ -113,6 +111,15 @@ std::string in_units(double value, const std::string& unit) {
   size_t power = 0;
   for (; value >= 999.5 && power + 1 < kPrefixes.size(); ++power) value /= 1000;
   return fmt::format("{:.3g} {}{}", value, kPrefixes[power], unit);
+}
+
+std::string format_seconds(double seconds) {
+  if (seconds >= 1) return fmt::format("{:.2f} s", seconds);
+  return fmt::format("{:.{}f} ms", seconds * 1000, seconds >= 0.1 ? 0 : seconds >= 0.01 ? 1 : 2);
+}
+
+std::string format_speedup(const Speedup& speedup) {
+  return fmt::format("{:.2f}x [{:.2f}, {:.2f}]", speedup.value, speedup.low, speedup.high);
 }
 
 std::string format_results(const std::vector<ScenarioResult>& results) {

@@ -15,6 +15,11 @@ inline std::string with_commas(int64_t number) { return with_commas(std::to_stri
 /// With an SI prefix: 161000000 and "B" as "161 MB".
 std::string in_units(double value, const std::string& unit);
 
+/// "3.41 s", "12.5 ms".
+std::string format_seconds(double seconds);
+/// "2.31x [2.10, 2.54]".
+std::string format_speedup(const Speedup& speedup);
+
 /// The table of verdicts, then each failure and note, then a closing count.
 std::string format_results(const std::vector<ScenarioResult>& results);
 

@@ -136,6 +136,8 @@ Scenario read_scenario(Settings root, const std::string& name, const Path& folde
   training.precision = root.choice<Precision>("precision").value_or(training.precision);
   training.device = root.choice<Device>("device").value_or(training.device);
   training.matmul = root.choice<MatmulLibrary>("matmul").value_or(training.matmul);
+  training.fused_kernels = root.boolean("fused_kernels").value_or(training.fused_kernels);
+  training.fused_optimizer = root.boolean("fused_optimizer").value_or(training.fused_optimizer);
   training.recompute = root.boolean("recompute").value_or(training.recompute);
   scenario.threads = small_integer(root, "threads", 1, kMaxThreads);
 

@@ -32,6 +32,8 @@ Json scenario_json(const Scenario& scenario) {
             {"precision", name_of(training.precision)},
             {"device", name_of(training.device)},
             {"matmul", name_of(training.matmul)},
+            {"fused_kernels", training.fused_kernels},
+            {"fused_optimizer", training.fused_optimizer},
             {"recompute", training.recompute},
             {"model", model_config_json(training.model)},
             {"data",

@@ -28,7 +28,8 @@ TEST_F(Scenarios, AnEmptyFileHasTheDocumentedDefaults) {
   EXPECT_EQ(resolved["model"]["hidden_size"], 64);
   resolved.erase("model");
   EXPECT_EQ(resolved, Json::parse(R"({
-    "description": "", "seed": 1, "steps": 4, "precision": "fp32", "device": "cpu", "matmul": "auto", "recompute": false,
+    "description": "", "seed": 1, "steps": 4, "precision": "fp32", "device": "cpu", "matmul": "auto",
+    "fused_kernels": true, "fused_optimizer": true, "recompute": false,
     "data": {"prompt_field": "prompt", "completion_field": "completion", "shuffle": false,
              "max_length": 1024, "overlong": "split"},
     "batch": {"documents": 16, "micro_batch_tokens": 1024, "packing": true},

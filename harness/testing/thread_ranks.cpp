@@ -25,7 +25,7 @@ ThreadRanks::ThreadRanks(const TrainingSpec& spec, const Corpus& corpus,
   in_parallel([&](int index) {
     Rank& rank = ranks_[index];
     rank.backend =
-        parts.backend ? parts.backend(index) : std::make_unique<optimized::CpuBackend>(spec.matmul);
+        parts.backend ? parts.backend(index) : std::make_unique<optimized::CpuBackend>(spec);
     if (spec.zero.ranks == 1) {
       rank.group = std::make_unique<optimized::SoloGroup>(*rank.backend);
     } else {

@@ -1,26 +1,17 @@
-// Google Benchmark cases for the optimized trainer's kernels: build/cpu/twinstep_benchmarks.
+// The model's kernels, at the sizes of a 20M-parameter Llama's micro-batch.
 
-#include "optimized/backend/cpu/cpu_backend.h"
+#include "harness/testing/benchmarks.h"
 #include "optimized/backend/cpu/matmul.h"
-#include "optimized/backend/cuda/cuda.h"
-#include "optimized/optimizer/update_rule.h"
-#include "optimized/packing/best_fit.h"
 
-#include <benchmark/benchmark.h>
-#include <fmt/format.h>
-
-#include <random>
-
-namespace twinstep::optimized {
+namespace twinstep::testing {
 namespace {
 
-// The sizes of a 20M-parameter Llama's micro-batch.
+using namespace twinstep::optimized;
+
 constexpr int64_t kRows = 1024;
 constexpr int64_t kHidden = 512;
 constexpr int64_t kInner = 1408;
 constexpr int64_t kVocabulary = 16384;
-
-using BackendPtr = std::shared_ptr<Backend>;
 
 at::Tensor random_matrix(Backend& backend, int64_t rows, int64_t columns,
                          at::ScalarType dtype = at::kFloat) {
@@ -29,21 +20,11 @@ at::Tensor random_matrix(Backend& backend, int64_t rows, int64_t columns,
       .view({rows, columns});
 }
 
-/// Times `body` until the device is done. Reports the FLOP/s that the kernels tally, or bytes/s.
-void measure(benchmark::State& state, Backend& backend, size_t bytes,
-             const std::function<void()>& body) {
-  body();
-  backend.kernels().take_executed();
-  for ([[maybe_unused]] const auto iteration : state) {
-    body();
-    backend.compute().record()->synchronize();
-  }
-  const double flops = backend.kernels().take_executed().approximate();
-  if (flops > 0) state.counters["FLOP/s"] = {flops, benchmark::Counter::kIsRate};
-  if (bytes > 0) state.SetBytesProcessed(state.iterations() * static_cast<int64_t>(bytes));
+Work moving(const at::Tensor& in, const at::Tensor& out) {
+  return {.bytes = static_cast<double>(in.nbytes() + out.nbytes())};
 }
 
-// A linear layer's three products: forward, the input's gradient, the weight's gradient.
+// Its three products: forward, the input's gradient, the weight's gradient.
 void linear_layer(benchmark::State& state, const BackendPtr& backend, at::ScalarType dtype) {
   const at::Tensor x = random_matrix(*backend, kRows, kHidden, dtype);
   const at::Tensor weight = random_matrix(*backend, 2 * kInner, kHidden, dtype);
@@ -51,19 +32,21 @@ void linear_layer(benchmark::State& state, const BackendPtr& backend, at::Scalar
   const at::Tensor y = random_matrix(*backend, kRows, 2 * kInner);
   const at::Tensor d_x = random_matrix(*backend, kRows, kHidden);
   const at::Tensor d_weight = random_matrix(*backend, 2 * kInner, kHidden);
-  measure(state, *backend, 0, [&] {
+  const auto products = [&] {
     backend->kernels().matmul(y, x, weight.t(), /*accumulate=*/false);
     backend->kernels().matmul(d_x, d_y, weight, /*accumulate=*/false);
     backend->kernels().matmul(d_weight, d_y.t(), x, /*accumulate=*/true);
-  });
+  };
+  measure(state, {.flops = 6.0 * kRows * kHidden * 2 * kInner}, products, backend.get());
 }
 
-// Forward and backward, on documents of state.range(0) tokens.
+// Forward and backward, on documents of state.range(0) tokens. The FLOPs are the needed ones.
 void attention(benchmark::State& state, const BackendPtr& backend, at::ScalarType dtype) {
   const HeadShape shape{.heads = 8, .kv_heads = 4, .head_dim = 64};
-  const int64_t rows = std::max(kRows, state.range(0));
+  const int64_t length = state.range(0);
+  const int64_t rows = std::max(kRows, length);
   std::vector<int64_t> bounds;
-  for (int64_t row = 0; row <= rows; row += state.range(0)) bounds.push_back(row);
+  for (int64_t row = 0; row <= rows; row += length) bounds.push_back(row);
   Attention tensors{shape,
                     bounds,
                     dtype,
@@ -72,98 +55,71 @@ void attention(benchmark::State& state, const BackendPtr& backend, at::ScalarTyp
                     random_matrix(*backend, shape.heads, rows)};
   const at::Tensor d_output = random_matrix(*backend, rows, shape.query_width());
   const at::Tensor d_qkv = random_matrix(*backend, rows, shape.qkv_width());
-
-  measure(state, *backend, 0, [&] {
+  const auto both_ways = [&] {
     backend->kernels().attend(tensors);
     backend->kernels().attend_backward(tensors, d_output, d_qkv);
-  });
+  };
+  const auto flops = static_cast<double>(6 * rows * (length + 1) * shape.query_width());
+  measure(state, {.flops = flops}, both_ways, backend.get());
 }
 
 void rms_norm(benchmark::State& state, const BackendPtr& backend, at::ScalarType dtype) {
   const Norm norm{random_matrix(*backend, kRows, kHidden), random_matrix(*backend, kRows, 2),
                   random_matrix(*backend, 1, kHidden, dtype).flatten()};
   const at::Tensor out = random_matrix(*backend, kRows, kHidden, dtype);
-  measure(state, *backend, norm.input.nbytes() + out.nbytes(),
-          [&] { backend->kernels().norm(norm, 1e-6, out); });
+  measure(
+      state, moving(norm.input, out), [&] { backend->kernels().norm(norm, 1e-6, out); },
+      backend.get());
 }
 
 void swiglu(benchmark::State& state, const BackendPtr& backend, at::ScalarType dtype) {
   const at::Tensor input = random_matrix(*backend, kRows, 2 * kInner);
   const at::Tensor out = random_matrix(*backend, kRows, kInner, dtype);
-  measure(state, *backend, input.nbytes() + out.nbytes(),
-          [&] { backend->kernels().activate(Activation::swiglu, input, out); });
+  measure(
+      state, moving(input, out),
+      [&] { backend->kernels().activate(Activation::swiglu, input, out); }, backend.get());
 }
 
-void cross_entropy(benchmark::State& state, const BackendPtr& backend, at::ScalarType dtype) {
+// With its gradient.
+void loss(benchmark::State& state, const BackendPtr& backend, at::ScalarType dtype) {
   const at::Tensor logits = random_matrix(*backend, kRows / 2, kVocabulary);
   const at::Tensor d_logits = random_matrix(*backend, kRows / 2, kVocabulary, dtype);
   const at::Tensor weights = random_matrix(*backend, 1, kRows / 2).flatten();
   const at::Tensor losses = weights.clone();
   const at::Tensor targets = weights.mul(kVocabulary - 1).to(at::kLong);
-  measure(state, *backend, logits.nbytes() + d_logits.nbytes(),
-          [&] { backend->kernels().cross_entropy(logits, targets, weights, losses, d_logits); });
-}
-
-// Both passes over 20M parameters: 4 + 3 floats read, 2 + 1 written, and the working weights.
-void lamb(benchmark::State& state, const BackendPtr& backend, at::ScalarType dtype) {
-  constexpr int64_t kSize = 20'000'000;
-  const at::Tensor buffers = random_matrix(*backend, 4, kSize);
-  const at::Tensor working = random_matrix(*backend, 1, dtype == at::kFloat ? 0 : kSize, dtype);
-  const auto row = [&](int64_t i) { return buffers[i].data_ptr<float>(); };
-  const std::array slices{StepSlice{row(0), row(1), row(2), row(3),
-                                    dtype == at::kFloat ? nullptr : working.data_ptr(), kSize,
-                                    0.01F, 1e-5F}};
-  const StepCoefficients coefficients = UpdateRule({}, 10, 1e-3, 1, 1).coefficients();
-  StepKernels& kernels = backend->step_kernels(Place::device);
-  measure(state, *backend, 10 * sizeof(float) * kSize + working.nbytes(), [&] {
-    benchmark::DoNotOptimize(kernels.advance_moments(slices, coefficients));
-    kernels.apply(slices, coefficients, precision_of(dtype));
-  });
-}
-
-void packer(benchmark::State& state) {
-  std::mt19937_64 random(1);
-  std::vector<int64_t> lengths(state.range(0));
-  for (int64_t& length : lengths) length = 1 + static_cast<int64_t>(random() % 2048);
-  for ([[maybe_unused]] const auto iteration : state)
-    benchmark::DoNotOptimize(best_fit_rows(lengths, 2048));
-  state.SetItemsProcessed(state.iterations() * state.range(0));
-}
-
-void register_cases(const std::string& device, const BackendPtr& backend, bool products_only) {
-  for (const Precision precision : {Precision::fp32, Precision::bf16}) {
-    const auto add = [&](const char* name, auto function) {
-      return benchmark::RegisterBenchmark(fmt::format("{}/{}/{}", name, device, name_of(precision)),
-                                          function, backend, dtype_of(precision))
-          ->UseRealTime()
-          ->Unit(benchmark::kMillisecond);
-    };
-    add("linear_layer", linear_layer);
-    if (products_only) continue;
-    add("attention", attention)->Arg(64)->Arg(512)->Arg(4096);
-    add("rms_norm", rms_norm);
-    add("swiglu", swiglu);
-    add("cross_entropy", cross_entropy);
-    add("lamb", lamb);
-  }
-}
-
-void register_all() {
-  register_cases("cpu", std::make_shared<CpuBackend>(MatmulLibrary::highway), false);
-  register_cases("cpu-libtorch", std::make_shared<CpuBackend>(MatmulLibrary::libtorch), true);
-  if (has_onednn())
-    register_cases("cpu-onednn", std::make_shared<CpuBackend>(MatmulLibrary::onednn), true);
-  if (!find_cuda_devices().names.empty()) register_cases("cuda", make_cuda_backend(0), false);
-  benchmark::RegisterBenchmark("packer", packer)->Arg(16)->Arg(4096)->Unit(benchmark::kMicrosecond);
+  measure(
+      state, moving(logits, d_logits),
+      [&] { backend->kernels().cross_entropy(logits, targets, weights, losses, d_logits); },
+      backend.get());
 }
 
 }  // namespace
-}  // namespace twinstep::optimized
 
-int main(int argc, char** argv) {
-  benchmark::Initialize(&argc, argv);
-  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
-  twinstep::optimized::register_all();
-  benchmark::RunSpecifiedBenchmarks();
-  benchmark::Shutdown();
+void add_kernel_cases() {
+  auto backends = devices();
+  backends["plain"] = std::make_shared<CpuBackend>(
+      TrainingSpec{.matmul = MatmulLibrary::libtorch, .fused_kernels = false});
+  auto libraries = backends;
+  libraries["cpu"] = std::make_shared<CpuBackend>(TrainingSpec{.matmul = MatmulLibrary::highway});
+  if (has_onednn()) {
+    libraries["onednn"] =
+        std::make_shared<CpuBackend>(TrainingSpec{.matmul = MatmulLibrary::onednn});
+  }
+  const auto add = [](const char* operation, const auto& function, const auto& implementations,
+                      const std::vector<int64_t>& arguments = {}) {
+    for (const Precision precision : {Precision::fp32, Precision::bf16}) {
+      for (const auto& [name, backend] : implementations) {
+        auto* added = add_case(fmt::format("{}/{}/{}", operation, name, name_of(precision)),
+                               function, backend, dtype_of(precision));
+        for (const int64_t argument : arguments) added->Arg(argument);
+      }
+    }
+  };
+  add("linear_layer", &linear_layer, libraries);
+  add("attention", &attention, backends, {64, 512, 4096});
+  add("rms_norm", &rms_norm, backends);
+  add("swiglu", &swiglu, backends);
+  add("loss", &loss, backends);
 }
+
+}  // namespace twinstep::testing

@@ -5,7 +5,7 @@
 namespace twinstep::optimized {
 
 /// The kernels as ATen calls, on any device. The CUDA back end is these with its own products and
-/// fused attention; on the CPU, tests run them under the judge.
+/// fused attention; on the CPU they are `fused_kernels = false`.
 class TorchKernels : public Kernels {
  public:
   void add_rows(const at::Tensor& table, const at::Tensor& indices, const at::Tensor& rows) final;

@@ -6,10 +6,9 @@
 #include "harness/testing/thread_ranks.h"
 #include "optimized/backend/blas_call.h"
 #include "optimized/backend/cpu/cpu_backend.h"
+#include "optimized/backend/cpu/plain_kernels.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 
 namespace twinstep::optimized {
 namespace {
@@ -24,8 +23,10 @@ at::Tensor column_major(const BlasOperand& x, int rows, int columns, at::ScalarT
                        {x.transposed ? leading : 1, x.transposed ? 1 : leading}, dtype);
 }
 
-class HostTorchKernels final : public TorchKernels {
+class BlasKernels final : public PlainKernels {
  public:
+  BlasKernels() : PlainKernels(MatmulLibrary::libtorch) {}
+
   void matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
               bool accumulate) override {
     if (!accumulate) out.zero_();
@@ -35,23 +36,6 @@ class HostTorchKernels final : public TorchKernels {
     const at::Tensor b = column_major(call.b, call.k, call.n, b_w.scalar_type()).to(at::kFloat);
     column_major({call.c, false, call.c_leading_dimension}, call.m, call.n, at::kFloat)
         .add_(a.mm(b));
-  }
-  std::string matmul_library(at::ScalarType) const override { return "test"; }
-
- private:
-  at::Tensor fused_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                             std::span<const int64_t> bounds, double scale) override {
-    EXPECT_TRUE(q.size(2) % 8 == 0 && k.sizes() == q.sizes() && v.is_contiguous());
-    std::vector<at::Tensor> documents;
-    for (size_t i = 1; i < bounds.size(); ++i) {
-      const auto own = [&](const at::Tensor& x) {
-        return x.slice(0, bounds[i - 1], bounds[i]).transpose(0, 1).unsqueeze(0);
-      };
-      documents.push_back(at::scaled_dot_product_attention(own(q), own(k), own(v), {}, 0,
-                                                           /*is_causal=*/true, scale)[0]
-                              .transpose(0, 1));
-    }
-    return at::cat(documents);
   }
 };
 
@@ -79,7 +63,7 @@ class CudaLikeBackend final : public CpuBackend {
   StepKernels& step_kernels(Place) override { return step_kernels_; }
 
  private:
-  HostTorchKernels kernels_;
+  BlasKernels kernels_;
   ElementwiseStepKernels step_kernels_;
 };
 

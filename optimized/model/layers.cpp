@@ -1,5 +1,7 @@
 #include "optimized/model/layers.h"
 
+#include "optimized/span.h"
+
 namespace twinstep::optimized {
 namespace {
 
@@ -12,12 +14,14 @@ Norm norm_tensors(const Layer& layer, const BucketView& bucket, const Normed& no
 
 void Layers::linear(const Layer& layer, const BucketView& bucket, const at::Tensor& x_w,
                     const at::Tensor& out, bool accumulate) {
+  const Span span("linear");
   kernels.matmul(out, x_w, layer.weight.in(bucket.weights), accumulate);
   if (const at::Tensor bias = layer.bias.in(bucket.weights); bias.defined()) out.add_(bias);
 }
 
 at::Tensor Layers::linear_backward(const Layer& layer, const BucketView& bucket,
                                    const at::Tensor& x_w, const at::Tensor& d_out) {
+  const Span span("linear");
   const at::Tensor d_out_w = to_working(d_out);
   const at::Tensor d_weight = layer.weight.in(bucket.gradient);
   if (d_weight.is_contiguous()) {
@@ -34,6 +38,7 @@ at::Tensor Layers::linear_backward(const Layer& layer, const BucketView& bucket,
 }
 
 Normed Layers::norm(const Layer& layer, const BucketView& bucket, const at::Tensor& x) {
+  const Span span("norm");
   Normed normed{x, workspace.take(x.size(0), 2), workspace.take(x.size(0), x.size(1), working)};
   kernels.norm(norm_tensors(layer, bucket, normed), norm_eps_, normed.output_w);
   return normed;
@@ -41,6 +46,7 @@ Normed Layers::norm(const Layer& layer, const BucketView& bucket, const at::Tens
 
 void Layers::norm_backward(const Layer& layer, const BucketView& bucket, const Normed& normed,
                            const at::Tensor& d_out, const at::Tensor& d_x) {
+  const Span span("norm");
   kernels.norm_backward(norm_tensors(layer, bucket, normed), d_out, d_x,
                         layer.weight.in(bucket.gradient), layer.bias.in(bucket.gradient));
 }

@@ -1,6 +1,7 @@
 #include "optimized/model/transformer.h"
 
 #include "optimized/model/workspace_size.h"
+#include "optimized/span.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
@@ -24,6 +25,7 @@ Transformer::Transformer(const TrainingSpec& spec, Backend& backend)
 
 at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_factor,
                                          WeightStore& weights, GradientStore& gradients) {
+  std::optional<Span> phase("forward");
   Workspace& workspace = layers_.workspace;
   reserve_workspace(std::ssize(batch.tokens));
   const Workspace::Scope whole_pass(workspace);
@@ -50,9 +52,11 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
     }
   }
 
+  phase.emplace("head and loss");
   const at::Tensor d_x = new_rows().zero_();
   at::Tensor loss = loss_and_backward(batch, loss_factor, x.back(), d_x, weights, gradients);
 
+  phase.emplace("backward");
   for (int64_t i = model_.layers - 1; i >= 0; --i) {
     const Workspace::Scope scope(workspace);
     const size_t index = ModelLayout::block_bucket(i);
@@ -110,8 +114,10 @@ at::Tensor Transformer::loss_and_backward(const MicroBatch& batch, double loss_f
     const at::Tensor d_logits_w = layers_.working == at::kFloat
                                       ? logits
                                       : workspace.take(count, model_.vocab_size, layers_.working);
-    layers_.kernels.cross_entropy(logits, chunk(target_ids), chunk(scaled_weights), chunk(losses),
-                                  d_logits_w);
+    in_span("cross entropy", [&] {
+      layers_.kernels.cross_entropy(logits, chunk(target_ids), chunk(scaled_weights), chunk(losses),
+                                    d_logits_w);
+    });
     const at::Tensor d_normed =
         layers_.linear_backward(layout_.head, head, normed.output_w, d_logits_w);
     const at::Tensor d_chosen = workspace.take(count, model_.hidden_size).zero_();
@@ -130,6 +136,7 @@ at::Tensor Transformer::upload(const std::vector<T>& values) {
 
 at::Tensor Transformer::embed(const at::Tensor& bucket, const at::Tensor& tokens,
                               const at::Tensor& positions) {
+  const Span span("embedding");
   at::Tensor x = layers_.workspace.take(tokens.size(0), model_.hidden_size);
   const Workspace::Scope scope(layers_.workspace);
   at::Tensor rows_w = layers_.workspace.take(x.size(0), x.size(1), layers_.working);
@@ -142,6 +149,7 @@ at::Tensor Transformer::embed(const at::Tensor& bucket, const at::Tensor& tokens
 
 void Transformer::embed_backward(const at::Tensor& gradient, const at::Tensor& tokens,
                                  const at::Tensor& positions, const at::Tensor& d_x) const {
+  const Span span("embedding");
   if (model_.family == Family::gpt2) {
     layers_.kernels.add_rows(layout_.position_embedding.in(gradient), positions, d_x);
   }

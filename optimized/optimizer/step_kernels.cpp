@@ -1,5 +1,7 @@
 #include "optimized/optimizer/step_kernels.h"
 
+#include "optimized/span.h"
+
 #include <algorithm>
 
 namespace twinstep::optimized {
@@ -31,14 +33,14 @@ std::vector<SquaredNorms> StepKernels::advance_moments(std::span<const StepSlice
   return run_in_chunks(Pass::advance_moments, slices, coefficients, Precision::fp32);
 }
 
-void StepKernels::apply(std::span<const StepSlice> slices, const StepCoefficients& coefficients,
-                        Precision working) {
-  run_in_chunks(Pass::apply, slices, coefficients, working);
+void StepKernels::apply(std::span<const StepSlice> slices, Precision working) {
+  run_in_chunks(Pass::apply, slices, {}, working);
 }
 
 std::vector<SquaredNorms> StepKernels::run_in_chunks(Pass pass, std::span<const StepSlice> slices,
                                                      const StepCoefficients& coefficients,
                                                      Precision working) {
+  const Span span(pass == Pass::gradient_squares ? "gradient norm" : "update");
   std::vector<StepSlice> chunks;
   std::vector<size_t> slice_of_chunk;
   for (size_t i = 0; i < slices.size(); ++i) {

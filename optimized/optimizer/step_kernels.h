@@ -23,12 +23,11 @@ class StepKernels {
 
   /// The sum of squares of the slices' gradients.
   double gradient_squares(std::span<const StepSlice> slices);
-  /// The first pass: updates m and v, and returns each slice's squared norms.
+  /// The first pass: updates m and v, replaces the gradient by u, and returns the squared norms.
   std::vector<SquaredNorms> advance_moments(std::span<const StepSlice> slices,
                                             const StepCoefficients& coefficients);
-  /// The second pass: computes u again, which is cheaper than storing it, and updates w.
-  void apply(std::span<const StepSlice> slices, const StepCoefficients& coefficients,
-             Precision working);
+  /// The second pass: updates w.
+  void apply(std::span<const StepSlice> slices, Precision working);
 
  private:
   /// One pass over one or more chunks. Unless it is `apply`, it leaves chunk i's sums in sums[i].

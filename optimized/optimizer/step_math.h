@@ -36,8 +36,8 @@ struct StepSlice {
   float* w;
   float* m;
   float* v;
-  const float* gradient;
-  void* working;  // takes the new weights in working precision; null where that is `w` itself
+  float* gradient;  // the first pass leaves u in its place, for the second
+  void* working;    // takes the new weights in working precision; null where that is `w` itself
   int64_t size;
   float decay;
   float step_size;  // the rate times the trust ratio; read by `apply` alone
@@ -51,11 +51,6 @@ struct SquaredNorms {
 
 enum class Pass : uint8_t { gradient_squares, advance_moments, apply };
 
-TWINSTEP_HOST_DEVICE inline float direction_at(const StepSlice& s, int64_t i,
-                                               const StepCoefficients& c) {
-  return fmaf(s.decay, s.w[i], c.m_scale * s.m[i] / (sqrtf(c.v_scale * s.v[i]) + c.eps));
-}
-
 /// One pass over element `i`. `Working` is a type that rounds to the nearest when made from a
 /// float.
 template <typename Working>
@@ -68,10 +63,11 @@ TWINSTEP_HOST_DEVICE void step_element(Pass pass, const StepSlice& s, int64_t i,
     const float g = c.gradient_scale * s.gradient[i];
     s.m[i] = fmaf(c.beta1, s.m[i], c.m_rate * g);
     s.v[i] = fmaf(c.beta2, s.v[i], c.v_rate * g * g);
+    s.gradient[i] = fmaf(s.decay, s.w[i], c.m_scale * s.m[i] / (sqrtf(c.v_scale * s.v[i]) + c.eps));
     sums.w += square(s.w[i]);
-    sums.u += square(direction_at(s, i, c));
+    sums.u += square(s.gradient[i]);
   } else {
-    const float updated = fmaf(-s.step_size, direction_at(s, i, c), s.w[i]);
+    const float updated = fmaf(-s.step_size, s.gradient[i], s.w[i]);
     s.w[i] = updated;
     if (s.working != nullptr) static_cast<Working*>(s.working)[i] = Working(updated);
   }

@@ -33,6 +33,12 @@ std::vector<Pack> packed_rows(std::span<const PackItem> items, const Pack& share
   for (Pack& pack : packs) {
     for (size_t& i : pack) i = share[i];
   }
+  // From stage 2 the ranks meet in every micro-batch, so like should run beside like.
+  std::ranges::stable_sort(packs, std::greater(), [&](const Pack& pack) {
+    double cost = 0;
+    for (const size_t i : pack) cost += items[i].cost;
+    return cost;
+  });
   return packs;
 }
 

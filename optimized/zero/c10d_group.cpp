@@ -1,5 +1,8 @@
 #include "optimized/zero/c10d_group.h"
 
+#include "optimized/span.h"
+#include "optimized/zero/staging.h"
+
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 namespace twinstep::optimized {
@@ -7,12 +10,16 @@ namespace {
 
 using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
 
+constexpr int64_t kChunk = 1 << 20;  // elements
+constexpr int kTag = 0;
+
 class C10dGroup final : public Group {
  public:
   C10dGroup(Backend& backend, c10::intrusive_ptr<c10d::Backend> peers)
       : Group(backend, peers->getRank(), peers->getSize()),
         peers_(std::move(peers)),
-        gloo_(peers_->getBackendName() == "gloo") {}
+        gloo_(peers_->getBackendName() == "gloo"),
+        exchanges_(backend.make_host_queue()) {}
 
   std::string transport() const override { return peers_->getBackendName(); }
 
@@ -22,7 +29,12 @@ class C10dGroup final : public Group {
   }
 
   EventPtr reduce_scatter(const at::Tensor& buffer) override {
-    if (gloo_) return all_reduce(buffer);  // Gloo's own is an all-reduce of a copy
+    // Gloo's own is an all-reduce of a copy, and it sends and receives host memory only.
+    if (gloo_ && !buffer.is_cpu()) return all_reduce(buffer);
+    if (gloo_) {
+      exchanges_->run([this, buffer] { exchange_pieces(buffer); });
+      return exchanges_->record();
+    }
     at::Tensor whole = buffer;
     at::Tensor own = piece(buffer, rank());
     return event_of({peers_->_reduce_scatter_base(own, whole)});
@@ -47,6 +59,27 @@ class C10dGroup final : public Group {
     return buffer.view({size(), -1})[rank];
   }
 
+  // In turn t, a rank sends the rank t places on that one's piece, and adds what the rank t places
+  // back sends it. That is half the bytes of an all-reduce.
+  void exchange_pieces(const at::Tensor& buffer) {
+    const Span span("exchange gradients");
+    if (!inbox_.defined()) inbox_ = backend().allocate(kChunk, at::kFloat, Place::host);
+    for (int turn = 1; turn < size(); ++turn) {
+      const int to = (rank() + turn) % size();
+      Works sends;
+      for (const at::Tensor& chunk : piece(buffer, to).split(kChunk)) {
+        std::vector<at::Tensor> tensors{chunk};
+        sends.push_back(peers_->send(tensors, to, kTag));
+      }
+      for (const at::Tensor& chunk : piece(buffer, rank()).split(kChunk)) {
+        std::vector<at::Tensor> tensors{inbox_.narrow(0, 0, chunk.numel())};
+        peers_->recv(tensors, (rank() + size() - turn) % size(), kTag)->wait();
+        add_on_this_thread(chunk, tensors[0]);
+      }
+      for (const auto& send : sends) send->wait();
+    }
+  }
+
   EventPtr event_of(Works works) {
     return backend().collective_event([works = std::move(works)] {
       for (const auto& work : works) work->wait();
@@ -55,6 +88,8 @@ class C10dGroup final : public Group {
 
   c10::intrusive_ptr<c10d::Backend> peers_;
   bool gloo_;
+  at::Tensor inbox_;
+  std::unique_ptr<HostQueue> exchanges_;  // last: its tasks use the members above
 };
 
 }  // namespace

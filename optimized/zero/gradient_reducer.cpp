@@ -1,5 +1,7 @@
 #include "optimized/zero/gradient_reducer.h"
 
+#include "optimized/span.h"
+
 namespace twinstep::optimized {
 
 GradientReducer::GradientReducer(const Partition& partition)
@@ -21,6 +23,7 @@ GradientReducer::GradientReducer(const Partition& partition)
 }
 
 void GradientReducer::begin_step() {
+  const Span span("clear gradients");
   for (size_t bucket = 0; bucket < pieces_.size(); ++bucket) {
     if (keeps_whole_) wholes_[bucket].zero_();
     if (!keeps_whole_ || partition_.offload) pieces_[bucket].zero_();
@@ -29,6 +32,7 @@ void GradientReducer::begin_step() {
 
 at::Tensor GradientReducer::open(size_t bucket) {
   if (!wholes_[bucket].defined()) {
+    const Span span("clear gradients");
     const int64_t size = partition_.plan.bucket_size(bucket);
     wholes_[bucket] = partition_.backend.allocate(size, at::kFloat, Place::device).zero_();
   }
@@ -52,6 +56,7 @@ void GradientReducer::end_micro_batch() {
 }
 
 void GradientReducer::finish_oldest() {
+  const Span span("reduce gradients");
   const Reduction oldest = std::move(reductions_.front());
   reductions_.pop_front();
   if (downloader_) {

@@ -16,7 +16,7 @@ class Group {
   virtual std::string transport() const = 0;
 
   virtual EventPtr all_reduce(const at::Tensor& buffer) = 0;
-  /// Leaves the sum in this rank's piece of `buffer`, and anything in the others.
+  /// Leaves the sum in this rank's piece of the fp32 `buffer`, and anything in the others.
   virtual EventPtr reduce_scatter(const at::Tensor& buffer) = 0;
   /// Sends this rank's piece of `buffer` to every rank.
   virtual EventPtr all_gather(const at::Tensor& buffer) = 0;

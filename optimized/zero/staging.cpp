@@ -1,11 +1,21 @@
 #include "optimized/zero/staging.h"
 
+#include "optimized/span.h"
+
 #include <algorithm>
 
 namespace twinstep::optimized {
 
 int64_t staging_size(int64_t largest_piece) {
   return std::clamp<int64_t>(largest_piece / 4, 1, 1 << 20);
+}
+
+void add_on_this_thread(const at::Tensor& sum, const at::Tensor& terms) {
+  auto* total = sum.data_ptr<float>();
+  const auto* term = terms.const_data_ptr<float>();
+  const int64_t size = terms.numel();
+#pragma omp simd
+  for (int64_t i = 0; i < size; ++i) total[i] += term[i];
 }
 
 Downloader::Downloader(Backend& backend, int64_t buffer_size)
@@ -25,19 +35,19 @@ EventPtr Downloader::add(const at::Tensor& host_sum, const at::Tensor& on_device
 }
 
 void Downloader::copy_and_add(const at::Tensor& host_sum, const at::Tensor& on_device) {
+  const Span span("download gradients");
   const std::vector<at::Tensor> chunks = on_device.split(buffers_[0].numel());
   const auto start_copy = [&](size_t i) {
     copies_->copy(buffers_[i % 2].narrow(0, 0, chunks[i].numel()), chunks[i]);
     return copies_->record();
   };
-  auto* sum = host_sum.data_ptr<float>();
+  const std::vector<at::Tensor> sums = host_sum.split(buffers_[0].numel());
   EventPtr next = start_copy(0);
   for (size_t i = 0; i < chunks.size(); ++i) {
     const EventPtr copied = next;
     if (i + 1 < chunks.size()) next = start_copy(i + 1);
     copied->synchronize();
-    const auto* terms = buffers_[i % 2].const_data_ptr<float>();
-    sum = std::transform(terms, terms + chunks[i].numel(), sum, sum, std::plus());
+    add_on_this_thread(sums[i], buffers_[i % 2].narrow(0, 0, chunks[i].numel()));
   }
 }
 

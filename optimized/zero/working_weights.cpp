@@ -1,5 +1,7 @@
 #include "optimized/zero/working_weights.h"
 
+#include "optimized/span.h"
+
 namespace twinstep::optimized {
 
 WorkingWeights::WorkingWeights(const Partition& partition)
@@ -20,6 +22,7 @@ void WorkingWeights::prefetch(size_t bucket) {
 
 at::Tensor WorkingWeights::acquire(size_t bucket) {
   if (!sharded_) return stored_[bucket];
+  const Span span("wait for weights");
   prefetch(bucket);
   auto [whole, gathered] = std::move(gathering_.extract(bucket).mapped());
   partition_.backend.compute().wait(gathered);
@@ -36,6 +39,8 @@ void WorkingWeights::publish(size_t bucket) {
 }
 
 void WorkingWeights::await_published() {
+  if (publishing_.empty()) return;
+  const Span span("wait for weights");
   for (const EventPtr& arrival : publishing_) partition_.backend.compute().wait(arrival);
   publishing_.clear();
 }

@@ -72,7 +72,7 @@ void ZeroOptimizer::step(const UpdateRule& rule) {
     EventPtr written;
     if (bucket < pieces_.size()) {
       advance_whole_tensors(bucket, rule);
-      written = apply(bucket, rule);
+      written = apply(bucket);
     }
     if (bucket > 0) {
       partition_.backend.compute().wait(previous_written);
@@ -122,11 +122,11 @@ void ZeroOptimizer::advance_whole_tensors(size_t bucket, const UpdateRule& rule)
 }
 
 // The second pass. The event: the new working weights are on the device.
-EventPtr ZeroOptimizer::apply(size_t bucket, const UpdateRule& rule) {
+EventPtr ZeroOptimizer::apply(size_t bucket) {
   const Precision precision = partition_.precision;
   const std::vector<StepSlice>& slices = pieces_[bucket].slices;
   if (!uploader_ || slices.empty()) {
-    kernels_.apply(slices, rule.coefficients(), precision);
+    kernels_.apply(slices, precision);
     return partition_.backend.compute().record();
   }
   const std::vector<Slice>& planned = partition_.own_slices(bucket);
@@ -141,7 +141,7 @@ EventPtr ZeroOptimizer::apply(size_t bucket, const UpdateRule& rule) {
       parts.back().working =
           static_cast<char*>(buffer) + (begin - first) * bytes_per_element(precision);
     }
-    kernels_.apply(parts, rule.coefficients(), precision);
+    kernels_.apply(parts, precision);
   };
   return uploader_->fill(working_.piece(bucket).narrow(0, 0, used), produce);
 }

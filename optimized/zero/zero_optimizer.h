@@ -36,6 +36,7 @@ class ZeroOptimizer {
 
   /// The norm of the summed gradient, the same on every rank.
   double gradient_norm();
+  /// Uses the gradient up.
   void step(const UpdateRule& rule);
 
   /// A host copy of the whole tensors of one bucket.
@@ -56,7 +57,7 @@ class ZeroOptimizer {
   Piece load_piece(size_t bucket, const OptimizerSpec& spec, const StateSource& source);
   void advance_split_tensors(const UpdateRule& rule);
   void advance_whole_tensors(size_t bucket, const UpdateRule& rule);
-  EventPtr apply(size_t bucket, const UpdateRule& rule);
+  EventPtr apply(size_t bucket);
   std::vector<double> sum_over_shards(std::vector<double> values);
 
   const Partition& partition_;

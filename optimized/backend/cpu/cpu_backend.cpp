@@ -1,6 +1,9 @@
 #include "optimized/backend/cpu/cpu_backend.h"
 
 #include "harness/contract/errors.h"
+#include "optimized/backend/cpu/cpu_kernels.h"
+#include "optimized/backend/cpu/cpu_step_kernels.h"
+#include "optimized/backend/cpu/plain_kernels.h"
 
 #include <ATen/ops/from_blob.h>
 #include <sys/mman.h>
@@ -24,6 +27,19 @@ struct CollectiveEvent final : Event {
 };
 
 }  // namespace
+
+CpuBackend::CpuBackend(const TrainingSpec& spec) {
+  if (spec.fused_kernels) {
+    kernels_ = std::make_unique<CpuKernels>(spec.matmul);
+  } else {
+    kernels_ = std::make_unique<PlainKernels>(spec.matmul);
+  }
+  if (spec.fused_optimizer) {
+    step_kernels_ = std::make_unique<CpuStepKernels>();
+  } else {
+    step_kernels_ = std::make_unique<PlainStepKernels>();
+  }
+}
 
 at::Tensor CpuBackend::allocate(int64_t size, at::ScalarType dtype, Place place) {
   const size_t bytes = std::max<size_t>(size * c10::elementSize(dtype), 1);

@@ -2,15 +2,14 @@
 
 #include "harness/contract/training_spec.h"
 #include "optimized/backend/backend.h"
-#include "optimized/backend/cpu/cpu_kernels.h"
-#include "optimized/backend/cpu/cpu_step_kernels.h"
 #include "optimized/backend/cpu/host_queues.h"
 
 namespace twinstep::optimized {
 
 class CpuBackend : public Backend {
  public:
-  explicit CpuBackend(MatmulLibrary library = MatmulLibrary::automatic) : kernels_(library) {}
+  /// Of the spec it reads `matmul`, `fused_kernels` and `fused_optimizer`.
+  explicit CpuBackend(const TrainingSpec& spec = {});
 
   at::Tensor allocate(int64_t size, at::ScalarType dtype, Place place) override;
   bool on_device(const at::Tensor& tensor) const override;
@@ -20,13 +19,13 @@ class CpuBackend : public Backend {
   std::unique_ptr<HostQueue> make_host_queue() override { return std::make_unique<WorkerQueue>(); }
   EventPtr collective_event(std::function<void()> wait) override;
 
-  Kernels& kernels() override { return kernels_; }
-  StepKernels& step_kernels(Place) override { return step_kernels_; }
+  Kernels& kernels() override { return *kernels_; }
+  StepKernels& step_kernels(Place) override { return *step_kernels_; }
 
  private:
   InlineQueue compute_;
-  CpuKernels kernels_;
-  CpuStepKernels step_kernels_;
+  std::unique_ptr<Kernels> kernels_;
+  std::unique_ptr<StepKernels> step_kernels_;
 };
 
 }  // namespace twinstep::optimized

@@ -100,11 +100,7 @@ int64_t run_tasks(const std::vector<simd::AttentionTask>& tasks, const Body& bod
 
 void CpuKernels::matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
                         bool accumulate) {
-  if (a_w.numel() == 0 || b_w.numel() == 0) {
-    if (!accumulate) out.zero_();
-    return;
-  }
-  cpu_matmul(choose_matmul(library_, a_w.scalar_type()), out, a_w, b_w, accumulate);
+  cpu_matmul(library_, out, a_w, b_w, accumulate);
   tally(FlopCount(out.numel()) * a_w.size(1));
 }
 

@@ -16,7 +16,7 @@ void CpuStepKernels::run(Pass pass, std::span<const StepSlice> chunks,
       } else if (pass == Pass::advance_moments) {
         sums[i] = simd::advance_moments(chunks[i], coefficients);
       } else {
-        simd::apply(chunks[i], coefficients, working);
+        simd::apply(chunks[i], working);
       }
     }
   });

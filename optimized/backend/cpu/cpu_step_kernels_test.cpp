@@ -51,6 +51,7 @@ SquaredNorms scalar_twin(const at::Tensor& state, const StepCoefficients& c, dou
     norms.w += x[0][i] * x[0][i];
     norms.u += u * u;
     x[0][i] -= step_size * u;
+    x[3][i] = u;
   }
   return norms;
 }
@@ -70,7 +71,7 @@ void expect_agreement(int64_t size, int64_t misalignment, Precision precision, u
   CpuStepKernels kernels;
   EXPECT_NEAR(kernels.gradient_squares(slices), gradient_squares, 1e-12 * gradient_squares);
   const SquaredNorms norms = kernels.advance_moments(slices, c)[0];
-  kernels.apply(slices, c, precision);
+  kernels.apply(slices, precision);
   EXPECT_NEAR(norms.w, expected_norms.w, 1e-12 * expected_norms.w);
   EXPECT_NEAR(norms.u, expected_norms.u, 2e-6 * (expected_norms.u + 1));
   EXPECT_TRUE(buffers.state.to(at::kDouble).allclose(expected, 2e-6, 2e-6));
@@ -101,7 +102,7 @@ TEST(LambKernel, RoundsTiesSubnormalsAndOverflowsAsLibTorchDoes) {
       const Buffers buffers(0, std::ssize(edges), precision, 1);
       std::ranges::copy(edges, buffers.state.data_ptr<float>());
       const std::array slices{buffers.slice(0, 0)};
-      CpuStepKernels().apply(slices, UpdateRule({}, 1, 1, 1, 1).coefficients(), precision);
+      CpuStepKernels().apply(slices, precision);
       EXPECT_TRUE(buffers.inside(buffers.working)
                       .equal(buffers.inside(buffers.state[0]).to(dtype_of(precision))))
           << buffers.inside(buffers.working);

@@ -5,10 +5,6 @@
 namespace twinstep::optimized {
 namespace {
 
-bool has_products_in(at::ScalarType dtype) {
-  return dtype == at::kFloat || (dtype == at::kBFloat16 && __builtin_cpu_supports("avx512bf16"));
-}
-
 void libtorch_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                      bool accumulate) {
   if (a.dtype() == at::kFloat) {
@@ -22,24 +18,32 @@ void libtorch_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tenso
 
 }  // namespace
 
+at::ScalarType product_dtype(at::ScalarType dtype) {
+  return dtype == at::kBFloat16 && __builtin_cpu_supports("avx512bf16") ? dtype : at::kFloat;
+}
+
 MatmulLibrary choose_matmul(MatmulLibrary requested, at::ScalarType dtype) {
   if (requested == MatmulLibrary::onednn && !has_onednn()) {
     throw RunError("this build has no oneDNN; set matmul = \"auto\"");
   }
   if (requested != MatmulLibrary::automatic) return requested;
-  // Below AVX-512 our kernel is ahead of oneDNN (docs/performance.md).
-  const bool wide = __builtin_cpu_supports("avx512f");
-  return has_onednn() && wide && has_products_in(dtype) ? MatmulLibrary::onednn
-                                                        : MatmulLibrary::highway;
+  // Our kernel is ahead in fp32 (docs/performance.md), but has no use for bf16 instructions.
+  return has_onednn() && product_dtype(dtype) != at::kFloat ? MatmulLibrary::onednn
+                                                            : MatmulLibrary::highway;
 }
 
-void cpu_matmul(MatmulLibrary library, const at::Tensor& out, const at::Tensor& a,
+void cpu_matmul(MatmulLibrary requested, const at::Tensor& out, const at::Tensor& a,
                 const at::Tensor& b, bool accumulate) {
+  if (a.numel() == 0 || b.numel() == 0) {
+    if (!accumulate) out.zero_();
+    return;
+  }
+  const MatmulLibrary library = choose_matmul(requested, a.scalar_type());
   if (library == MatmulLibrary::highway) {
     highway_matmul(out, a, b, accumulate);
     return;
   }
-  const at::ScalarType dtype = has_products_in(a.scalar_type()) ? a.scalar_type() : at::kFloat;
+  const at::ScalarType dtype = product_dtype(a.scalar_type());
   const auto multiply = library == MatmulLibrary::onednn ? onednn_matmul : libtorch_matmul;
   multiply(out, a.to(dtype), b.to(dtype), accumulate);
 }

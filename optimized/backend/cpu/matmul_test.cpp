@@ -3,8 +3,10 @@
 #include "harness/testing/thread_ranks.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
 
 namespace twinstep::optimized {
 namespace {
@@ -12,7 +14,8 @@ namespace {
 using namespace twinstep::testing;
 
 // Small integers, so that every sum is exact in any order, and the result must be equal.
-void expect_exact_products(MatmulLibrary library, at::ScalarType dtype, int64_t m, int64_t n,
+template <typename Multiply>
+void expect_exact_products(const Multiply& multiply, at::ScalarType dtype, int64_t m, int64_t n,
                            int64_t k) {
   const at::Generator generator = at::detail::createCPUGenerator(m * n + k);
   const auto matrix = [&](int64_t rows, int64_t columns, bool transposed, at::ScalarType type) {
@@ -27,7 +30,7 @@ void expect_exact_products(MatmulLibrary library, at::ScalarType dtype, int64_t 
     const at::Tensor out = matrix(m, n, false, at::kFloat);
     const at::Tensor expected = a.to(at::kFloat).mm(b.to(at::kFloat)) + out * accumulate;
     if (!accumulate) out.fill_(NAN);
-    cpu_matmul(library, out, a, b, accumulate);
+    multiply(out, a, b, accumulate);
     ASSERT_TRUE(out.equal(expected)) << fmt::format("{} x {} x {}, form {}", m, n, k, form);
   }
 }
@@ -37,15 +40,30 @@ TEST(CpuMatmul, OurKernelIsExactOnEveryTargetShapeAndLayout) {
     std::mt19937_64 random(1);
     for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
       for (int trial = 0; trial < 30; ++trial) {
-        expect_exact_products(MatmulLibrary::highway, dtype, pick(random, 1, 20),
-                              pick(random, 1, 150), pick(random, 1, 40));
+        expect_exact_products(highway_matmul, dtype, pick(random, 1, 20), pick(random, 1, 150),
+                              pick(random, 1, 40));
       }
       // Past the block sizes of each dimension.
-      expect_exact_products(MatmulLibrary::highway, dtype, 3101, 19, 21);
-      expect_exact_products(MatmulLibrary::highway, dtype, 25, 403, 1100);
- expect_exact_products(MatmulLibrary::highway, dtype, 13, 2113, 9);
+      expect_exact_products(highway_matmul, dtype, 3101, 19, 21);
+      expect_exact_products(highway_matmul, dtype, 25, 403, 1100);
+      expect_exact_products(highway_matmul, dtype, 13, 2113, 9);
+      expect_exact_products(highway_matmul, dtype, 103, 700, 530);
     }
   });
+}
+
+TEST(CpuMatmul, OurKernelGivesTheSameBitsOnAnyNumberOfThreads) {
+  const at::Generator generator = at::detail::createCPUGenerator(1);
+  const at::Tensor a = at::randn({70, 1100}, generator);
+  const at::Tensor b = at::randn({1100, 600}, generator);
+  const int threads = at::get_num_threads();
+  std::vector<at::Tensor> results;
+  for (const int count : {1, 2, 5}) {  // the last shares slabs; the others take blocks of their own
+    at::set_num_threads(count);
+    highway_matmul(results.emplace_back(a.new_empty({70, 600})), a, b, /*accumulate=*/false);
+    EXPECT_TRUE(results.back().equal(results[0])) << count;
+  }
+  at::set_num_threads(threads);
 }
 
 TEST(CpuMatmul, TheOtherLibrariesAreExactToo) {
@@ -57,9 +75,17 @@ TEST(CpuMatmul, TheOtherLibrariesAreExactToo) {
         const auto size = [&](int bit) { return (trial & bit) != 0 ? 1 : pick(random, 2, 60); };
         const int64_t m = size(1);
         const int64_t n = size(2);
-        expect_exact_products(library, dtype, m, n, size(4));
+        expect_exact_products(std::bind_front(cpu_matmul, library), dtype, m, n, size(4));
       }
     }
+  }
+}
+
+// oneDNN emulates the bf16 instructions on any AVX-512 processor, so that route can run there too.
+TEST(CpuMatmul, OneDnnIsExactOnBf16Operands) {
+  if (!has_onednn() || !__builtin_cpu_supports("avx512vl")) GTEST_SKIP() << "it needs AVX-512";
+  for (const auto& [m, n, k] : {std::array{1, 1, 1}, {7, 1, 33}, {1, 19, 5}, {70, 131, 259}}) {
+    expect_exact_products(onednn_matmul, at::kBFloat16, m, n, k);
   }
 }
 

@@ -30,9 +30,11 @@ class SquareSum {
   hn::Vec<Doubles> upper_;
 };
 
-HWY_INLINE Vec direction(Vec w, Vec m, Vec v, const StepCoefficients& c, float decay) {
-  const Vec adam = m * splat(c.m_scale) / (hn::Sqrt(v * splat(c.v_scale)) + splat(c.eps));
-  return hn::MulAdd(splat(decay), w, adam);
+// The processor's own prefetcher stops at each page, and keeps too few lines in flight.
+template <typename... T>
+HWY_INLINE void fetch_ahead(int64_t i, const T*... streams) {
+  constexpr int64_t kDistance = 256;
+  (fetch(streams + i + kDistance), ...);
 }
 
 double run_sum_of_squares(const float* values, int64_t size) {
@@ -46,24 +48,28 @@ SquaredNorms run_advance_moments(StepSlice s, StepCoefficients c) {
   SquareSum w_squares;
   SquareSum u_squares;
   for_each_vector(s.size, [&](int64_t i, auto lanes) {
+    fetch_ahead(i, s.gradient, s.m, s.v, s.w);
     const Vec g = load(s.gradient + i, lanes) * splat(c.gradient_scale);
     const Vec m = hn::MulAdd(splat(c.beta1), load(s.m + i, lanes), splat(c.m_rate) * g);
     const Vec v = hn::MulAdd(splat(c.beta2), load(s.v + i, lanes), splat(c.v_rate) * g * g);
     const Vec w = load(s.w + i, lanes);
+    const Vec adam = m * splat(c.m_scale) / (hn::Sqrt(v * splat(c.v_scale)) + splat(c.eps));
+    const Vec u = hn::MulAdd(splat(s.decay), w, adam);
+    store(u, s.gradient + i, lanes);
     store(m, s.m + i, lanes);
     store(v, s.v + i, lanes);
     w_squares.add(w);
-    u_squares.add(or_else(direction(w, m, v, c, s.decay), lanes, zeros()));
+    u_squares.add(or_else(u, lanes, zeros()));
   });
   return {w_squares.total(), u_squares.total()};
 }
 
-void run_apply(StepSlice s, StepCoefficients c, Precision working) {
+void run_apply(StepSlice s, Precision working) {
   with_type(working, [&]<typename T>(T) {
     for_each_vector(s.size, [&](int64_t i, auto lanes) {
-      const Vec w = load(s.w + i, lanes);
-      const Vec u = direction(w, load(s.m + i, lanes), load(s.v + i, lanes), c, s.decay);
-      const Vec updated = hn::NegMulAdd(splat(s.step_size), u, w);
+      fetch_ahead(i, s.gradient, s.w);
+      const Vec updated =
+          hn::NegMulAdd(splat(s.step_size), load(s.gradient + i, lanes), load(s.w + i, lanes));
       store(updated, s.w + i, lanes);
       if (s.working != nullptr) store(updated, static_cast<T*>(s.working) + i, lanes);
     });
@@ -88,8 +94,8 @@ SquaredNorms advance_moments(const StepSlice& slice, const StepCoefficients& coe
 }
 
 HWY_EXPORT(run_apply);
-void apply(const StepSlice& slice, const StepCoefficients& coefficients, Precision working) {
-  HWY_DYNAMIC_DISPATCH(run_apply)(slice, coefficients, working);
+void apply(const StepSlice& slice, Precision working) {
+  HWY_DYNAMIC_DISPATCH(run_apply)(slice, working);
 }
 
 }  // namespace twinstep::optimized::simd

@@ -8,6 +8,6 @@ namespace twinstep::optimized::simd {
 
 double sum_of_squares(const float* values, int64_t size);
 SquaredNorms advance_moments(const StepSlice& slice, const StepCoefficients& coefficients);
-void apply(const StepSlice& slice, const StepCoefficients& coefficients, Precision working);
+void apply(const StepSlice& slice, Precision working);
 
 }  // namespace twinstep::optimized::simd

@@ -1,0 +1,81 @@
+#include "harness/bench/field.h"
+
+#include "harness/result/terminal.h"
+#include "harness/timing/stopwatch.h"
+
+#include <fmt/format.h>
+
+namespace twinstep {
+namespace {
+
+constexpr size_t kFewestRounds = 2;
+constexpr size_t kRoundsToSpareOne = 4;
+
+}  // namespace
+
+void Field::warm_up() {
+  for (size_t i = 0; i < contestants_.size(); ++i) {
+    show_progress(fmt::format("warming up: {}", entries_[i].name));
+    contestants_[i]->warm_up();
+    contestants_[i]->rest();
+  }
+}
+
+Progress Field::race(const RoundLimits& limits) {
+  totals_.assign(contestants_.size(), {});
+  const Stopwatch all;
+  std::optional<Stopwatch> shown;
+  double longest = 0;
+  size_t round = 0;
+  for (; round < kFewestRounds ||
+         (std::cmp_less(round, limits.rounds) && all.seconds() + longest < limits.seconds);
+       ++round) {
+    if (!shown || shown->seconds() >= 1) {
+      show_progress(fmt::format("timing round {}", round + 1));
+      shown.emplace();
+    }
+    const Stopwatch one;
+    take_round(round);
+    longest = std::max(longest, one.seconds());
+  }
+  if (round >= kRoundsToSpareOne) {  // as more warm-up
+    for (BenchEntry& entry : entries_) entry.laps.erase(entry.laps.begin());
+  }
+  return totals_[0];
+}
+
+void Field::take_round(size_t round) {
+  const size_t count = contestants_.size();
+  for (size_t turn = 0; turn < count; ++turn) {
+    const size_t i = round % 2 == 0 ? turn : count - 1 - turn;
+    const Stopwatch stopwatch;
+    const StepReport report = contestants_[i]->step();
+    Lap& lap = entries_[i].laps.emplace_back(Lap{.seconds = stopwatch.seconds()});
+    contestants_[i]->rest();
+
+    entries_[i].losses.push_back(report.loss);
+    if (!report.totals) continue;
+    const Progress before = std::exchange(totals_[i], *report.totals);
+    lap.flops = totals_[i].flops.needed.approximate() - before.flops.needed.approximate();
+    lap.tokens = static_cast<double>(totals_[i].tokens - before.tokens);
+  }
+  const Lap own = entries_[0].laps.back();
+  for (BenchEntry& entry : entries_) {
+    Lap& lap = entry.laps.back();
+    if (entry.kind == EntryKind::peer) lap = {lap.seconds, own.flops, own.tokens};
+  }
+}
+
+std::vector<BenchEntry> Field::results(size_t baseline) {
+  Rounds laps;
+  for (const BenchEntry& entry : entries_) laps.push_back(entry.laps);
+  std::vector<BenchEntry> results = entries_;
+  for (size_t i = 0; i < results.size(); ++i) {
+    results[i].against_reference = relative_speed(laps, i, baseline);
+    results[i].against_scenario = relative_speed(laps, i, 0);
+    results[i].peak_resident_bytes = contestants_[i]->peak_resident_bytes();
+  }
+  return results;
+}
+
+}  // namespace twinstep

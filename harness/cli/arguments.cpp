@@ -1,0 +1,255 @@
+#include "harness/cli/arguments.h"
+
+#include "harness/result/provenance.h"
+
+#include <fmt/format.h>
+#include <CLI/CLI.hpp>
+
+namespace twinstep {
+namespace {
+
+constexpr const char* kExitCodes =
+    "Exit codes: 0 all holds; 1 a numerical disagreement; 2 bad input or usage;\n"
+    "3 right but too slow; 4 the run could not finish.";
+
+CLI::Validator count(int64_t lowest = 1) {
+  return CLI::Range(lowest, int64_t{INT32_MAX}).description("");
+}
+
+// CLI::Range lets NaN through.
+CLI::Validator number_from(double lowest) {
+  return {[lowest](const std::string& text) {
+            const double number = std::strtod(text.c_str(), nullptr);
+            return std::isfinite(number) && number >= lowest
+                       ? std::string()
+                       : fmt::format("{} must be a finite number of at least {}", text, lowest);
+          },
+          ""};
+}
+
+/// Holds the options that the commands are bound to.
+class Parser {
+ public:
+  Parser() {
+    app_.name("twinstep");
+    app_.require_subcommand(0, 1);
+    app_.set_version_flag("--version",
+                          fmt::format("twinstep {} ({})", TWINSTEP_VERSION, built_commit()));
+    app_.footer(kExitCodes);
+    add_run();
+    add_check();
+    add_train();
+    add_bench();
+    add_pack();
+    add_flops();
+    add_memory();
+  }
+
+  Invocation parse(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return {.exit_code = app_.exit(error) == 0 ? ExitCode::ok : ExitCode::bad_input};
+    }
+    if (!invocation_.command) {
+      fmt::print(stderr, "{}", app_.help());
+      return {.exit_code = ExitCode::bad_input};
+    }
+    invocation_.trace = bench_.trace;
+    invocation_.made_folder = train_.out;
+    invocation_.inputs = run_.paths;
+    invocation_.inputs.insert(
+        invocation_.inputs.end(),
+        {train_.scenario, bench_.scenario, memory_.scenario, flops_.config, trace_ / "trace.json",
+         pack_.path.value_or(""), flops_.data.path.value_or("")});
+    return invocation_;
+  }
+
+ private:
+  CLI::App& add_command(const char* name, const char* job, const char* example, Command command,
+                        bool uses_ranks = false) {
+    CLI::App& subcommand = *app_.add_subcommand(name, job);
+    subcommand.footer(fmt::format("Example: twinstep {}", example));
+    subcommand.add_option("--json", invocation_.json, "Write the result to this file")
+        ->type_name("FILE");
+    subcommand.callback([this, command = std::move(command), uses_ranks] {
+      invocation_.command = command;
+      invocation_.uses_ranks = uses_ranks;
+    });
+    return subcommand;
+  }
+
+  // By callback, since CLI11 would take a value such as [0.9,0.95] for a list of its own.
+  static CLI::Option* add_repeatable(CLI::App& command, const char* name,
+                                     std::vector<std::string>& values, const char* help) {
+    const auto add = [&values](const std::string& each) { values.push_back(each); };
+    return command.add_option_function<std::string>(name, add, help)->trigger_on_parse();
+  }
+
+  static void add_overrides(CLI::App& command, ScenarioOptions& options) {
+    add_repeatable(command, "--set", options.overrides,
+                   "Change a scenario key; repeatable. A TOML value, or a bare string")
+        ->type_name("KEY=VALUE");
+  }
+
+  static void add_record_options(CLI::App& command, DataSpec& data) {
+    const auto choices = names_of(Overlong{});
+    command
+        .add_option_function<std::string>(
+            "--overlong",
+            [&data, choices](const std::string& name) {
+              data.overlong =
+                  static_cast<Overlong>(std::ranges::find(choices, name) - choices.begin());
+            },
+            "What becomes of longer records (default: split)")
+        ->check(CLI::IsMember(std::vector<std::string>(choices.begin(), choices.end())));
+    command.add_option("--prompt-field", data.prompt_field)->capture_default_str();
+    command.add_option("--completion-field", data.completion_field)->capture_default_str();
+  }
+
+  void add_run() {
+    CLI::App& run = add_command(
+        "run", "Run the optimized trainer beside the reference; judge agreement and speed",
+        "run scenarios/quick/llama-packed.toml --set zero.ranks=3",
+        [this](Ranks* launched) {
+          run_.launched = launched;
+          return run_command(run_);
+        },
+        /*uses_ranks=*/true);
+    run.add_option("scenarios", run_.paths, "Scenario files or folders (default: the quick set)")
+        ->type_name("PATH");
+    add_overrides(run, run_);
+    run.add_option("--min-time", run_.min_time, "Time each scenario for at least this long")
+        ->type_name("SECONDS")
+        ->check(number_from(0))
+        ->capture_default_str();
+  }
+
+  void add_check() {
+    add_command("check", "Judge steps recorded from any trainer",
+                "check my-trace --json result.json",
+                [this](Ranks*) { return check_command(trace_); })
+        .add_option("trace", trace_, "A folder with trace.json")
+        ->required();
+  }
+
+  void add_train() {
+    CLI::App& train = add_command(
+        "train", "Train with the optimized trainer alone; resumes from the folder's checkpoint",
+        "train scenarios/quick/llama-packed.toml --out my-run --set steps=200",
+        [this](Ranks* launched) {
+          train_.launched = launched;
+          return train_command(train_);
+        },
+        /*uses_ranks=*/true);
+    train.add_option("scenario", train_.scenario)->required();
+    train.add_option("--out", train_.out, "For checkpoints, the log and the model")
+        ->type_name("DIR")
+        ->required();
+    add_overrides(train, train_);
+    train
+        .add_option("--peak-tflops", train_.peak_tflops,
+                    "One rank's peak, for utilisation (default: a measured matrix product)")
+        ->check(number_from(1e-9));
+  }
+
+  void add_bench() {
+    CLI::App& bench =
+        add_command("bench", "Time a scenario by technique, and against the machine's ceilings",
+                    "bench scenarios/quick/llama-packed.toml --versus zero.ranks=2",
+                    [this](Ranks*) { return bench_command(bench_); });
+    bench.add_option("scenario", bench_.scenario)->required();
+    add_overrides(bench, bench_);
+    bench.add_flag_callback(
+        "--no-ladder", [this] { bench_.ladder = false; }, "Leave out the rungs below the scenario");
+    add_repeatable(bench, "--versus", bench_.versus,
+                   "Also time it with these keys changed; repeatable")
+        ->type_name("'KEY=VALUE ...'");
+    add_repeatable(bench, "--peer", bench_.peers,
+                   "Also time another trainer; repeatable. See docs/performance.md")
+        ->type_name("NAME=COMMAND");
+    bench
+        .add_option("--budget", bench_.budget, "After two rounds, begin none that would end later")
+        ->type_name("SECONDS")
+        ->check(number_from(0))
+        ->capture_default_str();
+    bench.add_option("--rounds", bench_.rounds, "At most this many")
+        ->check(count(2))
+        ->capture_default_str();
+    bench.add_option("--trace", bench_.trace, "Write a Chrome trace of one step to this file")
+        ->type_name("FILE");
+  }
+
+  void add_pack() {
+    CLI::App& pack = add_command("pack", "Pack a data file, or a CSV of length,count, into rows",
+                                 "pack train.jsonl --max-length 2048",
+                                 [this](Ranks*) { return pack_command(pack_); });
+    pack.add_option("file", pack_.path)->required();
+    pack.add_option("--max-length", pack_.max_length, "Tokens in a row")
+        ->required()
+        ->check(count());
+    add_record_options(pack, pack_);
+  }
+
+  void add_flops() {
+    CLI::App& flops =
+        add_command("flops", "Count a model's parameters, and a step's FLOPs in each convention",
+                    "flops config.json --length 1024 --batch 8 --step-time 0.05 --peak-tflops 312",
+                    [this](Ranks*) { return flops_command(flops_); });
+    flops.add_option("config", flops_.config, "A Hugging Face config.json, or its folder")
+        ->required();
+    flops
+        .add_option("--length", flops_.length,
+                    "Tokens in a document; with --data, the most (default: the model's positions)")
+        ->check(count());
+    flops
+        .add_option("--batch", flops_.batch, "Documents in the step (default: 1; with --data, all)")
+        ->check(count());
+    flops.add_option("--data", flops_.data.path, "Count the first documents of this JSONL file")
+        ->type_name("FILE");
+    add_record_options(flops, flops_.data);
+    CLI::Option* step_time = flops.add_option("--step-time", flops_.step_time, "For FLOP/s")
+                                 ->type_name("SECONDS")
+                                 ->check(number_from(1e-9));
+    flops.add_option("--peak-tflops", flops_.peak_tflops, "One device's peak, for utilisation")
+        ->needs(step_time)
+        ->check(number_from(1e-9));
+    flops.add_option("--devices", flops_.devices, "That share the step")
+        ->check(count())
+        ->capture_default_str();
+  }
+
+  void add_memory() {
+    CLI::App& memory = add_command(
+        "memory", "Predict what each rank holds and moves, without running",
+        "memory scenarios/quick/llama-packed.toml --set zero.ranks=64 --set zero.stage=3",
+        [this](Ranks*) { return memory_command(memory_); });
+    memory.add_option("scenario", memory_.scenario)->required();
+    add_overrides(memory, memory_);
+    memory
+        .add_option("--micro-batches", memory_.micro_batches,
+                    "Per rank and step, for the JSON's transfers")
+        ->check(count())
+        ->capture_default_str();
+  }
+
+  CLI::App app_{
+      "Twinstep: does the fast trainer compute the same thing, and how much faster is it?"};
+  Invocation invocation_;
+  RunOptions run_;
+  Path trace_;
+  TrainOptions train_;
+  BenchOptions bench_;
+  DataSpec pack_;
+  FlopsOptions flops_;
+  MemoryOptions memory_;
+};
+
+}  // namespace
+
+Invocation parse_arguments(int argc, char** argv) {
+  static Parser parser;
+  return parser.parse(argc, argv);
+}
+
+}  // namespace twinstep

@@ -1,0 +1,204 @@
+#include "harness/bench/field.h"
+#include "harness/bench/ladder.h"
+#include "harness/bench/peer.h"
+#include "harness/cli/ceiling.h"
+#include "harness/cli/job.h"
+#include "harness/contract/errors.h"
+#include "harness/contract/temporary_folder.h"
+#include "harness/result/provenance.h"
+#include "harness/result/result_json.h"
+#include "harness/result/terminal.h"
+#include "harness/scenario/model_folder.h"
+#include "harness/timing/stopwatch.h"
+
+#include <ATen/Parallel.h>
+
+#include <sstream>
+
+namespace twinstep {
+namespace {
+
+constexpr double kReferenceBytesPerParameter = 32;
+constexpr double kPeerBytesPerParameter = 32;
+
+/// The scenario with some keys changed.
+struct Variant {
+  BenchEntry entry;
+  Job job;
+};
+
+class Bench {
+ public:
+  /// Reads everything, so that bad input stops the command before anything runs.
+  explicit Bench(const BenchOptions& options) : options_(options), job_(options.scenario, options) {
+    if (options.ladder) {
+      std::vector<Rung> rungs = ladder_of(job_.scenario, job_.total_threads());
+      if (rungs.size() > 1) top_ = rungs.back().name;
+      rungs.pop_back();
+      for (const Rung& rung : rungs) add_variant({rung.name, EntryKind::ladder, rung.overrides});
+    }
+    for (const std::string& assignments : options.versus) {
+      std::istringstream words(assignments);
+      add_variant(
+          {assignments, EntryKind::versus, {std::istream_iterator<std::string>(words), {}}});
+    }
+    for (const std::string& peer : options.peers) {
+      const size_t equals = peer.find('=');
+      if (equals == 0 || equals >= peer.size() - 1) {
+        throw InputError("--peer {}: write it as NAME=COMMAND", peer);
+      }
+      peers_.emplace_back(peer.substr(0, equals), peer.substr(equals + 1));
+    }
+  }
+
+  ScenarioResult blank_result() const {
+    std::vector<std::string> words{"bench", options_.scenario};
+    if (!options_.ladder) words.emplace_back("--no-ladder");
+    for (const std::string& each : options_.versus) words.insert(words.end(), {"--versus", each});
+    for (const std::string& each : options_.peers) words.insert(words.end(), {"--peer", each});
+    ScenarioResult result = job_.blank_result(command_line(words, options_.overrides));
+    result.not_checked = unjudged_stages();
+    if (!job_.scenario.events.empty()) result.notices.emplace_back("bench plays no events");
+    return result;
+  }
+
+  void run(ScenarioResult& result) {
+    require_resources(result.notices);
+    Field field;
+    Cluster& cluster =
+        field.add({top_}, std::make_unique<OptimizedContestant>(job_.scenario)).cluster();
+    const std::vector<const Peer*> peers = enter_the_others(field);
+    field.warm_up();
+
+    // On both sides of the rounds, so that a machine that is busy for a while cannot flatter them.
+    Benchmark benchmark;
+    const Stopwatch measuring;
+    measure_ceilings(benchmark);
+    const double afterwards = 2 * measuring.seconds();  // the ceilings again, and the profile
+    result.totals =
+        field.race({options_.budget - started_.seconds() - afterwards, options_.rounds});
+    measure_ceilings(benchmark);
+    result.execution = cluster.describe();
+
+    benchmark.entries = field.results(/*baseline=*/1);
+    for (size_t i = 0; i < peers.size(); ++i) {
+      benchmark.entries[benchmark.entries.size() - peers.size() + i].about = peers[i]->about();
+    }
+    result.speed = speed_of(benchmark.entries[0], benchmark.entries[1], benchmark.matmul_ceiling);
+    result.earlier_loss = benchmark.entries[0].losses.back();
+    result.require_speedup(job_.scenario.min_speedup);
+    // The scenario was entered first, and is shown as the ladder's top.
+    std::ranges::rotate(benchmark.entries, benchmark.entries.begin() + 1);
+    std::ranges::stable_sort(benchmark.entries, std::less(), &BenchEntry::kind);
+
+    const std::vector<Timeline> timelines = cluster.profiled_step();
+    benchmark.phases = time_by_phase(timelines);
+    benchmark.operations = time_by_operation(timelines);
+    result.benchmark = std::move(benchmark);
+    if (options_.trace) write_atomically(*options_.trace, {to_text(chrome_trace(timelines)), "\n"});
+  }
+
+ private:
+  void add_variant(BenchEntry entry) {
+    ScenarioOptions options{options_.overrides};
+    std::ranges::copy(entry.overrides, std::back_inserter(options.overrides));
+    options.overrides.emplace_back("events=[]");  // they may name ranks that it lacks
+    variants_.push_back({std::move(entry), Job(options_.scenario, options)});
+  }
+
+  // All the trainers are alive at once. The ladder is left out rather than the run refused.
+  void require_resources(std::vector<std::string>& notices) {
+    if (const auto missing = job_.missing_device()) throw RunError("{}", *missing);
+    const auto others_bytes = [&] {
+      double bytes = static_cast<double>(parameter_count(job_.scenario.training.model)) *
+                     (kReferenceBytesPerParameter +
+                      kPeerBytesPerParameter * static_cast<double>(peers_.size()));
+      for (const Variant& variant : variants_) bytes += variant.job.ranks_bytes();
+      return bytes;
+    };
+    const auto is_rung = [](const Variant& each) { return each.entry.kind == EntryKind::ladder; };
+    const double needed = job_.ranks_bytes() + others_bytes();
+    if (needed > static_cast<double>(physical_memory_bytes()) &&
+        std::erase_if(variants_, is_rung) > 0) {
+      top_ = kAlone;
+      notices.push_back(fmt::format("the ladder is left out: with it the run needs about {}",
+                                    in_units(needed, "B")));
+    }
+    job_.require_memory(others_bytes());
+  }
+
+  std::vector<const Peer*> enter_the_others(Field& field) {
+    const TrainingSpec& training = job_.scenario.training;
+    const TensorMap weights = all_weights(training.model, job_.first_weights);
+    field.add({"reference", EntryKind::reference},
+              make_reference_contestant(training, *job_.dataset, weights, job_.total_threads()));
+    for (const Variant& variant : variants_) {
+      show_progress(fmt::format("starting: {}", variant.entry.name));
+      field.add(variant.entry, std::make_unique<OptimizedContestant>(variant.job.scenario));
+    }
+    std::vector<const Peer*> peers;
+    if (peers_.empty()) return peers;
+    const Path& model = peers_model_.emplace().path();
+    write_model_folder(model, training.model, weights);
+    for (const auto& [name, command] : peers_) {
+      peers.push_back(&field.add({name, EntryKind::peer},
+                                 std::make_unique<Peer>(name, command, job_.scenario, *job_.dataset,
+                                                        model, job_.total_threads())));
+    }
+    return peers;
+  }
+
+  void measure_ceilings(Benchmark& benchmark) const {
+    show_progress("measuring the ceilings");
+    const TrainingSpec& training = job_.scenario.training;
+    at::set_num_threads(job_.total_threads());
+    benchmark.matmul_ceiling = ceiling_of_run(training, /*again=*/true);
+    benchmark.memory_ceiling = std::max(benchmark.memory_ceiling, memory_ceiling(training.device));
+  }
+
+  Speed speed_of(const BenchEntry& own, const BenchEntry& reference, double ceiling) const {
+    const Lap total = total_of(own.laps);
+    Speed speed{.speedup = own.against_reference,
+                .tokens_per_second = total.tokens / total.seconds,
+                .needed_flops_per_second = total.flops / total.seconds,
+                .ceiling_flops_per_second = ceiling,
+                .reference_threads = job_.total_threads()};
+    for (size_t i = 0; i < own.laps.size(); ++i) {
+      speed.samples.push_back({reference.laps[i].seconds, own.laps[i].seconds});
+    }
+    return speed;
+  }
+
+  static constexpr const char* kAlone = "optimized";
+
+  Stopwatch started_;
+  const BenchOptions& options_;
+  Job job_;
+  std::string top_ = kAlone;  // the scenario's own name in the table
+  std::vector<Variant> variants_;
+  std::vector<std::pair<std::string, std::string>> peers_;  // name, command
+  std::optional<TemporaryFolder> peers_model_;
+};
+
+}  // namespace
+
+CommandResult bench_command(const BenchOptions& options) {
+  Bench bench(options);
+  ScenarioResult result = bench.blank_result();
+  try {
+    bench.run(result);
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::exception& error) {
+    result.stop(error);
+  }
+  clear_progress();
+  if (result.benchmark) {
+    fmt::print("{}: {}; {}", result.name, result.setup, format_benchmark(*result.benchmark));
+  }
+  for (const std::string& notice : result.notices) fmt::print("note: {}\n", notice);
+  if (!result.reason.empty()) fmt::print(stderr, "twinstep: {}\n", result.reason);
+  return {result.exit_code, result_json({result})};
+}
+
+}  // namespace twinstep

@@ -1,0 +1,129 @@
+#include "harness/testing/program.h"
+
+#include <set>
+
+namespace twinstep {
+namespace {
+
+using namespace twinstep::testing;
+
+Ending bench(const Path& scenario, Words more) {
+  more.insert(more.begin(), {"bench", scenario, "--rounds", "2"});
+  return run_program(more);
+}
+
+Words field_of(const Json& trainers, const char* field) {
+  Words values;
+  for (const Json& trainer : trainers) values.push_back(trainer.at(field));
+  return values;
+}
+
+TEST(Bench, ClimbsALadderWhoseRungsAllTrainAlikeAndPassTheJudge) {
+  const Scratch scratch;
+  const Path scenario =
+      write_small_scenario(scratch, "[zero]\nranks = 2\nstage = 2\noffload = true");
+  const Path trace = scratch.path() / "trace.json";
+  const Ending ending = bench(scenario, {"--trace", trace});
+  ASSERT_EQ(ending.exit_code, 0) << ending.err;
+  EXPECT_THAT(ending.scenario()["not_checked"].get<Words>(), Contains("gradient"));
+
+  const Json& trainers = ending.scenario()["bench"]["trainers"];
+  EXPECT_THAT(field_of(trainers, "name"),
+              ElementsAre("reference", "padded rows, LibTorch calls", "+ packed sequences",
+                          "+ fast matrix products", "+ fused kernels", "+ fused optimizer",
+                          "+ 2 ranks, ZeRO-2", "+ offload"));
+  EXPECT_EQ(trainers.back()["speedup"], ending.scenario()["speed"]["speedup"]);
+  for (const Json& trainer : trainers) {
+    EXPECT_EQ(trainer["seconds"].size(), 2);
+    // The second loss follows an update, which the warm-up must not have touched.
+    EXPECT_NEAR(trainer["losses"][1], trainers[0]["losses"][1], 1e-5) << trainer["name"];
+  }
+  for (const int rung : {1, 3, 4}) {
+    const Words set = trainers[rung]["set"];
+    EXPECT_EQ(run_program(with_settings({"run", scenario, "--min-time", "0"}, set)).exit_code, 0);
+  }
+
+  std::set<std::pair<int, std::string>> spans;
+  const Json events = Json::parse(read_text(trace)).at("traceEvents");
+  for (const Json& event : events) spans.emplace(event["pid"], event["name"]);
+  for (const char* name : {"forward", "attention", "download gradients", "optimizer"}) {
+    EXPECT_TRUE(spans.contains({0, name}) && spans.contains({1, name})) << name;
+  }
+  EXPECT_TRUE(ending.scenario()["bench"]["phase_seconds"].contains("backward"));
+}
+
+TEST(Bench, WarmingUpLeavesTheRunAsItWas) {
+  const Scratch scratch;
+  const Path scenario = write_small_scenario(scratch);
+  const Json timed = bench(scenario, {"--no-ladder"}).scenario();
+  const Json judged =
+      run_program({"run", scenario, "--min-time", "0", "--set", "steps=2"}).scenario();
+  for (const char* field : {"counts", "flops", "final_loss"})
+    EXPECT_EQ(timed[field], judged[field]);
+}
+
+TEST(Bench, TimesVariantsByTheirOwnWorkAndPeersByTheScenarios) {
+  const Scratch scratch;
+  const Path heard = scratch.path() / "heard";
+  const std::string peer = fmt::format(
+      R"(mine=while read -r line; do echo "$line" >> '{}'; echo '{{"loss": 7, "peak_resident_bytes": 9}}'; done)",
+      heard.string());
+  const Ending ending =
+      bench(write_small_scenario(scratch),
+            {"--no-ladder", "--versus", "batch.documents=50 recompute=true", "--peer", peer});
+  ASSERT_EQ(ending.exit_code, 0) << ending.err;
+  const Json& trainers = ending.scenario()["bench"]["trainers"];
+  ASSERT_THAT(field_of(trainers, "kind"), ElementsAre("reference", "ladder", "versus", "peer"));
+
+  const auto tokens = [&](int i) {
+    const Json& seconds = trainers[i]["seconds"];
+    return trainers[i]["tokens_per_second"].get<double>() *
+           (seconds[0].get<double>() + seconds[1].get<double>());
+  };
+  EXPECT_GT(tokens(2), 5 * tokens(1));
+  EXPECT_NEAR(tokens(3), ending.scenario()["counts"]["tokens"], 1e-6);
+  EXPECT_EQ(trainers[3]["losses"], Json::array({7.0, 7.0}));
+  EXPECT_EQ(trainers[3]["peak_resident_bytes"], 9);
+
+  std::ifstream file(heard);
+  std::vector<Json> lines;
+  for (std::string line; std::getline(file, line);) lines.push_back(Json::parse(line));
+  ASSERT_EQ(lines.size(), 3);
+  EXPECT_EQ(lines[0]["scenario"]["model"]["hidden_size"], 16);
+  EXPECT_EQ(lines[0]["documents"], lines[1]["documents"]);
+  EXPECT_NE(lines[1]["documents"], lines[2]["documents"]);
+  EXPECT_EQ(lines[2]["lr"], 1e-3);
+}
+
+TEST(Bench, NamesAPeerThatEndsBabblesOrHangs) {
+  const Scratch scratch;
+  const Path scenario = write_small_scenario(scratch, "[zero]\ntimeout_seconds = 1");
+  for (const auto& [command, message] :
+       {std::pair{"exit 3", "ended without an answer"},
+        {"read -r line; echo loading; sleep 600", "answered \"loading\""},
+        {"sleep 600", "gave no answer within"}}) {
+    const Ending ending =
+        bench(scenario, {"--no-ladder", "--peer", std::string("theirs=") + command});
+    EXPECT_EQ(ending.exit_code, 4);
+    EXPECT_THAT(ending.err, HasSubstr(std::string("the peer theirs ") + message));
+    EXPECT_EQ(ending.json["verdict"], "error");
+  }
+}
+
+TEST(Bench, RefusesBadInputBeforeAnythingRuns) {
+  const Scratch scratch;
+  const Path scenario = write_small_scenario(scratch);
+  for (const auto& [words, message] : std::vector<std::pair<Words, std::string>>{
+           {{"--versus", "zero.rank=2"}, "zero.ranks"},
+           {{"--versus", "fast"}, "KEY=VALUE"},
+           {{"--peer", "python train.py"}, "NAME=COMMAND"},
+           {{"--trace", scenario}, "an input of this command"},
+           {{"--trace", scratch.path() / "no" / "trace.json"}, "a folder that exists"}}) {
+    const Ending ending = bench(scenario, words);
+    EXPECT_EQ(ending.exit_code, 2) << words[1];
+    EXPECT_THAT(ending.err, AllOf(HasSubstr(message), Not(HasSubstr("warming up"))));
+  }
+}
+
+}  // namespace
+}  // namespace twinstep

@@ -1,0 +1,39 @@
+#pragma once
+
+// What `bench` measures, and its two forms.
+
+#include "harness/contract/enum_names.h"
+#include "harness/timing/rounds.h"
+#include "harness/timing/timeline.h"
+
+namespace twinstep {
+
+enum class EntryKind : uint8_t { reference, ladder, versus, peer };
+constexpr auto names_of(EntryKind) { return names("reference", "ladder", "versus", "peer"); }
+
+/// One of the trainers that were timed.
+struct BenchEntry {
+  std::string name;
+  EntryKind kind = EntryKind::ladder;
+  std::vector<std::string> overrides;         // of the scenario, for ladder and versus
+  Json about;                                 // what a peer said of itself
+  std::vector<Lap> laps;                      // of the rounds that count
+  std::vector<std::optional<double>> losses;  // of every step, from the first
+  Speedup against_reference;                  // its speed over the reference's
+  Speedup against_scenario;
+  std::optional<int64_t> peak_resident_bytes;  // summed over its processes
+};
+
+struct Benchmark {
+  /// The reference, the ladder from the bottom up to the scenario itself, then the others.
+  std::vector<BenchEntry> entries;
+  double matmul_ceiling = 0;  // FLOP/s
+  double memory_ceiling = 0;  // bytes/s
+  TimeShares phases;
+  TimeShares operations;
+};
+
+Json benchmark_json(const Benchmark& benchmark);
+std::string format_benchmark(const Benchmark& benchmark);
+
+}  // namespace twinstep

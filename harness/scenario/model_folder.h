@@ -1,0 +1,12 @@
+#pragma once
+
+#include "harness/contract/files.h"
+#include "harness/contract/model_spec.h"
+#include "harness/contract/tensor_map.h"
+
+namespace twinstep {
+
+/// Writes config.json and model.safetensors, as transformers and `model.path` load them.
+void write_model_folder(const Path& folder, const ModelSpec& model, const TensorMap& weights);
+
+}  // namespace twinstep

@@ -1,0 +1,37 @@
+#pragma once
+
+// What the Highway kernels replace, as LibTorch calls: the lower rungs of `bench`'s ladder, and
+// what each kernel's benchmark stands beside.
+
+#include "harness/contract/training_spec.h"
+#include "optimized/backend/torch_kernels.h"
+#include "optimized/optimizer/step_kernels.h"
+
+namespace twinstep::optimized {
+
+class PlainKernels : public TorchKernels {
+ public:
+  explicit PlainKernels(MatmulLibrary library) : library_(library) {}
+
+  void matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
+              bool accumulate) override;
+  std::string matmul_library(at::ScalarType dtype) const override;
+
+ private:
+  at::Tensor fused_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                             std::span<const int64_t> bounds, double scale) override;
+
+  MatmulLibrary library_;
+};
+
+/// A loop over whole tensors, with a pass over memory for each operation.
+class PlainStepKernels final : public StepKernels {
+ public:
+  PlainStepKernels() : StepKernels(/*chunk_size=*/int64_t{1} << 40) {}
+
+ private:
+  void run(Pass pass, std::span<const StepSlice> chunks, const StepCoefficients& coefficients,
+           Precision working, std::span<SquaredNorms> sums) override;
+};
+
+}  // namespace twinstep::optimized
