@@ -4,6 +4,7 @@
 #include "harness/timing/stopwatch.h"
 
 #include <fmt/format.h>
+#include <algorithm>
 
 namespace twinstep {
 namespace {
@@ -66,13 +67,17 @@ void Field::take_round(size_t round) {
   }
 }
 
-std::vector<BenchEntry> Field::results(size_t baseline) {
+std::vector<BenchEntry> Field::results() {
   Rounds laps;
   for (const BenchEntry& entry : entries_) laps.push_back(entry.laps);
   std::vector<BenchEntry> results = entries_;
+  const size_t reference =
+      std::ranges::find(results, EntryKind::reference, &BenchEntry::kind) - results.begin();
   for (size_t i = 0; i < results.size(); ++i) {
-    results[i].against_reference = relative_speed(laps, i, baseline);
-    results[i].against_scenario = relative_speed(laps, i, 0);
+    if (reference < results.size() && i != reference) {
+      results[i].against_reference = relative_speed(laps, i, reference);
+    }
+    if (i > 0) results[i].against_scenario = relative_speed(laps, i, 0);
     results[i].peak_resident_bytes = contestants_[i]->peak_resident_bytes();
   }
   return results;

@@ -29,8 +29,8 @@ class Field {
   /// that a machine that speeds up or slows down favours none. Returns the first one's totals.
   Progress race(const RoundLimits& limits);
 
-  /// What was measured, with speeds relative to entry `baseline`.
-  std::vector<BenchEntry> results(size_t baseline);
+  /// In the order in which they were added.
+  std::vector<BenchEntry> results();
 
  private:
   void take_round(size_t round);

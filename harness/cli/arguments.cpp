@@ -162,6 +162,9 @@ class Parser {
     add_overrides(bench, bench_);
     bench.add_flag_callback(
         "--no-ladder", [this] { bench_.ladder = false; }, "Leave out the rungs below the scenario");
+    bench.add_flag_callback(
+        "--no-reference", [this] { bench_.reference = false; },
+        "Leave out the reference, and so the speed-ups");
     add_repeatable(bench, "--versus", bench_.versus,
                    "Also time it with these keys changed; repeatable")
         ->type_name("'KEY=VALUE ...'");

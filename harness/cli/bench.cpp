@@ -37,6 +37,10 @@ class Bench {
       rungs.pop_back();
       for (const Rung& rung : rungs) add_variant({rung.name, EntryKind::ladder, rung.overrides});
     }
+    if (!options.reference && job_.scenario.min_speedup) {
+      throw InputError("--no-reference: {} has expect.min_speedup, which needs the reference",
+                       options.scenario.string());
+    }
     for (const std::string& assignments : options.versus) {
       std::istringstream words(assignments);
       add_variant(
@@ -54,6 +58,7 @@ class Bench {
   ScenarioResult blank_result() const {
     std::vector<std::string> words{"bench", options_.scenario};
     if (!options_.ladder) words.emplace_back("--no-ladder");
+    if (!options_.reference) words.emplace_back("--no-reference");
     for (const std::string& each : options_.versus) words.insert(words.end(), {"--versus", each});
     for (const std::string& each : options_.peers) words.insert(words.end(), {"--peer", each});
     ScenarioResult result = job_.blank_result(command_line(words, options_.overrides));
@@ -80,11 +85,11 @@ class Bench {
     measure_ceilings(benchmark);
     result.execution = cluster.describe();
 
-    benchmark.entries = field.results(/*baseline=*/1);
+    benchmark.entries = field.results();
     for (size_t i = 0; i < peers.size(); ++i) {
       benchmark.entries[benchmark.entries.size() - peers.size() + i].about = peers[i]->about();
     }
-    result.speed = speed_of(benchmark.entries[0], benchmark.entries[1], benchmark.matmul_ceiling);
+    result.speed = speed_of(benchmark);
     result.earlier_loss = benchmark.entries[0].losses.back();
     result.require_speedup(job_.scenario.min_speedup);
     // The scenario was entered first, and is shown as the ladder's top.
@@ -110,9 +115,12 @@ class Bench {
   void require_resources(std::vector<std::string>& notices) {
     if (const auto missing = job_.missing_device()) throw RunError("{}", *missing);
     const auto others_bytes = [&] {
-      double bytes = static_cast<double>(parameter_count(job_.scenario.training.model)) *
-                     (kReferenceBytesPerParameter +
-                      kPeerBytesPerParameter * static_cast<double>(peers_.size()));
+      const auto parameters = static_cast<double>(parameter_count(job_.scenario.training.model));
+      double bytes = kPeerBytesPerParameter * parameters * static_cast<double>(peers_.size());
+      if (options_.reference) {
+        bytes += kReferenceBytesPerParameter * parameters +
+                 job_.reference_activation_bytes(sizeof(float));
+      }
       for (const Variant& variant : variants_) bytes += variant.job.ranks_bytes();
       return bytes;
     };
@@ -129,9 +137,12 @@ class Bench {
 
   std::vector<const Peer*> enter_the_others(Field& field) {
     const TrainingSpec& training = job_.scenario.training;
-    const TensorMap weights = all_weights(training.model, job_.first_weights);
-    field.add({"reference", EntryKind::reference},
-              make_reference_contestant(training, *job_.dataset, weights, job_.total_threads()));
+    const auto weights = [&] { return all_weights(training.model, job_.first_weights); };
+    if (options_.reference) {
+      field.add(
+          {"reference", EntryKind::reference},
+          make_reference_contestant(training, *job_.dataset, weights(), job_.total_threads()));
+    }
     for (const Variant& variant : variants_) {
       show_progress(fmt::format("starting: {}", variant.entry.name));
       field.add(variant.entry, std::make_unique<OptimizedContestant>(variant.job.scenario));
@@ -139,7 +150,7 @@ class Bench {
     std::vector<const Peer*> peers;
     if (peers_.empty()) return peers;
     const Path& model = peers_model_.emplace().path();
-    write_model_folder(model, training.model, weights);
+    write_model_folder(model, training.model, weights());
     for (const auto& [name, command] : peers_) {
       peers.push_back(&field.add({name, EntryKind::peer},
                                  std::make_unique<Peer>(name, command, job_.scenario, *job_.dataset,
@@ -156,15 +167,16 @@ class Bench {
     benchmark.memory_ceiling = std::max(benchmark.memory_ceiling, memory_ceiling(training.device));
   }
 
-  Speed speed_of(const BenchEntry& own, const BenchEntry& reference, double ceiling) const {
+  Speed speed_of(const Benchmark& benchmark) const {
+    const BenchEntry& own = benchmark.entries[0];
     const Lap total = total_of(own.laps);
     Speed speed{.speedup = own.against_reference,
                 .tokens_per_second = total.tokens / total.seconds,
                 .needed_flops_per_second = total.flops / total.seconds,
-                .ceiling_flops_per_second = ceiling,
+                .ceiling_flops_per_second = benchmark.matmul_ceiling,
                 .reference_threads = job_.total_threads()};
-    for (size_t i = 0; i < own.laps.size(); ++i) {
-      speed.samples.push_back({reference.laps[i].seconds, own.laps[i].seconds});
+    for (size_t i = 0; options_.reference && i < own.laps.size(); ++i) {
+      speed.samples.push_back({benchmark.entries[1].laps[i].seconds, own.laps[i].seconds});
     }
     return speed;
   }

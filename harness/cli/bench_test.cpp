@@ -55,7 +55,8 @@ TEST(Bench, ClimbsALadderWhoseRungsAllTrainAlikeAndPassTheJudge) {
 TEST(Bench, WarmingUpLeavesTheRunAsItWas) {
   const Scratch scratch;
   const Path scenario = write_small_scenario(scratch);
-  const Json timed = bench(scenario, {"--no-ladder"}).scenario();
+  const Json timed = bench(scenario, {"--no-ladder", "--no-reference"}).scenario();
+  EXPECT_FALSE(timed["speed"].contains("speedup"));
   const Json judged =
       run_program({"run", scenario, "--min-time", "0", "--set", "steps=2"}).scenario();
   for (const char* field : {"counts", "flops", "final_loss"})
@@ -110,12 +111,24 @@ TEST(Bench, NamesAPeerThatEndsBabblesOrHangs) {
   }
 }
 
+TEST(Bench, RefusesDocumentsTooLongForTheReferenceWithTheEstimate) {
+  const Scratch scratch;
+  const Ending ending =
+      bench(write_small_scenario(scratch),
+            with_settings({"--no-ladder"}, {"model.max_position_embeddings=500000",
+                                            "batch.micro_batch_tokens=500000",
+                                            "data.min_length=500000", "steps=1"}));
+  EXPECT_EQ(ending.exit_code, 4);
+  EXPECT_THAT(ending.err, AllOf(HasSubstr("needs about 10 TB"), HasSubstr("shorter documents")));
+}
+
 TEST(Bench, RefusesBadInputBeforeAnythingRuns) {
   const Scratch scratch;
   const Path scenario = write_small_scenario(scratch);
   for (const auto& [words, message] : std::vector<std::pair<Words, std::string>>{
            {{"--versus", "zero.rank=2"}, "zero.ranks"},
            {{"--versus", "fast"}, "KEY=VALUE"},
+           {{"--no-reference", "--set", "expect.min_speedup=2"}, "needs the reference"},
            {{"--peer", "python train.py"}, "NAME=COMMAND"},
            {{"--trace", scenario}, "an input of this command"},
            {{"--trace", scratch.path() / "no" / "trace.json"}, "a folder that exists"}}) {

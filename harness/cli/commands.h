@@ -52,6 +52,7 @@ CommandResult train_command(const TrainOptions& options);
 struct BenchOptions : ScenarioOptions {
   Path scenario;
   bool ladder = true;
+  bool reference = true;
   std::vector<std::string> versus;  // each: KEY=VALUE words, separated by spaces
   std::vector<std::string> peers;   // each: NAME=COMMAND
   double budget = 100;              // seconds

@@ -8,12 +8,14 @@
 #include "harness/timing/threads.h"
 #include "optimized/backend/cuda/cuda.h"
 #include "optimized/zero/memory_plan.h"
+#include "reference/progress.h"
 
 #include <algorithm>
 
 namespace twinstep {
 namespace {
 
+constexpr int64_t kStepsSearched = 32;      // for the longest document
 constexpr double kBytesPerProcess = 100e6;  // LibTorch, loaded and idle
 
 Scenario load_for_ranks(const Path& file, const ScenarioOptions& options) {
@@ -89,6 +91,21 @@ double Job::ranks_bytes() const {
   return per_rank * (launched != nullptr ? 1 : training.zero.ranks);
 }
 
+// It keeps each layer's attention weights, and has three more such matrices, and logits, under way.
+double Job::reference_activation_bytes(double bytes_each) const {
+  const TrainingSpec& training = scenario.training;
+  int64_t longest = 0;
+  for (int64_t step = 1; step <= std::min(training.steps, kStepsSearched); ++step) {
+    for (const Document& document : reference::documents_of_step(training, *dataset, step)) {
+      longest = std::max(longest, document.length());
+    }
+  }
+  const ModelSpec& model = training.model;
+  const auto per_token =
+      static_cast<double>((model.layers + 3) * model.heads * longest + 3 * model.vocab_size);
+  return bytes_each * per_token * static_cast<double>(longest);
+}
+
 void Job::require_memory(double extra_bytes) const {
   const TrainingSpec& training = scenario.training;
   const double needed = extra_bytes + ranks_bytes();
@@ -96,7 +113,7 @@ void Job::require_memory(double extra_bytes) const {
   if (needed > available) {
     throw RunError(
         "a model of {} parameters with zero.ranks = {} needs about {} here, and this "
-        "machine has {}; use a smaller model, or fewer ranks",
+        "machine has {}; use a smaller model, shorter documents or fewer ranks",
         with_commas(parameter_count(training.model)), training.zero.ranks, in_units(needed, "B"),
         in_units(available, "B"));
   }

@@ -20,6 +20,8 @@ struct Job {
 
   /// An estimate of the host memory that its ranks take on this machine.
   double ranks_bytes() const;
+  /// And of what the reference's activations take, which grows with the square of the length.
+  double reference_activation_bytes(double bytes_each) const;
   /// Throws RunError, with the estimate, if the ranks and `extra_bytes` cannot fit this machine.
   void require_memory(double extra_bytes) const;
 

@@ -190,8 +190,9 @@ class TwinRun {
 }  // namespace
 
 void run_twins(const Job& job, double min_time, const std::string& label, ScenarioResult& result) {
-  job.require_memory(kJudgeBytesPerParameter *
-                     static_cast<double>(parameter_count(job.scenario.training.model)));
+  job.require_memory(job.reference_activation_bytes(sizeof(double)) +
+                     kJudgeBytesPerParameter *
+                         static_cast<double>(parameter_count(job.scenario.training.model)));
   TwinRun run(job, label, result);
   if (run.judge()) run.time(min_time);
 }

@@ -15,7 +15,8 @@ struct DataSpec {
   std::optional<Path> path;  // unset: seeded documents
   std::string prompt_field = "prompt";
   std::string completion_field = "completion";
-  std::optional<int64_t> limit;  // on records
+  std::optional<int64_t> limit;       // on records
+  std::optional<int64_t> min_length;  // of seeded documents
   int64_t max_length = 1024;
   Overlong overlong = Overlong::split;
 };

@@ -114,6 +114,8 @@ TEST(SeededData, RepeatsWithItsSeedAndHasALongTail) {
   EXPECT_EQ(std::accumulate(lengths.begin(), lengths.end(), int64_t{0}), dataset->report().tokens);
   EXPECT_LT(lengths[lengths.size() / 2], 50);
   EXPECT_EQ(lengths.back(), 500);
+  EXPECT_EQ(seeded_dataset({.min_length = 90, .max_length = 90}, 300, 1)->report().tokens,
+            1024 * 90);
 }
 
 }  // namespace

@@ -10,12 +10,16 @@ namespace twinstep {
 namespace {
 
 constexpr int64_t kDefaultRecords = 1024;
+constexpr int64_t kShortest = 2;
 constexpr int64_t kCommonTokens = 64;  // few enough to learn in some dozen steps
 
 class SeededDataset final : public Dataset {
  public:
   SeededDataset(const DataSpec& spec, int64_t vocab_size, int64_t seed)
-      : max_length_(spec.max_length), vocab_size_(vocab_size), seed_(seed) {
+      : min_length_(spec.min_length.value_or(kShortest)),
+        max_length_(spec.max_length),
+        vocab_size_(vocab_size),
+        seed_(seed) {
     report_.records = report_.documents = spec.limit.value_or(kDefaultRecords);
     for (int64_t index = 0; index < report_.documents; ++index) {
       auto random = stream(index);
@@ -26,7 +30,8 @@ class SeededDataset final : public Dataset {
   int64_t size() const override { return report_.documents; }
   const DataReport& report() const override { return report_; }
   std::string fingerprint() const override {
-    return fmt::format("seeded/1 {} {} {} {}", seed_, size(), max_length_, vocab_size_);
+    return fmt::format("seeded/1 {} {} {} {} {}", seed_, size(), min_length_, max_length_,
+                       vocab_size_);
   }
 
   // Nine times in ten, a token follows from the one before by a fixed rule.
@@ -51,12 +56,13 @@ class SeededDataset final : public Dataset {
     return random_stream(seed_, RandomUse::documents, index);
   }
 
-  // A Pareto tail: the median is 26 tokens, and one document in a hundred has over 700.
+  // A Pareto tail: the median is 24 tokens above the shortest, and one in a hundred 700 above.
   int64_t draw_length(std::mt19937_64& random) const {
-    const double length = 2 + 48 * (std::pow(random_fraction(random), -0.6) - 1);
-    return std::min(static_cast<int64_t>(length), max_length_);
+    const double extra = 48 * (std::pow(random_fraction(random), -0.6) - 1);
+    return std::min(min_length_ + static_cast<int64_t>(extra), max_length_);
   }
 
+  int64_t min_length_;
   int64_t max_length_;
   int64_t vocab_size_;
   int64_t seed_;

@@ -18,8 +18,8 @@ Json speedup_json(const Speedup& speedup) {
 Json entry_json(const BenchEntry& entry, double ceiling) {
   const Lap total = total_of(entry.laps);
   Json json{{"name", entry.name}, {"kind", name_of(entry.kind)}, {"set", entry.overrides}};
-  json.update(speedup_json(entry.against_reference));
-  json["against_scenario"] = speedup_json(entry.against_scenario);
+  if (entry.against_reference) json.update(speedup_json(*entry.against_reference));
+  if (entry.against_scenario) json["against_scenario"] = speedup_json(*entry.against_scenario);
   json["tokens_per_second"] = total.tokens / total.seconds;
   json["needed_flops_per_second"] = total.flops / total.seconds;
   json["ceiling_fraction"] = total.flops / total.seconds / ceiling;
@@ -39,22 +39,33 @@ Json shares_json(const TimeShares& shares) {
 }
 
 std::string format_entries(const Benchmark& benchmark) {
-  // Against the scenario is the more useful view of what is no rung of its ladder.
-  const bool others = benchmark.entries.back().kind != EntryKind::ladder;
-  Table rows{{"trainer", "step", "tokens/s", "of ceiling", "peak memory", "first loss",
-              "speed-up [95%]", others ? "of the scenario's speed" : ""}};
+  // The ladder stands against the reference if there is one, and all else against the scenario.
+  const bool reference = benchmark.entries.front().kind == EntryKind::reference;
+  const auto against_scenario = [&](const BenchEntry& entry) {
+    return entry.against_scenario && (!reference || entry.kind > EntryKind::ladder)
+               ? format_speedup(*entry.against_scenario)
+               : "";
+  };
+  Table rows{{"trainer", "step", "tokens/s", "of ceiling", "peak memory", "first loss"}};
+  if (reference) rows[0].emplace_back("speed-up [95%]");
+  if (!std::ranges::all_of(benchmark.entries, &std::string::empty, against_scenario)) {
+    rows[0].emplace_back("speed / the scenario's");
+  }
   for (const BenchEntry& entry : benchmark.entries) {
     const Lap total = total_of(entry.laps);
     const std::optional<double>& loss = entry.losses.at(0);
     const std::optional<int64_t>& bytes = entry.peak_resident_bytes;
-    rows.push_back(
-        {entry.name, format_seconds(total.seconds / static_cast<double>(entry.laps.size())),
-         with_commas(std::llround(total.tokens / total.seconds)),
-         fmt::format("{:.2f}", total.flops / total.seconds / benchmark.matmul_ceiling),
-         bytes ? in_units(static_cast<double>(*bytes), "B") : "-",
-         loss ? fmt::format("{:.4f}", *loss) : "-",
-         entry.kind == EntryKind::reference ? "" : format_speedup(entry.against_reference),
-         entry.kind > EntryKind::ladder ? format_speedup(entry.against_scenario) : ""});
+    rows.push_back({entry.name,
+                    format_seconds(total.seconds / static_cast<double>(entry.laps.size())),
+                    with_commas(std::llround(total.tokens / total.seconds)),
+                    fmt::format("{:.2f}", total.flops / total.seconds / benchmark.matmul_ceiling),
+                    bytes ? in_units(static_cast<double>(*bytes), "B") : "-",
+                    loss ? fmt::format("{:.4f}", *loss) : "-"});
+    if (reference) {
+      rows.back().push_back(entry.against_reference ? format_speedup(*entry.against_reference)
+                                                    : "");
+    }
+    rows.back().push_back(against_scenario(entry));
   }
   return format_table(rows, {1, 2, 3, 4, 5});
 }

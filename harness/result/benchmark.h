@@ -19,8 +19,8 @@ struct BenchEntry {
   Json about;                                 // what a peer said of itself
   std::vector<Lap> laps;                      // of the rounds that count
   std::vector<std::optional<double>> losses;  // of every step, from the first
-  Speedup against_reference;                  // its speed over the reference's
-  Speedup against_scenario;
+  std::optional<Speedup> against_reference;   // its speed over the reference's
+  std::optional<Speedup> against_scenario;
   std::optional<int64_t> peak_resident_bytes;  // summed over its processes
 };
 

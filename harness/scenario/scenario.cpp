@@ -72,6 +72,11 @@ void read_data(Settings& table, const Path& folder, Scenario& scenario) {
     table.expect("max_length",
                  fmt::format("at most batch.micro_batch_tokens, which is {}", tokens));
   }
+  data.min_length = table.integer("min_length", 1, data.max_length);
+  if (data.min_length && data.path) {
+    table.fail("min_length",
+               "is for seeded documents, and no record of a file is dropped; remove it");
+  }
 }
 
 void read_zero(Settings& table, Scenario& scenario) {

@@ -61,6 +61,7 @@ Json scenario_json(const Scenario& scenario) {
   set_path_if(json["model"], scenario.model_path);
   set_path_if(json["data"], scenario.data.path);
   set_if(json["data"], "limit", scenario.data.limit);
+  set_if(json["data"], "min_length", scenario.data.min_length);
   set_if(json["checkpoint"], "every", scenario.checkpoint_every);
   set_if(json["expect"], "min_speedup", scenario.min_speedup);
   for (const ScriptEvent& event : scenario.events) json["events"].push_back(event_json(event));

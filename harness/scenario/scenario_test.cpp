@@ -93,6 +93,8 @@ TEST_F(Scenarios, AnErrorNamesTheFileTheLineTheKeyAndTheFix) {
       {"optimizer.betas = [0.9, 1]", "below 1"},
       {"optimizer.no_decay = '*.bias'", "an array of strings"},
       {"data.max_length = 600\nbatch.micro_batch_tokens = 500", "at most batch.micro_batch_tokens"},
+      {"data.min_length = 2000", "from 1 to 1024"},
+      {"data.min_length = 9\ndata.path = 's.toml'", "is for seeded documents"},
       {"[[events]]\ndo = 'restart'", "events.1.after_step is missing"},
       {"[[events]]\ndo = 'kill'\nafter_step = 1\nrank = 1", "s.toml:4: events.1.rank is 1"},
       {"[[events]]\ndo = 'overflow'\nafter_step = 1", "needs a loss scale"},

@@ -20,6 +20,10 @@ class Backend {
 
   /// A flat buffer, not initialised.
   virtual at::Tensor allocate(int64_t size, at::ScalarType dtype, Place place) = 0;
+  /// The same on the device, for a buffer that is soon dropped and soon needed again.
+  virtual at::Tensor borrow(int64_t size, at::ScalarType dtype) {
+    return allocate(size, dtype, Place::device);
+  }
   virtual bool on_device(const at::Tensor& tensor) const = 0;
 
   /// The queue that kernels and ATen calls run on.

@@ -34,7 +34,7 @@ at::Tensor GradientReducer::open(size_t bucket) {
   if (!wholes_[bucket].defined()) {
     const Span span("clear gradients");
     const int64_t size = partition_.plan.bucket_size(bucket);
-    wholes_[bucket] = partition_.backend.allocate(size, at::kFloat, Place::device).zero_();
+    wholes_[bucket] = partition_.backend.borrow(size, at::kFloat).zero_();
   }
   return wholes_[bucket];
 }

@@ -70,6 +70,9 @@ class LazyBackend final : public CpuBackend {
   at::Tensor allocate(int64_t size, at::ScalarType dtype, Place place) override {
     return CpuBackend::allocate(size, dtype, place).fill_(1);
   }
+  at::Tensor borrow(int64_t size, at::ScalarType dtype) override {
+    return CpuBackend::borrow(size, dtype).fill_(1);
+  }
   std::unique_ptr<HostQueue> make_host_queue() override {
     return std::make_unique<LazyQueue>(waits_);
   }

@@ -13,9 +13,10 @@ Partition::Partition(std::vector<std::vector<Parameter>> buckets, const ZeroSpec
       backend(backend),
       group(group) {}
 
-std::pair<at::Tensor, EventPtr> Partition::gather(const at::Tensor& piece) const {
-  const at::Tensor whole =
-      backend.allocate(piece.numel() * plan.shards(), piece.scalar_type(), Place::device);
+std::pair<at::Tensor, EventPtr> Partition::gather(const at::Tensor& piece, bool often) const {
+  const int64_t size = piece.numel() * plan.shards();
+  const at::Tensor whole = often ? backend.borrow(size, piece.scalar_type())
+                                 : backend.allocate(size, piece.scalar_type(), Place::device);
   own_piece(whole).copy_(piece);
   return {whole, stage == 0 ? backend.compute().record() : group.all_gather(whole)};
 }

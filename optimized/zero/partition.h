@@ -19,8 +19,9 @@ struct Partition {
   }
   const std::vector<Slice>& own_slices(size_t bucket) const { return plan.slices(bucket, shard); }
 
-  /// Starts to assemble a whole bucket on the device from every rank's piece.
-  std::pair<at::Tensor, EventPtr> gather(const at::Tensor& piece) const;
+  /// Starts to assemble a whole bucket on the device from every rank's piece. `often`: in every
+  /// micro-batch, so that the buffer is worth keeping.
+  std::pair<at::Tensor, EventPtr> gather(const at::Tensor& piece, bool often = false) const;
   /// A host copy of a whole bucket, by name.
   TensorMap by_name(size_t bucket, const at::Tensor& whole) const;
 

@@ -16,7 +16,7 @@ WorkingWeights::WorkingWeights(const Partition& partition)
 
 void WorkingWeights::prefetch(size_t bucket) {
   if (sharded_ && !gathering_.contains(bucket)) {
-    gathering_[bucket] = partition_.gather(stored_[bucket]);
+    gathering_[bucket] = partition_.gather(stored_[bucket], /*often=*/true);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "harness/contract/training_spec.h"
 #include "optimized/backend/backend.h"
+#include "optimized/backend/cpu/cpu_memory.h"
 #include "optimized/backend/cpu/host_queues.h"
 
 namespace twinstep::optimized {
@@ -11,8 +12,13 @@ class CpuBackend : public Backend {
   /// Of the spec it reads `matmul`, `fused_kernels` and `fused_optimizer`.
   explicit CpuBackend(const TrainingSpec& spec = {});
 
-  at::Tensor allocate(int64_t size, at::ScalarType dtype, Place place) override;
-  bool on_device(const at::Tensor& tensor) const override;
+  at::Tensor allocate(int64_t size, at::ScalarType dtype, Place place) override {
+    return allocate_tagged(size, dtype, place == Place::device);
+  }
+  at::Tensor borrow(int64_t size, at::ScalarType dtype) override {
+    return cache_->borrow(size, dtype);
+  }
+  bool on_device(const at::Tensor& tensor) const override { return is_tagged_device(tensor); }
 
   Queue& compute() override { return compute_; }
   std::unique_ptr<Queue> make_copy_queue() override { return make_host_queue(); }
@@ -23,6 +29,7 @@ class CpuBackend : public Backend {
   StepKernels& step_kernels(Place) override { return *step_kernels_; }
 
  private:
+  std::shared_ptr<BufferCache> cache_ = std::make_shared<BufferCache>();
   InlineQueue compute_;
   std::unique_ptr<Kernels> kernels_;
   std::unique_ptr<StepKernels> step_kernels_;
