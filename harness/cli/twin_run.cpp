@@ -55,7 +55,7 @@ class TwinRun {
         first_weights_(all_weights(training_.model, job.first_weights)),
         cluster_(job.scenario, job.launched) {}
 
-  /// This also warms both trainers up.
+  /// This also warms the reference up.
   bool judge() {
     Script script{training_, job_.dataset.get(), first_weights_};
     for (const ScriptEvent& event : job_.scenario.events) {
@@ -137,7 +137,9 @@ class TwinRun {
     reference::PlainTrainer plain(training_, *job_.dataset, first_weights_,
                                   dtype_of(training_.precision), device_);
     result_.reference_losses.clear();
-    for (Pass pass(job_, cluster_, result_.notices); !pass->finished(); pass->after_step()) {
+    Pass pass(job_, cluster_, result_.notices);
+    cluster_.warm_up();  // the pass has assembled a new trainer, whose memory is untouched
+    for (; !pass->finished(); pass->after_step()) {
       const int64_t step = pass->steps() + 1;
       show("timing", step);
       pass->before_step();
