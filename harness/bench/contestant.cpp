@@ -1,5 +1,6 @@
 #include "harness/bench/contestant.h"
 
+#include "harness/timing/device.h"
 #include "harness/timing/threads.h"
 #include "reference/gradient.h"
 #include "reference/trainer.h"
@@ -24,9 +25,11 @@ class ReferenceContestant final : public Contestant {
     at::set_num_threads(threads_);
     reference::loss_and_gradient(training_.model, trainer_.weights(), {first_document_},
                                  training_.loss.weighting, arithmetic_);
+    wait_for(arithmetic_.device);
   }
   StepReport step() override {
     const StepSummary summary = trainer_.step();
+    wait_for(arithmetic_.device);
     return {summary.loss, summary.progress};
   }
   void rest() override { rest_threads(); }

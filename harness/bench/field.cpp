@@ -55,6 +55,8 @@ void Field::take_round(size_t round) {
     contestants_[i]->rest();
 
     entries_[i].losses.push_back(report.loss);
+    entries_[i].updates =
+        report.totals ? report.totals->updates : entries_[i].updates + (report.loss ? 1 : 0);
     if (!report.totals) continue;
     const Progress before = std::exchange(totals_[i], *report.totals);
     lap.flops = totals_[i].flops.needed.approximate() - before.flops.needed.approximate();

@@ -4,6 +4,7 @@
 #include "reference/optimizer.h"
 #include "reference/progress.h"
 
+#include <fcntl.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -19,14 +20,22 @@ namespace {
 constexpr auto kLongestSpin = std::chrono::milliseconds(250);  // of an OpenMP thread after its work
 constexpr size_t kLongestAnswer = 1 << 16;
 
+// Runs $1 beside a watcher that kills the whole process group when descriptor 3 closes, as it does
+// however this process ends.
+constexpr const char* kWatched =
+    R"((read -r _; kill -KILL 0) <&3 >/dev/null 2>&1 & exec sh -c "$1" 3<&-)";
+constexpr int kLifeline = 3;
+
 // In a process group of its own, with `socket` as stdin and stdout. Returns 0 or an errno.
-int spawn_shell(std::string command, int socket, pid_t& pid) {
-  std::array<std::string, 2> words{"sh", "-c"};
-  const std::array<char*, 4> argv{words[0].data(), words[1].data(), command.data(), nullptr};
+int spawn_shell(std::string command, int socket, int lifeline, pid_t& pid) {
+  std::array<std::string, 3> words{"sh", "-c", kWatched};
+  const std::array<char*, 6> argv{words[0].data(), words[1].data(), words[2].data(),
+                                  words[0].data(), command.data(),  nullptr};
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, socket, STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, socket, STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, lifeline, kLifeline);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
@@ -46,14 +55,19 @@ Peer::Peer(std::string name, const std::string& command, const Scenario& scenari
       model_(std::move(model)),
       threads_(threads) {
   std::array<int, 2> ends{-1, -1};
-  const bool paired = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0;
-  const int error = paired ? spawn_shell(command, ends[1], pid_) : errno;
+  std::array<int, 2> lifeline{-1, -1};
+  const bool opened = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0 &&
+                      pipe2(lifeline.data(), O_CLOEXEC) == 0;
+  const int error = opened ? spawn_shell(command, ends[1], lifeline[0], pid_) : errno;
   close(ends[1]);
+  close(lifeline[0]);
   if (error != 0) {
     close(ends[0]);
+    close(lifeline[1]);
     throw RunError("cannot start the peer {}: {}", name_, std::strerror(error));
   }
   socket_ = ends[0];
+  lifeline_ = lifeline[1];
   const timeval timeout{.tv_sec = std::lround(scenario.timeout_seconds)};
   for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
     setsockopt(socket_, SOL_SOCKET, option, &timeout, sizeof timeout);
@@ -62,6 +76,7 @@ Peer::Peer(std::string name, const std::string& command, const Scenario& scenari
 
 Peer::~Peer() {
   close(socket_);
+  close(lifeline_);
   kill(-pid_, SIGKILL);
   waitpid(pid_, nullptr, 0);
 }
@@ -79,12 +94,17 @@ StepReport Peer::step() {
       exchange({{"lr", reference::learning_rate(training.optimizer, updates_, training.steps)},
                 {"documents", documents_of_next_step()}});
   steps_ += 1;
-  if (const Json bytes = answer.value("peak_resident_bytes", Json()); bytes.is_number()) {
-    peak_resident_bytes_ = bytes.get<int64_t>();
+  if (answer.contains("peak_resident_bytes") && answer["peak_resident_bytes"].is_number()) {
+    peak_resident_bytes_ = answer["peak_resident_bytes"].get<int64_t>();
   }
-  if (!answer.value("loss", Json()).is_number()) return {};
-  updates_ += 1;
-  return {.loss = answer["loss"].get<double>()};
+  try {
+    if (answer.at("loss").is_null()) return {};
+    updates_ += 1;
+    return {.loss = number_from_json(answer["loss"])};
+  } catch (const std::exception&) {
+    throw RunError("the peer {} answered {:.80}, and a step's answer needs a loss", name_,
+                   to_text(answer));
+  }
 }
 
 void Peer::rest() { std::this_thread::sleep_for(kLongestSpin); }
@@ -116,11 +136,13 @@ Json Peer::exchange(const Json& request) {
     char next = 0;
     if (moved(recv(socket_, &next, 1, 0)) > 0) text += next;
   }
-  Json answer = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (answer.is_object()) return answer;
   text.pop_back();
-  throw RunError("the peer {} answered \"{:.80}\", which is no JSON object; send logs to stderr",
-                 name_, text);
+  try {
+    return parse_python_json(text, name_);
+  } catch (const InputError&) {
+    throw RunError("the peer {} answered \"{:.80}\", which is not JSON; send logs to stderr", name_,
+                   text);
+  }
 }
 
 }  // namespace twinstep

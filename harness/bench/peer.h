@@ -15,7 +15,7 @@ class Peer final : public Contestant {
        Path model, int threads);
   Peer(const Peer&) = delete;
   Peer& operator=(const Peer&) = delete;
-  /// Kills the command, and all that it started.
+  /// Kills the command, and all that it started. So does the death of this process.
   ~Peer() override;
 
   void warm_up() override;
@@ -37,6 +37,7 @@ class Peer final : public Contestant {
   int threads_;
   pid_t pid_ = 0;
   int socket_ = -1;
+  int lifeline_ = -1;
   int64_t steps_ = 0;
   int64_t updates_ = 0;
   Json about_;

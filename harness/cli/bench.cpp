@@ -21,6 +21,11 @@ namespace {
 constexpr double kReferenceBytesPerParameter = 32;
 constexpr double kPeerBytesPerParameter = 32;
 
+double ceiling_of(const Job& job, bool again = false) {
+  at::set_num_threads(job.total_threads());
+  return ceiling_of_run(job.scenario.training, again);
+}
+
 /// The scenario with some keys changed.
 struct Variant {
   BenchEntry entry;
@@ -31,6 +36,7 @@ class Bench {
  public:
   /// Reads everything, so that bad input stops the command before anything runs.
   explicit Bench(const BenchOptions& options) : options_(options), job_(options.scenario, options) {
+    stretch_schedule(job_);
     if (options.ladder) {
       std::vector<Rung> rungs = ladder_of(job_.scenario, job_.total_threads());
       if (rungs.size() > 1) top_ = rungs.back().name;
@@ -42,9 +48,17 @@ class Bench {
                        options.scenario.string());
     }
     for (const std::string& assignments : options.versus) {
-      std::istringstream words(assignments);
-      add_variant(
-          {assignments, EntryKind::versus, {std::istream_iterator<std::string>(words), {}}});
+      std::istringstream text(assignments);
+      const std::vector<std::string> words{std::istream_iterator<std::string>(text), {}};
+      const auto assigns = [](const std::string& word) {
+        return word.find('=') != std::string::npos;
+      };
+      if (words.empty() || !std::ranges::all_of(words, assigns)) {
+        throw InputError(
+            "--versus '{}': write KEY=VALUE for each key, with spaces between them only",
+            assignments);
+      }
+      add_variant({assignments, EntryKind::versus, words});
     }
     for (const std::string& peer : options.peers) {
       const size_t equals = peer.find('=');
@@ -61,6 +75,13 @@ class Bench {
     if (!options_.reference) words.emplace_back("--no-reference");
     for (const std::string& each : options_.versus) words.insert(words.end(), {"--versus", each});
     for (const std::string& each : options_.peers) words.insert(words.end(), {"--peer", each});
+    const BenchOptions usual;
+    if (options_.budget != usual.budget) {
+      words.insert(words.end(), {"--budget", fmt::to_string(options_.budget)});
+    }
+    if (options_.rounds != usual.rounds) {
+      words.insert(words.end(), {"--rounds", fmt::to_string(options_.rounds)});
+    }
     ScenarioResult result = job_.blank_result(command_line(words, options_.overrides));
     result.not_checked = unjudged_stages();
     if (!job_.scenario.events.empty()) result.notices.emplace_back("bench plays no events");
@@ -74,6 +95,7 @@ class Bench {
         field.add({top_}, std::make_unique<OptimizedContestant>(job_.scenario)).cluster();
     const std::vector<const Peer*> peers = enter_the_others(field);
     field.warm_up();
+    peers_model_.reset();
 
     // On both sides of the rounds, so that a machine that is busy for a while cannot flatter them.
     Benchmark benchmark;
@@ -88,6 +110,13 @@ class Bench {
     benchmark.entries = field.results();
     for (size_t i = 0; i < peers.size(); ++i) {
       benchmark.entries[benchmark.entries.size() - peers.size() + i].about = peers[i]->about();
+    }
+    auto variant = variants_.begin();
+    for (BenchEntry& entry : benchmark.entries) {
+      entry.ceiling =
+          entry.overrides.empty() ? benchmark.matmul_ceiling : ceiling_of((variant++)->job);
+      std::ranges::copy(caveats_of(entry, benchmark.entries[0]),
+                        std::back_inserter(result.notices));
     }
     result.speed = speed_of(benchmark);
     result.earlier_loss = benchmark.entries[0].losses.back();
@@ -109,6 +138,12 @@ class Bench {
     std::ranges::copy(entry.overrides, std::back_inserter(options.overrides));
     options.overrides.emplace_back("events=[]");  // they may name ranks that it lacks
     variants_.push_back({std::move(entry), Job(options_.scenario, options)});
+    stretch_schedule(variants_.back().job);
+  }
+
+  // A schedule says nothing of the rate after its last step.
+  void stretch_schedule(Job& job) const {
+    job.scenario.training.steps = std::max(job.scenario.training.steps, options_.rounds);
   }
 
   // All the trainers are alive at once. The ladder is left out rather than the run refused.
@@ -161,10 +196,9 @@ class Bench {
 
   void measure_ceilings(Benchmark& benchmark) const {
     show_progress("measuring the ceilings");
-    const TrainingSpec& training = job_.scenario.training;
-    at::set_num_threads(job_.total_threads());
-    benchmark.matmul_ceiling = ceiling_of_run(training, /*again=*/true);
-    benchmark.memory_ceiling = std::max(benchmark.memory_ceiling, memory_ceiling(training.device));
+    benchmark.matmul_ceiling = ceiling_of(job_, /*again=*/true);
+    benchmark.memory_ceiling =
+        std::max(benchmark.memory_ceiling, memory_ceiling(job_.scenario.training.device));
   }
 
   Speed speed_of(const Benchmark& benchmark) const {

@@ -1,5 +1,6 @@
 #include "harness/testing/program.h"
 
+#include <csignal>
 #include <set>
 
 namespace twinstep {
@@ -85,6 +86,9 @@ TEST(Bench, TimesVariantsByTheirOwnWorkAndPeersByTheScenarios) {
   EXPECT_NEAR(tokens(3), ending.scenario()["counts"]["tokens"], 1e-6);
   EXPECT_EQ(trainers[3]["losses"], Json::array({7.0, 7.0}));
   EXPECT_EQ(trainers[3]["peak_resident_bytes"], 9);
+  EXPECT_THAT(
+      ending.scenario()["notices"].get<Words>(),
+      ElementsAre(HasSubstr("time per needed FLOP"), HasSubstr("mine: its first loss is 7.0000")));
 
   std::ifstream file(heard);
   std::vector<Json> lines;
@@ -96,12 +100,42 @@ TEST(Bench, TimesVariantsByTheirOwnWorkAndPeersByTheScenarios) {
   EXPECT_EQ(lines[2]["lr"], 1e-3);
 }
 
+TEST(Bench, SaysWhenStepsWereSkippedOrALossWasNotFinite) {
+  const Scratch scratch;
+  const Ending ending = bench(
+      write_small_scenario(scratch),
+      with_settings(
+          {"--no-ladder", "--peer", R"(lost=while read -r line; do echo '{"loss": NaN}'; done)"},
+          {"precision=fp16", "loss.initial_scale=1e12"}));
+  EXPECT_THAT(ending.out, AllOf(HasSubstr("optimized: 2 of 2 steps were skipped"),
+                                HasSubstr("lost: a loss was not finite")));
+}
+
+TEST(Bench, KilledItLeavesNeitherItsPeerNorAnOlderResult) {
+  const Scratch scratch;
+  const Path pid_file = scratch.path() / "pid";
+  const Path result = scratch.write("result.json", R"({"verdict": "pass"})");
+  const std::string peer = fmt::format(
+      "busy=sleep 600 & echo $! > '{0}.new'; mv '{0}.new' '{0}'; wait", pid_file.string());
+  // The shell puts a --json of its own in place of the last two words, which are RunningProgram's.
+  RunningProgram program({"bench", write_small_scenario(scratch), "--no-ladder", "--peer", peer},
+                         {"env", "TMPDIR=" + scratch.path().string(), "bash", "-c",
+                          R"(exec "${@:1:$#-2}" --json "$0")", result});
+  ASSERT_TRUE(eventually([&] { return std::filesystem::exists(pid_file); }));
+  const pid_t sleeper = std::stoi(read_text(pid_file));
+  ASSERT_TRUE(is_running(sleeper));
+  kill(program.pid(), SIGKILL);
+  EXPECT_TRUE(eventually([&] { return !is_running(sleeper); }));
+  EXPECT_EQ(Json::parse(read_text(result))["verdict"], "error");
+}
+
 TEST(Bench, NamesAPeerThatEndsBabblesOrHangs) {
   const Scratch scratch;
   const Path scenario = write_small_scenario(scratch, "[zero]\ntimeout_seconds = 1");
   for (const auto& [command, message] :
        {std::pair{"exit 3", "ended without an answer"},
         {"read -r line; echo loading; sleep 600", "answered \"loading\""},
+        {"while read -r line; do echo {}; done", "answered {}, and a step's answer needs a loss"},
         {"sleep 600", "gave no answer within"}}) {
     const Ending ending =
         bench(scenario, {"--no-ladder", "--peer", std::string("theirs=") + command});
@@ -127,7 +161,8 @@ TEST(Bench, RefusesBadInputBeforeAnythingRuns) {
   const Path scenario = write_small_scenario(scratch);
   for (const auto& [words, message] : std::vector<std::pair<Words, std::string>>{
            {{"--versus", "zero.rank=2"}, "zero.ranks"},
-           {{"--versus", "fast"}, "KEY=VALUE"},
+           {{"--versus", "fast"}, "--versus 'fast': write KEY=VALUE"},
+           {{"--versus", ""}, "KEY=VALUE"},
            {{"--no-reference", "--set", "expect.min_speedup=2"}, "needs the reference"},
            {{"--peer", "python train.py"}, "NAME=COMMAND"},
            {{"--trace", scenario}, "an input of this command"},

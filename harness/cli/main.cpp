@@ -30,7 +30,17 @@ class Program {
       }
       // Not written to unless it is found fit.
       if (const auto path = std::exchange(json_, {})) json_ = fit_output("--json", *path);
-      if (invocation_.trace) fit_output("--trace", *invocation_.trace);
+      if (invocation_.trace) {
+        const Path trace =
+            fs::weakly_canonical(fs::absolute(fit_output("--trace", *invocation_.trace)));
+        if (json_ && trace == fs::weakly_canonical(fs::absolute(*json_))) {
+          throw InputError("--trace and --json both name {}; name two files", trace.string());
+        }
+      }
+      // A signal leaves no time to write, and an older result must not pass for this one's.
+      if (json_ && fs::is_regular_file(fs::symlink_status(*json_))) {
+        write_json(error_json("the command was stopped, or is still running"));
+      }
       return invocation_.command(launched_.get());
     });
     std::fflush(stdout);

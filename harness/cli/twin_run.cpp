@@ -8,6 +8,7 @@
 #include "harness/judge/judge.h"
 #include "harness/launch/script_player.h"
 #include "harness/result/terminal.h"
+#include "harness/timing/device.h"
 #include "harness/timing/stopwatch.h"
 #include "harness/timing/threads.h"
 #include "reference/optimizer.h"
@@ -117,6 +118,7 @@ class TwinRun {
     at::set_num_threads(job_.total_threads());
     const Stopwatch stopwatch;
     const StepSummary summary = plain.step();
+    wait_for(device_);
     const double seconds = stopwatch.seconds();
     rest_threads();
     result_.reference_losses.push_back(summary.loss);

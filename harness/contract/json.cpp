@@ -23,6 +23,30 @@ std::string reason_of(const Json::exception& error, bool single_line) {
   return reason.substr(0, std::min(reason.find("; last read"), kMaxReasonLength));
 }
 
+std::string with_non_finite_quoted(const std::string& text) {
+  std::string result;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const std::string_view rest = std::string_view(text).substr(i);
+    if (in_string && rest.starts_with('\\')) {
+      result += rest.substr(0, 2);
+      ++i;
+      continue;
+    }
+    in_string = in_string != rest.starts_with('"');
+    const std::array<std::string_view, 3> words{"NaN", "Infinity", "-Infinity"};
+    const auto* word =
+        std::ranges::find_if(words, [&](auto each) { return rest.starts_with(each); });
+    if (in_string || word == words.end()) {
+      result += text[i];
+    } else {
+      result += fmt::format("\"{}\"", *word);
+      i += word->size() - 1;
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, const std::string& where) {
@@ -38,6 +62,10 @@ Json parse_json(std::string_view text, const std::string& where) {
     throw InputError("{}: not valid JSON ({}); correct it or write it again", where,
                      reason_of(error, text.find('\n') == std::string_view::npos));
   }
+}
+
+Json parse_python_json(const std::string& text, const std::string& where) {
+  return parse_json(with_non_finite_quoted(text), where);
 }
 
 Json number_to_json(double number) {

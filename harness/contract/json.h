@@ -13,6 +13,10 @@ using Json = nlohmann::ordered_json;
 /// Parses a user's text. `where` (a file, or file:line) begins the message of the InputError.
 Json parse_json(std::string_view text, const std::string& where);
 
+/// Python writes a loss that has blown up as NaN or Infinity, which JSON lacks. That is evidence,
+/// not bad input, so those words become strings that `number_from_json` reads.
+Json parse_python_json(const std::string& text, const std::string& where);
+
 /// JSON has no NaN or infinity: they are written as the strings "nan", "inf" and "-inf".
 Json number_to_json(double number);
 double number_from_json(const Json& json);

@@ -74,6 +74,8 @@ def make_optimizer(model: torch.nn.Module, spec: dict[str, Any]) -> torch.optim.
     options = {"lr": spec["lr"], "betas": tuple(spec["betas"]), "eps": spec["eps"]}
     if spec["name"] == "adamw":
         return torch.optim.AdamW(parameters, fused=True, **options)
+    if spec["variant"] not in ("apex", "optax"):
+        raise SystemExit(f"timm's Lamb has no {spec['variant']} variant; use apex or optax")
     options |= {"max_grad_norm": None, "always_adapt": spec["variant"] != "apex"}
     return lamb_class()(parameters, **options)
 

@@ -5,9 +5,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace twinstep {
 namespace {
+
+constexpr double kSameLoss = 0.01;  // far above any precision's rounding
 
 using Table = std::vector<std::vector<std::string>>;
 
@@ -15,14 +18,14 @@ Json speedup_json(const Speedup& speedup) {
   return {{"speedup", speedup.value}, {"low", speedup.low}, {"high", speedup.high}};
 }
 
-Json entry_json(const BenchEntry& entry, double ceiling) {
+Json entry_json(const BenchEntry& entry) {
   const Lap total = total_of(entry.laps);
   Json json{{"name", entry.name}, {"kind", name_of(entry.kind)}, {"set", entry.overrides}};
   if (entry.against_reference) json.update(speedup_json(*entry.against_reference));
   if (entry.against_scenario) json["against_scenario"] = speedup_json(*entry.against_scenario);
   json["tokens_per_second"] = total.tokens / total.seconds;
   json["needed_flops_per_second"] = total.flops / total.seconds;
-  json["ceiling_fraction"] = total.flops / total.seconds / ceiling;
+  json["ceiling_fraction"] = total.flops / total.seconds / entry.ceiling;
   if (entry.peak_resident_bytes) json["peak_resident_bytes"] = *entry.peak_resident_bytes;
   for (const Lap& lap : entry.laps) json["seconds"].push_back(lap.seconds);
   for (const std::optional<double>& loss : entry.losses) {
@@ -58,7 +61,7 @@ std::string format_entries(const Benchmark& benchmark) {
     rows.push_back({entry.name,
                     format_seconds(total.seconds / static_cast<double>(entry.laps.size())),
                     with_commas(std::llround(total.tokens / total.seconds)),
-                    fmt::format("{:.2f}", total.flops / total.seconds / benchmark.matmul_ceiling),
+                    fmt::format("{:.2f}", total.flops / total.seconds / entry.ceiling),
                     bytes ? in_units(static_cast<double>(*bytes), "B") : "-",
                     loss ? fmt::format("{:.4f}", *loss) : "-"});
     if (reference) {
@@ -92,6 +95,34 @@ std::string format_shares(const TimeShares& phases, const TimeShares& operations
 
 }  // namespace
 
+std::vector<std::string> caveats_of(const BenchEntry& entry, const BenchEntry& own) {
+  std::vector<std::string> caveats;
+  const auto say = [&](const std::string& text) { caveats.push_back(entry.name + ": " + text); };
+  const auto diverged = [](const BenchEntry& each) {
+    return std::ranges::any_of(each.losses,
+                               [](auto loss) { return loss && !std::isfinite(*loss); });
+  };
+  // What all have in common is said once, of the scenario.
+  const bool is_own = &entry == &own;
+  if (is_own ? entry.updates < std::ssize(entry.losses) : entry.updates != own.updates) {
+    say(fmt::format("{} of {} steps were skipped, and so timed without the optimizer",
+                    std::ssize(entry.losses) - entry.updates, entry.losses.size()));
+  }
+  if (diverged(entry) && (is_own || !diverged(own))) say("a loss was not finite");
+
+  const double loss = entry.losses.at(0).value_or(0);
+  const double own_loss = own.losses.at(0).value_or(0);
+  if (entry.kind == EntryKind::peer && std::abs(loss - own_loss) > kSameLoss * own_loss) {
+    say(fmt::format(
+        "its first loss is {:.4f}, not {:.4f}, so it does other work than it is credited with",
+        loss, own_loss));
+  }
+  if (total_of(entry.laps).flops != total_of(own.laps).flops) {
+    say("its steps are of another size, so its ratios are of time per needed FLOP");
+  }
+  return caveats;
+}
+
 Json benchmark_json(const Benchmark& benchmark) {
   Json json{{"ceilings",
              {{"matmul_flops_per_second", benchmark.matmul_ceiling},
@@ -99,7 +130,7 @@ Json benchmark_json(const Benchmark& benchmark) {
             {"phase_seconds", shares_json(benchmark.phases)},
             {"operation_seconds", shares_json(benchmark.operations)}};
   for (const BenchEntry& entry : benchmark.entries) {
-    json["trainers"].push_back(entry_json(entry, benchmark.matmul_ceiling));
+    json["trainers"].push_back(entry_json(entry));
   }
   return json;
 }

@@ -19,6 +19,8 @@ struct BenchEntry {
   Json about;                                 // what a peer said of itself
   std::vector<Lap> laps;                      // of the rounds that count
   std::vector<std::optional<double>> losses;  // of every step, from the first
+  int64_t updates = 0;                        // how many of those moved the weights
+  double ceiling = 0;                         // FLOP/s, at its own precision and on its own threads
   std::optional<Speedup> against_reference;   // its speed over the reference's
   std::optional<Speedup> against_scenario;
   std::optional<int64_t> peak_resident_bytes;  // summed over its processes
@@ -32,6 +34,10 @@ struct Benchmark {
   TimeShares phases;
   TimeShares operations;
 };
+
+/// Why a speed may not mean what it seems to: skipped steps, other losses, other work.
+/// `own` is the scenario's entry.
+std::vector<std::string> caveats_of(const BenchEntry& entry, const BenchEntry& own);
 
 Json benchmark_json(const Benchmark& benchmark);
 std::string format_benchmark(const Benchmark& benchmark);

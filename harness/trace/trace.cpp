@@ -18,34 +18,8 @@ namespace fs = std::filesystem;
 constexpr const char* kFormat = "twinstep-trace/1";
 constexpr double kUsualLossScale = 65536;
 
-// Python writes a loss that has blown up as NaN or Infinity, which JSON lacks. That is evidence,
-// not bad input, so those words become the strings that `number_from_json` reads.
-std::string with_non_finite_quoted(const std::string& text) {
-  std::string result;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const std::string_view rest = std::string_view(text).substr(i);
-    if (in_string && rest.starts_with('\\')) {
-      result += rest.substr(0, 2);
-      ++i;
-      continue;
-    }
-    in_string = in_string != rest.starts_with('"');
-    const std::array<std::string_view, 3> words{"NaN", "Infinity", "-Infinity"};
-    const auto* word =
-        std::ranges::find_if(words, [&](auto each) { return rest.starts_with(each); });
-    if (in_string || word == words.end()) {
-      result += text[i];
-    } else {
-      result += fmt::format("\"{}\"", *word);
-      i += word->size() - 1;
-    }
-  }
-  return result;
-}
-
 Settings read_settings(const Path& file) {
-  return {parse_json(with_non_finite_quoted(read_text(file)), file.string()), file.string()};
+  return {parse_python_json(read_text(file), file.string()), file.string()};
 }
 
 std::optional<double> reported_number(Settings& step, const std::string& key) {

@@ -1,5 +1,6 @@
 #include "optimized/flops/flop_counter.h"
 
+#include "harness/testing/gpt2.h"
 #include "harness/testing/thread_ranks.h"
 
 #include <ATen/record_function.h>
@@ -8,16 +9,6 @@ namespace twinstep::optimized {
 namespace {
 
 using namespace twinstep::testing;
-
-constexpr ModelSpec kGpt2{.family = Family::gpt2,
-                          .vocab_size = 50257,
-                          .hidden_size = 768,
-                          .intermediate_size = 3072,
-                          .layers = 12,
-                          .heads = 12,
-                          .kv_heads = 12,
-                          .head_dim = 64,
-                          .tied_head = true};
 
 TEST(FlopCounter, GivesThePublishedFiguresOfGpt2) {
   const Flops flops = FlopCounter(kGpt2).of_document(1024, 1023);

@@ -1,6 +1,7 @@
 // The optimizer's step, and the collectives.
 
 #include "harness/testing/benchmarks.h"
+#include "harness/testing/gpt2.h"
 #include "optimized/model/layout.h"
 #include "optimized/zero/zero_optimizer.h"
 #include "reference/optimizer.h"
@@ -15,18 +16,6 @@ namespace twinstep::testing {
 namespace {
 
 using namespace twinstep::optimized;
-
-constexpr ModelSpec kGpt2{.family = Family::gpt2,
-                          .vocab_size = 50257,
-                          .hidden_size = 768,
-                          .intermediate_size = 3072,
-                          .layers = 12,
-                          .heads = 12,
-                          .kv_heads = 12,
-                          .head_dim = 64,
-                          .tied_head = true,
-                          .attention_bias = true,
-                          .mlp_bias = true};
 
 OptimizerSpec lamb_with_decay() { return {.weight_decay = 0.01}; }
 
