@@ -25,6 +25,9 @@ Json provenance_json() {
   utsname system{};
   uname(&system);
   const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
+  const bool avx2 = __builtin_cpu_supports("avx2");
+  const bool avx512 = __builtin_cpu_supports("avx512f");
+  const bool bf16 = __builtin_cpu_supports("avx512bf16");
   return {{"version", TWINSTEP_VERSION},
           {"commit", built_commit()},
           {"time", fmt::format("{:%FT%TZ}", now)},
@@ -35,9 +38,9 @@ Json provenance_json() {
             {"compiler", TWINSTEP_COMPILER}}},
           {"machine",
            {{"processor", processor_name()},
-            {"avx2", static_cast<bool>(__builtin_cpu_supports("avx2"))},
-            {"avx512", static_cast<bool>(__builtin_cpu_supports("avx512f"))},
-            {"bf16_products", static_cast<bool>(__builtin_cpu_supports("avx512bf16"))},
+            {"avx2", avx2},
+            {"avx512", avx512},
+            {"bf16_products", bf16},
             {"cores", usable_cores()},
             {"memory_bytes", physical_memory_bytes()},
             {"system", fmt::format("{} {} {}", system.sysname, system.release, system.machine)}}}};
