@@ -1,4 +1,4 @@
-# The CUDA build. Its LibTorch is the oldest that is supported, and cpu.yml's the newest.
+# The CUDA build. Its LibTorch is the oldest that is supported.
 channels: [conda-forge, nodefaults]
 dependencies:
   - libtorch=2.10.0=cuda130*

@@ -102,7 +102,7 @@ std::string format_table(const std::vector<std::vector<std::string>>& rows,
 
 std::string with_commas(const std::string& digits) {
   std::string text = digits;
-  for (auto at = std::ssize(text) - 3; at > 0; at -= 3) text.insert(at, ",");
+  for (auto at = std::ssize(text) - 3; at > 0; at -= 3) text.insert(at, 1, ',');
   return text;
 }
 
