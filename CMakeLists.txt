@@ -68,11 +68,13 @@ endfunction()
 twinstep_library(twinstep_contract FOLDERS harness/contract USES OpenSSL::Crypto)
 twinstep_library(twinstep_reference FOLDERS reference USES twinstep_contract)
 add_subdirectory(optimized)
+twinstep_library(twinstep_faults FOLDERS scenarios/faults USES twinstep_optimized)
 twinstep_library(twinstep_harness
-  FOLDERS harness/data harness/judge harness/result harness/scenario harness/timing harness/trace
+  FOLDERS harness/data harness/judge harness/result harness/scenario harness/sweep harness/timing
+          harness/trace
   USES twinstep_contract twinstep_reference tomlplusplus::tomlplusplus)
 twinstep_library(twinstep_launch
-  FOLDERS harness/bench harness/launch USES twinstep_harness twinstep_optimized)
+  FOLDERS harness/bench harness/launch USES twinstep_harness twinstep_faults)
 twinstep_library(twinstep_cli FOLDERS harness/cli EXCEPT "main.cpp" USES twinstep_launch CLI11::CLI11)
 
 add_executable(twinstep harness/cli/main.cpp)
@@ -91,8 +93,8 @@ set_source_files_properties(${PROJECT_BINARY_DIR}/commit.cpp PROPERTIES SKIP_PRE
 set_property(SOURCE harness/result/provenance.cpp PROPERTY COMPILE_DEFINITIONS
   TWINSTEP_HIGHWAY_VERSION="${hwy_VERSION}" TWINSTEP_ONEDNN_VERSION="${dnnl_VERSION}"
   TWINSTEP_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
-set_property(SOURCE harness/cli/run.cpp PROPERTY COMPILE_DEFINITIONS
-  TWINSTEP_QUICK_SET="${PROJECT_SOURCE_DIR}/scenarios/quick")
+set_property(SOURCE harness/scenario/scenario.cpp PROPERTY COMPILE_DEFINITIONS
+  TWINSTEP_SCENARIOS="${PROJECT_SOURCE_DIR}/scenarios")
 
 if(TWINSTEP_BENCHMARKS)
   find_package(benchmark REQUIRED)

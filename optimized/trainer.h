@@ -2,11 +2,7 @@
 
 #include "harness/contract/trainer.h"
 #include "optimized/accumulation/loss_scaler.h"
-#include "optimized/accumulation/micro_batch_stream.h"
-#include "optimized/accumulation/step_sums.h"
-#include "optimized/model/transformer.h"
-#include "optimized/packing/data_cursor.h"
-#include "optimized/zero/zero_optimizer.h"
+#include "optimized/parts.h"
 
 namespace twinstep::optimized {
 
@@ -14,12 +10,16 @@ namespace twinstep::optimized {
 struct Start {
   StateSource state;
   std::optional<Progress> progress;
+
+  int64_t documents_taken() const { return progress ? progress->documents : 0; }
 };
 
 /// One rank of the optimized trainer. Every call that is not const is collective.
 class RankTrainer final : public Trainer {
  public:
   RankTrainer(const TrainingSpec& spec, const Corpus& corpus, const Start& start, Backend& backend,
+              Group& group);
+  RankTrainer(const TrainingSpec& spec, Parts parts, const Start& start, Backend& backend,
               Group& group);
 
   StepSummary step() override { return take_step(nullptr); }
@@ -35,7 +35,7 @@ class RankTrainer final : public Trainer {
   void for_each_bucket(const std::function<void(const OptimizerState&)>& visit);
 
   /// Makes this rank's gradient overflow in the next step.
-  void overflow_next_step() { optimizer_.gradients().overflow_once(); }
+  void overflow_next_step() { optimizer_->gradients().overflow_once(); }
 
   const Progress& progress() const { return progress_; }
   /// The most that was held between two micro-batches.
@@ -43,7 +43,7 @@ class RankTrainer final : public Trainer {
 
  private:
   StepSummary take_step(StepRecord* record);
-  MicroBatchStream stream_from(DataCursor& cursor) const;
+  MicroBatchStream stream_of(std::vector<Document> documents) const;
   StepSums accumulate(MicroBatchStream& stream, double loss_factor, StepRecord* record);
   TensorMap gather(ZeroOptimizer::Part part);
   OptimizerState gather_state();
@@ -51,11 +51,9 @@ class RankTrainer final : public Trainer {
   TrainingSpec spec_;
   LossScaler scaler_;
   Progress progress_;
-  DataCursor cursor_;
-  FlopCounter counter_;
-  Transformer model_;
+  Parts parts_;
   Partition partition_;
-  ZeroOptimizer optimizer_;
+  std::unique_ptr<ZeroOptimizer> optimizer_;
   StateBytes state_bytes_;
 };
 

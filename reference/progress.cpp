@@ -18,7 +18,8 @@ std::vector<Document> documents_of_step(const TrainingSpec& spec, const Corpus& 
 }
 
 Progress first_progress(const TrainingSpec& spec) {
-  return {.loss_scale = spec.precision == Precision::fp16 ? spec.loss.initial_scale : 1};
+  return {.flops = {.needed = spec.earlier_flops},
+          .loss_scale = spec.precision == Precision::fp16 ? spec.loss.initial_scale : 1};
 }
 
 Progress advance(Progress progress, const TrainingSpec& spec,

@@ -38,6 +38,8 @@ class Parser {
     app_.footer(kExitCodes);
     add_run();
     add_check();
+    add_repro();
+    add_sweep();
     add_train();
     add_bench();
     add_pack();
@@ -58,6 +60,7 @@ class Parser {
     invocation_.trace = bench_.trace;
     invocation_.made_folder = train_.out;
     invocation_.inputs = run_.paths;
+    invocation_.inputs.insert(invocation_.inputs.end(), repro_.names.begin(), repro_.names.end());
     invocation_.inputs.insert(
         invocation_.inputs.end(),
         {train_.scenario, bench_.scenario, memory_.scenario, flops_.config, trace_ / "trace.json",
@@ -131,6 +134,39 @@ class Parser {
                 [this](Ranks*) { return check_command(trace_); })
         .add_option("trace", trace_, "A folder with trace.json")
         ->required();
+  }
+
+  void add_repro() {
+    CLI::App& repro = add_command("repro", "Reproduce known training bugs, broken beside fixed",
+                                  "repro missing-division --set precision=bf16",
+                                  [this](Ranks*) { return repro_command(repro_); });
+    CLI::App& which = *repro.add_option_group("Which bugs")->require_option(1);
+    which.add_option("names", repro_.names, "Bugs by name, or their scenario files")
+        ->type_name("NAME");
+    which.add_flag("--all", repro_.all, "Every bug of the catalogue");
+    which.add_flag("--list", repro_.list, "Print the catalogue");
+    add_overrides(repro, repro_);
+    repro.add_option("--seeds", repro_.seeds, "Try this many seeds, and count the catches")
+        ->check(count())
+        ->capture_default_str();
+  }
+
+  void add_sweep() {
+    CLI::App& sweep = add_command("sweep", "Judge random scenarios, and shrink any that fails",
+                                  "sweep --seed 7 --count 50 --fault missing-division",
+                                  [this](Ranks*) { return sweep_command(sweep_); });
+    sweep.add_option("--seed", sweep_.seed)->capture_default_str();
+    sweep.add_option("--count", sweep_.count, "Of scenarios")
+        ->check(count())
+        ->capture_default_str();
+    sweep
+        .add_option("--fault", sweep_.fault,
+                    "Search for this fault's trigger, and stop at the first")
+        ->type_name("NAME");
+    sweep.add_option("--out", sweep_.out, "Where shrunk scenarios are written")
+        ->type_name("DIR")
+        ->capture_default_str();
+    add_overrides(sweep, sweep_);
   }
 
   void add_train() {
@@ -241,6 +277,8 @@ class Parser {
   Invocation invocation_;
   RunOptions run_;
   Path trace_;
+  ReproOptions repro_;
+  SweepOptions sweep_;
   TrainOptions train_;
   BenchOptions bench_;
   DataSpec pack_;

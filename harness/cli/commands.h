@@ -67,6 +67,22 @@ struct MemoryOptions : ScenarioOptions {
 };
 CommandResult memory_command(const MemoryOptions& options);
 
+struct ReproOptions : ScenarioOptions {
+  std::vector<std::string> names;  // of bugs, or paths of their scenarios
+  bool all = false;
+  bool list = false;
+  int64_t seeds = 1;  // from the scenario's own upwards
+};
+CommandResult repro_command(const ReproOptions& options);
+
+struct SweepOptions : ScenarioOptions {
+  int64_t seed = 1;
+  int64_t count = 100;
+  std::string fault;
+  Path out = ".";  // for the shrunk scenarios
+};
+CommandResult sweep_command(const SweepOptions& options);
+
 /// The command line that runs this program with these words, quoted for a shell.
 std::string command_line(const std::vector<std::string>& words,
                          const std::vector<std::string>& overrides = {});

@@ -1,4 +1,5 @@
 #include "harness/cli/job.h"
+#include "harness/launch/assembly.h"
 
 #include "harness/contract/errors.h"
 #include "harness/launch/message.h"
@@ -29,16 +30,24 @@ Scenario load_for_ranks(const Path& file, const ScenarioOptions& options) {
 }  // namespace
 
 Job::Job(const Path& file, const ScenarioOptions& options)
-    : scenario(load_for_ranks(file, options)),
-      dataset(
-          open_dataset(scenario.data, scenario.training.model.vocab_size, scenario.training.seed)),
-      first_weights(twinstep::first_weights(scenario)),
-      launched(options.launched) {
+    : Job(load_for_ranks(file, options), options.launched) {
   if (launched != nullptr && interrupts_ranks()) {
     throw InputError(
         "{}: events restart or kill ranks, which here belong to a launcher; run it "
         "without the launcher",
         file.string());
+  }
+}
+
+Job::Job(Scenario loaded, Ranks* launched)
+    : scenario(std::move(loaded)),
+      dataset(
+          open_dataset(scenario.data, scenario.training.model.vocab_size, scenario.training.seed)),
+      first_weights(twinstep::first_weights(scenario)),
+      launched(launched) {
+  require_known_fault(scenario);
+  if (!scenario.fault.empty()) {
+    scenario.notices.push_back("the trainer is broken on purpose, by the fault " + scenario.fault);
   }
   if (auto notice = overlong_notice(scenario.data, dataset->report())) {
     scenario.notices.push_back(std::move(*notice));

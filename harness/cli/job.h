@@ -11,6 +11,7 @@ namespace twinstep {
 /// anything runs.
 struct Job {
   Job(const Path& file, const ScenarioOptions& options);
+  explicit Job(Scenario loaded, Ranks* launched = nullptr);
 
   /// A result with what is known beforehand.
   ScenarioResult blank_result(std::string command) const;

@@ -4,8 +4,6 @@
 #include "harness/result/result_json.h"
 #include "harness/result/terminal.h"
 
-#include <set>
-
 namespace twinstep {
 namespace {
 
@@ -17,18 +15,14 @@ struct ScenarioFile {
 };
 
 std::vector<ScenarioFile> find_scenarios(std::vector<Path> paths) {
-  if (paths.empty()) paths = {fs::proximate(TWINSTEP_QUICK_SET)};
+  if (paths.empty()) paths = {builtin_scenarios("quick")};
   std::vector<ScenarioFile> files;
   for (const Path& path : paths) {
     if (std::error_code error; !fs::is_directory(path, error)) {
       files.push_back({path, true});
       continue;
     }
-    std::set<Path> found;
-    for (const Path& file : fs::recursive_directory_iterator(path)) {
-      if (file.extension() == ".toml" && !file.filename().string().starts_with('.'))
-        found.insert(file);
-    }
+    const std::vector<Path> found = scenarios_in(path);
     if (found.empty()) throw InputError("{}: holds no .toml file; name a scenario", path.string());
     for (const Path& file : found) files.push_back({file, false});
   }

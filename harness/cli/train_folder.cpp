@@ -1,4 +1,5 @@
 #include "harness/cli/train_folder.h"
+#include "harness/launch/assembly.h"
 
 #include "harness/contract/errors.h"
 #include "harness/contract/safetensors.h"
@@ -34,6 +35,7 @@ Json identity_of(const Job& job) {
       first_weights.add(bytes_of(job.first_weights(parameter).contiguous()));
   }
   return {{"seed", training.seed},
+          {"fault", job.scenario.fault},
           {"precision", name_of(training.precision)},
           {"model", model},
           {"first_weights", job.scenario.model_path ? first_weights.finish() : "seeded"},
@@ -50,7 +52,7 @@ bool is_log_line(const Json& line) {
 }  // namespace
 
 TrainFolder::TrainFolder(const Path& folder, const Job& job)
-    : folder_(folder), store_(folder, identity_of(job)) {
+    : folder_(folder), store_(assemble_store(job.scenario, folder, identity_of(job))) {
   std::error_code error;
   if (fs::exists(folder, error) && !fs::is_directory(folder, error)) {
     throw InputError("--out {}: that is a file; name a folder", folder.string());
@@ -74,7 +76,7 @@ TrainFolder::TrainFolder(const Path& folder, const Job& job)
 TrainFolder::~TrainFolder() { close(lock_); }
 
 void TrainFolder::refuse_foreign_files() const {
-  if (store_.holds_checkpoints()) return;
+  if (store_->holds_checkpoints()) return;
   std::string first_line;
   std::ifstream log(folder_ / kLog);
   // Before its first checkpoint a run leaves only its log, whose last line may be torn.

@@ -15,7 +15,7 @@ class TrainFolder {
   TrainFolder& operator=(const TrainFolder&) = delete;
   ~TrainFolder();
 
-  const optimized::CheckpointStore& store() const { return store_; }
+  const optimized::CheckpointStore& store() const { return *store_; }
 
   /// Drops the log's lines after step `steps`, which are about to be written again. Returns the
   /// last loss that stays.
@@ -26,7 +26,7 @@ class TrainFolder {
   void refuse_foreign_files() const;
 
   Path folder_;
-  optimized::CheckpointStore store_;
+  std::unique_ptr<optimized::CheckpointStore> store_;
   int lock_ = -1;
 };
 

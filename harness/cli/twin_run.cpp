@@ -1,12 +1,8 @@
 #include "harness/cli/twin_run.h"
 
 #include "harness/cli/ceiling.h"
-#include "harness/contract/sha256.h"
-#include "harness/contract/temporary_folder.h"
+#include "harness/cli/judged_run.h"
 #include "harness/judge/allowance.h"
-#include "harness/judge/exact.h"
-#include "harness/judge/judge.h"
-#include "harness/launch/script_player.h"
 #include "harness/result/terminal.h"
 #include "harness/timing/device.h"
 #include "harness/timing/stopwatch.h"
@@ -21,29 +17,6 @@ namespace twinstep {
 namespace {
 
 constexpr size_t kMinPairs = 4;
-// Records, first weights, the fp64 reference with its gradient, and a noise run.
-constexpr double kJudgeBytesPerParameter = 100;
-
-double distance_between(const TensorMap& a, const TensorMap& b) {
-  double squares = 0;
-  for (const auto& [name, tensor] : a) squares += std::pow(distance(tensor, b.at(name)), 2);
-  return std::sqrt(squares);
-}
-
-/// One pass through the scenario's script, with checkpoints of its own if it needs any.
-class Pass {
- public:
-  Pass(const Job& job, Cluster& cluster, std::vector<std::string>& notices) {
-    if (job.interrupts_ranks()) store_.emplace(folder_.emplace().path(), Json::object());
-    player_.emplace(job.scenario, cluster, store_ ? &*store_ : nullptr, notices);
-  }
-  ScriptPlayer* operator->() { return player_ ? &*player_ : nullptr; }
-
- private:
-  std::optional<TemporaryFolder> folder_;
-  std::optional<optimized::CheckpointStore> store_;
-  std::optional<ScriptPlayer> player_;
-};
 
 class TwinRun {
  public:
@@ -53,39 +26,19 @@ class TwinRun {
         label_(std::move(label)),
         result_(result),
         device_(training_.device == Device::cuda ? at::kCUDA : at::kCPU),
-        first_weights_(all_weights(training_.model, job.first_weights)),
+
         cluster_(job.scenario, job.launched) {}
 
   /// This also warms the reference up.
   bool judge() {
-    Script script{training_, job_.dataset.get(), first_weights_};
-    for (const ScriptEvent& event : job_.scenario.events) {
-      if (event.action == Action::overflow) script.forced_overflows.insert(event.after_step + 1);
-    }
-    Judge judge(std::move(script), device_);
-    Judge at_checkpoint = judge;
-    for (Pass pass(job_, cluster_, result_.notices); !pass->finished();) {
-      show("judging", pass->steps() + 1);
-      pass->before_step();
-      const StepRecord record = cluster_.recorded_step();
-      cluster_.rest();
-      at::set_num_threads(usable_cores());
-      result_.totals = record.summary.progress;
-      if (!result_.add_step(record.summary, judge.judge(record))) return false;
-      rest_threads();
-      judged_weights_ = record.after.weights;
-
-      pass->after_step();
-      if (pass->saved_steps() == judge.progress().steps) at_checkpoint = judge;
-      if (pass->steps() != judge.progress().steps) judge = at_checkpoint;
-    }
-    result_.not_checked = judge.not_checked();
-    result_.weights_sha256 = sha256_of(judged_weights_);
-    result_.execution = cluster_.describe();
-    return true;
+    const Judging judging{.threads = usable_cores(),
+                          .before_step = [this](int64_t step) { show("judging", step); }};
+    judged_weights_ = judge_run(job_, cluster_, judging, result_);
+    return !result_.first_divergence;
   }
 
   void time(double min_time) {
+    first_weights_ = all_weights(training_.model, job_.first_weights);
     Speed speed{.reference_threads = job_.total_threads()};
     int passes = 0;
     for (const Stopwatch all; speed.samples.size() < kMinPairs || all.seconds() < min_time;
@@ -156,27 +109,10 @@ class TwinRun {
         samples.push_back({reference, time_optimized()});
       }
     }
-    const double drift = distance_between(plain.weights(), judged_weights_);
+    const double drift = distance(plain.weights(), judged_weights_);
     result_.drift = drift / reference::global_norm(judged_weights_);
-    return ends_as_judged(cluster_.weights(), drift);
-  }
-
-  // Recording synchronises, and can hide a race. So what was timed must end as what was judged:
-  // bit for bit on the CPU. A GPU's atomic sums vary, and may carry it as far as rounding carries
-  // the reference.
-  bool ends_as_judged(const TensorMap& weights, double drift) {
-    Comparison comparison =
-        compare_exactly(Stage::state, "weights of the timed run", weights, judged_weights_);
-    if (training_.device == Device::cuda) {
-      comparison.error = distance_between(weights, judged_weights_);
-      comparison.allowed = kNoiseMultiple * drift;
-    }
-    if (comparison.passes()) return true;
-    comparison.hint =
-        "the unrecorded run ended on other weights than the judged one: a race, or "
-        "arithmetic that does not repeat";
-    result_.diverge(training_.steps, comparison);
-    return false;
+    // Rounding may carry a GPU's second run as far as it carries the reference.
+    return ends_as_judged(job_, cluster_, judged_weights_, kNoiseMultiple * drift, result_);
   }
 
   const Job& job_;
@@ -194,9 +130,6 @@ class TwinRun {
 }  // namespace
 
 void run_twins(const Job& job, double min_time, const std::string& label, ScenarioResult& result) {
-  job.require_memory(job.reference_activation_bytes(sizeof(double)) +
-                     kJudgeBytesPerParameter *
-                         static_cast<double>(parameter_count(job.scenario.training.model)));
   TwinRun run(job, label, result);
   if (run.judge()) run.time(min_time);
 }

@@ -76,6 +76,10 @@ struct StepRecord {
   StepSummary summary;
   std::vector<Document> documents;  // of all ranks, unpacked and unpadded
   double loss_scale = 1;            // of this step, where no script gives it
+  // How the work was spread, where that is known. Only hints read these.
+  std::optional<int64_t> ranks;
+  std::optional<int64_t> micro_batches;  // of the rank that had the most
+
   OptimizerState before;
   TensorMap gradient;  // averaged, unscaled, before clipping
   OptimizerState after;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/contract/enum_names.h"
+#include "harness/contract/flop_count.h"
 #include "harness/contract/model_spec.h"
 #include "harness/contract/precision.h"
 
@@ -67,6 +68,7 @@ struct ZeroSpec {
   int ranks = 1;
   int stage = 0;
   bool offload = false;
+  bool late_copies = false;  // on the CPU: offload's copies run only when they are waited for
 };
 
 /// All that a trainer needs besides its documents and first weights.
@@ -85,6 +87,7 @@ struct TrainingSpec {
   LossSpec loss;
   OptimizerSpec optimizer;
   ZeroSpec zero;
+  FlopCount earlier_flops;  // where the total of `needed` starts
 };
 
 }  // namespace twinstep

@@ -11,12 +11,18 @@ namespace twinstep {
 enum class Overlong : uint8_t { split, truncate, error };
 constexpr auto names_of(Overlong) { return names("split", "truncate", "error"); }
 
+/// Which labels of seeded documents are -100: those of a prompt in half of them, none, all in half
+/// of them, or all.
+enum class Masking : uint8_t { prompts, none, documents, all };
+constexpr auto names_of(Masking) { return names("prompts", "none", "documents", "all"); }
+
 struct DataSpec {
   std::optional<Path> path;  // unset: seeded documents
   std::string prompt_field = "prompt";
   std::string completion_field = "completion";
   std::optional<int64_t> limit;       // on records
   std::optional<int64_t> min_length;  // of seeded documents
+  Masking masking = Masking::prompts;
   int64_t max_length = 1024;
   Overlong overlong = Overlong::split;
 };

@@ -19,7 +19,7 @@ class Dataset : public Corpus {
 /// The JSONL file of `spec`, checked whole. Only an index stays in memory. Throws InputError.
 std::unique_ptr<Dataset> open_jsonl(const DataSpec& spec, int64_t vocab_size);
 
-/// Learnable documents with long-tailed lengths, half of them with a masked prompt.
+/// Learnable documents with long-tailed lengths.
 std::unique_ptr<Dataset> seeded_dataset(const DataSpec& spec, int64_t vocab_size, int64_t seed);
 
 inline std::unique_ptr<Dataset> open_dataset(const DataSpec& spec, int64_t vocab_size,

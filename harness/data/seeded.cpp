@@ -18,6 +18,7 @@ class SeededDataset final : public Dataset {
   SeededDataset(const DataSpec& spec, int64_t vocab_size, int64_t seed)
       : min_length_(spec.min_length.value_or(kShortest)),
         max_length_(spec.max_length),
+        masking_(spec.masking),
         vocab_size_(vocab_size),
         seed_(seed) {
     report_.records = report_.documents = spec.limit.value_or(kDefaultRecords);
@@ -30,8 +31,8 @@ class SeededDataset final : public Dataset {
   int64_t size() const override { return report_.documents; }
   const DataReport& report() const override { return report_; }
   std::string fingerprint() const override {
-    return fmt::format("seeded/1 {} {} {} {} {}", seed_, size(), min_length_, max_length_,
-                       vocab_size_);
+    return fmt::format("seeded/1 {} {} {} {} {}{}", seed_, size(), min_length_, max_length_,
+                       vocab_size_, masking_ == Masking::prompts ? "" : " " + name_of(masking_));
   }
 
   // Nine times in ten, a token follows from the one before by a fixed rule.
@@ -45,8 +46,11 @@ class SeededDataset final : public Dataset {
       token = random_below(random, 10) > 0 ? by_rule : random_below(random, vocab_size_);
     }
     document.labels = document.input_ids;
-    if (random_below(random, 2) == 0) {
+    const bool chosen = random_below(random, 2) == 0;
+    if (chosen && masking_ == Masking::prompts) {
       std::fill_n(document.labels.begin(), random_below(random, document.length()), kIgnoredLabel);
+    } else if (masking_ == Masking::all || (chosen && masking_ == Masking::documents)) {
+      std::ranges::fill(document.labels, kIgnoredLabel);
     }
     return document;
   }
@@ -64,6 +68,7 @@ class SeededDataset final : public Dataset {
 
   int64_t min_length_;
   int64_t max_length_;
+  Masking masking_;
   int64_t vocab_size_;
   int64_t seed_;
   DataReport report_;

@@ -32,6 +32,12 @@ double distance(const at::Tensor& a, const at::Tensor& b) {
   return reference::l2_norm(a.to(at::kCPU, at::kDouble) - b.to(at::kCPU, at::kDouble));
 }
 
+double distance(const TensorMap& a, const TensorMap& b) {
+  double squares = 0;
+  for (const auto& [name, tensor] : a) squares += std::pow(distance(tensor, b.at(name)), 2);
+  return std::sqrt(squares);
+}
+
 double inner_product(const at::Tensor& a, const at::Tensor& b) {
   const auto flat = [](const at::Tensor& tensor) {
     return tensor.to(at::kCPU, at::kDouble).flatten();

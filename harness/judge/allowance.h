@@ -4,7 +4,7 @@
 // The noise is measured: how far the reference at the subject's precision is from itself in fp64.
 // The floor follows from the number formats, since one sample of noise can be near zero by chance.
 
-#include <ATen/core/Tensor.h>
+#include "harness/contract/tensor_map.h"
 
 namespace twinstep {
 
@@ -22,5 +22,7 @@ double narrow_norm_error(const at::Tensor& tensor);
 /// |a - b|, and <a, b>, in fp64.
 double distance(const at::Tensor& a, const at::Tensor& b);
 double inner_product(const at::Tensor& a, const at::Tensor& b);
+/// Over all the tensors of `a`.
+double distance(const TensorMap& a, const TensorMap& b);
 
 }  // namespace twinstep

@@ -44,6 +44,10 @@ struct Comparison {
 
 using Comparisons = std::vector<Comparison>;
 
+bool all_pass(const Comparisons& comparisons);
+/// Gives the hint to those that fail.
+void add_hint(Comparisons& comparisons, const std::string& hint);
+
 /// The one with the largest ratio; null if there is none.
 const Comparison* worst_of(const Comparisons& comparisons);
 

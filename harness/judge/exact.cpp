@@ -54,6 +54,18 @@ Comparison compare_counts(Stage stage, const std::string& quantity, FlopCount fo
       .hint = fmt::format("counted {}, and the reference {}", found.decimal(), expected.decimal())};
 }
 
+Comparison compare_flops(FlopCount found, FlopCount earlier, FlopCount of_step) {
+  Comparison comparison = compare_counts(Stage::counters, "needed FLOPs", found, earlier + of_step);
+  if (comparison.passes() || earlier == 0) return comparison;
+  const int64_t times = std::llround(
+      std::clamp((found.approximate() - of_step.approximate()) / earlier.approximate(), 0.0, 1e9));
+  if (found == earlier * times + of_step) {
+    comparison.hint += times == 0 ? ": the total of the earlier steps was lost"
+                                  : fmt::format(": the earlier steps count {} times", times);
+  }
+  return comparison;
+}
+
 Comparison compare_documents(std::vector<Document> found, std::vector<Document> expected) {
   const auto before = [](const Document& a, const Document& b) {
     return std::tie(a.input_ids, a.labels) < std::tie(b.input_ids, b.labels);
@@ -70,7 +82,12 @@ Comparison compare_documents(std::vector<Document> found, std::vector<Document> 
   const size_t extra = found.size() - common.size();
 
   Comparison comparison{Stage::data, "", "documents", static_cast<double>(missing + extra)};
-  if (!comparison.passes()) {
+  if (missing > 0 &&
+      std::ranges::equal(found, expected, {}, &Document::input_ids, &Document::input_ids)) {
+    comparison.hint =
+        fmt::format("the tokens are right, but {} of the {} documents have other labels", missing,
+                    expected.size());
+  } else if (!comparison.passes()) {
     comparison.hint =
         fmt::format("{} of the step's {} documents are missing, and {} others are there", missing,
                     expected.size(), extra);

@@ -1,4 +1,5 @@
 #include "harness/judge/gradient_check.h"
+#include "harness/judge/gradient_hints.h"
 
 #include "harness/contract/errors.h"
 #include "harness/judge/allowance.h"
@@ -94,8 +95,7 @@ void GradientCheck::sample_noise() {
 Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& compare) {
   if (noise_.runs == 0) sample_noise();
   Comparisons comparisons = compare();
-  while (noise_.runs < kNoiseRuns.size() &&
-         !std::ranges::all_of(comparisons, &Comparison::passes)) {
+  while (noise_.runs < kNoiseRuns.size() && !all_pass(comparisons)) {
     sample_noise();
     comparisons = compare();
   }
@@ -121,7 +121,8 @@ Comparisons GradientCheck::compare_loss(double loss) {
   });
 }
 
-Comparisons GradientCheck::compare_gradient(const TensorMap& gradient) {
+Comparisons GradientCheck::compare_gradient(const StepRecord& record) {
+  const TensorMap& gradient = record.gradient;
   const auto parameters = static_cast<double>(parameter_count(subject_.model));
   Comparisons comparisons = within_noise([&] {
     Comparisons all;
@@ -137,10 +138,11 @@ Comparisons GradientCheck::compare_gradient(const TensorMap& gradient) {
     if (dtype_ != at::kFloat && true_norm_ > 0) all.push_back(compare_scale(gradient));
     return all;
   });
-  if (!std::ranges::all_of(comparisons, &Comparison::passes)) {
-    const std::string hint = scale_hint(gradient, comparisons);
-    for (Comparison& comparison : comparisons) comparison.hint = comparison.passes() ? "" : hint;
-  }
+  if (all_pass(comparisons)) return comparisons;
+  const double doubt =
+      true_norm_ > 0 ? compare_scale(gradient).allowed + chain_roundoff(at::kFloat) : 1;
+  add_hint(comparisons, gradient_hint({subject_, record, weights_, documents_, truth_.gradient,
+                                       comparisons, loss_scale_, scale_of(gradient), doubt}));
   return comparisons;
 }
 
@@ -167,20 +169,6 @@ Comparison GradientCheck::compare_scale(const TensorMap& gradient) const {
           std::abs(scale_of(gradient) - 1),
           kNoiseMultiple * std::max(noise_.scale, averaged) + 2 * unit_roundoff(dtype_),
           1};
-}
-
-// Names a wrong scale only if it explains everything: divided by it, every tensor would pass.
-std::string GradientCheck::scale_hint(const TensorMap& gradient, const Comparisons& tensors) const {
-  const double scale = scale_of(gradient);
-  const auto explained = [&](const Comparison& comparison) {
-    const std::string& name = comparison.tensor;
-    return name.empty() || distance(gradient.at(name).to(at::kDouble) / scale,
-                                    truth_.gradient.at(name)) <= comparison.allowed;
-  };
-  if (!(scale > 0) || !std::ranges::all_of(tensors, explained)) return "";
-  const double factor = std::max(scale, 1 / scale);
-  return fmt::format("the gradient is {:.{}f} times too {}", factor, factor < 1.01 ? 6 : 3,
-                     scale > 1 ? "large" : "small");
 }
 
 }  // namespace twinstep

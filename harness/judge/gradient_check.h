@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/contract/step_record.h"
 #include "harness/judge/comparison.h"
 #include "harness/judge/subject.h"
 #include "reference/gradient.h"
@@ -14,8 +15,8 @@ class GradientCheck {
                 const std::vector<Document>& documents, double loss_scale);
 
   Comparisons compare_loss(double loss);
-  /// `gradient` must have every parameter.
-  Comparisons compare_gradient(const TensorMap& gradient);
+  /// The record's gradient must have every parameter.
+  Comparisons compare_gradient(const StepRecord& record);
 
   /// Whether fp16 would not overflow even at a much larger loss scale.
   bool has_ample_headroom() const;
@@ -36,7 +37,6 @@ class GradientCheck {
   Comparisons within_noise(const std::function<Comparisons()>& compare);
   double scale_of(const TensorMap& gradient) const;
   Comparison compare_scale(const TensorMap& gradient) const;
-  std::string scale_hint(const TensorMap& gradient, const Comparisons& tensors) const;
 
   const Subject& subject_;
   const TensorMap& weights_;

@@ -1,4 +1,5 @@
 #include "harness/judge/judge.h"
+#include "harness/judge/update_hints.h"
 
 #include "harness/judge/exact.h"
 #include "reference/optimizer.h"
@@ -19,7 +20,12 @@ void compare_states(Stage stage, const std::string& suffix, const OptimizerState
                                    {"m", &OptimizerState::m},
                                    {"v", &OptimizerState::v}}) {
     if ((found.*part).empty() || (expected.*part).empty()) continue;
-    comparisons.push_back(compare_exactly(stage, name + suffix, found.*part, expected.*part));
+    Comparison comparison = compare_exactly(stage, name + suffix, found.*part, expected.*part);
+    if (!comparison.passes() && reference::global_norm(found.*part) == 0) {
+      comparison.hint = part == &OptimizerState::weights ? "the weights are zero"
+                                                         : "the moments were reset to zero";
+    }
+    comparisons.push_back(std::move(comparison));
   }
 }
 
@@ -64,7 +70,7 @@ Comparisons Judge::judge(const StepRecord& record) {
                            &Judge::judge_gradient, &Judge::judge_grad_norm, &Judge::judge_update,
                            &Judge::judge_counters, &Judge::judge_state}) {
     std::ranges::move((this->*stage)(step), std::back_inserter(all));
-    if (!std::ranges::all_of(all, &Comparison::passes)) break;
+    if (!all_pass(all)) break;
   }
   for (const Comparison& comparison : all) {
     compared_.insert(comparison.stage);
@@ -127,7 +133,15 @@ Comparisons Judge::judge_loss(Step& step) {
                          script_ ? progress_.loss_scale : step.record.loss_scale);
   const std::optional<double>& loss = step.record.summary.loss;
   if (step.outcome != Outcome::updated) return {};
-  return loss ? step.reference->compare_loss(*loss) : lacking(Stage::loss, "loss");
+  if (!loss) return lacking(Stage::loss, "loss");
+  Comparisons comparisons = step.reference->compare_loss(*loss);
+  // A gradient tells more of the cause than one number can.
+  if (!all_pass(comparisons) &&
+      !find_unusable(Stage::gradient, "", parameters_, step.record.gradient)) {
+    const Comparisons gradient = step.reference->compare_gradient(step.record);
+    add_hint(comparisons, all_pass(gradient) ? "the gradient passes" : worst_of(gradient)->hint);
+  }
+  return comparisons;
 }
 
 Comparisons Judge::judge_gradient(Step& step) {
@@ -136,7 +150,7 @@ Comparisons Judge::judge_gradient(Step& step) {
     return {*unusable};
   }
   if (!step.reference) return lacking(Stage::gradient, "documents");
-  return step.reference->compare_gradient(step.record.gradient);
+  return step.reference->compare_gradient(step.record);
 }
 
 Comparisons Judge::judge_grad_norm(Step& step) {
@@ -155,7 +169,13 @@ Comparisons Judge::judge_update(Step& step) {
     if (auto unusable = find_unusable(Stage::update, name, parameters_, *tensors))
       return {*unusable};
   }
-  return update_check_.compare_update(step.record, step.weights, progress_.updates + 1);
+  const int64_t number = progress_.updates + 1;
+  const UpdateCheck before = update_check_;
+  Comparisons comparisons = update_check_.compare_update(step.record, step.weights, number);
+  if (!all_pass(comparisons)) {
+    add_hint(comparisons, update_hint({before, step.record, step.weights, number, comparisons}));
+  }
+  return comparisons;
 }
 
 // Near the limit of fp16, two right trainers may differ on whether a step overflows. So the flag
@@ -191,14 +211,13 @@ Comparisons Judge::judge_counters(Step& step) {
                                                step.reference->needed_flops(), step.outcome);
   const double rate =
       reference::learning_rate(training.optimizer, progress_.updates, training.steps);
-  return {
-      compare_outcome(step),
-      compare_counts(Stage::counters, "step", summary.step, expected.steps),
-      compare_counts(Stage::counters, "count of steps", found.steps, expected.steps),
-      compare_counts(Stage::counters, "count of updates", found.updates, expected.updates),
-      compare_counts(Stage::counters, "needed FLOPs", found.flops.needed, expected.flops.needed),
-      compare_numbers("learning rate", summary.lr, rate, 16 * 0x1p-53 * training.optimizer.lr),
-      compare_numbers("loss scale", found.loss_scale, expected.loss_scale, 0)};
+  return {compare_outcome(step),
+          compare_counts(Stage::counters, "step", summary.step, expected.steps),
+          compare_counts(Stage::counters, "count of steps", found.steps, expected.steps),
+          compare_counts(Stage::counters, "count of updates", found.updates, expected.updates),
+          compare_flops(found.flops.needed, progress_.flops.needed, step.reference->needed_flops()),
+          compare_numbers("learning rate", summary.lr, rate, 16 * 0x1p-53 * training.optimizer.lr),
+          compare_numbers("loss scale", found.loss_scale, expected.loss_scale, 0)};
 }
 
 Comparisons Judge::judge_state(Step& step) {

@@ -1,4 +1,5 @@
 #include "harness/judge/update_check.h"
+#include "harness/judge/update_hints.h"
 
 #include "harness/judge/allowance.h"
 #include "reference/optimizer.h"
@@ -83,8 +84,7 @@ Comparison UpdateCheck::compare_norm(const TensorMap& gradient, double reported_
                         norm_error(gradient, truth),
                         truth};
   if (!comparison.passes()) {
-    comparison.hint = fmt::format("the norm is given as {:.7g}, and its own gradient's is {:.7g}",
-                                  reported_norm, truth);
+    comparison.hint = norm_hint(gradient, reported_norm, comparison.allowed);
   }
   return comparison;
 }
@@ -111,6 +111,22 @@ Comparisons UpdateCheck::compare_update(const StepRecord& record, const TensorMa
   const bool recorded = !record.after.m.empty() && !record.after.v.empty();
   carried_doubt_ = recorded ? 0 : std::max(carried_doubt_, clip.doubt);
   return comparisons;
+}
+
+UpdateCheck UpdateCheck::with(OptimizerSpec optimizer) const {
+  UpdateCheck other = *this;
+  other.subject_.optimizer = std::move(optimizer);
+  return other;
+}
+
+at::Tensor UpdateCheck::true_change(const StepRecord& record, const std::string& name,
+                                    const at::Tensor& weight, int64_t update) const {
+  const at::Tensor zero = at::zeros_like(weight);
+  const auto [m, v] = true_moments_.contains(name) ? true_moments_.at(name) : Moments{zero, zero};
+  const at::Tensor clipped = record.gradient.at(name).to(at::kDouble) * clip_of(record).factor;
+  return reference::step_tensor(subject_.optimizer, name, update, record.summary.lr, weight,
+                                clipped, m.to(at::kDouble), v.to(at::kDouble))
+      .change;
 }
 
 void UpdateCheck::compare_tensor(const StepRecord& record, const std::string& name,

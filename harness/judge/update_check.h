@@ -3,6 +3,7 @@
 #include "harness/contract/step_record.h"
 #include "harness/judge/comparison.h"
 #include "harness/judge/subject.h"
+#include "reference/optimizer.h"
 
 namespace twinstep {
 
@@ -17,6 +18,14 @@ class UpdateCheck {
   /// Update number `update`, from 1, of `weights`. The record must have every parameter's gradient
   /// and new weights, and either all of a moment or none.
   Comparisons compare_update(const StepRecord& record, const TensorMap& weights, int64_t update);
+
+  // For hints, which try other explanations.
+  const OptimizerSpec& optimizer() const { return subject_.optimizer; }
+  UpdateCheck with(OptimizerSpec optimizer) const;
+  UpdateCheck without_moments() const { return UpdateCheck(subject_); }
+  /// What that update should add to one tensor, in fp64.
+  at::Tensor true_change(const StepRecord& record, const std::string& name,
+                         const at::Tensor& weight, int64_t update) const;
 
  private:
   struct Moments {

@@ -195,13 +195,22 @@ void ChildRanks::blame() const {
   for (const Child& child : children_) {
     if (child.reply) throw_if_own_error(*child.reply);
   }
-  const int rank = first_error.value_or(0);
-  const std::string error = children_[rank].reply.value_or(Message{}).body.value("error", "");
-  if (!silent.empty() && error.find("Timed out") != std::string::npos) {
-    throw RankFailure("rank {} stalled: rank {} waited for it longer than zero.timeout_seconds",
-                      fmt::join(silent, " or "), rank);
+  const auto error_of = [&](int rank) {
+    return children_[rank].reply.value_or(Message{}).body.value("error", "");
+  };
+  for (int rank = 0; rank < size(); ++rank) {
+    if (error_of(rank).find("Timed out") == std::string::npos) continue;
+    if (!silent.empty()) {
+      throw RankFailure("rank {} stalled: rank {} waited for it longer than zero.timeout_seconds",
+                        fmt::join(silent, " or "), rank);
+    }
+    throw RankFailure(
+        "the ranks hang: rank {} waited longer than zero.timeout_seconds in a "
+        "collective that another never joined",
+        rank);
   }
-  throw RankFailure("rank {} failed: {}", rank, error);
+  throw RankFailure("rank {} failed: {}", first_error.value_or(0),
+                    error_of(first_error.value_or(0)));
 }
 
 }  // namespace twinstep

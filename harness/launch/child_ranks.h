@@ -25,6 +25,9 @@ class ChildRanks final : public Ranks {
   int size() const override { return static_cast<int>(children_.size()); }
   std::vector<Message> call(const Message& command) override;
 
+  /// False once a call has failed.
+  bool alive() const { return children_.front().pid != 0; }
+
   /// With SIGKILL. The next call finds out.
   void kill(int rank);
 

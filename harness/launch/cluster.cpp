@@ -14,17 +14,35 @@ void Cluster::start(const ZeroSpec& zero, const std::optional<Path>& checkpoint)
   scenario_.events.clear();  // they are played from here, and need not fit the ranks of the moment
   if (launched_ == nullptr && (!children_ || children_->size() != zero.ranks)) {
     stop();
-    children_ = std::make_unique<ChildRanks>(zero.ranks, scenario_.stall_seconds);
+    children_ = pool_ != nullptr
+                    ? pool_->take(kind(zero.ranks))
+                    : std::make_unique<ChildRanks>(zero.ranks, scenario_.stall_seconds);
   }
   Json arguments{{"scenario", scenario_json(scenario_)}};
   if (checkpoint) arguments["checkpoint"] = std::filesystem::absolute(*checkpoint);
   call("start", std::move(arguments));
 }
 
+void Cluster::stop() {
+  if (pool_ != nullptr && children_) {
+    const RankPool::Kind idle = kind(children_->size());
+    pool_->give_back(idle, std::move(children_));
+  }
+  children_.reset();
+}
+
 void Cluster::kill(int rank) {
   children_->kill(rank);
+  expect_loss(rank, [this] { step(); });
+}
+
+void Cluster::kill_in_save(const optimized::CheckpointStore& store) {
+  expect_loss(0, [&] { call("die_in_save", save_arguments(store)); });
+}
+
+void Cluster::expect_loss(int rank, const std::function<void()>& action) {
   try {
-    step();
+    action();
   } catch (const RankFailure&) {
     stop();
     return;
@@ -42,10 +60,13 @@ StepRecord Cluster::recorded_step() {
                           with_prefix(tensors, prefix + "m/"), with_prefix(tensors, prefix + "v/")};
   };
   StepRecord record{.summary = replies[0].body.at("summary").get<StepSummary>(),
+                    .ranks = std::ssize(replies),
                     .before = state("before/"),
                     .gradient = with_prefix(tensors, "gradient/"),
                     .after = state("after/")};
   for (const Message& reply : replies) {
+    record.micro_batches =
+        std::max<int64_t>(record.micro_batches.value_or(0), reply.body.at("micro_batches"));
     record.working_weights.push_back(with_prefix(reply.tensors, "working/"));
     for (const Json& document : reply.body.at("documents")) {
       record.documents.push_back({document[0], document[1]});
@@ -68,11 +89,13 @@ std::vector<Timeline> Cluster::profiled_step() {
 
 void Cluster::overflow_next_step(int rank) { call("overflow", {{"rank", rank}}); }
 
-void Cluster::save(const optimized::CheckpointStore& store) {
-  call("save", {{"folder", std::filesystem::absolute(store.folder())},
-                {"identity", store.identity()},
-                {"keep", scenario_.checkpoints_kept}});
+Json Cluster::save_arguments(const optimized::CheckpointStore& store) const {
+  return {{"folder", std::filesystem::absolute(store.folder())},
+          {"identity", store.identity()},
+          {"keep", scenario_.checkpoints_kept}};
 }
+
+void Cluster::save(const optimized::CheckpointStore& store) { call("save", save_arguments(store)); }
 
 void Cluster::rest() { call("rest"); }
 

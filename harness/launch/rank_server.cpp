@@ -1,14 +1,14 @@
 #include "harness/launch/rank_server.h"
 
 #include "harness/contract/errors.h"
-#include "harness/scenario/first_weights.h"
+#include "harness/launch/assembly.h"
 #include "harness/timing/threads.h"
 #include "harness/timing/timeline.h"
 #include "optimized/backend/cpu/cpu_backend.h"
 #include "optimized/backend/cuda/cuda.h"
-#include "optimized/checkpoint/store.h"
 
 #include <ATen/Parallel.h>
+#include <csignal>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
@@ -38,7 +38,8 @@ Message RankServer::handle(const Message& command) {
     if (verb == "recorded_step") return recorded_step();
     if (verb == "profiled_step") return profiled_step();
     if (verb == "weights") return {.tensors = trainer_->weights()};
-    if (verb == "save") return save(body);
+    if (verb == "save") return save(body, {});
+    if (verb == "die_in_save") return save(body, [] { std::raise(SIGKILL); });
     if (verb == "describe") return describe();
     if (verb == "rest") {
       rest_threads();
@@ -59,28 +60,25 @@ Message RankServer::handle(const Message& command) {
 Message RankServer::start(const Json& command) {
   trainer_.reset();
   group_.reset();
-  const Scenario scenario = scenario_from_json(command.at("scenario"), "the resolved scenario");
-  training_ = scenario.training;
+  scenario_ = scenario_from_json(command.at("scenario"), "the resolved scenario");
+  const TrainingSpec& training = scenario_.training;
   at::set_num_threads(
-      scenario.threads.value_or(std::max(usable_cores() / placement_.local_size, 1)));
-  choose_device(scenario);
-  if (std::exchange(scenario_, command.at("scenario")) != scenario_) {
-    dataset_ = open_dataset(scenario.data, training_.model.vocab_size, training_.seed);
+      scenario_.threads.value_or(std::max(usable_cores() / placement_.local_size, 1)));
+  choose_device();
+  if (std::exchange(resolved_, command.at("scenario")) != resolved_) {
+    dataset_ = open_dataset(scenario_.data, training.model.vocab_size, training.seed);
   }
-  const optimized::Start start =
-      command.contains("checkpoint")
-          ? optimized::Checkpoint(command["checkpoint"].get<std::string>()).start()
-          : optimized::Start{.state = {.weights = first_weights(scenario)}};
-  trainer_ =
-      std::make_unique<optimized::RankTrainer>(training_, *dataset_, start, *backend_, *group_);
+  std::optional<Path> checkpoint;
+  if (command.contains("checkpoint")) checkpoint = command["checkpoint"].get<std::string>();
+  trainer_ = assemble_trainer(scenario_, *dataset_, checkpoint, *backend_, *group_);
   return {};
 }
 
-void RankServer::choose_device(const Scenario& scenario) {
+void RankServer::choose_device() {
   bool nccl = false;
-  if (training_.device == Device::cpu) {
+  if (scenario_.training.device == Device::cpu) {
     device_name_ = "cpu";
-    backend_ = std::make_unique<optimized::CpuBackend>(training_);
+    backend_ = std::make_unique<optimized::CpuBackend>(scenario_.training);
   } else {
     const optimized::CudaDevices gpus = optimized::find_cuda_devices();
     if (gpus.names.empty()) throw RunError("device = \"cuda\", but {}", gpus.why_none);
@@ -89,7 +87,7 @@ void RankServer::choose_device(const Scenario& scenario) {
     backend_ = optimized::make_cuda_backend(index);
     nccl = every_rank_has_a_gpu(gpus.names.size());
   }
-  group_ = join_group(scenario, nccl);
+  group_ = device_only(*backend_, join_group(nccl));
 }
 
 // NCCL takes one rank a GPU. If any two ranks share one, all use Gloo.
@@ -104,7 +102,7 @@ bool RankServer::every_rank_has_a_gpu(size_t gpus) const {
   return all;
 }
 
-std::unique_ptr<optimized::Group> RankServer::join_group(const Scenario& scenario, bool nccl) {
+std::unique_ptr<optimized::Group> RankServer::join_group(bool nccl) {
   // One rank on a GPU still goes through NCCL, so that one GPU is enough to exercise that path.
   if (placement_.rendezvous.size == 1 && !nccl)
     return std::make_unique<optimized::SoloGroup>(*backend_);
@@ -112,7 +110,7 @@ std::unique_ptr<optimized::Group> RankServer::join_group(const Scenario& scenari
     optimized::Rendezvous rendezvous = placement_.rendezvous;
     rendezvous.store =
         c10::make_intrusive<c10d::PrefixStore>(nccl ? "nccl" : "gloo", rendezvous.store);
-    rendezvous.timeout = std::chrono::milliseconds(std::llround(scenario.timeout_seconds * 1000));
+    rendezvous.timeout = std::chrono::milliseconds(std::llround(scenario_.timeout_seconds * 1000));
     peers_[nccl] = nccl ? optimized::connect_nccl(rendezvous) : optimized::connect_gloo(rendezvous);
   }
   return optimized::make_c10d_group(*backend_, peers_[nccl]);
@@ -132,7 +130,9 @@ void RankServer::settle() { backend_->compute().record()->synchronize(); }
 
 Message RankServer::recorded_step() {
   const StepRecord record = trainer_->recorded_step();
-  Message reply{{{"summary", record.summary}, {"documents", Json::array()}}};
+  Message reply{{{"summary", record.summary},
+                 {"micro_batches", record.micro_batches.value_or(0)},
+                 {"documents", Json::array()}}};
   for (const Document& document : record.documents) {
     reply.body["documents"].push_back({document.input_ids, document.labels});
   }
@@ -147,16 +147,15 @@ Message RankServer::recorded_step() {
   return reply;
 }
 
-Message RankServer::save(const Json& command) {
-  const optimized::CheckpointStore store(command.at("folder").get<std::string>(),
-                                         command.at("identity"));
-  store.save(*trainer_, /*writer=*/group_->rank() == 0, command.at("keep"));
+Message RankServer::save(const Json& command, const optimized::OnFile& on_file) {
+  assemble_store(scenario_, command.at("folder").get<std::string>(), command.at("identity"))
+      ->save(*trainer_, /*writer=*/group_->rank() == 0, command.at("keep"), on_file);
   return {};
 }
 
 Message RankServer::describe() const {
   return {{{"device", device_name_},
-           {"matmul", backend_->kernels().matmul_library(dtype_of(training_.precision))},
+           {"matmul", backend_->kernels().matmul_library(dtype_of(scenario_.training.precision))},
            {"transport", group_->transport()},
            {"threads", at::get_num_threads()},
            {"device_bytes", trainer_->state_bytes().device},

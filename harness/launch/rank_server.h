@@ -3,7 +3,7 @@
 #include "harness/data/dataset.h"
 #include "harness/launch/message.h"
 #include "harness/scenario/scenario.h"
-#include "optimized/trainer.h"
+#include "optimized/checkpoint/checkpoint.h"
 #include "optimized/zero/c10d_group.h"
 
 namespace twinstep {
@@ -29,18 +29,18 @@ class RankServer {
   Message step();
   Message recorded_step();
   Message profiled_step();
-  Message save(const Json& command);
+  Message save(const Json& command, const optimized::OnFile& on_file);
   Message describe() const;
 
   void settle();
-  void choose_device(const Scenario& scenario);
-  std::unique_ptr<optimized::Group> join_group(const Scenario& scenario, bool nccl);
+  void choose_device();
+  std::unique_ptr<optimized::Group> join_group(bool nccl);
   bool every_rank_has_a_gpu(size_t gpus) const;
 
   Placement placement_;
   std::map<bool, c10::intrusive_ptr<c10d::Backend>> peers_;  // by whether it is NCCL
-  Json scenario_;
-  TrainingSpec training_;
+  Json resolved_;
+  Scenario scenario_;
   std::string device_name_;
   std::unique_ptr<Dataset> dataset_;
   std::unique_ptr<optimized::Backend> backend_;

@@ -1,4 +1,5 @@
 #include "harness/launch/script_player.h"
+#include "harness/contract/errors.h"
 
 namespace twinstep {
 namespace {
@@ -23,7 +24,12 @@ ScriptPlayer::ScriptPlayer(const Scenario& scenario, Cluster& cluster,
 }
 
 void ScriptPlayer::resume() {
-  const auto checkpoint = store_ != nullptr ? store_->recover(notices_) : std::nullopt;
+  std::optional<optimized::Checkpoint> checkpoint;
+  try {
+    if (store_ != nullptr) checkpoint = store_->recover(notices_);
+  } catch (const optimized::DamagedCheckpoint& damage) {
+    throw RankFailure("the run could not resume: {}", damage.what());
+  }
   if (checkpoint) resumed_from_ = checkpoint->progress();
   steps_ = saved_steps_ = checkpoint ? checkpoint->progress().steps : 0;
   // The events before a checkpoint have happened, and its restarts still hold.
@@ -65,7 +71,7 @@ void ScriptPlayer::play_due_events() {
       apply(event, zero_);
       resume();
     } else if (event.action == Action::kill) {
-      cluster_.kill(event.rank);
+      event.in_save ? cluster_.kill_in_save(*store_) : cluster_.kill(event.rank);
       resume();
     }
   }

@@ -27,10 +27,14 @@ bool ScenarioResult::add_step(const StepSummary& summary, Comparisons comparison
                               ? *worst
                               : Comparison{.error = INFINITY, .hint = "nothing was compared"});
   }
-  // A step that is taken again, after a kill, replaces the lost one.
-  std::erase_if(steps, [&](const StepResult& step) { return step.summary.step >= summary.step; });
-  steps.push_back({summary, std::move(comparisons)});
+  add_unjudged_step(summary);
+  steps.back().comparisons = std::move(comparisons);
   return passes;
+}
+
+void ScenarioResult::add_unjudged_step(const StepSummary& summary) {
+  std::erase_if(steps, [&](const StepResult& step) { return step.summary.step >= summary.step; });
+  steps.push_back({summary});
 }
 
 void ScenarioResult::diverge(int64_t step, Comparison comparison) {

@@ -83,6 +83,8 @@ struct ScenarioResult {
 
   /// Adds a judged step. False if it failed, which then is the first divergence.
   bool add_step(const StepSummary& summary, Comparisons comparisons);
+  /// A step that is taken again, after a kill, replaces the lost one.
+  void add_unjudged_step(const StepSummary& summary);
   void diverge(int64_t step, Comparison comparison);
   /// Too slow if the whole interval of `speed` lies below `wanted`.
   void require_speedup(std::optional<double> wanted);

@@ -24,13 +24,6 @@ Json comparison_json(const Comparison& comparison) {
           {"allowed", comparison.allowed},      {"size", comparison.size}};
 }
 
-Json divergence_json(const Divergence& divergence) {
-  Json json{{"step", divergence.step}};
-  json.update(comparison_json(divergence.comparison));
-  json["hint"] = text_or_null(divergence.comparison.hint);
-  return json;
-}
-
 Json step_json(const StepResult& step) {
   Json json = step.summary;
   for (const Comparison& comparison : step.comparisons) {
@@ -91,8 +84,7 @@ void add_totals(Json& json, const Progress& totals) {
 Json scenario_json(const ScenarioResult& result) {
   Json json{{"name", result.name},
             {"verdict", result.verdict()},
-            {"first_divergence",
-             result.first_divergence ? divergence_json(*result.first_divergence) : Json()},
+            {"first_divergence", result.first_divergence ? Json(*result.first_divergence) : Json()},
             {"not_checked", result.not_checked},
             {"reason", text_or_null(result.reason)},
             {"notices", result.notices},
@@ -117,6 +109,12 @@ Json scenario_json(const ScenarioResult& result) {
 }
 
 }  // namespace
+
+void to_json(Json& json, const Divergence& divergence) {
+  json = {{"step", divergence.step}};
+  json.update(comparison_json(divergence.comparison));
+  json["hint"] = text_or_null(divergence.comparison.hint);
+}
 
 void to_json(Json& json, const DataReport& report) {
   json = {{"records", report.records},

@@ -10,6 +10,7 @@ Json result_json(const std::vector<ScenarioResult>& results);
 /// The same for a command that stopped before it had any scenario's result.
 Json error_json(const std::string& message);
 
+void to_json(Json& json, const Divergence& divergence);
 void to_json(Json& json, const DataReport& report);
 
 }  // namespace twinstep

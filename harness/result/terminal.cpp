@@ -7,24 +7,12 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <sstream>
 
 namespace twinstep {
 namespace {
 
 constexpr size_t kNamesShown = 4;
-
-std::string describe(const Divergence& divergence) {
-  const Comparison& comparison = divergence.comparison;
-  std::string text = fmt::format("  step {}, stage {}", divergence.step, name_of(comparison.stage));
-  if (!comparison.tensor.empty()) text += ", tensor " + comparison.tensor;
-  text += fmt::format("\n  {}: error {:.3g}, allowed {:.3g}", comparison.quantity, comparison.error,
-                      comparison.allowed);
-  if (std::isfinite(comparison.ratio())) {
-    text += fmt::format(" ({:.3g} times the allowance)", comparison.ratio());
-  }
-  if (!comparison.hint.empty()) text += "\n  " + comparison.hint;
-  return text;
-}
 
 std::string describe_not_checked(const ScenarioResult& result) {
   std::vector<std::string> stages;
@@ -48,7 +36,7 @@ std::string details_of(const ScenarioResult& result) {
   std::string text;
   for (const std::string& notice : result.notices) text += fmt::format("  note: {}\n", notice);
   if (result.first_divergence && result.first_divergence->comparison.stage != Stage::crash) {
-    text += describe(*result.first_divergence) + "\n";
+    text += format_divergence(*result.first_divergence) + "\n";
   } else if (result.verdict() == "pass") {
     text += describe_not_checked(result);
   }
@@ -100,6 +88,20 @@ std::string format_table(const std::vector<std::vector<std::string>>& rows,
   return text;
 }
 
+std::string wrapped(const std::string& text, const std::string& head) {
+  constexpr size_t kColumns = 100;
+  std::string lines;
+  std::string line = head;
+  std::istringstream words(text);
+  for (std::string word; words >> word; line += word) {
+    if (line.size() > head.size() && line.size() + 1 + word.size() > kColumns) {
+      lines += std::exchange(line, std::string(head.size(), ' ')) + "\n";
+    }
+    if (line.size() > head.size()) line += ' ';
+  }
+  return lines + line + "\n";
+}
+
 std::string with_commas(const std::string& digits) {
   std::string text = digits;
   for (auto at = std::ssize(text) - 3; at > 0; at -= 3) text.insert(at, 1, ',');
@@ -120,6 +122,20 @@ std::string format_seconds(double seconds) {
 
 std::string format_speedup(const Speedup& speedup) {
   return fmt::format("{:.2f}x [{:.2f}, {:.2f}]", speedup.value, speedup.low, speedup.high);
+}
+
+std::string format_divergence(const Divergence& divergence) {
+  const Comparison& comparison = divergence.comparison;
+  std::string text = fmt::format("  step {}, stage {}", divergence.step, name_of(comparison.stage));
+  if (comparison.stage == Stage::crash) return text + "\n  " + comparison.hint;
+  if (!comparison.tensor.empty()) text += ", tensor " + comparison.tensor;
+  text += fmt::format("\n  {}: error {:.3g}, allowed {:.3g}", comparison.quantity, comparison.error,
+                      comparison.allowed);
+  if (std::isfinite(comparison.ratio())) {
+    text += fmt::format(" ({:.3g} times the allowance)", comparison.ratio());
+  }
+  if (!comparison.hint.empty()) text += "\n  " + comparison.hint;
+  return text;
 }
 
 std::string format_results(const std::vector<ScenarioResult>& results) {

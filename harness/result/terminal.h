@@ -8,6 +8,9 @@ namespace twinstep {
 std::string format_table(const std::vector<std::vector<std::string>>& rows,
                          const std::vector<size_t>& right_aligned = {});
 
+/// Lines of at most 100 columns. The first begins with `head`, and the others with as many spaces.
+std::string wrapped(const std::string& text, const std::string& head);
+
 /// 1234567 as "1,234,567".
 std::string with_commas(const std::string& digits);
 inline std::string with_commas(int64_t number) { return with_commas(std::to_string(number)); }
@@ -19,6 +22,9 @@ std::string in_units(double value, const std::string& unit);
 std::string format_seconds(double seconds);
 /// "2.31x [2.10, 2.54]".
 std::string format_speedup(const Speedup& speedup);
+
+/// Where, by how much and why, in indented lines.
+std::string format_divergence(const Divergence& divergence);
 
 /// The table of verdicts, then each failure and note, then a closing count.
 std::string format_results(const std::vector<ScenarioResult>& results);

@@ -1,4 +1,5 @@
 #include "harness/scenario/scenario.h"
+#include "harness/contract/errors.h"
 
 #include "harness/scenario/model_config.h"
 #include "harness/scenario/toml_settings.h"
@@ -72,6 +73,10 @@ void read_data(Settings& table, const Path& folder, Scenario& scenario) {
     table.expect("max_length",
                  fmt::format("at most batch.micro_batch_tokens, which is {}", tokens));
   }
+  const auto masking = table.choice<Masking>("masking");
+  if (masking && data.path)
+    table.fail("masking", "is for seeded documents; a file has its own labels");
+  data.masking = masking.value_or(data.masking);
   data.min_length = table.integer("min_length", 1, data.max_length);
   if (data.min_length && data.path) {
     table.fail("min_length",
@@ -84,6 +89,7 @@ void read_zero(Settings& table, Scenario& scenario) {
   zero.ranks = small_integer(table, "ranks", 1, kMaxRanks).value_or(zero.ranks);
   zero.stage = small_integer(table, "stage", 0, kLastStage).value_or(zero.stage);
   zero.offload = table.boolean("offload").value_or(zero.offload);
+  zero.late_copies = table.boolean("late_copies").value_or(zero.late_copies);
   scenario.stall_seconds = table.number("stall_seconds", kSeconds).value_or(scenario.stall_seconds);
   scenario.timeout_seconds =
       table.number("timeout_seconds", kSeconds).value_or(scenario.timeout_seconds);
@@ -111,6 +117,8 @@ void read_events(Settings array, Scenario& scenario) {
       event.stage = small_integer(table, "stage", 0, kLastStage);
       ranks = event.ranks.value_or(ranks);
     }
+    if (action == Action::kill) event.in_save = table.boolean("in_save").value_or(false);
+    if (event.in_save && event.rank != 0) table.expect("rank", "0, which is the rank that writes");
     table.refuse_unknown_keys();
     if (!action) table.expect("do", "one of restart, kill, overflow");
     if (!after_step) table.expect("after_step", "the step after which the event happens");
@@ -118,6 +126,34 @@ void read_events(Settings array, Scenario& scenario) {
       table.fail("do", "is \"overflow\", which needs a loss scale; set precision = \"fp16\"");
     }
     scenario.events.push_back(event);
+  }
+}
+
+Bug read_bug(Settings& table) {
+  const auto text = [&](const char* key) { return table.text(key).value_or(""); };
+  const auto stage = table.choice<Stage>("stage");
+  Bug bug{.family = text("family"),
+          .source = text("source"),
+          .trigger = text("trigger"),
+          .note = text("note"),
+          .not_applicable = text("not_applicable"),
+          .stage = stage.value_or(Stage{}),
+          .step = table.integer("step", 1, kMaxCount),
+          .says = text("says"),
+          .hidden_by = table.texts("hidden_by")};
+  table.refuse_unknown_keys();
+  if (!stage && bug.not_applicable.empty()) table.expect("stage", "the stage at which it shows");
+  return bug;
+}
+
+// TOML's integers end at 2^63, so a larger count is a string of digits.
+FlopCount read_flop_count(Settings& table, const std::string& key) {
+  const Json value = table.raw(key);
+  if (!value.is_string()) return table.integer(key, 0, INT64_MAX).value_or(0);
+  try {
+    return FlopCount::parse(value);
+  } catch (const InputError&) {
+    table.expect(key, "a whole number below 2^128, in quotes if it is above 2^63");
   }
 }
 
@@ -145,6 +181,11 @@ Scenario read_scenario(Settings root, const std::string& name, const Path& folde
   training.fused_optimizer = root.boolean("fused_optimizer").value_or(training.fused_optimizer);
   training.recompute = root.boolean("recompute").value_or(training.recompute);
   scenario.threads = small_integer(root, "threads", 1, kMaxThreads);
+
+  training.earlier_flops = read_flop_count(root, "earlier_flops");
+  scenario.fault = root.text("fault").value_or("");
+  scenario.fault_size = root.number("fault_size", kPositive).value_or(scenario.fault_size);
+  if (Settings bug = root.table("bug"); !bug.json().empty()) scenario.bug = read_bug(bug);
 
   if (!root.raw("model").is_null()) read_model(root.table("model"), folder, scenario);
   std::array tables{root.table("batch"),     root.table("data"), root.table("loss"),
@@ -193,7 +234,24 @@ bool Scenario::overflows_in(int64_t step) const {
 
 Scenario load_scenario(const Path& file, const std::vector<std::string>& overrides) {
   const auto amend = [&](Json& root) { spell_out_tiny_model(root, overrides); };
-  return read_scenario(read_toml(file, overrides, amend), file.stem(), file.parent_path());
+  Scenario scenario =
+      read_scenario(read_toml(file, overrides, amend), file.stem(), file.parent_path());
+  scenario.file = file;
+  return scenario;
+}
+
+Path builtin_scenarios(const std::string& purpose) {
+  return std::filesystem::proximate(Path(TWINSTEP_SCENARIOS) / purpose);
+}
+
+std::vector<Path> scenarios_in(const Path& folder) {
+  std::vector<Path> files;
+  for (const Path& file : std::filesystem::recursive_directory_iterator(folder)) {
+    if (file.extension() == ".toml" && !file.filename().string().starts_with('.'))
+      files.push_back(file);
+  }
+  std::ranges::sort(files);
+  return files;
 }
 
 Scenario scenario_from_json(const Json& json, const std::string& name) {

@@ -17,6 +17,7 @@ void set_path_if(Json& table, const std::optional<Path>& path) {
 Json event_json(const ScriptEvent& event) {
   Json json{{"after_step", event.after_step}, {"do", name_of(event.action)}};
   if (event.action != Action::restart) json["rank"] = event.rank;
+  if (event.in_save) json["in_save"] = true;
   set_if(json, "ranks", event.ranks);
   set_if(json, "stage", event.stage);
   return json;
@@ -52,12 +53,17 @@ Json scenario_json(const Scenario& scenario) {
              {{"ranks", training.zero.ranks},
               {"stage", training.zero.stage},
               {"offload", training.zero.offload},
+              {"late_copies", training.zero.late_copies},
               {"stall_seconds", scenario.stall_seconds},
               {"timeout_seconds", scenario.timeout_seconds}}},
             {"checkpoint", {{"keep", scenario.checkpoints_kept}}},
             {"events", Json::array()},
             {"expect", Json::object()}};
   set_if(json, "threads", scenario.threads);
+  if (training.earlier_flops != 0) json["earlier_flops"] = training.earlier_flops.decimal();
+  if (!scenario.fault.empty())
+    json.update({{"fault", scenario.fault}, {"fault_size", scenario.fault_size}});
+  if (!scenario.data.path) json["data"]["masking"] = name_of(scenario.data.masking);
   set_path_if(json["model"], scenario.model_path);
   set_path_if(json["data"], scenario.data.path);
   set_if(json["data"], "limit", scenario.data.limit);

@@ -206,6 +206,13 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+std::string nearest_name(const std::string& word, const std::vector<std::string>& names) {
+  const std::string wanted = normalized(word);
+  return std::ranges::min(names, {}, [&](const std::string& name) {
+    return std::pair{name.find(wanted) == std::string::npos, edit_distance(wanted, name)};
+  });
+}
+
 std::string abbreviated(const Json& value) {
   constexpr size_t kLongest = 72;
   if (value.is_number_float()) return fmt::format("{}", value.get<double>());

@@ -56,7 +56,34 @@ std::string trimmed(const std::string& text) {
                                     : text.substr(first, text.find_last_not_of(' ') - first + 1);
 }
 
-/// Returns the dotted key that it set.
+// JSON's numbers, strings and arrays of them are TOML's too.
+std::string scalar_lines(const Json& table) {
+  std::string text;
+  for (const auto& [key, value] : table.items()) {
+    if (value.is_object() || (value.is_array() && !value.empty() && value[0].is_object())) continue;
+    text += fmt::format("{} = {}\n", key, to_text(value));
+  }
+  return text;
+}
+
+std::string tables_of(const Json& table, const std::string& prefix) {
+  std::string text;
+  for (const auto& [key, value] : table.items()) {
+    const std::string name = prefix + key;
+    if (value.is_object() && !value.empty()) {
+      text += fmt::format("\n[{}]\n{}{}", name, scalar_lines(value), tables_of(value, name + "."));
+    }
+    for (const Json& each : value.is_array() ? value : Json::array()) {
+      if (each.is_object()) text += fmt::format("\n[[{}]]\n{}", name, scalar_lines(each));
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string to_toml(const Json& table) { return scalar_lines(table) + tables_of(table, ""); }
+
 std::string apply_override(Json& root, const std::string& assignment) {
   const size_t equals = assignment.find('=');
   std::string dotted = trimmed(assignment.substr(0, equals));
@@ -75,8 +102,6 @@ std::string apply_override(Json& root, const std::string& assignment) {
   *value = parse_override_value(trimmed(assignment.substr(equals + 1)));
   return dotted;
 }
-
-}  // namespace
 
 Settings read_toml(const Path& path, const std::vector<std::string>& overrides,
                    const std::function<void(Json&)>& amend) {

@@ -10,4 +10,10 @@ namespace twinstep {
 Settings read_toml(const Path& path, const std::vector<std::string>& overrides,
                    const std::function<void(Json&)>& amend = {});
 
+/// Applies one KEY=VALUE to a table, and returns the dotted key.
+std::string apply_override(Json& root, const std::string& assignment);
+
+/// The text of a TOML file that holds this table.
+std::string to_toml(const Json& table);
+
 }  // namespace twinstep

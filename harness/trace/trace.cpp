@@ -109,6 +109,8 @@ void Trace::read_step_json(StepRecord& record) const {
   record.summary.grad_norm = reported_number(step, "grad_norm");
   const bool fp16 = subject_.precision == Precision::fp16;
   record.loss_scale = step.number("loss_scale", kPositive).value_or(fp16 ? kUsualLossScale : 1);
+  record.ranks = step.integer("ranks", 1, kMaxCount);
+  record.micro_batches = step.integer("micro_batches", 1, kMaxCount);
   const Json documents = step.raw("documents");
   refuse_slips(step);
   if (!lr) step.expect("lr", "the learning rate of this step");

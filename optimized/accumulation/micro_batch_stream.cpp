@@ -6,33 +6,50 @@
 
 namespace twinstep::optimized {
 
-MicroBatchStream::MicroBatchStream(std::vector<Document> documents, const TrainingSpec& spec,
-                                   int rank)
-    : documents_(std::move(documents)),
-      weighting_(spec.loss.weighting),
-      padded_(!spec.batch.packing) {
+std::vector<Pack> packs_of_rank(std::span<const Document> documents, const TrainingSpec& spec,
+                                int rank) {
   const FlopCounter counter(spec.model);
   std::vector<PackItem> items;
-  for (const Document& document : documents_) {
-    const int64_t targets = document.targets();
-    const FlopCount cost = counter.of_document(document.length(), targets).needed;
+  for (const Document& document : documents) {
+    const FlopCount cost = counter.of_document(document.length(), document.targets()).needed;
     items.push_back({document.length(), cost.approximate()});
-    expected_denominator_ += weighting_ == Weighting::token ? targets : std::min(targets, 1L);
   }
   const auto by_rank = pack_step(items, spec.batch, spec.zero.ranks);
-  packs_ = by_rank.at(rank);
+  std::vector<Pack> own = by_rank.at(rank);
 
-  size_t rounds = std::max<size_t>(packs_.size(), 1);
+  size_t rounds = std::max<size_t>(own.size(), 1);
   if (spec.zero.stage >= 2) {
     // Every micro-batch has collectives, so a rank that runs out joins them with empty ones.
     for (const auto& packs : by_rank) rounds = std::max(rounds, packs.size());
   }
-  packs_.resize(rounds);
+  own.resize(rounds);
+  return own;
+}
+
+Collator standard_collator(const TrainingSpec& spec) {
+  return [weighting = spec.loss.weighting, padded = !spec.batch.packing](
+             std::span<const Document> documents, const Pack& pack) {
+    return make_micro_batch(documents, pack, weighting, padded);
+  };
+}
+
+MicroBatchStream::MicroBatchStream(const std::vector<Document>& documents, const TrainingSpec& spec,
+                                   int rank)
+    : MicroBatchStream(documents, packs_of_rank(documents, spec, rank), standard_collator(spec),
+                       spec.loss.weighting) {}
+
+MicroBatchStream::MicroBatchStream(std::vector<Document> documents, std::vector<Pack> packs,
+                                   Collator collator, Weighting weighting)
+    : documents_(std::move(documents)), packs_(std::move(packs)), collator_(std::move(collator)) {
+  for (const Document& document : documents_) {
+    const int64_t targets = document.targets();
+    expected_denominator_ += weighting == Weighting::token ? targets : std::min(targets, 1L);
+  }
 }
 
 std::optional<MicroBatch> MicroBatchStream::next() {
   if (next_ == packs_.size()) return std::nullopt;
-  MicroBatch batch = make_micro_batch(documents_, packs_[next_++], weighting_, padded_);
+  MicroBatch batch = collator_(documents_, packs_[next_++]);
   batch.last = next_ == packs_.size();
   return batch;
 }

@@ -10,17 +10,12 @@ constexpr std::array kCounts{&StepSums::denominator, &StepSums::documents, &Step
 
 }  // namespace
 
-void StepSums::count(const MicroBatch& batch, const FlopCounter& counter) {
+void StepSums::count(const MicroBatch& batch, const Flops& cost) {
   denominator += batch.denominator;
   documents += std::ssize(batch.lengths);
+  for (const int64_t length : batch.lengths) tokens += length;
   targets += std::ssize(batch.target_rows);
-  auto first_target = batch.target_rows.begin();
-  for (size_t i = 0; i < batch.lengths.size(); ++i) {
-    const auto next = std::lower_bound(first_target, batch.target_rows.end(), batch.bounds[i + 1]);
-    tokens += batch.lengths[i];
-    flops += counter.of_document(batch.lengths[i], next - first_target);
-    first_target = next;
-  }
+  flops += cost;
 }
 
 StepSums StepSums::over_ranks(Group& group) const {

@@ -18,7 +18,10 @@ struct StepSums {
   Flops flops;
 
   /// Adds all but the loss and the `executed` FLOPs, which come from running it.
-  void count(const MicroBatch& batch, const FlopCounter& counter);
+  void count(const MicroBatch& batch, const Flops& cost);
+  void count(const MicroBatch& batch, const FlopCounter& counter) {
+    count(batch, counter.of_micro_batch(batch));
+  }
 
   /// The sums of all ranks, by one collective.
   StepSums over_ranks(Group& group) const;

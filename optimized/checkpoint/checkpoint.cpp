@@ -29,7 +29,8 @@ std::string checksum_of(Json manifest) {
 
 }  // namespace
 
-void write_checkpoint(const Path& folder, RankTrainer& trainer, const Json& identity, bool writer) {
+void write_checkpoint(const Path& folder, RankTrainer& trainer, const Json& identity, bool writer,
+                      const OnFile& on_file) {
   Json manifest{{"format", kFormat},
                 {"version", TWINSTEP_VERSION},
                 {"identity", identity},
@@ -44,6 +45,7 @@ void write_checkpoint(const Path& folder, RankTrainer& trainer, const Json& iden
     const std::string name = fmt::format("state-{:04}.safetensors", manifest["files"].size());
     write_safetensors(folder / name, tensors);
     manifest["files"][name] = sha256_of_file(folder / name);
+    if (on_file) on_file();
   });
   if (!writer) return;
   manifest["sha256"] = checksum_of(manifest);

@@ -15,9 +15,13 @@ class DamagedCheckpoint : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Called on the writer after each file of tensors.
+using OnFile = std::function<void()>;
+
 /// Collective. Only the `writer` touches `folder`, which must exist. `identity` says what run
 /// this is; it is stored, and not interpreted.
-void write_checkpoint(const Path& folder, RankTrainer& trainer, const Json& identity, bool writer);
+void write_checkpoint(const Path& folder, RankTrainer& trainer, const Json& identity, bool writer,
+                      const OnFile& on_file = {});
 
 class Checkpoint {
  public:

@@ -29,6 +29,10 @@ void set_aside(const Path& checkpoint) {
 CheckpointStore::CheckpointStore(Path folder, Json identity)
     : folder_(std::move(folder)), identity_(std::move(identity)) {}
 
+Path CheckpointStore::path_of(int64_t step) const {
+  return folder_ / fmt::format("checkpoint-{:010}", step);
+}
+
 std::vector<Path> CheckpointStore::newest_first() const {
   std::vector<Path> checkpoints;
   for (const Path& path : fs::directory_iterator(folder_)) {
@@ -38,7 +42,8 @@ std::vector<Path> CheckpointStore::newest_first() const {
   return checkpoints;
 }
 
-void CheckpointStore::save(RankTrainer& trainer, bool writer, int64_t keep) const {
+void CheckpointStore::save(RankTrainer& trainer, bool writer, int64_t keep,
+                           const OnFile& on_file) const {
   const Path unfinished = folder_ / kUnfinished;
   if (!writer) {
     write_checkpoint(unfinished, trainer, identity_, /*writer=*/false);
@@ -47,8 +52,8 @@ void CheckpointStore::save(RankTrainer& trainer, bool writer, int64_t keep) cons
   try {
     fs::remove_all(unfinished);
     fs::create_directory(unfinished);
-    write_checkpoint(unfinished, trainer, identity_, /*writer=*/true);
-    fs::rename(unfinished, folder_ / fmt::format("checkpoint-{:010}", trainer.progress().steps));
+    write_checkpoint(unfinished, trainer, identity_, /*writer=*/true, on_file);
+    fs::rename(unfinished, path_of(trainer.progress().steps));
   } catch (const std::exception& error) {
     std::error_code ignored;
     fs::remove_all(unfinished, ignored);

@@ -11,21 +11,28 @@ class CheckpointStore {
  public:
   /// `identity` is what must be the same for a checkpoint to be this run's.
   CheckpointStore(Path folder, Json identity);
+  virtual ~CheckpointStore() = default;
 
   /// Collective; only the `writer` touches the folder. Keeps the newest `keep` checkpoints.
-  void save(RankTrainer& trainer, bool writer, int64_t keep) const;
+  virtual void save(RankTrainer& trainer, bool writer, int64_t keep, const OnFile& on_file) const;
+  void save(RankTrainer& trainer, bool writer, int64_t keep) const {
+    save(trainer, writer, keep, {});
+  }
 
   /// The newest checkpoint that is whole. Newer, damaged ones get a line in `notices` and are
   /// renamed to *.damaged. Throws InputError, and changes nothing, if the folder holds another
   /// run's checkpoint or only damaged ones.
-  std::optional<Checkpoint> recover(std::vector<std::string>& notices) const;
+  virtual std::optional<Checkpoint> recover(std::vector<std::string>& notices) const;
 
   const Path& folder() const { return folder_; }
   const Json& identity() const { return identity_; }
   bool holds_checkpoints() const { return !newest_first().empty(); }
 
- private:
+ protected:
+  Path path_of(int64_t step) const;
   std::vector<Path> newest_first() const;
+
+ private:
   void require_same_run(const Checkpoint& checkpoint) const;
 
   Path folder_;

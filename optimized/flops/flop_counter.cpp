@@ -1,5 +1,7 @@
 #include "optimized/flops/flop_counter.h"
 
+#include <algorithm>
+
 namespace twinstep::optimized {
 
 FlopCounter::FlopCounter(const ModelSpec& model) : model_(model) {
@@ -25,6 +27,17 @@ Flops FlopCounter::of_document(int64_t length, int64_t targets) const {
       .megatron = 96 * s * l * h * h + 16 * s * s * l * h + 6 * s * head,
       .palm = s * (6 * (head + body_) + per_pair * s),
   };
+}
+
+Flops FlopCounter::of_micro_batch(const MicroBatch& batch) const {
+  Flops flops;
+  auto first_target = batch.target_rows.begin();
+  for (size_t i = 0; i < batch.lengths.size(); ++i) {
+    const auto next = std::lower_bound(first_target, batch.target_rows.end(), batch.bounds[i + 1]);
+    flops += of_document(batch.lengths[i], next - first_target);
+    first_target = next;
+  }
+  return flops;
 }
 
 }  // namespace twinstep::optimized

@@ -2,16 +2,18 @@
 
 #include "harness/contract/model_spec.h"
 #include "harness/contract/step_record.h"
+#include "optimized/packing/micro_batch.h"
 
 namespace twinstep::optimized {
 
-/// The cost of training on a document, from the model's dimensions alone (docs/flops.md).
+/// The cost of training on a document, from the model's dimensions alone (docs/counting.md).
 class FlopCounter {
  public:
   explicit FlopCounter(const ModelSpec& model);
 
   /// Every convention but `executed`, which the kernels tally as they run.
   Flops of_document(int64_t length, int64_t targets) const;
+  Flops of_micro_batch(const MicroBatch& batch) const;
 
  private:
   ModelSpec model_;

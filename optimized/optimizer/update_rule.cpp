@@ -24,9 +24,13 @@ double scheduled_rate(const OptimizerSpec& spec, int64_t updates, int64_t total_
   return spec.lr * std::pow(std::sin(std::numbers::pi / 2 * remaining), 2);
 }
 
+double trust_ratio(const SquaredNorms& norms) {
+  return norms.w == 0 || norms.u == 0 ? 1 : std::sqrt(norms.w / norms.u);
+}
+
 UpdateRule::UpdateRule(const OptimizerSpec& spec, int64_t update, double rate,
-                       double gradient_scale, double gradient_norm)
-    : algorithm_(spec.algorithm), variant_(spec.variant), rate_(rate) {
+                       double gradient_scale, double gradient_norm, TrustRatio trust)
+    : algorithm_(spec.algorithm), variant_(spec.variant), rate_(rate), trust_(trust) {
   if (spec.clip_norm) gradient_scale *= *spec.clip_norm / std::max(gradient_norm, *spec.clip_norm);
 
   double m_scale = 1 / (1 - std::pow(spec.beta1, update));
@@ -50,8 +54,8 @@ UpdateRule::UpdateRule(const OptimizerSpec& spec, int64_t update, double rate,
 float UpdateRule::step_size(const SquaredNorms& norms, float decay) const {
   const bool exempt =
       algorithm_ == Algorithm::adamw || (variant_ == LambVariant::apex && decay == 0);
-  if (exempt || norms.w == 0 || norms.u == 0) return static_cast<float>(rate_);
-  double trust = std::sqrt(norms.w / norms.u);
+  if (exempt) return static_cast<float>(rate_);
+  double trust = trust_(norms);
   if (variant_ == LambVariant::deepspeed) {
     trust = std::clamp(trust, kDeepSpeedMinTrust, kDeepSpeedMaxTrust);
   }

@@ -8,13 +8,18 @@ namespace twinstep::optimized {
 /// The learning rate after `updates` updates: linear warm-up from zero, then the schedule's decay.
 double scheduled_rate(const OptimizerSpec& spec, int64_t updates, int64_t total_steps);
 
+/// |w| / |u|, or 1 where either is zero.
+double trust_ratio(const SquaredNorms& norms);
+
 /// The scalars of one update: all in which AdamW and the LAMB variants differ.
 class UpdateRule {
  public:
+  using TrustRatio = double (*)(const SquaredNorms&);
+
   /// `update` counts from 1. The summed gradient times `gradient_scale` is the step's gradient,
   /// and `gradient_norm` is that one's norm.
   UpdateRule(const OptimizerSpec& spec, int64_t update, double rate, double gradient_scale,
-             double gradient_norm);
+             double gradient_norm, TrustRatio trust = trust_ratio);
 
   const StepCoefficients& coefficients() const { return coefficients_; }
 
@@ -25,6 +30,7 @@ class UpdateRule {
   Algorithm algorithm_;
   LambVariant variant_;
   double rate_;
+  TrustRatio trust_;
   StepCoefficients coefficients_{};
 };
 

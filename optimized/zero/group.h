@@ -44,4 +44,7 @@ class SoloGroup final : public Group {
   EventPtr all_gather(const at::Tensor& buffer) override { return all_reduce(buffer); }
 };
 
+/// Refuses host buffers as NCCL does, so that a run over Gloo finds what would fail on GPUs.
+std::unique_ptr<Group> device_only(Backend& backend, std::unique_ptr<Group> group);
+
 }  // namespace twinstep::optimized

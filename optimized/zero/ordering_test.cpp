@@ -45,21 +45,17 @@ struct LazyEvent final : Event {
   std::function<void()> catch_up;
 };
 
-class LazyQueue final : public HostQueue {
+class LazyQueue final : public LateQueue {
  public:
   explicit LazyQueue(Waits& waits) : waits_(waits) {}
 
-  void run(std::function<void()> task) override { tasks_.push_back(std::move(task)); }
   EventPtr record() override {
-    return std::make_shared<LazyEvent>(waits_, [this, end = tasks_.size()] {
-      while (done_ < end) std::exchange(tasks_[done_++], nullptr)();
-    });
+    return std::make_shared<LazyEvent>(waits_,
+                                       [done = LateQueue::record()] { done->synchronize(); });
   }
 
  private:
   Waits& waits_;
-  std::deque<std::function<void()>> tasks_;
-  size_t done_ = 0;
 };
 
 class LazyBackend final : public CpuBackend {
@@ -81,10 +77,10 @@ class LazyBackend final : public CpuBackend {
   Waits& waits_;
 };
 
-/// Its collectives are lazy, and like NCCL's they refuse buffers that are not on the device.
-class LazyDeviceGroup final : public Group {
+/// Its collectives are lazy.
+class LazyGroup final : public Group {
  public:
-  LazyDeviceGroup(Backend& backend, std::unique_ptr<Group> real, Waits& waits)
+  LazyGroup(Backend& backend, std::unique_ptr<Group> real, Waits& waits)
       : Group(backend, real->rank(), real->size()), real_(std::move(real)), waits_(waits) {}
 
   std::string transport() const override { return "lazy"; }
@@ -103,7 +99,6 @@ class LazyDeviceGroup final : public Group {
   // result reaches the buffer only when it is waited for.
   EventPtr start(EventPtr (Group::*collective)(const at::Tensor&), const at::Tensor& buffer,
                  bool own_piece_only = false) {
-    TORCH_CHECK(backend().on_device(buffer), "No backend type associated with device type cpu");
     const at::Tensor result = buffer.clone();
     (*real_.*collective)(result)->synchronize();
     if (own_piece_only) {
@@ -122,7 +117,8 @@ class LazyDeviceGroup final : public Group {
 ThreadRanks::Parts lazy_parts(Waits& waits) {
   return {[&](int) { return std::make_unique<LazyBackend>(waits); },
           [&](Backend& backend, std::unique_ptr<Group> real) {
-            return std::make_unique<LazyDeviceGroup>(backend, std::move(real), waits);
+            return device_only(backend,
+                               std::make_unique<LazyGroup>(backend, std::move(real), waits));
           }};
 }
 
@@ -187,12 +183,12 @@ TEST(Ordering, CollectivesGetDeviceBuffersOnlyAlsoWhileRecording) {
 }
 
 TEST(Ordering, TheDeviceOnlyGroupDoesRefuseHostBuffers) {
-  Waits waits;
   CpuBackend backend;
-  LazyDeviceGroup group(backend, std::make_unique<SoloGroup>(backend), waits);
-  EXPECT_NO_THROW(group.all_reduce(backend.allocate(4, at::kFloat, Place::device).narrow(0, 1, 2)));
-  EXPECT_THROW(group.all_reduce(backend.allocate(4, at::kFloat, Place::host)), c10::Error);
-  EXPECT_THROW(group.all_reduce(backend.allocate(4, at::kFloat, Place::pinned)), c10::Error);
+  const auto group = device_only(backend, std::make_unique<SoloGroup>(backend));
+  EXPECT_NO_THROW(
+      group->all_reduce(backend.allocate(4, at::kFloat, Place::device).narrow(0, 1, 2)));
+  EXPECT_THROW(group->all_reduce(backend.allocate(4, at::kFloat, Place::host)), c10::Error);
+  EXPECT_THROW(group->all_reduce(backend.allocate(4, at::kFloat, Place::pinned)), c10::Error);
 }
 
 }  // namespace

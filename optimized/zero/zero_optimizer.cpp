@@ -58,10 +58,14 @@ ZeroOptimizer::Piece ZeroOptimizer::load_piece(size_t bucket, const OptimizerSpe
 }
 
 double ZeroOptimizer::gradient_norm() {
+  return std::sqrt(sum_over_shards({own_gradient_squares()})[0]);
+}
+
+double ZeroOptimizer::own_gradient_squares() {
   std::vector<StepSlice> all;
   for (const Piece& piece : pieces_)
     all.insert(all.end(), piece.slices.begin(), piece.slices.end());
-  return std::sqrt(sum_over_shards({kernels_.gradient_squares(all)})[0]);
+  return kernels_.gradient_squares(all);
 }
 
 void ZeroOptimizer::step(const UpdateRule& rule) {
@@ -83,7 +87,6 @@ void ZeroOptimizer::step(const UpdateRule& rule) {
   working_.await_published();
 }
 
-// The first pass and the step size, for the tensors that this rank shares with others.
 void ZeroOptimizer::advance_split_tensors(const UpdateRule& rule) {
   std::vector<StepSlice> slices;
   std::vector<std::pair<StepSlice*, size_t>> origins;  // and where its norms go in `sums`
@@ -101,13 +104,12 @@ void ZeroOptimizer::advance_split_tensors(const UpdateRule& rule) {
     sums[origins[i].second] = norms[i].w;
     sums[origins[i].second + 1] = norms[i].u;
   }
-  sums = sum_over_shards(std::move(sums));
+  sums = sum_split_norms(std::move(sums));
   for (const auto& [slice, at] : origins) {
     slice->step_size = rule.step_size({sums[at], sums[at + 1]}, slice->decay);
   }
 }
 
-// The same for the tensors that lie wholly in this rank's piece of a bucket.
 void ZeroOptimizer::advance_whole_tensors(size_t bucket, const UpdateRule& rule) {
   // Only a piece's first and last tensor can be split.
   const std::vector<Slice>& planned = partition_.own_slices(bucket);
@@ -121,7 +123,6 @@ void ZeroOptimizer::advance_whole_tensors(size_t bucket, const UpdateRule& rule)
   }
 }
 
-// The second pass. The event: the new working weights are on the device.
 EventPtr ZeroOptimizer::apply(size_t bucket) {
   const Precision precision = partition_.precision;
   const std::vector<StepSlice>& slices = pieces_[bucket].slices;
@@ -144,6 +145,10 @@ EventPtr ZeroOptimizer::apply(size_t bucket) {
     kernels_.apply(parts, precision);
   };
   return uploader_->fill(working_.piece(bucket).narrow(0, 0, used), produce);
+}
+
+std::vector<double> ZeroOptimizer::sum_split_norms(std::vector<double> squares) {
+  return sum_over_shards(std::move(squares));
 }
 
 std::vector<double> ZeroOptimizer::sum_over_shards(std::vector<double> values) {

@@ -30,12 +30,13 @@ class ZeroOptimizer {
   enum class Part : uint8_t { weights, m, v, gradient, working_weights };
 
   ZeroOptimizer(const Partition& partition, const OptimizerSpec& spec, const StateSource& source);
+  virtual ~ZeroOptimizer() = default;
 
   WeightStore& weights() { return working_; }
   GradientReducer& gradients() { return gradients_; }
 
   /// The norm of the summed gradient, the same on every rank.
-  double gradient_norm();
+  virtual double gradient_norm();
   /// Uses the gradient up.
   void step(const UpdateRule& rule);
 
@@ -45,20 +46,35 @@ class ZeroOptimizer {
   /// Measured from the buffers that are alive now; a shared one counts once.
   StateBytes held_bytes() const;
 
+ protected:
+  /// The first pass and the step sizes: of the tensors that this rank shares with others, and of
+  /// those that lie wholly in its piece of a bucket.
+  virtual void advance_split_tensors(const UpdateRule& rule);
+  virtual void advance_whole_tensors(size_t bucket, const UpdateRule& rule);
+  /// The second pass. The event: the new working weights are on the device.
+  virtual EventPtr apply(size_t bucket);
+  /// Sums the squared norms of the split tensors over the shards.
+  virtual std::vector<double> sum_split_norms(std::vector<double> squares);
+
+  /// The squares of this rank's shard of the gradient.
+  double own_gradient_squares();
+  std::vector<double> sum_over_shards(std::vector<double> values);
+
+  const Partition& partition() const { return partition_; }
+  StepKernels& kernels() { return kernels_; }
+  /// This rank's slices of a bucket, in the order of the plan's.
+  std::span<StepSlice> slices_of(size_t bucket) { return pieces_[bucket].slices; }
+
  private:
   /// This rank's piece of one bucket.
   struct Piece {
     at::Tensor master;
     at::Tensor m;
     at::Tensor v;
-    std::vector<StepSlice> slices;  // in the order of the plan's
+    std::vector<StepSlice> slices;
   };
 
   Piece load_piece(size_t bucket, const OptimizerSpec& spec, const StateSource& source);
-  void advance_split_tensors(const UpdateRule& rule);
-  void advance_whole_tensors(size_t bucket, const UpdateRule& rule);
-  EventPtr apply(size_t bucket);
-  std::vector<double> sum_over_shards(std::vector<double> values);
 
   const Partition& partition_;
   StepKernels& kernels_;

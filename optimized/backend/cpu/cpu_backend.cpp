@@ -5,18 +5,8 @@
 #include "optimized/backend/cpu/plain_kernels.h"
 
 namespace twinstep::optimized {
-namespace {
 
-struct CollectiveEvent final : Event {
-  explicit CollectiveEvent(std::function<void()> wait) : wait(std::move(wait)) {}
-  void synchronize(WaitSite) override { wait(); }
-
-  std::function<void()> wait;
-};
-
-}  // namespace
-
-CpuBackend::CpuBackend(const TrainingSpec& spec) {
+CpuBackend::CpuBackend(const TrainingSpec& spec) : late_copies_(spec.zero.late_copies) {
   if (spec.fused_kernels) {
     kernels_ = std::make_unique<CpuKernels>(spec.matmul);
   } else {
@@ -29,8 +19,13 @@ CpuBackend::CpuBackend(const TrainingSpec& spec) {
   }
 }
 
+std::unique_ptr<Queue> CpuBackend::make_copy_queue() {
+  if (late_copies_) return std::make_unique<LateQueue>();
+  return make_host_queue();
+}
+
 EventPtr CpuBackend::collective_event(std::function<void()> wait) {
-  return std::make_shared<CollectiveEvent>(std::move(wait));
+  return event_from(std::move(wait));
 }
 
 }  // namespace twinstep::optimized

@@ -9,7 +9,7 @@ namespace twinstep::optimized {
 
 class CpuBackend : public Backend {
  public:
-  /// Of the spec it reads `matmul`, `fused_kernels` and `fused_optimizer`.
+  /// Of the spec it reads `matmul`, `fused_kernels`, `fused_optimizer` and `zero.late_copies`.
   explicit CpuBackend(const TrainingSpec& spec = {});
 
   at::Tensor allocate(int64_t size, at::ScalarType dtype, Place place) override {
@@ -21,7 +21,7 @@ class CpuBackend : public Backend {
   bool on_device(const at::Tensor& tensor) const override { return is_tagged_device(tensor); }
 
   Queue& compute() override { return compute_; }
-  std::unique_ptr<Queue> make_copy_queue() override { return make_host_queue(); }
+  std::unique_ptr<Queue> make_copy_queue() override;
   std::unique_ptr<HostQueue> make_host_queue() override { return std::make_unique<WorkerQueue>(); }
   EventPtr collective_event(std::function<void()> wait) override;
 
@@ -29,6 +29,7 @@ class CpuBackend : public Backend {
   StepKernels& step_kernels(Place) override { return *step_kernels_; }
 
  private:
+  bool late_copies_;
   std::shared_ptr<BufferCache> cache_ = std::make_shared<BufferCache>();
   InlineQueue compute_;
   std::unique_ptr<Kernels> kernels_;

@@ -5,8 +5,11 @@
 namespace twinstep::optimized {
 namespace {
 
-struct PastEvent final : Event {
-  void synchronize(WaitSite) override {}
+struct FunctionEvent final : Event {
+  explicit FunctionEvent(std::function<void()> wait) : wait(std::move(wait)) {}
+  void synchronize(WaitSite) override { wait(); }
+
+  std::function<void()> wait;
 };
 
 struct PromisedEvent final : Event {
@@ -18,7 +21,24 @@ struct PromisedEvent final : Event {
 
 }  // namespace
 
-EventPtr InlineQueue::record() { return std::make_shared<PastEvent>(); }
+EventPtr event_from(std::function<void()> wait) {
+  return std::make_shared<FunctionEvent>(std::move(wait));
+}
+
+EventPtr InlineQueue::record() {
+  return event_from([] {});
+}
+
+EventPtr LateQueue::record() {
+  return event_from([this, end = begun_ + tasks_.size()] {
+    while (begun_ < end) {
+      const std::function<void()> task = std::move(tasks_.front());
+      tasks_.pop_front();
+      ++begun_;
+      task();
+    }
+  });
+}
 
 WorkerQueue::WorkerQueue() : worker_([this] { work(); }) {}
 

@@ -9,11 +9,26 @@
 
 namespace twinstep::optimized {
 
+/// An event that calls `wait` each time it is waited for.
+EventPtr event_from(std::function<void()> wait);
+
 /// Runs each task at once, on the caller's thread: the CPU's compute queue.
 class InlineQueue final : public HostQueue {
  public:
   void run(std::function<void()> task) override { task(); }
   EventPtr record() override;
+};
+
+/// Runs a task only when a later event is waited for, on the thread that waits: the worst timing
+/// there can be. It is for one thread at a time, and must outlive its events.
+class LateQueue : public HostQueue {
+ public:
+  void run(std::function<void()> task) override { tasks_.push_back(std::move(task)); }
+  EventPtr record() override;
+
+ private:
+  std::deque<std::function<void()>> tasks_;
+  size_t begun_ = 0;
 };
 
 /// Runs tasks in order on a thread of its own. Once one throws, the rest are dropped and every
