@@ -1,0 +1,1 @@
+"""Turns Twinstep's results into one HTML page. See docs/reports.md."""

@@ -1,0 +1,84 @@
+"""What the top of the page says, and which scenarios deserve a figure."""
+
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+
+from .history import Series
+from .likeness import machine_key
+from .results import VERDICTS, Result, Scenario
+
+_OUTCOMES = {"fail": "failed", "error": "could not finish", "pass": "passed", "skipped": "skipped"}
+# A pass means something else for these commands.
+_PASSES = {"repro": "reproduced", "bench": "ran, not judged", "train": "ran, not judged"}
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    overall: str
+    headline: str
+    scenarios: Sequence[Scenario]  # of each series' newest commit, in the order of concern
+    stopped: Sequence[Result]  # commands that ended before they had a scenario to report
+    earlier: Sequence[Scenario]  # those that only the history shows
+    repeated_names: Set[str]  # which need their file's name beside them
+
+    @cached_property
+    def machines(self) -> int:
+        return len({machine_key(each.origin) for each in self.scenarios})
+
+    @cached_property
+    def timed(self) -> bool:
+        return any(each.speed.speedup or each.speed.tokens_per_second for each in self.scenarios)
+
+    @cached_property
+    def noted(self) -> Sequence[Scenario]:
+        """Those with something to say that is not the cause of a failure."""
+        return [
+            each
+            for each in self.scenarios
+            if each.notices or (not each.failed and (each.reason or each.not_checked))
+        ]
+
+
+def outcome(scenario: Scenario) -> str:
+    if scenario.verdict == "pass":
+        return _PASSES.get(scenario.kind, "passed")
+    if scenario.verdict == "fail" and scenario.kind == "repro":
+        return "not reproduced"
+    return _OUTCOMES[scenario.verdict]
+
+
+def verdicts_of(results: Sequence[Result], all_series: Sequence[Series]) -> Verdicts:
+    current = {run for series in all_series for run in series.current}
+    every = [run for result in results for run in result.scenarios]
+    scenarios = sorted((run for run in every if run in current), key=_concern)
+    stopped = [result for result in results if result.reason or not result.scenarios]
+
+    verdicts = [run.verdict for run in scenarios]
+    verdicts += [result.verdict for result in results if current.issuperset(result.scenarios)]
+    tally = Counter(map(outcome, scenarios))
+    tally.update(_OUTCOMES[result.verdict] for result in stopped if result.verdict == "error")
+    names = Counter(run.name for run in scenarios)
+    return Verdicts(
+        overall=min(verdicts, key=VERDICTS.index),
+        headline=", ".join(f"{count:,} {word}" for word, count in tally.items()) or "No scenarios",
+        scenarios=scenarios,
+        stopped=stopped,
+        earlier=[run for run in every if run not in current],
+        repeated_names={name for name, count in names.items() if count > 1},
+    )
+
+
+def choose(scenarios: Sequence[Scenario], most: int) -> list[Scenario]:
+    """The first in the order of concern. Failures leave a quarter of the room to the others."""
+    failing = [each for each in scenarios if each.failed]
+    others = [each for each in scenarios if not each.failed]
+    failing = failing[: most - min(len(others), most // 4)]
+    return failing + others[: most - len(failing)]
+
+
+def _concern(scenario: Scenario) -> tuple[int, float]:
+    # A reproduced bug's error is meant to be large, so bugs keep the catalogue's order.
+    closest = None if scenario.bug else scenario.closest
+    return VERDICTS.index(scenario.verdict), -closest.ratio if closest else 0
