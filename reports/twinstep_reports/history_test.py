@@ -114,3 +114,13 @@ def test_a_new_commit_ends_a_failure_and_a_retry_does_not(read, commit, overall,
     results = read(result(failing()), result(passing(), day=2, commit=commit))
     verdicts = verdicts_of(results, series_of(results))
     assert (verdicts.overall, verdicts.headline) == (overall, headline)
+
+
+@pytest.mark.parametrize(
+    ("day", "overall", "headline"),
+    [(1, "pass", "1 passed"), (3, "error", "1 could not finish, 1 passed")],
+)
+def test_a_command_that_stopped_counts_until_a_later_commit(read, day, overall, headline):
+    results = read(result(day=day, verdict="error", reason="no disk"), result(passing(), day=2))
+    verdicts = verdicts_of(results, series_of(results))
+    assert (verdicts.overall, verdicts.headline) == (overall, headline)

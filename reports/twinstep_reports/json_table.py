@@ -9,8 +9,9 @@ from .wording import printable
 
 T = TypeVar("T")
 
-# No time, size or count is this large, and an axis that reached it could overflow.
-_LARGEST_AMOUNT = 1e100
+# No time, size or count lies beyond these, and an axis that reached there could overflow.
+_SMALLEST_AMOUNT = 1e-40
+_LARGEST_AMOUNT = 1e40
 
 
 class FieldError(Exception):
@@ -68,7 +69,8 @@ class JsonTable:
     def amount(self, key: str) -> float | None:
         """A measurement that can be drawn: None if it is negative or not finite."""
         number = self.number(key)
-        return number if number is not None and 0 <= number < _LARGEST_AMOUNT else None
+        drawable = number == 0 or _SMALLEST_AMOUNT < (number or 0) < _LARGEST_AMOUNT
+        return number if drawable else None
 
     def amounts(self, key: str) -> list[float]:
         """Empty unless all can be drawn, since an item's place has a meaning."""

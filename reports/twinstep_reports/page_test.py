@@ -60,7 +60,7 @@ def test_the_fields_of_the_contract_are_enough(report):
 
 
 def test_a_pass_that_judged_nothing_says_so(report):
-    assert "1 ran, not judged" in report(result(bare("a", finished=True))).text()
+    assert "1 ran unjudged" in report(result(bare("a", finished=True))).text()
 
 
 def test_numbers_at_the_extremes_are_drawn(report):
@@ -71,7 +71,7 @@ def test_numbers_at_the_extremes_are_drawn(report):
         first_divergence={"step": 1000, **wrong},
         steps=[*steps, step(1000, wrong, comparison("update", "w", 1e-320, None), loss="inf")],
         reference={"losses": ["nan", None, huge, 0]},
-        speed={"speedup": 1e90, "low": 0, "high": "inf", "phase_seconds": {"a": 0, "b": None}},
+        speed={"speedup": 1e30, "low": 0, "high": "inf", "phase_seconds": {"a": 0, "b": None}},
         memory={"state_bytes_per_rank": [0], "predicted_state_bytes_by_stage": [1, None, 3, 4]},
         packs={"capacity": 0, "tokens": []},
         bench={"trainers": [{"name": "a", "kind": "peer", "ceiling_fraction": "nan"}]},
@@ -94,6 +94,15 @@ def test_of_200_scenarios_the_failing_and_the_closest_are_drawn(report, monkeypa
         "errors"
     )
     assert page.text("verdicts").count("✓ passed") == 195
+
+
+def test_of_many_speedups_the_slowest_are_drawn(report):
+    scenarios = [bare(f"s{index}", speed=speed(100 - index, 1, 200)) for index in range(30)]
+    page = report(result(*scenarios))
+    assert [text for text in svg_texts(page.figures[0]) if text[1:].isdigit()] == [
+        f"s{index}" for index in range(29, 5, -1)
+    ]
+    assert "Drawn: 24 of 30 scenarios" in page.text("speed")
 
 
 def test_two_machines_share_no_figure(report):

@@ -133,10 +133,7 @@ def _scenario(table: JsonTable, kind: str, origin: Origin) -> Scenario:
         steps=[_step(each) for each in table.tables("steps")],
         reference_losses=table.table("reference").numbers("losses"),
         speed=_speed(speed),
-        trainers=[
-            Trainer(each.text("name"), each.text("kind"), _speed(each), each.numbers("losses"))
-            for each in bench.tables("trainers")
-        ],
+        trainers=[_trainer(each) for each in bench.tables("trainers")],
         matmul_ceiling=bench.table("ceilings").amount("matmul_flops_per_second"),
         phase_seconds=_seconds(bench.table("phase_seconds") or speed.table("phase_seconds")),
         operation_seconds=_seconds(bench.table("operation_seconds")),
@@ -200,6 +197,16 @@ def _speed(table: JsonTable) -> Speed:
         _interval(table, "speedup"),
         table.amount("tokens_per_second"),
         table.amount("ceiling_fraction"),
+    )
+
+
+def _trainer(table: JsonTable) -> Trainer:
+    return Trainer(
+        name=table.text("name"),
+        kind=table.text("kind"),
+        speed=_speed(table),
+        against_scenario=_interval(table.table("against_scenario"), "speedup"),
+        losses=table.numbers("losses"),
     )
 
 

@@ -69,6 +69,7 @@ class Trainer:
     name: str
     kind: str  # reference, ladder, versus or peer
     speed: Speed
+    against_scenario: Interval | None
     losses: Losses
 
 

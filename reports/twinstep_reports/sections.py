@@ -61,10 +61,14 @@ def draw_sections(
             if each.bug and each.verdict != "skipped"
         },
     }
+    slowness = {each: 1 / each.speed.speedup.value for each in runs if each.speed.speedup}
+    slowdown = {
+        each: each.gate.time_ratio.value for each in runs if each.gate and each.gate.time_ratio
+    }
     return {topic: _one_each(topic, each, gallery) for topic, each in drawings.items()} | {
         "ranking": _ranking(runs, gallery),
-        "speed": _by_machine("speed", [each for each in runs if each.speed.speedup], gallery),
-        "gate": _by_machine("gate", [each for each in runs if _has_time_ratio(each)], gallery),
+        "speed": _by_machine("speed", slowness, speedups_chart, gallery),
+        "gate": _by_machine("gate", slowdown, gate_chart, gallery),
         "history": _history(all_series, gallery),
     }
 
@@ -73,17 +77,13 @@ def _has_memory(scenario: Scenario) -> bool:
     return bool(scenario.memory.state_bytes_per_rank or scenario.memory.predicted_bytes_by_stage)
 
 
-def _has_time_ratio(scenario: Scenario) -> bool:
-    return bool(scenario.gate and scenario.gate.time_ratio)
-
-
 def _one_each(topic: str, drawings: Drawings, gallery: Gallery) -> Section:
     most = MOST_BUGS if topic == "bugs" else MOST_FIGURES
     if len(drawings) > most and topic not in ("errors", "bugs"):
         most //= 2  # it is only a sample then, of something that decides no verdict
     chosen = choose(list(drawings), most)
     exhibits = [Exhibit(gallery.add(topic, drawings[each]()), each) for each in chosen]
-    return Section(exhibits, _left_out(chosen, list(drawings)))
+    return Section(exhibits, _left_out(chosen, list(drawings), "come closest"))
 
 
 def _ranking(runs: Sequence[Scenario], gallery: Gallery) -> Section:
@@ -93,15 +93,20 @@ def _ranking(runs: Sequence[Scenario], gallery: Gallery) -> Section:
     return Section([Exhibit(gallery.add("errors", ranking_chart(runs)))])
 
 
-def _by_machine(topic: str, scenarios: Sequence[Scenario], gallery: Gallery) -> Section:
+def _by_machine(
+    topic: str,
+    slowness: Mapping[Scenario, float],
+    chart: Callable[[Sequence[Scenario]], Chart],
+    gallery: Gallery,
+) -> Section:
     """Two machines never share an axis."""
     machines: dict[Hashable, list[Scenario]] = defaultdict(list)
-    for each in scenarios:
+    for each in sorted(slowness, key=lambda each: -slowness[each]):
         machines[machine_key(each.origin)].append(each)
     groups = [choose(group, MOST_ROWS) for group in machines.values()][:MOST_FIGURES]
-    chart = gate_chart if topic == "gate" else speedups_chart
     exhibits = [Exhibit(gallery.add(topic, chart(group))) for group in groups]
-    return Section(exhibits, _left_out([each for group in groups for each in group], scenarios))
+    chosen = [each for group in groups for each in group]
+    return Section(exhibits, _left_out(chosen, list(slowness), "are slowest"))
 
 
 def _history(all_series: Sequence[Series], gallery: Gallery) -> Section:
@@ -118,13 +123,13 @@ def _history(all_series: Sequence[Series], gallery: Gallery) -> Section:
     )
 
 
-def _left_out(chosen: Sequence[Scenario], every: Sequence[Scenario]) -> str:
+def _left_out(chosen: Sequence[Scenario], every: Sequence[Scenario], next_best: str) -> str:
     rest = [each for each in every if each not in chosen]
     if not rest:
         return ""
     failing = sum(each.failed for each in rest)
     return (
-        f"Drawn: {len(chosen)} of {len(every):,} scenarios, those that fail or come closest first. "
+        f"Drawn: {len(chosen)} of {len(every):,} scenarios, those that fail or {next_best} first. "
         f"Left out: {wording.some_of([each.name for each in rest])}"
         + (f", of which {failing:,} did not pass." if failing else ".")
     )

@@ -5,13 +5,13 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
-from .history import Series
+from .history import Series, oldest_first
 from .likeness import machine_key
-from .results import VERDICTS, Result, Scenario
+from .results import VERDICTS, Origin, Result, Scenario
 
 _OUTCOMES = {"fail": "failed", "error": "could not finish", "pass": "passed", "skipped": "skipped"}
 # A pass means something else for these commands.
-_PASSES = {"repro": "reproduced", "bench": "ran, not judged", "train": "ran, not judged"}
+_PASSES = {"repro": "reproduced", "bench": "ran unjudged", "train": "ran unjudged"}
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,15 @@ def verdicts_of(results: Sequence[Result], all_series: Sequence[Series]) -> Verd
     scenarios = sorted((run for run in every if run in current), key=_concern)
     stopped = [result for result in results if result.reason or not result.scenarios]
 
-    verdicts = [run.verdict for run in scenarios]
-    verdicts += [result.verdict for result in results if current.issuperset(result.scenarios)]
-    tally = Counter(map(outcome, scenarios))
-    tally.update(_OUTCOMES[result.verdict] for result in stopped if result.verdict == "error")
+    newest = oldest_first(results)[-1].origin
+    standing = [result for result in results if _still_stands(result, current, newest)]
+    outcomes = [(run.verdict, outcome(run)) for run in scenarios]
+    outcomes += [("error", _OUTCOMES["error"]) for each in standing if each.reason]
+    tally = Counter(word for _, word in sorted(outcomes, key=lambda pair: VERDICTS.index(pair[0])))
+    judged: list[Scenario | Result] = [*scenarios, *standing]
     names = Counter(run.name for run in scenarios)
     return Verdicts(
-        overall=min(verdicts, key=VERDICTS.index),
+        overall=min((each.verdict for each in judged), key=VERDICTS.index),
         headline=", ".join(f"{count:,} {word}" for word, count in tally.items()) or "No scenarios",
         scenarios=scenarios,
         stopped=stopped,
@@ -71,11 +73,17 @@ def verdicts_of(results: Sequence[Result], all_series: Sequence[Series]) -> Verd
 
 
 def choose(scenarios: Sequence[Scenario], most: int) -> list[Scenario]:
-    """The first in the order of concern. Failures leave a quarter of the room to the others."""
+    """The failing, then the others, each in their order. Failures leave a quarter of the room."""
     failing = [each for each in scenarios if each.failed]
     others = [each for each in scenarios if not each.failed]
     failing = failing[: most - min(len(others), most // 4)]
     return failing + others[: most - len(failing)]
+
+
+def _still_stands(result: Result, current: Set[Scenario], newest: Origin) -> bool:
+    if result.scenarios:
+        return all(each in current for each in result.scenarios)
+    return result.origin.commit == newest.commit or not result.origin.time
 
 
 def _concern(scenario: Scenario) -> tuple[int, float]:

@@ -44,13 +44,16 @@ def exact(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else number(value)
 
 
+def factor(value: float | None) -> str:
+    """Two decimals where they mean something."""
+    return f"{value:.2f}" if value and 0.01 <= value < 100 else number(value)
+
+
 def ratio(value: float | None) -> str:
     """Error over allowance. A failure never reads as 1."""
     if value == math.inf:
         return "∞"
-    if value is not None and 0.01 <= value < 10:
-        return f"{max(value, 1.01) if value > 1 else value:.2f}"
-    return number(value)
+    return factor(max(value, 1.01) if value and value > 1 else value)
 
 
 def percent(fraction: float | None) -> str:
@@ -76,10 +79,10 @@ def seconds(value: float) -> str:
 def interval(value: Interval | None) -> str:
     if value is None:
         return MISSING
-    middle = f"{value.value:,.2f}{TIMES}"
+    middle = f"{factor(value.value)}{TIMES}"
     if not value.bounded:
         return f"{middle} [no interval]"
-    return f"{middle} [{value.low:,.2f}, {value.high:,.2f}]"
+    return f"{middle} [{factor(value.low)}, {factor(value.high)}]"
 
 
 def place(comparison: Comparison) -> str:

@@ -105,6 +105,15 @@ def test_the_ladder_stands_against_the_ceiling(scenario):
     assert points(axes, "the ceiling")[0][0] == 1
 
 
+def test_a_peer_stands_against_the_scenario(scenario):
+    both = {**speed(4, 3, 5), "against_scenario": speed(0.5, 0.4, 0.6)}
+    trainers = [{"name": kind, "kind": kind, **both} for kind in ("ladder", "peer")]
+    axes = ladder_chart(scenario(passing(bench={"trainers": trainers}))).figure.axes[0]
+    rung, peer = rows(axes.child_axes[0])
+    assert rung.endswith("[3.00, 5.00] the reference")
+    assert peer.endswith("[0.40, 0.60] the scenario")
+
+
 def test_phases_are_shares_of_the_step(scenario):
     chart = phases_chart(scenario(passing(speed={"phase_seconds": {"forward": 1, "backward": 3}})))
     assert [bar.get_width() for bar in chart.figure.axes[0].patches] == [25, 75]

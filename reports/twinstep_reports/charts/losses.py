@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter
 
 from .. import wording
 from ..results import Losses, Scenario
@@ -16,7 +17,6 @@ from .canvas import (
     Chart,
     add_legend,
     new_figure,
-    unit_ticks,
     whole_ticks,
 )
 
@@ -69,8 +69,11 @@ def losses_chart(scenario: Scenario) -> Chart:
     draw_by_step(panels[0], curves)
     if flops:
         _draw_curves(panels[1], curves, flops)
-        panels[1].set(xlim=(0, 1.05 * max(flops.values())), xlabel="cumulative needed FLOPs")
-        unit_ticks(panels[1].xaxis, "")
+        panels[1].set_xlabel("cumulative needed FLOPs")
+        if 1 in flops:  # `train` keeps only its last steps
+            panels[1].set_xlim(0, 1.05 * max(flops.values()))
+        panels[1].xaxis.set_major_formatter(EngFormatter())
+        panels[1].locator_params(axis="x", nbins=5)
     add_legend(figure, panels[0])
 
     caption = [_largest_gap(*curves) if len(curves) == 2 else "The result holds one curve only."]
@@ -103,6 +106,8 @@ def draw_by_step(axes: Axes, curves: Sequence[Curve]) -> None:
     steps = {step: step for curve in curves for step in curve.losses}
     _draw_curves(axes, curves, steps)
     axes.set(xlabel="step", ylabel="loss")
+    if not any(_drawable(loss) for curve in curves for loss in curve.losses.values()):
+        axes.set_yticks([])
     # With a single step, the axis would blow a rounding error up to its whole height.
     low, high = axes.get_ylim()
     if (lacking := _LEAST_SPAN * abs(high) - (high - low)) > 0:

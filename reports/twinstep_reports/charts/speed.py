@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from .. import wording
 from ..likeness import describe_machine
-from ..results import Interval, Scenario
+from ..results import Interval, Scenario, Trainer
 from .canvas import (
     BLUE,
     GREY,
@@ -68,23 +68,29 @@ def ladder_chart(scenario: Scenario) -> Chart:
         rows = [row for row, each in enumerate(trainers) if each.kind == kind]
         widths = [fractions[row] for row in rows]
         bars = axes.barh(rows, widths, 0.7, color=colour, hatch=hatch, label=name)
-        axes.bar_label(bars, [f"{each:.2f}" if each else "" for each in widths], padding=3)
+        axes.bar_label(bars, [wording.factor(each) if each else "" for each in widths], padding=3)
     axes.axvline(1, color=INK, linestyle="--", linewidth=1, label="the ceiling")
     axes.set(xlim=(0, 1.07 * max(1, *fractions)), xlabel="needed FLOP/s over the ceiling")
     name_rows(axes, [each.name for each in trainers])
-    note_rows(axes, [_rates(each.speed.tokens_per_second, each.speed.speedup) for each in trainers])
+    note_rows(axes, [_rates(each) for each in trainers])
     add_legend(figure, axes)
     caption = (
         "The ceiling is the best large matrix product of the same run: "
         f"{wording.in_units(scenario.matmul_ceiling, 'FLOP/s')} at the scenario's precision and "
-        "threads. Speed-ups are over the reference, with their 95% intervals."
+        "threads. In brackets are 95% intervals."
     )
     return Chart(figure, scenario.name, caption)
 
 
-def _rates(tokens_per_second: float | None, speedup: Interval | None) -> str:
-    rate = f"{wording.number(tokens_per_second)} tokens/s"
-    return f"{rate}, {wording.interval(speedup)}" if speedup else rate
+def _rates(trainer: Trainer) -> str:
+    """The ladder stands against the reference, if any, and all else against the scenario."""
+    rate = f"{wording.number(trainer.speed.tokens_per_second)} tokens/s"
+    speedup = trainer.speed.speedup
+    if trainer.kind == "reference":
+        return rate
+    if trainer.against_scenario and not (speedup and trainer.kind == "ladder"):
+        return f"{rate}, {wording.interval(trainer.against_scenario)} the scenario"
+    return f"{rate}, {wording.interval(speedup)} the reference" if speedup else rate
 
 
 def _height(rows: int) -> float:
