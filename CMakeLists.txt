@@ -1,10 +1,13 @@
 cmake_minimum_required(VERSION 3.24)
-project(twinstep VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS VERSION version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS VERSION)
+project(twinstep VERSION ${version} LANGUAGES CXX)
 
 option(TWINSTEP_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TWINSTEP_BENCHMARKS "Build the kernel benchmarks" ${TWINSTEP_TESTS})
 option(TWINSTEP_CUDA "Build the CUDA back end; needs a CUDA build of LibTorch" OFF)
 option(TWINSTEP_WARNINGS_AS_ERRORS "Stop the build at a warning" OFF)
+set(TWINSTEP_SANITIZERS "" CACHE STRING "For -fsanitize=; see CMakePresets.json")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,6 +26,7 @@ find_package(Torch REQUIRED)
 find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(ZLIB REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
@@ -40,12 +44,19 @@ target_compile_options(twinstep_base INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${TWINSTEP_WARNINGS_AS_ERRORS}>>:-Werror>")
 
-# The sources under FOLDERS, without tests, benchmarks and paths that match EXCEPT.
+if(TWINSTEP_SANITIZERS)
+  # vptr needs type information that LibTorch's libraries hide.
+  set(sanitize -fsanitize=${TWINSTEP_SANITIZERS} -fno-sanitize=vptr -fno-sanitize-recover=all)
+  target_compile_options(twinstep_base INTERFACE ${sanitize} -O1 -g1)
+  target_link_options(twinstep_base INTERFACE ${sanitize})
+endif()
+
+# The sources under FOLDERS, without tests, benchmarks, fuzzers and paths that match EXCEPT.
 function(twinstep_sources result)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXCEPT" "FOLDERS")
   list(TRANSFORM arg_FOLDERS APPEND "/*.cpp")
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${arg_FOLDERS})
-  list(FILTER sources EXCLUDE REGEX "_(test|bench)\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "_(test|bench|fuzz)\\.cpp$")
   if(arg_EXCEPT)
     list(FILTER sources EXCLUDE REGEX "${arg_EXCEPT}")
   endif()
@@ -70,9 +81,9 @@ twinstep_library(twinstep_reference FOLDERS reference USES twinstep_contract)
 add_subdirectory(optimized)
 twinstep_library(twinstep_faults FOLDERS scenarios/faults USES twinstep_optimized)
 twinstep_library(twinstep_harness
-  FOLDERS harness/data harness/judge harness/result harness/scenario harness/sweep harness/timing
-          harness/trace
-  USES twinstep_contract twinstep_reference tomlplusplus::tomlplusplus)
+  FOLDERS harness/data harness/judge harness/process harness/result harness/scenario
+          harness/sweep harness/timing harness/trace
+  USES twinstep_contract twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB)
 twinstep_library(twinstep_launch
   FOLDERS harness/bench harness/launch USES twinstep_harness twinstep_faults)
 twinstep_library(twinstep_cli FOLDERS harness/cli EXCEPT "main.cpp" USES twinstep_launch CLI11::CLI11)
@@ -95,6 +106,9 @@ set_property(SOURCE harness/result/provenance.cpp PROPERTY COMPILE_DEFINITIONS
   TWINSTEP_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 set_property(SOURCE harness/scenario/scenario.cpp PROPERTY COMPILE_DEFINITIONS
   TWINSTEP_SCENARIOS="${PROJECT_SOURCE_DIR}/scenarios")
+
+set_property(SOURCE harness/process/python.cpp PROPERTY COMPILE_DEFINITIONS
+  TWINSTEP_SOURCE_PYTHON="${PROJECT_SOURCE_DIR}/ci/python")
 
 if(TWINSTEP_BENCHMARKS)
   find_package(benchmark REQUIRED)

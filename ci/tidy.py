@@ -10,8 +10,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDERS = ("harness", "optimized", "reference", "scenarios")
-# Compiled only where oneDNN is missing; checked with the flags of its twin.
-STAND_INS = {"onednn_absent.cpp": "onednn_matmul.cpp"}
 
 Flags = tuple[str, ...]
 
@@ -49,7 +47,9 @@ def main() -> int:
     sources = sources or [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.cpp")]
 
     def tidy(source: Path) -> bool:
-        flags = known[source.with_name(STAND_INS.get(source.name, source.name))]
+        # What neither build compiles, such as a fuzzer, gets the flags of a neighbour.
+        neighbours = (flags for path, flags in known.items() if path.parent == source.parent)
+        flags = known.get(source) or next(neighbours)
         run = subprocess.run(
             ["clang-tidy", "--quiet", source, "--", *flags],
             capture_output=True,

@@ -14,6 +14,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
+#include <numbers>
 
 namespace twinstep::reference {
 namespace {
@@ -24,11 +25,6 @@ at::ScalarType product_dtype(const at::Tensor& x) {
   const bool slow = (x.dtype() == at::kBFloat16 && !__builtin_cpu_supports("avx512bf16")) ||
                     x.dtype() == at::kHalf;
   return x.is_cpu() && slow ? at::kFloat : x.scalar_type();
-}
-
-at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
-  const at::ScalarType dtype = product_dtype(a);
-  return a.to(dtype).matmul(b.to(dtype)).to(a.dtype());
 }
 
 }  // namespace
@@ -81,6 +77,16 @@ at::Tensor Model::gpt2(const at::Tensor& ids) {
   return head("transformer.wte.weight", norm("transformer.ln_f", x));
 }
 
+at::Tensor Model::product(const at::Tensor& a, const at::Tensor& b) const {
+  const at::ScalarType dtype = product_dtype(a);
+  const auto& round = arithmetic_.round_operand;
+  if (!round) return a.to(dtype).matmul(b.to(dtype)).to(a.dtype());
+  const auto rounded = [&](const at::Tensor& x) { return x + (round(x.detach()) - x.detach()); };
+  at::Tensor result = rounded(a).matmul(rounded(b));
+  result.register_hook(round);
+  return result;
+}
+
 at::Tensor Model::embed(const std::string& name, const at::Tensor& ids) {
   at::Tensor rows = at::embedding(weights_.at(name), ids).to(arithmetic_.dtype);
   observe(name, ids, rows);
@@ -114,7 +120,13 @@ at::Tensor Model::norm(const std::string& module, const at::Tensor& x) {
 at::Tensor Model::rotate(const at::Tensor& x) const {
   const auto options = x.options().dtype(wide_);
   const at::Tensor exponents = at::arange(0, spec_.head_dim, 2, options) / spec_.head_dim;
-  const at::Tensor frequencies = at::pow(spec_.rope_theta, exponents).reciprocal();
+  at::Tensor frequencies = at::pow(spec_.rope_theta, exponents).reciprocal();
+  if (const auto& scaling = spec_.rope_scaling) {
+    const at::Tensor turns = frequencies * scaling->original_positions / (2 * std::numbers::pi);
+    const at::Tensor kept =
+        ((turns - scaling->low_turns) / (scaling->high_turns - scaling->low_turns)).clamp(0, 1);
+    frequencies = frequencies * (kept + (1 - kept) / scaling->factor);
+  }
   const at::Tensor angles = at::arange(x.size(1), options).outer(frequencies);  // [n, d/2]
   const at::Tensor cos = angles.cos().to(x.dtype());
   const at::Tensor sin = angles.sin().to(x.dtype());
@@ -127,17 +139,19 @@ at::Tensor Model::attend(const at::Tensor& q, const at::Tensor& k, const at::Ten
   const int64_t n = q.size(1);
   const at::Tensor keys = k.repeat_interleave(q.size(0) / k.size(0), 0);
   const at::Tensor values = v.repeat_interleave(q.size(0) / v.size(0), 0);
-  const at::Tensor future = at::ones({n, n}, q.options().dtype(at::kBool)).triu(1);
-  const int64_t pairs = future.numel() - future.count_nonzero().item<int64_t>();
+  const int64_t window = std::min(spec_.sliding_window.value_or(n), n);
+  const at::Tensor visible = at::ones({n, n}, q.options().dtype(at::kBool)).tril().triu(1 - window);
+  const auto pairs = visible.count_nonzero().item<int64_t>();
   work_.blocks += FlopCount(pairs) * q.size(0) * (keys.size(2) + values.size(2));
 
   at::Tensor mixed;  // [heads, n, d]
   if (arithmetic_.fused) {
+    const auto mask = window < n ? std::optional(visible) : std::nullopt;
     mixed = at::scaled_dot_product_attention(q.unsqueeze(0), keys.unsqueeze(0), values.unsqueeze(0),
-                                             {}, /*dropout_p=*/0, /*is_causal=*/true)[0];
+                                             mask, /*dropout_p=*/0, /*is_causal=*/!mask)[0];
   } else {
     const at::Tensor scores = product(q, keys.transpose(1, 2)) / std::sqrt(q.size(2));
-    const at::Tensor attention = scores.masked_fill(future, -INFINITY).softmax(-1, wide_);
+    const at::Tensor attention = scores.masked_fill(~visible, -INFINITY).softmax(-1, wide_);
     mixed = product(attention.to(q.dtype()), values);
   }
   return mixed.transpose(0, 1).flatten(1);

@@ -22,6 +22,9 @@ struct Arithmetic {
   /// LibTorch's fused attention, and in bf16 its LayerNorm, which keeps its statistics in bf16.
   /// They round in other places, and so give another sample of the noise.
   bool fused = false;
+  /// Optional. What a product does to each operand, forward and backward, where that is narrower
+  /// than `dtype`: tf32, or 16-bit products between fp32 activations.
+  std::function<at::Tensor(const at::Tensor&)> round_operand;
   /// Optional. Called during backward for embeddings and the parameters of norms.
   TermObserver observe_terms;
 };
@@ -48,6 +51,7 @@ class Model {
   at::Tensor llama(const at::Tensor& ids);
   at::Tensor gpt2(const at::Tensor& ids);
 
+  at::Tensor product(const at::Tensor& a, const at::Tensor& b) const;
   at::Tensor embed(const std::string& name, const at::Tensor& ids);
   at::Tensor linear(const std::string& module, const at::Tensor& x);
   at::Tensor norm(const std::string& module, const at::Tensor& x);

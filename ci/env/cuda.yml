@@ -13,6 +13,7 @@ dependencies:
   - nlohmann_json=3.12.0
   - tomlplusplus=3.3.0
   - openssl=3.6
+  - zlib=1.3
   - gtest=1.18.0
   - benchmark=1.9.5
   - gxx_linux-64=14

@@ -1,8 +1,13 @@
-# For the tests against outside libraries: real torchrun, and transformers as a second opinion.
+# For the Python tests: torchrun, and other trainers as subjects and second opinions. conda-forge's
+# jaxlib cannot stand beside this PyTorch.
 channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*
   - transformers=5
   - safetensors
+  - jinja2
+  - matplotlib-base=3
   - pytest
+  - pip
+  - pip: [accelerate==1.16.0, optax==0.2.8, peft==0.22.0, trl==1.20.0]

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "harness/bench/contestant.h"
-
-#include <sys/types.h>
+#include "harness/process/line_process.h"
 
 namespace twinstep {
 
@@ -13,10 +12,6 @@ class Peer final : public Contestant {
   /// `model` is a folder with the config and the first weights, as transformers loads them.
   Peer(std::string name, const std::string& command, const Scenario& scenario, const Corpus& corpus,
        Path model, int threads);
-  Peer(const Peer&) = delete;
-  Peer& operator=(const Peer&) = delete;
-  /// Kills the command, and all that it started. So does the death of this process.
-  ~Peer() override;
 
   void warm_up() override;
   StepReport step() override;
@@ -28,16 +23,13 @@ class Peer final : public Contestant {
 
  private:
   Json documents_of_next_step() const;
-  Json exchange(const Json& request);
 
   std::string name_;
   const Scenario& scenario_;
   const Corpus& corpus_;
   Path model_;
   int threads_;
-  pid_t pid_ = 0;
-  int socket_ = -1;
-  int lifeline_ = -1;
+  LineProcess process_;
   int64_t steps_ = 0;
   int64_t updates_ = 0;
   Json about_;

@@ -106,6 +106,9 @@ class Parser {
             },
             "What becomes of longer records (default: split)")
         ->check(CLI::IsMember(std::vector<std::string>(choices.begin(), choices.end())));
+    command
+        .add_option("--tokenizer", data.tokenizer, "A folder with tokenizer.json (default: bytes)")
+        ->type_name("DIR");
     command.add_option("--prompt-field", data.prompt_field)->capture_default_str();
     command.add_option("--completion-field", data.completion_field)->capture_default_str();
   }
@@ -244,7 +247,7 @@ class Parser {
     flops
         .add_option("--batch", flops_.batch, "Documents in the step (default: 1; with --data, all)")
         ->check(count());
-    flops.add_option("--data", flops_.data.path, "Count the first documents of this JSONL file")
+    flops.add_option("--data", flops_.data.path, "Count the first documents of this data file")
         ->type_name("FILE");
     add_record_options(flops, flops_.data);
     CLI::Option* step_time = flops.add_option("--step-time", flops_.step_time, "For FLOP/s")

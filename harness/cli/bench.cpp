@@ -161,7 +161,7 @@ class Bench {
     };
     const auto is_rung = [](const Variant& each) { return each.entry.kind == EntryKind::ladder; };
     const double needed = job_.ranks_bytes() + others_bytes();
-    if (needed > static_cast<double>(physical_memory_bytes()) &&
+    if (needed > static_cast<double>(usable_memory_bytes()) &&
         std::erase_if(variants_, is_rung) > 0) {
       top_ = kAlone;
       notices.push_back(fmt::format("the ladder is left out: with it the run needs about {}",

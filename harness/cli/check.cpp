@@ -1,9 +1,9 @@
-#include "harness/cli/commands.h"
-#include "harness/judge/judge.h"
+#include "harness/cli/job.h"
 #include "harness/result/result_json.h"
 #include "harness/result/terminal.h"
 #include "harness/scenario/model_config.h"
 #include "harness/scenario/training_config.h"
+#include "harness/timing/stopwatch.h"
 #include "harness/timing/threads.h"
 #include "harness/trace/trace.h"
 
@@ -11,30 +11,75 @@
 #include <fmt/format.h>
 
 namespace twinstep {
+namespace {
+
+constexpr int64_t kStepsInDetail = 20;
+// The last step's outputs and the judge's own moments; then the reference in fp64, and a noise run.
+constexpr double kBytesPerTrainedParameter = 32;
+constexpr double kReferenceBytesPerParameter = 36;
+
+ScenarioResult blank_result(const Trace& trace, const Path& path) {
+  const Subject& subject = trace.subject();
+  const std::string precision = subject.tf32 ? "tf32" : name_of(subject.precision);
+  const Json model =
+      subject.knows_model ? model_config_json(subject.model) : Json{{"model_type", "other"}};
+  const Json optimizer =
+      subject.knows_optimizer ? optimizer_json(subject.optimizer) : Json{{"name", "other"}};
+  return {.name = trace.name(),
+          .setup = fmt::format("{} {}, {}", model.value("model_type", ""), precision,
+                               optimizer.value("name", "")),
+          .command = command_line({"check", path}),
+          .resolved = {{"producer", trace.producer()},
+                       {"precision", precision},
+                       {"model", model},
+                       {"loss", {{"weighting", name_of(subject.weighting)}}},
+                       {"optimizer", optimizer}},
+          .notices = trace.notices()};
+}
+
+void require_memory_for(const Trace& trace, const StepRecord& record) {
+  const Subject& subject = trace.subject();
+  double bytes = trace.largest_step_bytes();
+  for (const Parameter& each : subject.trained)
+    bytes += kBytesPerTrainedParameter * static_cast<double>(each.size());
+  if (subject.knows_model && record.plain_runs.empty() && !record.documents.empty()) {
+    bytes += kReferenceBytesPerParameter * static_cast<double>(parameter_count(subject.model)) +
+             sizeof(double) * reference_activations(subject.model, record.documents);
+  }
+  require_memory(bytes, fmt::format("judging step {}", record.summary.step),
+                 "a smaller model or shorter documents");
+}
+
+// So that a long trace's result stays small.
+void keep_the_worst_of_each_stage(Comparisons& comparisons) {
+  std::ranges::stable_sort(
+      comparisons, {}, [](const Comparison& each) { return std::pair{each.stage, -each.ratio()}; });
+  const auto later = std::ranges::unique(comparisons, {}, &Comparison::stage);
+  comparisons = Comparisons(comparisons.begin(), later.begin());
+}
+
+}  // namespace
 
 CommandResult check_command(const Path& path) {
   at::set_num_threads(usable_cores());
   const Trace trace(path);
-  const Subject& subject = trace.subject();
-  ScenarioResult result{
-      .name = trace.name(),
-      .setup = fmt::format("{} {}, {}", name_of(subject.model.family), name_of(subject.precision),
-                           name_of(subject.optimizer.algorithm)),
-      .command = command_line({"check", path}),
-      .resolved = {{"producer", trace.producer()},
-                   {"precision", name_of(subject.precision)},
-                   {"model", model_config_json(subject.model)},
-                   {"loss", {{"weighting", name_of(subject.weighting)}}},
-                   {"optimizer", optimizer_json(subject.optimizer)}},
-      .notices = trace.notices()};
+  ScenarioResult result = blank_result(trace, path);
+  require_memory_for(trace, {.summary = {.step = trace.first_step()}});
 
-  Judge judge(subject);
-  for (int64_t step = 1; step <= trace.steps(); ++step) {
+  Judge judge(trace.subject(), trace.declared());
+  std::optional<Stopwatch> shown;
+  for (int64_t step = trace.first_step(); step <= trace.steps(); ++step) {
     // Steps after a divergence are still read: bad input comes before a disagreement.
     const StepRecord record = trace.read_step(step);
     if (result.first_divergence) continue;
-    show_progress(fmt::format("{}: judging step {} of {}", result.name, step, trace.steps()));
-    result.add_step(record.summary, judge.judge(record));
+    require_memory_for(trace, record);
+    if (!shown || shown->seconds() >= 1) {
+      show_progress(fmt::format("{}: judging step {} of {}", result.name, step, trace.steps()));
+      shown.emplace();
+    }
+    const bool passes = result.add_step(record.summary, judge.judge(record));
+    if (passes && std::ssize(result.steps) > kStepsInDetail)
+      keep_the_worst_of_each_stage(result.steps.back().comparisons);
   }
   result.totals = judge.progress();
   result.not_checked = judge.not_checked();

@@ -130,6 +130,35 @@ TEST_F(OwnTrace, BadInputIsNamedAlsoAfterADivergence) {
   expect_bad_input(write_and_check(), "trace.json: format is \"twinstep-trace/2\"");
 }
 
+TEST_F(OwnTrace, Tf32IsAllowedMoreThanFp32AndLessThanBf16) {
+  const auto fails_gradient = [&](const char* precision, double factor) {
+    header["precision"] = precision;
+    const TensorMap right = tensors[1];
+    for (auto& [name, tensor] : tensors[1]) {
+      if (name.starts_with("grad/")) tensor = tensor * factor;
+    }
+    const Json divergence = write_and_check().scenario()["first_divergence"];
+    tensors[1] = right;
+    return !divergence.is_null() && divergence["stage"] == "gradient";
+  };
+  EXPECT_TRUE(fails_gradient("fp32", 1.0003));
+  EXPECT_FALSE(fails_gradient("TF32", 1.0003));
+  EXPECT_TRUE(fails_gradient("tf32", 1.005));
+  EXPECT_FALSE(fails_gradient("bfloat16", 1.005));
+}
+
+TEST_F(OwnTrace, ASkippedStepMustMoveNothing) {
+  steps[1]["skipped"] = true;
+  header["precision"] = "fp16";
+  steps[1]["loss_scale"] = 1e30;
+  expect_failure(write_and_check(), 2, "state");
+}
+
+TEST_F(OwnTrace, ALaterFirstStepNeedsItsMoments) {
+  header["first_step"] = 2;
+  expect_bad_input(write_and_check(), "step-000002.safetensors: lacks m_before/");
+}
+
 TEST_F(OwnTrace, TensorsOfAnotherModelAreBadInput) {
   tensors[1]["grad/lm_head.weight"] = tensors[1]["grad/transformer.wte.weight"];
   expect_bad_input(write_and_check(), "grad/lm_head.weight is not a tensor of the model");

@@ -1,23 +1,9 @@
 #include "harness/cli/commands.h"
+#include "harness/process/line_process.h"
 
-#include <algorithm>
 #include <cerrno>
 
 namespace twinstep {
-namespace {
-
-std::string shell_word(const std::string& word) {
-  const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("_-+=.,/:@").find(static_cast<char>(c)) != std::string_view::npos;
-  };
-  if (!word.empty() && std::ranges::all_of(word, plain)) return word;
-  std::string quoted = "'";
-  for (const char c : word) quoted += c == '\'' ? std::string(R"('\'')") : std::string(1, c);
-  return quoted + "'";
-}
-
-}  // namespace
 
 std::string command_line(const std::vector<std::string>& words,
                          const std::vector<std::string>& overrides) {

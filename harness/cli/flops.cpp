@@ -18,7 +18,8 @@ struct StepCost {
 ModelSpec read_model(Path file) {
   if (std::error_code error; std::filesystem::is_directory(file, error)) file /= "config.json";
   Settings config(parse_json(read_text(file), file.string()), file.string());
-  if (config.raw("model_type").is_null()) config.expect("model_type", "one of llama, gpt2");
+  if (config.raw("model_type").is_null())
+    config.expect("model_type", "one of llama, qwen2, mistral, gpt2");
   std::vector<std::string> dropout;  // costs no products
   return read_model_config(config, ConfigUse::count, dropout);
 }
@@ -36,14 +37,13 @@ StepCost cost_of_file(const optimized::FlopCounter& counter, const ModelSpec& mo
   data.max_length = options.length.value_or(model.max_positions);
   data.limit = options.batch;
   StepCost cost;
-  const DataReport report =
-      scan_jsonl(data, model.vocab_size, [&](const Document& document, const DocumentPlace&) {
-        if (cost.documents == options.batch) return;
-        cost.documents += 1;
-        cost.tokens += document.length();
-        cost.targets += document.targets();
-        cost.flops += counter.of_document(document.length(), document.targets());
-      });
+  const DataReport report = scan_data_file(data, model.vocab_size, [&](const Document& document) {
+    if (cost.documents == options.batch) return;
+    cost.documents += 1;
+    cost.tokens += document.length();
+    cost.targets += document.targets();
+    cost.flops += counter.of_document(document.length(), document.targets());
+  });
   if (auto notice = overlong_notice(data, report)) notices.push_back(std::move(*notice));
   return cost;
 }

@@ -52,12 +52,7 @@ Job::Job(Scenario loaded, Ranks* launched)
   if (auto notice = overlong_notice(scenario.data, dataset->report())) {
     scenario.notices.push_back(std::move(*notice));
   }
-  if (scenario.model_path && scenario.data.path &&
-      std::filesystem::exists(*scenario.model_path / "tokenizer.json")) {
-    scenario.notices.emplace_back(
-        "the model's tokenizer is not used: text is read as UTF-8 bytes, "
-        "so give input_ids to train on its own tokens");
-  }
+  scenario.prepared_data = dataset->prepared_copy();
 }
 
 int Job::total_threads() const {
@@ -100,32 +95,41 @@ double Job::ranks_bytes() const {
   return per_rank * (launched != nullptr ? 1 : training.zero.ranks);
 }
 
-// It keeps each layer's attention weights, and has three more such matrices, and logits, under way.
 double Job::reference_activation_bytes(double bytes_each) const {
   const TrainingSpec& training = scenario.training;
-  int64_t longest = 0;
+  double most = 0;
   for (int64_t step = 1; step <= std::min(training.steps, kStepsSearched); ++step) {
-    for (const Document& document : reference::documents_of_step(training, *dataset, step)) {
-      longest = std::max(longest, document.length());
-    }
+    most = std::max(most, reference_activations(training.model, reference::documents_of_step(
+                                                                    training, *dataset, step)));
   }
-  const ModelSpec& model = training.model;
-  const auto per_token =
-      static_cast<double>((model.layers + 3) * model.heads * longest + 3 * model.vocab_size);
-  return bytes_each * per_token * static_cast<double>(longest);
+  return bytes_each * most;
 }
 
 void Job::require_memory(double extra_bytes) const {
   const TrainingSpec& training = scenario.training;
-  const double needed = extra_bytes + ranks_bytes();
-  const auto available = static_cast<double>(physical_memory_bytes());
-  if (needed > available) {
-    throw RunError(
-        "a model of {} parameters with zero.ranks = {} needs about {} here, and this "
-        "machine has {}; use a smaller model, shorter documents or fewer ranks",
-        with_commas(parameter_count(training.model)), training.zero.ranks, in_units(needed, "B"),
-        in_units(available, "B"));
-  }
+  twinstep::require_memory(
+      extra_bytes + ranks_bytes(),
+      fmt::format("a model of {} parameters with zero.ranks = {}",
+                  with_commas(parameter_count(training.model)), training.zero.ranks),
+      "a smaller model, shorter documents or fewer ranks");
+}
+
+// It keeps each layer's attention weights and rows, and has three more such matrices, and logits,
+// under way.
+double reference_activations(const ModelSpec& model, const std::vector<Document>& documents) {
+  int64_t longest = 0;
+  for (const Document& document : documents) longest = std::max(longest, document.length());
+  const int64_t rows = model.layers * (12 * model.hidden_size + 4 * model.intermediate_size);
+  return static_cast<double>((model.layers + 3) * model.heads * longest + rows +
+                             3 * model.vocab_size) *
+         static_cast<double>(longest);
+}
+
+void require_memory(double bytes, const std::string& what, const std::string& remedy) {
+  const auto available = static_cast<double>(usable_memory_bytes());
+  if (bytes <= available) return;
+  throw RunError("{} needs about {} here, and this machine has {}; use {}", what,
+                 in_units(bytes, "B"), in_units(available, "B"), remedy);
 }
 
 std::string describe_setup(const TrainingSpec& training) {

@@ -141,6 +141,8 @@ class Training {
   void finish(bool finished) {
     const TensorMap weights = cluster_.weights();
     if (finished) write_model_folder(folder_.store().folder(), training_.model, weights);
+    if (const auto& tokenizer = job_.scenario.data.tokenizer; finished && tokenizer)
+      copy_tokenizer(*tokenizer, folder_.store().folder());
     result_.weights_sha256 = sha256_of(weights);
     result_.execution = cluster_.describe();
     result_.extra["finished"] = finished;
@@ -181,10 +183,19 @@ class Training {
   std::optional<Stopwatch> shown_;
 };
 
+Job job_of(TrainOptions options) {
+  const bool bytes = TrainFolder::holds_run_on_bytes(options.out) &&
+                     load_scenario(options.scenario, options.overrides).data.tokenizer;
+  if (bytes) options.overrides.emplace_back("data.tokenizer=bytes");
+  Job job(options.scenario, options);
+  if (bytes) job.scenario.notices.emplace_back("text is read as bytes, as when this run was begun");
+  return job;
+}
+
 }  // namespace
 
 CommandResult train_command(const TrainOptions& options) {
-  const Job job(options.scenario, options);
+  const Job job = job_of(options);
   ScenarioResult result = job.blank_result(
       command_line({"train", options.scenario, "--out", options.out}, options.overrides));
   result.not_checked = unjudged_stages();

@@ -34,15 +34,18 @@ Json identity_of(const Job& job) {
     if (job.scenario.model_path)
       first_weights.add(bytes_of(job.first_weights(parameter).contiguous()));
   }
-  return {{"seed", training.seed},
-          {"fault", job.scenario.fault},
-          {"precision", name_of(training.precision)},
-          {"model", model},
-          {"first_weights", job.scenario.model_path ? first_weights.finish() : "seeded"},
-          {"data", {{"fingerprint", job.dataset->fingerprint()}, {"shuffle", training.shuffle}}},
-          {"batch", {{"documents", training.batch.documents}}},
-          {"loss", loss_json(training.loss)},
-          {"optimizer", optimizer}};
+  Json identity{
+      {"seed", training.seed},
+      {"fault", job.scenario.fault},
+      {"precision", name_of(training.precision)},
+      {"model", model},
+      {"first_weights", job.scenario.model_path ? first_weights.finish() : "seeded"},
+      {"data", {{"fingerprint", job.dataset->fingerprint()}, {"shuffle", training.shuffle}}},
+      {"batch", {{"documents", training.batch.documents}}},
+      {"loss", loss_json(training.loss)},
+      {"optimizer", optimizer}};
+  if (job.scenario.data.tokenizer) identity["data"]["tokenized"] = true;
+  return identity;
 }
 
 bool is_log_line(const Json& line) {
@@ -50,6 +53,18 @@ bool is_log_line(const Json& line) {
 }
 
 }  // namespace
+
+bool TrainFolder::holds_run_on_bytes(const Path& folder) {
+  if (std::error_code error; !fs::is_directory(folder, error)) return false;
+  for (const Path& path : optimized::CheckpointStore(folder, {}).newest_first()) {
+    try {
+      return !optimized::Checkpoint(path).identity().contains("/data/tokenized"_json_pointer);
+    } catch (const optimized::DamagedCheckpoint&) {
+      continue;  // the resume reports it
+    }
+  }
+  return false;
+}
 
 TrainFolder::TrainFolder(const Path& folder, const Job& job)
     : folder_(folder), store_(assemble_store(job.scenario, folder, identity_of(job))) {

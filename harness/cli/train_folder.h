@@ -15,6 +15,9 @@ class TrainFolder {
   TrainFolder& operator=(const TrainFolder&) = delete;
   ~TrainFolder();
 
+  /// Whether it holds a run without a tokenizer, as are all those of versions that had none.
+  static bool holds_run_on_bytes(const Path& folder);
+
   const optimized::CheckpointStore& store() const { return *store_; }
 
   /// Drops the log's lines after step `steps`, which are about to be written again. Returns the

@@ -56,6 +56,22 @@ class Train : public ::testing::Test {
   Words settings{"precision=fp16", "loss.growth_interval=3", "optimizer.lr=0.02"};
 };
 
+TEST_F(Train, ARunBegunWithoutATokenizerGoesOnInBytes) {
+  ASSERT_EQ(run_program(command({"steps=1", "model.vocab_size=257"}, "model")).exit_code, 0);
+  scratch.write("d.jsonl", R"({"text": "some text"})");
+  scenario = scratch.write("text.toml", "model.path = 'model'\ndata.path = 'd.jsonl'");
+  ASSERT_EQ(run_program(command({"steps=2"})).exit_code, 0);
+
+  scratch.write("model/tokenizer.json", "would be refused, if it were read");
+  const Ending resumed = run_program(command({"steps=3"}));
+  ASSERT_EQ(resumed.exit_code, 0) << resumed.err;
+  EXPECT_EQ(resumed.scenario()["resumed_from_step"], 2);
+  EXPECT_THAT(resumed.scenario()["notices"],
+              Contains("text is read as bytes, as when this run was begun"));
+  // Its later checkpoints must go on opening too.
+  EXPECT_EQ(run_program(command({"steps=4"})).exit_code, 0);
+}
+
 TEST_F(Train, LearnsAndLeavesALogAndAModel) {
   const Ending ending = run_program(command({"steps=60"}));
   ASSERT_EQ(ending.exit_code, 0) << ending.err;

@@ -16,6 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr uintmax_t kMaxTextBytes = uintmax_t{1} << 30;
+
 /// Returns errno, or 0.
 int write_parts(const Path& path, const std::vector<std::string_view>& parts, bool durable) {
   std::FILE* file = std::fopen(path.c_str(), "wbe");
@@ -47,27 +49,31 @@ std::ifstream open_input(const Path& path) {
   return file;
 }
 
-std::ifstream open_text(const Path& path) {
-  std::ifstream file = open_input(path);
-  std::array<char, 3> bytes{};
-  file.read(bytes.data(), bytes.size());
-  const std::string_view start(bytes.data(), file.gcount());
-  if (start.starts_with("\x1F\x8B")) {
-    throw InputError("{}: this is a gzip file; unpack it first", path.string());
+size_t start_of_text(std::string_view start, const Path& path) {
+  for (const auto& [magic, kind] :
+       {std::pair{"\x1F\x8B", "a gzip file; unpack it"},
+        {"PK\x03\x04", "a zip file or a workbook; unpack it, or save it as CSV"},
+        {"PAR1", "a Parquet file; save it as JSONL or CSV"},
+        {"\x28\xB5\x2F\xFD", "a zstd file; unpack it"}}) {
+    if (start.starts_with(magic)) throw InputError("{}: this is {} first", path.string(), kind);
   }
   if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF") ||
-      start.find('\0') != std::string_view::npos) {
+      start.substr(0, 16).find('\0') != std::string_view::npos) {
     throw InputError("{}: this is UTF-16 or binary; save it as UTF-8 text", path.string());
   }
-  file.clear();
-  file.seekg(start == "\xEF\xBB\xBF" ? 3 : 0);
-  return file;
+  return start.starts_with("\xEF\xBB\xBF") ? 3 : 0;
 }
 
 std::string read_text(const Path& path) {
-  std::ostringstream text;
-  text << open_text(path).rdbuf();
-  return std::move(text).str();
+  std::ifstream file = open_input(path);
+  if (std::error_code error; fs::file_size(path, error) > kMaxTextBytes && !error) {
+    throw InputError("{}: is larger than 1 GiB; check that it is the right file", path.string());
+  }
+  std::ostringstream stream;
+  stream << file.rdbuf();
+  std::string text = std::move(stream).str();
+  text.erase(0, start_of_text(text, path));
+  return text;
 }
 
 void write_atomically(const Path& path, const std::vector<std::string_view>& parts) {

@@ -13,8 +13,11 @@ using Path = std::filesystem::path;
 /// Opens a user's file, or throws an InputError that says why not.
 std::ifstream open_input(const Path& path);
 
-/// Opens a UTF-8 text file and steps over its byte-order mark. Names UTF-16 and gzip as such.
-std::ifstream open_text(const Path& path);
+/// Where the text begins in a file that starts with these bytes: after a byte-order mark. Throws an
+/// InputError that names what the file is, if it is not UTF-8 text.
+size_t start_of_text(std::string_view start, const Path& path);
+
+/// A whole UTF-8 text file of at most 1 GiB.
 std::string read_text(const Path& path);
 
 /// Writes the parts, one after another, so that `path` holds either all of them or what it held

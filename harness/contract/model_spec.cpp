@@ -12,6 +12,7 @@ std::vector<Parameter> llama_body(const ModelSpec& model) {
   const int64_t hidden = model.hidden_size;
   const int64_t queries = model.heads * model.head_dim;
   const int64_t keys = model.kv_heads * model.head_dim;
+  const bool qkv_bias = model.attention_bias || model.kind == LlamaKind::qwen2;
   std::vector<Parameter> all{{"model.embed_tokens.weight", {model.vocab_size, hidden}, embedding}};
   const auto linear = [&](const std::string& name, int64_t in, int64_t out, bool has_bias) {
     all.push_back({name + ".weight", {out, in}, matrix});
@@ -19,9 +20,9 @@ std::vector<Parameter> llama_body(const ModelSpec& model) {
   };
   for (int64_t i = 0; i < model.layers; ++i) {
     const std::string layer = "model.layers." + std::to_string(i);
-    linear(layer + ".self_attn.q_proj", hidden, queries, model.attention_bias);
-    linear(layer + ".self_attn.k_proj", hidden, keys, model.attention_bias);
-    linear(layer + ".self_attn.v_proj", hidden, keys, model.attention_bias);
+    linear(layer + ".self_attn.q_proj", hidden, queries, qkv_bias);
+    linear(layer + ".self_attn.k_proj", hidden, keys, qkv_bias);
+    linear(layer + ".self_attn.v_proj", hidden, keys, qkv_bias);
     linear(layer + ".self_attn.o_proj", queries, hidden, model.attention_bias);
     linear(layer + ".mlp.gate_proj", hidden, model.intermediate_size, model.mlp_bias);
     linear(layer + ".mlp.up_proj", hidden, model.intermediate_size, model.mlp_bias);

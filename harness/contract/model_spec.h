@@ -15,6 +15,18 @@ enum class Family : uint8_t {
 };
 constexpr auto names_of(Family) { return names("llama", "gpt2"); }
 
+/// The members of the Llama family. Qwen2 has biases on q, k and v alone.
+enum class LlamaKind : uint8_t { llama, qwen2, mistral };
+
+/// Llama 3 turns slowly by `factor` the pairs that make fewer than `low_turns` turns within
+/// `original_positions`, leaves those with more than `high_turns`, and blends between.
+struct RopeScaling {
+  double factor = 1;
+  double low_turns = 1;
+  double high_turns = 4;
+  int64_t original_positions = 8192;
+};
+
 /// A decoder-only transformer. The defaults are the tiny Llama of a scenario without a model.
 struct ModelSpec {
   Family family = Family::llama;
@@ -34,6 +46,10 @@ struct ModelSpec {
   double initializer_range = 0.02;
   /// Looking this token up adds nothing to the embedding's gradient (nn.Embedding's padding_idx).
   std::optional<int64_t> padding_token;
+  LlamaKind kind = LlamaKind::llama;
+  std::optional<RopeScaling> rope_scaling;
+  /// A token attends to this many, itself included. Only the reference implements it.
+  std::optional<int64_t> sliding_window;
 };
 
 enum class ParameterRole : uint8_t { embedding, matrix, bias, gain, head };

@@ -97,6 +97,12 @@ TensorMap SafetensorsFile::read_all() const {
   return tensors;
 }
 
+std::map<std::string, std::vector<int64_t>> SafetensorsFile::shapes() const {
+  std::map<std::string, std::vector<int64_t>> shapes;
+  for (const auto& [name, entry] : entries_) shapes[name] = entry.shape;
+  return shapes;
+}
+
 void write_safetensors(const Path& path, const TensorMap& tensors) {
   Json header{{"__metadata__", {{"format", "pt"}}}};  // transformers looks for this
   std::vector<at::Tensor> contiguous;

@@ -18,6 +18,7 @@ class SafetensorsFile {
   bool contains(const std::string& name) const { return entries_.contains(name); }
   at::Tensor read(const std::string& name) const;
   TensorMap read_all() const;
+  std::map<std::string, std::vector<int64_t>> shapes() const;
 
  private:
   struct Entry {

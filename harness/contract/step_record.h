@@ -4,7 +4,9 @@
 #include "harness/contract/enum_names.h"
 #include "harness/contract/flop_count.h"
 #include "harness/contract/tensor_map.h"
+#include "harness/contract/training_spec.h"
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -71,6 +73,18 @@ struct OptimizerState {
   TensorMap v;
 };
 
+/// The settings of some tensors in one step, with that step's rate as `lr`.
+struct ParameterGroup {
+  OptimizerSpec optimizer;
+  std::optional<int64_t> update;  // their number for it, where they have missed some
+};
+
+/// The step's loss and gradient, computed plainly by the subject's own model.
+struct PlainRun {
+  at::Tensor loss_terms;  // [targets] in fp64: each one's share of the loss
+  TensorMap gradient;
+};
+
 /// The evidence of one step, as the judge gets it from any trainer.
 struct StepRecord {
   StepSummary summary;
@@ -84,6 +98,11 @@ struct StepRecord {
   TensorMap gradient;  // averaged, unscaled, before clipping
   OptimizerState after;
   std::vector<TensorMap> working_weights;  // by rank: what its next forward pass will read
+
+  /// By tensor. If there are any, a tensor without one sits this step out.
+  std::map<std::string, std::shared_ptr<const ParameterGroup>> groups;
+  /// In place of the reference's: one in fp64, then others at the subject's precision.
+  std::vector<PlainRun> plain_runs;
 };
 
 }  // namespace twinstep

@@ -17,7 +17,8 @@ enum class Masking : uint8_t { prompts, none, documents, all };
 constexpr auto names_of(Masking) { return names("prompts", "none", "documents", "all"); }
 
 struct DataSpec {
-  std::optional<Path> path;  // unset: seeded documents
+  std::optional<Path> path;       // unset: seeded documents
+  std::optional<Path> tokenizer;  // a folder with tokenizer.json; unset: text is its bytes
   std::string prompt_field = "prompt";
   std::string completion_field = "completion";
   std::optional<int64_t> limit;       // on records

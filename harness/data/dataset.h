@@ -14,28 +14,24 @@ class Dataset : public Corpus {
   virtual const DataReport& report() const = 0;
   /// Equal for two data sets only if their documents are.
   virtual std::string fingerprint() const = 0;
+  /// Where it had to unpack or tokenize its file: the result, as JSONL, which other processes of
+  /// this machine can read for as long as it lives.
+  virtual std::optional<Path> prepared_copy() const { return std::nullopt; }
 };
 
-/// The JSONL file of `spec`, checked whole. Only an index stays in memory. Throws InputError.
-std::unique_ptr<Dataset> open_jsonl(const DataSpec& spec, int64_t vocab_size);
+/// The file of `spec`, checked whole. Only an index stays in memory. Throws InputError.
+std::unique_ptr<Dataset> open_data_file(const DataSpec& spec, int64_t vocab_size);
 
 /// Learnable documents with long-tailed lengths.
 std::unique_ptr<Dataset> seeded_dataset(const DataSpec& spec, int64_t vocab_size, int64_t seed);
 
 inline std::unique_ptr<Dataset> open_dataset(const DataSpec& spec, int64_t vocab_size,
                                              int64_t seed) {
-  return spec.path ? open_jsonl(spec, vocab_size) : seeded_dataset(spec, vocab_size, seed);
+  return spec.path ? open_data_file(spec, vocab_size) : seeded_dataset(spec, vocab_size, seed);
 }
 
-/// Where a document lies in its file.
-struct DocumentPlace {
-  int64_t line_offset;
-  int64_t line_number;
-  int64_t first_token;
-};
-
-/// Reads the JSONL file of `spec` once, and shows each document to `visit`.
-DataReport scan_jsonl(const DataSpec& spec, int64_t vocab_size,
-                      const std::function<void(const Document&, const DocumentPlace&)>& visit);
+/// Reads the file of `spec` once, and shows each document to `visit`.
+DataReport scan_data_file(const DataSpec& spec, int64_t vocab_size,
+                          const std::function<void(const Document&)>& visit);
 
 }  // namespace twinstep

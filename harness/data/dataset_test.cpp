@@ -15,7 +15,7 @@ class DataFiles : public ::testing::Test {
  protected:
   std::vector<Document> documents(const std::string& text) {
     spec.path = scratch.write("d.jsonl", text);
-    const auto dataset = open_jsonl(spec, 300);
+    const auto dataset = open_data_file(spec, 300);
     report = dataset->report();
     std::vector<Document> all(dataset->size());
     for (int64_t i = dataset->size() - 1; i >= 0; --i) all[i] = dataset->document(i);
@@ -72,7 +72,7 @@ TEST_F(DataFiles, ABadLineIsNamedWithItsCause) {
       {R"({"text": "a")", "not valid JSON"},
       {"{\"text\": \"\xFF\"}", "not valid JSON"},
       {"3", "a record must be one JSON object"},
-      {R"([{"text": "a"}])", "write JSONL"},
+      {R"([{"text": "a"}])", "a record must be one JSON object"},
       {R"({"question": "a", "answer": null})", "this one has question, answer (null)"},
       {R"({"text": 3})", "text is 3; it must be a string"},
       {R"({"input_ids": []})", "input_ids is empty"},

@@ -1,4 +1,5 @@
 #include "harness/data/lengths.h"
+#include "harness/data/csv.h"
 
 #include "harness/contract/errors.h"
 #include "harness/data/dataset.h"
@@ -6,52 +7,24 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <sstream>
 
 namespace twinstep {
 namespace {
 
 constexpr int64_t kMaxTokens = int64_t{1} << 60;
 
-using Cells = std::vector<std::string>;
-
-// In lower case, without quotes and spaces. A separator inside quotes does not separate.
-Cells split_cells(const std::string& line, char separator) {
-  Cells cells(1);
-  bool quoted = false;
-  for (const char c : line) {
-    if (c == '"') {
-      quoted = !quoted;
-    } else if (c == separator && !quoted) {
-      cells.emplace_back();
-    } else if (c != ' ' && c != '\r') {
-      cells.back() += static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-    }
+// In lower case, without spaces.
+std::string plain(const std::string& cell) {
+  std::string text;
+  for (const unsigned char c : cell) {
+    if (c != ' ') text += static_cast<char>(std::tolower(c));
   }
-  return cells;
+  return text;
 }
 
-struct Columns {
-  char separator;
-  size_t length;
-  size_t count;
-  size_t total;
-};
-
-std::optional<Columns> columns_of_header(const std::string& line) {
-  for (const char separator : {',', ';', '\t'}) {
-    const Cells cells = split_cells(line, separator);
-    const size_t length = std::ranges::find(cells, "length") - cells.begin();
-    const size_t count = std::ranges::find(cells, "count") - cells.begin();
-    if (std::max(length, count) < cells.size())
-      return Columns{separator, length, count, cells.size()};
-  }
-  return std::nullopt;
-}
-
-int64_t whole_number(const Cells& cells, size_t column, const char* name,
-                     const std::string& where) {
-  const std::string_view text = column < cells.size() ? std::string_view(cells[column]) : "";
+int64_t whole_number(const std::string& cell, const char* name, const std::string& where) {
+  const std::string digits = plain(cell);
+  const std::string_view text = digits;
   double number = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
   // pandas writes 3.0 and NumPy 3.00e+00, but 3.000 may be three thousand.
@@ -96,54 +69,34 @@ void add_records(Lengths& lengths, const DataSpec& spec, int64_t length, int64_t
   add_documents(kept % spec.max_length, count);
 }
 
-Lengths read_csv(const Path& path, const DataSpec& spec) {
-  std::string text = read_text(path);
-  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
-  std::istringstream file(text);
+// Nothing if the file is not a table with those two columns.
+std::optional<Lengths> read_length_counts(const DataSpec& spec) {
+  TextFile file(spec.path.value_or(""));
+  const std::string_view start = file.upcoming();
+  if (start.find_first_not_of(" \t\r\n") == start.find_first_of("{[")) return std::nullopt;
+  CsvReader table(file);
+  const Cells& header = table.header();
+  const size_t length = std::ranges::find(header, "length", plain) - header.begin();
+  const size_t count = std::ranges::find(header, "count", plain) - header.begin();
+  if (std::max(length, count) == header.size()) return std::nullopt;
+
   Lengths lengths;
-  std::optional<Columns> columns;
-  std::string line;
-  for (int64_t number = 1; std::getline(file, line); ++number) {
-    if (line.find_first_not_of(" \t\r,;\"") == std::string::npos) continue;
-    const std::string where = fmt::format("{}:{}", path.string(), number);
-    if (!columns) {
-      columns = columns_of_header(line);
-      if (columns) continue;
-      throw InputError(
-          "{}: this is neither a JSON record nor the header length,count; begin the "
-          "file with one of them",
-          where);
-    }
-    const Cells cells = split_cells(line, columns->separator);
-    if (cells.size() > columns->total && !cells[columns->total].empty()) {
-      throw InputError(
-          "{}: the row has more cells than the header; write numbers without "
-          "thousands separators",
-          where);
-    }
-    const int64_t length = whole_number(cells, columns->length, "length", where);
-    const int64_t count = whole_number(cells, columns->count, "count", where);
-    if (count > 0) add_records(lengths, spec, length, count, where);
+  for (Cells cells; table.read_row(cells);) {
+    const int64_t tokens = whole_number(cells[length], "length", table.where());
+    const int64_t records = whole_number(cells[count], "count", table.where());
+    if (records > 0) add_records(lengths, spec, tokens, records, table.where());
   }
-  if (lengths.counts.empty()) {
-    throw InputError("{}: holds no document; give rows of length,count or JSON records",
-                     path.string());
-  }
-  return lengths;
+  if (!lengths.counts.empty()) return lengths;
+  throw InputError("{}: holds no document; give rows of length,count", file.path().string());
 }
 
 }  // namespace
 
 Lengths read_lengths(const DataSpec& spec) {
-  const Path path = spec.path.value_or("");
-  char first = 0;
-  open_text(path) >> first;
-  if (first != '{' && first != '[') return read_csv(path, spec);
-
+  if (std::optional<Lengths> counted = read_length_counts(spec)) return *counted;
   Lengths lengths;
-  lengths.report = scan_jsonl(spec, INT32_MAX, [&](const Document& document, const DocumentPlace&) {
-    ++lengths.counts[document.length()];
-  });
+  lengths.report = scan_data_file(
+      spec, INT32_MAX, [&](const Document& document) { ++lengths.counts[document.length()]; });
   return lengths;
 }
 

@@ -11,18 +11,18 @@
 namespace twinstep {
 namespace {
 
+bool has(const Json& record, const std::string& field) {
+  return record.contains(field) && !record[field].is_null();
+}
+
 class RecordReader {
  public:
   RecordReader(const Json& record, int64_t vocab_size, const std::string& where)
       : record_(record), vocab_size_(vocab_size), where_(where) {}
 
-  bool has(const std::string& field) const {
-    return record_.contains(field) && !record_[field].is_null();
-  }
-
   Document from_ids() const {
     Document document{.input_ids = ids("input_ids", /*labels=*/false)};
-    document.labels = has("labels") ? ids("labels", /*labels=*/true) : document.input_ids;
+    document.labels = has(record_, "labels") ? ids("labels", /*labels=*/true) : document.input_ids;
     if (document.input_ids.empty()) {
       throw InputError("{}: input_ids is empty; remove the record", where_);
     }
@@ -32,7 +32,8 @@ class RecordReader {
           "ignore one",
           where_, document.labels.size(), document.input_ids.size());
     }
-    if (has("attention_mask") && std::ranges::count(record_["attention_mask"], Json(0)) > 0) {
+    if (has(record_, "attention_mask") &&
+        std::ranges::count(record_["attention_mask"], Json(0)) > 0) {
       throw InputError("{}: attention_mask marks padding; store the record unpadded", where_);
     }
     return document;
@@ -89,6 +90,17 @@ class RecordReader {
 
 }  // namespace
 
+Json text_of(const Json& record, const DataSpec& spec) {
+  if (has(record, "input_ids")) return {};
+  if (has(record, spec.prompt_field) && has(record, spec.completion_field)) {
+    return {{"prompt", record[spec.prompt_field]}, {"completion", record[spec.completion_field]}};
+  }
+  for (const char* field : {"text", "messages"}) {
+    if (has(record, field)) return {{field, record[field]}};
+  }
+  return {};
+}
+
 Document document_of(const Json& record, const DataSpec& spec, int64_t vocab_size,
                      const std::string& where) {
   if (!record.is_object()) {
@@ -96,18 +108,25 @@ Document document_of(const Json& record, const DataSpec& spec, int64_t vocab_siz
                      abbreviated(record));
   }
   const RecordReader reader(record, vocab_size, where);
-  if (reader.has("input_ids")) return reader.from_ids();
-  if (reader.has(spec.prompt_field) && reader.has(spec.completion_field)) {
+  if (has(record, "input_ids")) return reader.from_ids();
+  const Json text = text_of(record, spec);
+  if (text.contains("prompt")) {
     return reader.from_text(reader.text(spec.prompt_field), reader.text(spec.completion_field));
   }
-  if (reader.has("text")) return reader.from_text("", reader.text("text"));
+  if (text.contains("text")) return reader.from_text("", reader.text("text"));
+  if (text.contains("messages")) {
+    throw InputError(
+        "{}: messages need a tokenizer with a chat template; name a model that has one, "
+        "or a tokenizer",
+        where);
+  }
 
   std::vector<std::string> fields;
   for (const auto& [field, value] : record.items()) {
     fields.push_back(value.is_null() ? field + " (null)" : field);
   }
   throw InputError(
-      "{}: a record needs input_ids, text, or both {} and {}, and this one has {}; "
+      "{}: a record needs input_ids, text, messages, or both {} and {}, and this one has {}; "
       "name its fields with prompt_field and completion_field",
       where, spec.prompt_field, spec.completion_field,
       fields.empty() ? "no fields" : fmt::format("{}", fmt::join(fields, ", ")));

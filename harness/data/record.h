@@ -14,4 +14,8 @@ inline constexpr int64_t kEndOfText = 256;
 Document document_of(const Json& record, const DataSpec& spec, int64_t vocab_size,
                      const std::string& where);
 
+/// What a tokenizer must encode of a record: {prompt, completion}, {text} or {messages}. Null if
+/// it has `input_ids`, or none of those.
+Json text_of(const Json& record, const DataSpec& spec);
+
 }  // namespace twinstep

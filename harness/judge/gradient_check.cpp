@@ -1,4 +1,5 @@
 #include "harness/judge/gradient_check.h"
+#include "harness/judge/exact.h"
 #include "harness/judge/gradient_hints.h"
 
 #include "harness/contract/errors.h"
@@ -16,11 +17,15 @@ namespace {
 
 // In a step of a few tokens a few roundings decide the error, and one sample of it says little. So
 // runs differ in their operators, and in a factor on the loss that makes backward round elsewhere.
+// The last keeps its activations wide, as mixed precision does: in the others their rounding may by
+// chance cancel that of the weights, which every trainer shares.
 struct NoiseRun {
   bool fused;
   double loss_factor;
+  bool wide_activations = false;
 };
-constexpr std::array<NoiseRun, 4> kNoiseRuns{{{false, 1}, {true, 1}, {false, 0.7}, {true, 0.85}}};
+constexpr std::array<NoiseRun, 5> kNoiseRuns{
+    {{false, 1}, {true, 1}, {false, 0.7}, {true, 0.85}, {true, 1, true}}};
 
 constexpr double kAmpleHeadroom = 16;
 constexpr int kMaxHalvings = 64;
@@ -29,35 +34,65 @@ bool is_finite(const reference::LossAndGradient& run) {
   return std::isfinite(run.loss) && std::isfinite(reference::global_norm(run.gradient));
 }
 
+reference::LossAndGradient from_record(const PlainRun& run) {
+  return {run.loss_terms.sum().item<double>(), run.loss_terms, run.gradient};
+}
+
+// To 11 significant bits, over the whole range of fp32.
+at::Tensor to_tf32(const at::Tensor& x) {
+  const auto [fraction, exponent] = x.frexp();
+  return fraction.to(at::kHalf).to(at::kFloat).ldexp(exponent);
+}
+
 }  // namespace
 
-GradientCheck::GradientCheck(const Subject& subject, const TensorMap& weights,
-                             const std::vector<Document>& documents, double loss_scale)
+GradientCheck::GradientCheck(const Subject& subject, TensorMap weights,
+                             const std::vector<Document>& documents, double loss_scale,
+                             std::span<const PlainRun> plain_runs)
     : subject_(subject),
-      weights_(weights),
+      weights_(std::move(weights)),
       documents_(documents),
       loss_scale_(loss_scale),
+      plain_runs_(plain_runs),
       dtype_(dtype_of(subject.precision)),
-      truth_(reference::loss_and_gradient(subject.model, weights, documents, subject.weighting,
-                                          {.dtype = at::kDouble})),
-      true_norm_(reference::global_norm(truth_.gradient)) {}
+      roundoff_(unit_roundoff(subject.tf32 ? at::kHalf : dtype_)),
+      truth_(plain_runs.empty()
+                 ? reference::loss_and_gradient(subject.model, weights_, documents,
+                                                subject.weighting, {.dtype = at::kDouble})
+                 : from_record(plain_runs[0])) {
+  if (!subject.trained.empty()) truth_.gradient = only(truth_.gradient, subject.trained);
+  true_norm_ = reference::global_norm(truth_.gradient);
+  if (!plain_runs.empty() && !is_finite(truth_)) {
+    throw RunError("no verdict: the stored run in fp64 is not finite");
+  }
+}
 
 reference::LossAndGradient GradientCheck::run_at_precision(reference::Arithmetic arithmetic,
                                                            double scale) const {
-  arithmetic.dtype = dtype_;
+  const bool wide = static_cast<bool>(arithmetic.round_operand);
+  arithmetic.dtype = wide ? at::kFloat : dtype_;
   arithmetic.device = subject_.device;
-  return reference::loss_and_gradient(subject_.model, weights_, documents_, subject_.weighting,
-                                      arithmetic, scale);
+  return reference::loss_and_gradient(subject_.model, wide ? copy_as(weights_, dtype_) : weights_,
+                                      documents_, subject_.weighting, arithmetic, scale);
 }
 
 bool GradientCheck::has_ample_headroom() const {
   return is_finite(run_at_precision({}, loss_scale_ * kAmpleHeadroom));
 }
 
-void GradientCheck::sample_noise() {
+size_t GradientCheck::noise_runs_available() const {
+  if (!plain_runs_.empty()) return plain_runs_.size() - 1;
+  return kNoiseRuns.size() - (dtype_ == at::kFloat ? 1 : 0);  // in fp32 all activations are wide
+}
+
+reference::LossAndGradient GradientCheck::run_for_noise(size_t number) const {
   NarrowSums narrow_sums;
-  const NoiseRun& kind = kNoiseRuns.at(noise_.runs++);
+  const NoiseRun& kind = kNoiseRuns.at(number);
   reference::Arithmetic arithmetic{.fused = kind.fused};
+  if (subject_.tf32) arithmetic.round_operand = to_tf32;
+  if (kind.wide_activations) {
+    arithmetic.round_operand = [this](const at::Tensor& x) { return x.to(dtype_).to(at::kFloat); };
+  }
   if (!subject_.sums_widely) {
     arithmetic.observe_terms = [&](const std::string& name, const auto& rows, const auto& terms) {
       // RMSNorm is built from sums that PyTorch does take in fp32.
@@ -81,6 +116,15 @@ void GradientCheck::sample_noise() {
   }
 
   narrow_sums.add_errors_to(run.gradient, 1 / scale);
+  return run;
+}
+
+void GradientCheck::sample_noise() {
+  const size_t number = noise_.runs++;
+  const auto run =
+      plain_runs_.empty() ? run_for_noise(number) : from_record(plain_runs_[number + 1]);
+  if (!is_finite(run))
+    throw RunError("no verdict: a stored run at working precision is not finite");
 
   // The terms' errors may cancel by chance, so their root sum of squares counts too.
   noise_.loss = std::max(
@@ -95,7 +139,7 @@ void GradientCheck::sample_noise() {
 Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& compare) {
   if (noise_.runs == 0) sample_noise();
   Comparisons comparisons = compare();
-  while (noise_.runs < kNoiseRuns.size() && !all_pass(comparisons)) {
+  while (noise_.runs < noise_runs_available() && !all_pass(comparisons)) {
     sample_noise();
     comparisons = compare();
   }
@@ -123,19 +167,21 @@ Comparisons GradientCheck::compare_loss(double loss) {
 
 Comparisons GradientCheck::compare_gradient(const StepRecord& record) {
   const TensorMap& gradient = record.gradient;
-  const auto parameters = static_cast<double>(parameter_count(subject_.model));
+  double parameters = 0;
+  for (const auto& [name, truth] : truth_.gradient)
+    parameters += static_cast<double>(truth.numel());
   Comparisons comparisons = within_noise([&] {
     Comparisons all;
     for (const auto& [name, truth] : truth_.gradient) {
       // A gradient that is zero in theory is left with the rounding of the terms that cancel in it.
       // Those are as large as the rest of the gradient, element for element.
       const double share = std::sqrt(static_cast<double>(truth.numel()) / parameters);
-      const double floor =
-          true_norm_ * std::max(unit_roundoff(dtype_) * share, chain_roundoff(at::kFloat));
+      const double floor = true_norm_ * std::max(roundoff_ * share, chain_roundoff(at::kFloat));
       all.push_back({Stage::gradient, name, "values", distance(gradient.at(name), truth),
                      kNoiseMultiple * noise_.tensors.at(name) + floor, reference::l2_norm(truth)});
     }
-    if (dtype_ != at::kFloat && true_norm_ > 0) all.push_back(compare_scale(gradient));
+    if (roundoff_ > unit_roundoff(at::kFloat) && true_norm_ > 0)
+      all.push_back(compare_scale(gradient));
     return all;
   });
   if (all_pass(comparisons)) return comparisons;
@@ -167,7 +213,7 @@ Comparison GradientCheck::compare_scale(const TensorMap& gradient) const {
           "",
           "scale",
           std::abs(scale_of(gradient) - 1),
-          kNoiseMultiple * std::max(noise_.scale, averaged) + 2 * unit_roundoff(dtype_),
+          kNoiseMultiple * std::max(noise_.scale, averaged) + 2 * roundoff_,
           1};
 }
 

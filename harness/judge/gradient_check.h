@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include "harness/contract/step_record.h"
 #include "harness/judge/comparison.h"
 #include "harness/judge/subject.h"
@@ -8,11 +9,12 @@
 namespace twinstep {
 
 /// Judges a loss and a gradient from the subject's own weights and the step's raw documents.
-/// It refers to its arguments, and runs the reference in fp64 when it is made.
+/// It refers to its arguments. Unless it is given plain runs, it runs the reference in fp64 when it
+/// is made.
 class GradientCheck {
  public:
-  GradientCheck(const Subject& subject, const TensorMap& weights,
-                const std::vector<Document>& documents, double loss_scale);
+  GradientCheck(const Subject& subject, TensorMap weights, const std::vector<Document>& documents,
+                double loss_scale, std::span<const PlainRun> plain_runs = {});
 
   Comparisons compare_loss(double loss);
   /// The record's gradient must have every parameter.
@@ -33,18 +35,22 @@ class GradientCheck {
   };
 
   reference::LossAndGradient run_at_precision(reference::Arithmetic arithmetic, double scale) const;
+  reference::LossAndGradient run_for_noise(size_t number) const;
+  size_t noise_runs_available() const;
   void sample_noise();
   Comparisons within_noise(const std::function<Comparisons()>& compare);
   double scale_of(const TensorMap& gradient) const;
   Comparison compare_scale(const TensorMap& gradient) const;
 
   const Subject& subject_;
-  const TensorMap& weights_;
+  TensorMap weights_;  // frozen ones too
   const std::vector<Document>& documents_;
   double loss_scale_;
+  std::span<const PlainRun> plain_runs_;
   at::ScalarType dtype_;
+  double roundoff_;  // of what products read
   reference::LossAndGradient truth_;
-  double true_norm_;
+  double true_norm_ = 0;
   Noise noise_;
 };
 

@@ -155,7 +155,8 @@ class DocumentWeights {
   bool explains(const std::vector<double>& weights) const {
     TensorMap sum = times(wrong_.truth, 0);
     for (size_t i = 0; i < documents_.size(); ++i) {
-      for (const auto& [name, term] : term_of(*documents_[i])) sum[name].add_(term, weights[i]);
+      const TensorMap term = term_of(*documents_[i]);
+      for (auto& [name, total] : sum) total.add_(term.at(name), weights[i]);
     }
     const TensorMap& found = wrong_.record.gradient;
     return would_pass(wrong_, sum, std::max(wrong_.scale, 1.0)) &&
@@ -196,7 +197,7 @@ class DocumentWeights {
 std::string gradient_hint(const WrongGradient& wrong) {
   if (reference::global_norm(wrong.record.gradient) == 0) return "the gradient is zero";
   const std::string hint = scale_hint(wrong);
-  return hint.empty() ? DocumentWeights(wrong).hint() : hint;
+  return hint.empty() && wrong.subject.knows_model ? DocumentWeights(wrong).hint() : hint;
 }
 
 }  // namespace twinstep

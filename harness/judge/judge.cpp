@@ -1,4 +1,5 @@
 #include "harness/judge/judge.h"
+#include "harness/judge/allowance.h"
 #include "harness/judge/update_hints.h"
 
 #include "harness/judge/exact.h"
@@ -39,8 +40,12 @@ Comparison compare_numbers(const std::string& quantity, double found, double exp
 
 }  // namespace
 
-Judge::Judge(const Subject& subject)
-    : subject_(subject), parameters_(parameters_of(subject.model)), update_check_(subject) {}
+Judge::Judge(const Subject& subject, Declared declared)
+    : subject_(subject),
+      declared_(std::move(declared)),
+      parameters_(subject.trained.empty() ? parameters_of(subject.model) : subject.trained),
+      update_check_(subject),
+      progress_{.steps = declared_.steps_before, .updates = declared_.updates_before} {}
 
 Judge::Judge(Script script, at::Device device)
     : Judge(Subject{.model = script.training.model,
@@ -57,8 +62,13 @@ Judge::Judge(Script script, at::Device device)
 }
 
 Comparisons Judge::judge(const StepRecord& record) {
+  if (!script_ && progress_.steps == declared_.steps_before) {
+    frozen_ = frozen_in(record.before.weights);
+    update_check_.start_from(record.before.m, record.before.v);
+  }
   Step step{.record = record,
-            .weights = record.before.weights.empty() ? last_.weights : record.before.weights,
+            .weights = record.before.weights.empty() ? last_.weights
+                                                     : only(record.before.weights, parameters_),
             .documents = script_ ? reference::documents_of_step(script_->training, *script_->corpus,
                                                                 progress_.steps + 1)
                                  : record.documents};
@@ -82,9 +92,15 @@ Comparisons Judge::judge(const StepRecord& record) {
   const TrainingSpec counting = script_ ? script_->training : TrainingSpec{};
   progress_ = reference::advance(progress_, counting, step.documents,
                                  step.reference ? step.reference->needed_flops() : 0, step.outcome);
-  last_ = record.after;
+  last_ = {only(record.after.weights, parameters_), record.after.m, record.after.v};
   if (last_.weights.empty()) last_.weights = step.weights;
   return all;
+}
+
+TensorMap Judge::frozen_in(const TensorMap& weights) const {
+  TensorMap frozen = weights;
+  for (const Parameter& parameter : parameters_) frozen.erase(parameter.name);
+  return frozen;
 }
 
 Outcome Judge::outcome_of(const Step& step) const {
@@ -107,6 +123,13 @@ Comparisons Judge::judge_start(Step& step) {
   if (auto unusable = find_unusable(Stage::start, "weights", parameters_, step.weights)) {
     return {*unusable};
   }
+  TensorMap all = step.weights;
+  all.insert(frozen_.begin(), frozen_.end());
+  if (subject_.knows_model && !step.documents.empty() && step.record.plain_runs.empty() &&
+      all.size() != parameters_of(subject_.model).size()) {
+    return {find_unusable(Stage::start, "weights", parameters_of(subject_.model), all)
+                .value_or(Comparison{})};
+  }
   const OptimizerState& before = step.record.before;
   if (script_ && (before.weights.empty() || before.m.empty() || before.v.empty())) {
     return lacking(Stage::start, "weights and moments");
@@ -118,6 +141,9 @@ Comparisons Judge::judge_start(Step& step) {
 
 Comparisons Judge::judge_data(Step& step) {
   const std::optional<Progress>& found = step.record.summary.progress;
+  if (declared_.dataset && !step.documents.empty()) {
+    return declared_.dataset->compare(step.documents, declared_.steps_before == 0);
+  }
   if (!script_ || !found) return lacking(Stage::data, "counts");
   const Progress expected =
       reference::advance(progress_, script_->training, step.documents, 0, step.outcome);
@@ -128,9 +154,14 @@ Comparisons Judge::judge_data(Step& step) {
 }
 
 Comparisons Judge::judge_loss(Step& step) {
-  if (step.documents.empty()) return lacking(Stage::loss, "documents");
-  step.reference.emplace(subject_, step.weights, step.documents,
-                         script_ ? progress_.loss_scale : step.record.loss_scale);
+  const std::vector<PlainRun>& plain_runs = step.record.plain_runs;
+  if (plain_runs.empty() && (step.documents.empty() || !subject_.knows_model)) {
+    return step.outcome == Outcome::updated ? lacking(Stage::loss, "documents") : Comparisons{};
+  }
+  TensorMap weights = step.weights;
+  weights.insert(frozen_.begin(), frozen_.end());
+  step.reference.emplace(subject_, std::move(weights), step.documents,
+                         script_ ? progress_.loss_scale : step.record.loss_scale, plain_runs);
   const std::optional<double>& loss = step.record.summary.loss;
   if (step.outcome != Outcome::updated) return {};
   if (!loss) return lacking(Stage::loss, "loss");
@@ -169,6 +200,7 @@ Comparisons Judge::judge_update(Step& step) {
     if (auto unusable = find_unusable(Stage::update, name, parameters_, *tensors))
       return {*unusable};
   }
+  if (!subject_.knows_optimizer) return lacking(Stage::update, "optimizer");
   const int64_t number = progress_.updates + 1;
   const UpdateCheck before = update_check_;
   Comparisons comparisons = update_check_.compare_update(step.record, step.weights, number);
@@ -202,21 +234,29 @@ Comparison Judge::compare_outcome(const Step& step) const {
                       name_of(expected))};
 }
 
+Comparison Judge::compare_rate(const Step& step, int64_t total_steps, double roundoff) const {
+  const double rate = reference::learning_rate(subject_.optimizer, progress_.updates, total_steps);
+  return compare_numbers("learning rate", step.record.summary.lr, rate,
+                         roundoff * subject_.optimizer.lr);
+}
+
 Comparisons Judge::judge_counters(Step& step) {
   const StepSummary& summary = step.record.summary;
+  if (declared_.schedule_steps) {  // which another trainer may compute in fp32
+    return {compare_rate(step, *declared_.schedule_steps, chain_roundoff(at::kFloat))};
+  }
   if (!script_ || !summary.progress || !step.reference) return lacking(Stage::counters, "counters");
   const TrainingSpec& training = script_->training;
   const Progress& found = *summary.progress;
   const Progress expected = reference::advance(progress_, training, step.documents,
                                                step.reference->needed_flops(), step.outcome);
-  const double rate =
-      reference::learning_rate(training.optimizer, progress_.updates, training.steps);
+
   return {compare_outcome(step),
           compare_counts(Stage::counters, "step", summary.step, expected.steps),
           compare_counts(Stage::counters, "count of steps", found.steps, expected.steps),
           compare_counts(Stage::counters, "count of updates", found.updates, expected.updates),
           compare_flops(found.flops.needed, progress_.flops.needed, step.reference->needed_flops()),
-          compare_numbers("learning rate", summary.lr, rate, 16 * 0x1p-53 * training.optimizer.lr),
+          compare_rate(step, training.steps, 16 * 0x1p-53),
           compare_numbers("loss scale", found.loss_scale, expected.loss_scale, 0)};
 }
 
@@ -226,6 +266,11 @@ Comparisons Judge::judge_state(Step& step) {
   if (step.outcome != Outcome::updated) {
     compare_states(Stage::state, " after a skipped step", record.after,
                    {step.weights, last_.m, last_.v}, comparisons);
+  }
+  for (const auto& [name, weight] : frozen_in(record.after.weights)) {
+    if (!frozen_.contains(name)) continue;
+    comparisons.push_back(
+        compare_exactly(Stage::state, "frozen weights", {{name, weight}}, {{name, frozen_[name]}}));
   }
   if (record.working_weights.empty()) {
     std::ranges::move(lacking(Stage::state, "working weights"), std::back_inserter(comparisons));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/judge/dataset_check.h"
 #include "harness/judge/gradient_check.h"
 #include "harness/judge/update_check.h"
 
@@ -15,13 +16,21 @@ struct Script {
   std::set<int64_t> forced_overflows;  // steps
 };
 
+/// What a trace may say of its run beside its steps.
+struct Declared {
+  int64_t steps_before = 0;
+  int64_t updates_before = 0;
+  std::optional<int64_t> schedule_steps;  // with it, rates must follow the optimizer's schedule
+  std::optional<DatasetCheck> dataset;
+};
+
 /// Judges step records, one at a time and in order. Each stage is judged from the subject's own
 /// inputs to that stage, so errors neither add up over steps nor cancel between stages.
 /// A copy is a bookmark: it goes on from the same step.
 class Judge {
  public:
   /// For a trace.
-  explicit Judge(const Subject& subject);
+  explicit Judge(const Subject& subject, Declared declared = {});
   /// For a trainer that follows a script and sums widely.
   explicit Judge(Script script, at::Device device = at::kCPU);
 
@@ -54,13 +63,17 @@ class Judge {
   Comparisons judge_counters(Step& step);
   Comparisons judge_state(Step& step);
 
+  TensorMap frozen_in(const TensorMap& weights) const;
+  Comparison compare_rate(const Step& step, int64_t total_steps, double roundoff) const;
   Outcome outcome_of(const Step& step) const;
   Comparison compare_outcome(const Step& step) const;
   Comparisons lacking(Stage stage, const std::string& quantity);
 
   Subject subject_;
   std::optional<Script> script_;
-  std::vector<Parameter> parameters_;
+  Declared declared_;
+  std::vector<Parameter> parameters_;  // that are trained
+  TensorMap frozen_;
   UpdateCheck update_check_;
   OptimizerState last_;  // the last step's outputs
   Progress progress_;

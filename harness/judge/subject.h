@@ -17,6 +17,11 @@ struct Subject {
   bool sums_widely = false;
   /// Where the reference runs to sample the noise. The truth is always computed on the CPU.
   c10::Device device = c10::kCPU;
+
+  bool tf32 = false;               // in fp32: its products read 11 significant bits
+  bool knows_model = true;         // else a gradient is judged only where a record has plain runs
+  bool knows_optimizer = true;     // else no update is
+  std::vector<Parameter> trained;  // empty: all of the model's
 };
 
 }  // namespace twinstep

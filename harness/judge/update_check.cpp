@@ -1,4 +1,5 @@
 #include "harness/judge/update_check.h"
+#include "harness/judge/exact.h"
 #include "harness/judge/update_hints.h"
 
 #include "harness/judge/allowance.h"
@@ -65,6 +66,23 @@ Comparison compare_moment(const std::string& name, const char* quantity, const a
 
 }  // namespace
 
+void UpdateCheck::start_from(const TensorMap& m, const TensorMap& v) {
+  for (const auto& [name, first] : m) {
+    if (v.contains(name)) true_moments_[name] = noisy_moments_[name] = {first, v.at(name)};
+  }
+}
+
+std::pair<OptimizerSpec, int64_t> UpdateCheck::settings_of(const StepRecord& record,
+                                                           const std::string& name,
+                                                           int64_t update) const {
+  const auto found = record.groups.find(name);
+  ParameterGroup group =
+      found != record.groups.end() ? *found->second : ParameterGroup{subject_.optimizer};
+  if (found == record.groups.end()) group.optimizer.lr = record.summary.lr;
+  if (change_) change_(group.optimizer);
+  return {group.optimizer, group.update.value_or(update)};
+}
+
 // How far off the subject's norm of this gradient may be.
 double UpdateCheck::norm_error(const TensorMap& gradient, double total) const {
   double error = 0;
@@ -90,7 +108,8 @@ Comparison UpdateCheck::compare_norm(const TensorMap& gradient, double reported_
 }
 
 UpdateCheck::Clip UpdateCheck::clip_of(const StepRecord& record) const {
-  const OptimizerSpec& spec = subject_.optimizer;
+  const OptimizerSpec spec =
+      settings_of(record, record.groups.empty() ? "" : record.groups.begin()->first, 0).first;
   if (!spec.clip_norm) return {};
   // A reported norm has been judged, and is this stage's input.
   const double exact = reference::global_norm(record.gradient);
@@ -106,16 +125,21 @@ Comparisons UpdateCheck::compare_update(const StepRecord& record, const TensorMa
   const Clip clip = clip_of(record);
   Comparisons comparisons;
   for (const auto& [name, weight] : weights) {
-    compare_tensor(record, name, weight, update, clip, comparisons);
+    if (record.groups.empty() || record.groups.contains(name)) {
+      compare_tensor(record, name, weight, update, clip, comparisons);
+    } else {
+      comparisons.push_back(compare_exactly(Stage::update, "weights that are in no group",
+                                            record.after.weights, {{name, weight}}));
+    }
   }
   const bool recorded = !record.after.m.empty() && !record.after.v.empty();
   carried_doubt_ = recorded ? 0 : std::max(carried_doubt_, clip.doubt);
   return comparisons;
 }
 
-UpdateCheck UpdateCheck::with(OptimizerSpec optimizer) const {
+UpdateCheck UpdateCheck::with(std::function<void(OptimizerSpec&)> change) const {
   UpdateCheck other = *this;
-  other.subject_.optimizer = std::move(optimizer);
+  other.change_ = std::move(change);
   return other;
 }
 
@@ -124,20 +148,21 @@ at::Tensor UpdateCheck::true_change(const StepRecord& record, const std::string&
   const at::Tensor zero = at::zeros_like(weight);
   const auto [m, v] = true_moments_.contains(name) ? true_moments_.at(name) : Moments{zero, zero};
   const at::Tensor clipped = record.gradient.at(name).to(at::kDouble) * clip_of(record).factor;
-  return reference::step_tensor(subject_.optimizer, name, update, record.summary.lr, weight,
-                                clipped, m.to(at::kDouble), v.to(at::kDouble))
+  const auto [spec, number] = settings_of(record, name, update);
+  return reference::step_tensor(spec, name, number, spec.lr, weight, clipped, m.to(at::kDouble),
+                                v.to(at::kDouble))
       .change;
 }
 
 void UpdateCheck::compare_tensor(const StepRecord& record, const std::string& name,
-                                 const at::Tensor& weight, int64_t update, const Clip& clip,
+                                 const at::Tensor& weight, int64_t number, const Clip& clip,
                                  Comparisons& comparisons) {
-  const OptimizerSpec& spec = subject_.optimizer;
+  const auto [spec, update] = settings_of(record, name, number);
   const at::Tensor& updated = record.after.weights.at(name);
   const auto step_in = [&](at::ScalarType dtype, const OptimizerSpec& constants, double factor,
                            Moments& moments) {
     if (!moments.m.defined()) moments.m = moments.v = at::zeros_like(weight);
-    return reference::step_tensor(constants, name, update, record.summary.lr, weight.to(dtype),
+    return reference::step_tensor(constants, name, update, constants.lr, weight.to(dtype),
                                   record.gradient.at(name).to(dtype) * factor, moments.m.to(dtype),
                                   moments.v.to(dtype));
   };

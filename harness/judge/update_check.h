@@ -13,6 +13,9 @@ class UpdateCheck {
  public:
   explicit UpdateCheck(Subject subject) : subject_(std::move(subject)) {}
 
+  /// Where the first record does not begin from moments of zero.
+  void start_from(const TensorMap& m, const TensorMap& v);
+
   Comparison compare_norm(const TensorMap& gradient, double reported_norm) const;
 
   /// Update number `update`, from 1, of `weights`. The record must have every parameter's gradient
@@ -21,7 +24,7 @@ class UpdateCheck {
 
   // For hints, which try other explanations.
   const OptimizerSpec& optimizer() const { return subject_.optimizer; }
-  UpdateCheck with(OptimizerSpec optimizer) const;
+  UpdateCheck with(std::function<void(OptimizerSpec&)> change) const;
   UpdateCheck without_moments() const { return UpdateCheck(subject_); }
   /// What that update should add to one tensor, in fp64.
   at::Tensor true_change(const StepRecord& record, const std::string& name,
@@ -38,12 +41,16 @@ class UpdateCheck {
     double doubt = 0;
   };
 
+  /// A tensor's settings in this step, with its rate as `lr`, and its number for the update.
+  std::pair<OptimizerSpec, int64_t> settings_of(const StepRecord& record, const std::string& name,
+                                                int64_t update) const;
   double norm_error(const TensorMap& gradient, double total) const;
   Clip clip_of(const StepRecord& record) const;
   void compare_tensor(const StepRecord& record, const std::string& name, const at::Tensor& weight,
-                      int64_t update, const Clip& clip, Comparisons& comparisons);
+                      int64_t number, const Clip& clip, Comparisons& comparisons);
 
   Subject subject_;
+  std::function<void(OptimizerSpec&)> change_;
   std::map<std::string, Moments> true_moments_;
   std::map<std::string, Moments> noisy_moments_;
   double carried_doubt_ = 0;  // of the clip factors inside moments that were not recorded

@@ -22,23 +22,26 @@ struct Rival {
 };
 
 std::vector<Rival> rivals_of(const WrongUpdate& wrong) {
-  const OptimizerSpec& spec = wrong.check.optimizer();
   std::vector<Rival> rivals;
   const auto add = [&](std::string name, const std::function<void(OptimizerSpec&)>& change) {
-    OptimizerSpec other = spec;
-    change(other);
-    rivals.push_back({std::move(name), wrong.check.with(other), wrong.number});
+    rivals.push_back({std::move(name), wrong.check.with(change), wrong.number});
   };
   for (size_t i = 0; i < names_of(LambVariant{}).size(); ++i) {
     const auto variant = static_cast<LambVariant>(i);
-    add(fmt::format("the update matches LAMB's {} variant", name_of(variant)), [&](auto& other) {
-      other.algorithm = Algorithm::lamb;
-      other.variant = variant;
-    });
+    add(fmt::format("the update matches LAMB's {} variant", name_of(variant)),
+        [variant](auto& other) {
+          other.algorithm = Algorithm::lamb;
+          other.variant = variant;
+        });
   }
   add("the update matches AdamW", [](auto& other) { other.algorithm = Algorithm::adamw; });
-  add("weight decay reached tensors that no_decay exempts",
-      [](auto& other) { other.no_decay = {}; });
+  double decay = wrong.check.optimizer().weight_decay;
+  for (const auto& [name, group] : wrong.record.groups)
+    decay = std::max(decay, group->optimizer.weight_decay);
+  add("weight decay reached tensors that no_decay exempts", [decay](auto& other) {
+    other.no_decay = {};
+    if (other.weight_decay == 0) other.weight_decay = decay;
+  });
   add("no weight decay was applied", [](auto& other) { other.weight_decay = 0; });
   add("the gradient was not clipped", [](auto& other) { other.clip_norm.reset(); });
   rivals.push_back({"the moments were reset to zero", wrong.check.without_moments(), wrong.number});
@@ -132,7 +135,7 @@ std::string step_size_hint(const WrongUpdate& wrong) {
   for (const Comparison& comparison : wrong.comparisons) {
     if (comparison.quantity == "direction") allowances[comparison.tensor] = comparison.allowed;
     if (comparison.passes()) continue;
-    if (comparison.quantity == "m" || comparison.quantity == "v") return "";
+    if (comparison.quantity != "direction" && comparison.quantity != "length") return "";
     failed.insert(comparison.tensor);
   }
   const bool lamb = wrong.check.optimizer().algorithm == Algorithm::lamb;

@@ -19,6 +19,9 @@ void Cluster::start(const ZeroSpec& zero, const std::optional<Path>& checkpoint)
                     : std::make_unique<ChildRanks>(zero.ranks, scenario_.stall_seconds);
   }
   Json arguments{{"scenario", scenario_json(scenario_)}};
+  if (scenario_.prepared_data && launched_ == nullptr) {
+    arguments["prepared_data"] = *scenario_.prepared_data;
+  }
   if (checkpoint) arguments["checkpoint"] = std::filesystem::absolute(*checkpoint);
   call("start", std::move(arguments));
 }

@@ -65,6 +65,10 @@ Message RankServer::start(const Json& command) {
   at::set_num_threads(
       scenario_.threads.value_or(std::max(usable_cores() / placement_.local_size, 1)));
   choose_device();
+  if (command.contains("prepared_data")) {
+    scenario_.data.path = command["prepared_data"].get<std::string>();
+    scenario_.data.tokenizer.reset();
+  }
   if (std::exchange(resolved_, command.at("scenario")) != resolved_) {
     dataset_ = open_dataset(scenario_.data, training.model.vocab_size, training.seed);
   }

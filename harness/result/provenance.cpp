@@ -19,7 +19,13 @@ std::string processor_name() {
   return "unknown";
 }
 
-int64_t physical_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+int64_t usable_memory_bytes() {
+  const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  int64_t of_container = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> of_container
+             ? std::min(physical, of_container)
+             : physical;
+}
 
 Json provenance_json() {
   utsname system{};
@@ -42,7 +48,7 @@ Json provenance_json() {
             {"avx512", avx512},
             {"bf16_products", bf16},
             {"cores", usable_cores()},
-            {"memory_bytes", physical_memory_bytes()},
+            {"memory_bytes", usable_memory_bytes()},
             {"system", fmt::format("{} {} {}", system.sysname, system.release, system.machine)}}}};
 }
 

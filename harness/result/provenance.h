@@ -11,6 +11,6 @@ Json provenance_json();
 const char* built_commit();
 
 std::string processor_name();
-int64_t physical_memory_bytes();
+int64_t usable_memory_bytes();
 
 }  // namespace twinstep

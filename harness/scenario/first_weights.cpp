@@ -76,14 +76,19 @@ WeightSource first_weights(const Scenario& scenario) {
       if (glob_matches("model*.safetensors", path.filename())) stored.insert(path);
     }
     for (const Path& path : fs::directory_iterator(*scenario.model_path)) {
-      const bool weights =
-          path.extension() == ".safetensors" || glob_matches("pytorch_model*.bin", path.filename());
+      const bool weights = path.extension() == ".safetensors" ||
+                           path.filename() == "model.safetensors.index.json" ||
+                           glob_matches("pytorch_model*.bin", path.filename());
       if (stored.empty() && weights) {
         throw InputError("{}: weights are read from model*.safetensors only; save them as that",
                          path.string());
       }
     }
   }
+  // As in transformers, a whole file comes before shards that an earlier save may have left.
+  if (const Path whole = scenario.model_path.value_or("") / "model.safetensors";
+      stored.contains(whole))
+    stored = {whole};
   if (stored.empty()) return seeded_weights(scenario.training.model, scenario.training.seed);
   return [files = std::vector<SafetensorsFile>(stored.begin(), stored.end())](
              const Parameter& parameter) { return read_weight(files, parameter); };

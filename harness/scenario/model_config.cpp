@@ -10,6 +10,10 @@
 namespace twinstep {
 namespace {
 
+// The first three in the order of LlamaKind.
+enum class ModelType : uint8_t { llama, qwen2, mistral, gpt2 };
+constexpr auto names_of(ModelType) { return names("llama", "qwen2", "mistral", "gpt2"); }
+
 constexpr int64_t kMaxWidth = 1 << 20;
 constexpr int64_t kMaxTableRows = 1 << 26;
 constexpr int64_t kMaxLayers = 1 << 12;
@@ -27,6 +31,7 @@ constexpr std::array kInertKeys{"_*",
                                 "gradient_checkpointing",
                                 "attn_implementation",
                                 "is_llama_config",
+                                "unsloth_*",
                                 "transformers.js_config",
                                 "tokenizer_class",
                                 "summary_*",
@@ -81,12 +86,40 @@ int64_t either_key(Settings& config, const std::string& own, const std::string& 
   return by_own.value_or(by_common.value_or(fallback));
 }
 
+RopeScaling read_llama3_scaling(Settings& rope) {
+  const auto needed = [&](const char* key) {
+    const auto value = rope.number(key, kPositive);
+    if (!value) rope.expect(key, "a number above 0");
+    return *value;
+  };
+  const RopeScaling scaling{
+      needed("factor"), needed("low_freq_factor"), needed("high_freq_factor"),
+      rope.integer("original_max_position_embeddings", 1, kMaxTableRows).value_or(0)};
+  if (scaling.original_positions == 0) rope.expect("original_max_position_embeddings", "a count");
+  if (scaling.high_turns <= scaling.low_turns)
+    rope.expect("high_freq_factor", "above low_freq_factor");
+  return scaling;
+}
+
+void read_sliding_window(Settings& config, ConfigUse use, ModelSpec& model) {
+  if (model.kind == LlamaKind::mistral) {  // where null means none, and a missing key does not
+    model.sliding_window = config.integer("sliding_window", 1, kMaxTableRows);
+    if (!config.json().contains("sliding_window")) model.sliding_window = 4096;
+  }
+  if (model.kind != LlamaKind::qwen2) return;
+  require(config, use, "use_sliding_window", {false});
+  require(config, use, "layer_types", {Json(model.layers, "full_attention")});
+  for (const char* unused : {"sliding_window", "max_window_layers"}) config.raw(unused);
+}
+
 void read_rope(Settings& config, ConfigUse use, ModelSpec& model) {
   std::optional<double> theta = config.number("rope_theta", kPositive);
   for (const char* key : {"rope_scaling", "rope_parameters"}) {  // before and since transformers 5
     Settings rope = config.table(key);
-    require(rope, use, "rope_type", {"default"});
-    require(rope, use, "type", {"default"});
+    for (const char* type : {"rope_type", "type"}) {
+      require(rope, use, type, {"default", "llama3"});
+      if (rope.raw(type) == "llama3") model.rope_scaling = read_llama3_scaling(rope);
+    }
     require(rope, use, "partial_rotary_factor", {1});
     if (const auto own = rope.number("rope_theta", kPositive)) {
       if (theta && theta != own) rope.fail("rope_theta", "differs from rope_theta; set only one");
@@ -98,26 +131,39 @@ void read_rope(Settings& config, ConfigUse use, ModelSpec& model) {
   model.rope_theta = theta.value_or(10000);
 }
 
-ModelSpec read_llama(Settings& config, ConfigUse use) {
-  ModelSpec model{.family = Family::llama};
-  model.vocab_size = config.integer("vocab_size", 1, kMaxTableRows).value_or(32000);
+ModelSpec read_llama(Settings& config, ConfigUse use, LlamaKind kind) {
+  // transformers' defaults, for Llama, Qwen2 and Mistral.
+  const auto by_kind = [kind](std::array<int64_t, 3> values) {
+    return values.at(static_cast<size_t>(kind));
+  };
+  ModelSpec model{.family = Family::llama, .kind = kind};
+  model.vocab_size =
+      config.integer("vocab_size", 1, kMaxTableRows).value_or(by_kind({32000, 151936, 32000}));
   model.hidden_size = config.integer("hidden_size", 1, kMaxWidth).value_or(4096);
-  model.intermediate_size = config.integer("intermediate_size", 1, kMaxWidth).value_or(11008);
+  model.intermediate_size =
+      config.integer("intermediate_size", 1, kMaxWidth).value_or(by_kind({11008, 22016, 14336}));
   model.layers = config.integer("num_hidden_layers", 1, kMaxLayers).value_or(32);
   model.heads = config.integer("num_attention_heads", 1, kMaxWidth).value_or(32);
-  model.kv_heads = config.integer("num_key_value_heads", 1, kMaxWidth).value_or(model.heads);
+  model.kv_heads =
+      config.integer("num_key_value_heads", 1, kMaxWidth)
+          .value_or(config.json().contains("num_key_value_heads") ? model.heads
+                                                                  : by_kind({model.heads, 32, 8}));
   model.head_dim = config.integer("head_dim", 1, kMaxWidth / model.heads)
                        .value_or(model.hidden_size / model.heads);
-  model.max_positions = config.integer("max_position_embeddings", 1, kMaxTableRows).value_or(2048);
+  model.max_positions = config.integer("max_position_embeddings", 1, kMaxTableRows)
+                            .value_or(by_kind({2048, 32768, 131072}));
   model.tied_head = config.boolean("tie_word_embeddings").value_or(false);
-  model.attention_bias = config.boolean("attention_bias").value_or(false);
-  model.mlp_bias = config.boolean("mlp_bias").value_or(false);
+  if (kind == LlamaKind::llama) {
+    model.attention_bias = config.boolean("attention_bias").value_or(false);
+    model.mlp_bias = config.boolean("mlp_bias").value_or(false);
+  }
   model.norm_eps = config.number("rms_norm_eps", kPositive).value_or(1e-6);
   if (const auto pad = config.integer("pad_token_id", -model.vocab_size, model.vocab_size - 1)) {
     model.padding_token = (*pad + model.vocab_size) % model.vocab_size;
   }
   require(config, use, "hidden_act", {"silu", "swish"});
   read_rope(config, use, model);
+  read_sliding_window(config, use, model);
   return model;
 }
 
@@ -192,17 +238,20 @@ void check_shapes(const Settings& config, const ModelSpec& model) {
 }  // namespace
 
 ModelSpec read_model_config(Settings& config, ConfigUse use, std::vector<std::string>& notices) {
-  const Family family = config.choice<Family>("model_type").value_or(Family::llama);
-  ModelSpec model = family == Family::llama ? read_llama(config, use) : read_gpt2(config, use);
+  const ModelType type = config.choice<ModelType>("model_type").value_or(ModelType::llama);
+  ModelSpec model = type == ModelType::gpt2 ? read_gpt2(config, use)
+                                            : read_llama(config, use, static_cast<LlamaKind>(type));
   model.initializer_range = config.number("initializer_range", kNotNegative).value_or(0.02);
-  note_dropout(config, family, notices);
+  note_dropout(config, model.family, notices);
   refuse_other_keys(config);
   check_shapes(config, model);
   return model;
 }
 
 Json model_config_json(const ModelSpec& model) {
-  Json config{{"model_type", name_of(model.family)},
+  const auto type =
+      model.family == Family::gpt2 ? ModelType::gpt2 : static_cast<ModelType>(model.kind);
+  Json config{{"model_type", name_of(type)},
               {"vocab_size", model.vocab_size},
               {"tie_word_embeddings", model.tied_head},
               {"initializer_range", model.initializer_range}};
@@ -225,10 +274,21 @@ Json model_config_json(const ModelSpec& model) {
                  {"num_key_value_heads", model.kv_heads},
                  {"head_dim", model.head_dim},
                  {"max_position_embeddings", model.max_positions},
-                 {"attention_bias", model.attention_bias},
-                 {"mlp_bias", model.mlp_bias},
+
                  {"rms_norm_eps", model.norm_eps},
                  {"rope_theta", model.rope_theta}});
+  if (model.kind == LlamaKind::llama) {
+    config.update({{"attention_bias", model.attention_bias}, {"mlp_bias", model.mlp_bias}});
+  } else if (model.kind == LlamaKind::mistral) {
+    config["sliding_window"] = model.sliding_window ? Json(*model.sliding_window) : Json();
+  }
+  if (const auto& scaling = model.rope_scaling) {
+    config["rope_scaling"] = {{"rope_type", "llama3"},
+                              {"factor", scaling->factor},
+                              {"low_freq_factor", scaling->low_turns},
+                              {"high_freq_factor", scaling->high_turns},
+                              {"original_max_position_embeddings", scaling->original_positions}};
+  }
   if (model.padding_token) config["pad_token_id"] = *model.padding_token;
   return config;
 }

@@ -1,5 +1,6 @@
 #include "harness/scenario/scenario.h"
 #include "harness/contract/errors.h"
+#include "harness/process/python.h"
 
 #include "harness/scenario/model_config.h"
 #include "harness/scenario/toml_settings.h"
@@ -23,21 +24,27 @@ std::optional<int> small_integer(Settings& table, const std::string& key, int64_
   return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
 }
 
-std::optional<Path> read_path(Settings& table, const Path& folder) {
-  const auto text = table.text("path");
+std::optional<Path> read_path(Settings& table, const Path& folder, const char* key = "path") {
+  const auto text = table.text(key);
   if (!text) return std::nullopt;
-  Path path = table.set_on_command_line("path") ? Path(*text) : folder / *text;
+  Path path = table.set_on_command_line(key) ? Path(*text) : folder / *text;
   std::error_code error;
   if (text->empty() || !std::filesystem::exists(path, error)) {
-    table.fail("path", fmt::format("names \"{}\", which does not exist; a path in a scenario is "
-                                   "relative to that file, and one in --set to the working folder",
-                                   path.string()));
+    table.fail(key, fmt::format("names \"{}\", which does not exist; a path in a scenario is "
+                                "relative to that file, and one in --set to the working folder",
+                                path.string()));
   }
   return path;
 }
 
 void read_model(Settings table, const Path& folder, Scenario& scenario) {
   scenario.model_path = read_path(table, folder);
+  if (const auto name = table.text("name")) {
+    if (scenario.model_path) table.fail("name", "and model.path both name a model; set only one");
+    const Json request{{"download", *name}, {"revision", table.text("revision").value_or("main")}};
+    scenario.model_path =
+        ModelHelper().ask(request, table.locate("name")).at("folder").get<std::string>();
+  }
   if (scenario.model_path) {
     const Path file = *scenario.model_path / "config.json";
     const Settings config(parse_json(read_text(file), file.string()), file.string());
@@ -53,10 +60,30 @@ void read_batch(Settings& table, BatchSpec& batch) {
   batch.packing = table.boolean("packing").value_or(batch.packing);
 }
 
+void read_tokenizer(Settings& table, const Path& folder, Scenario& scenario) {
+  if (table.raw("tokenizer") == "bytes") return;
+  std::optional<Path> chosen = read_path(table, folder, "tokenizer");
+  if (chosen && chosen->filename() == "tokenizer.json")
+    chosen = std::filesystem::absolute(*chosen).parent_path();
+  if (chosen && !scenario.data.path)
+    table.fail("tokenizer", "is for the text of a file; set data.path");
+  const std::optional<Path> home = chosen ? chosen : scenario.model_path;
+  if (!home || !scenario.data.path) return;
+  if (std::filesystem::exists(*home / "tokenizer.json")) {
+    scenario.data.tokenizer = home;
+  } else if (chosen) {
+    table.expect("tokenizer", "a folder with a tokenizer.json, or \"bytes\"");
+  } else {
+    scenario.notices.emplace_back(
+        "the model's folder has no tokenizer.json, so any text is read as bytes");
+  }
+}
+
 void read_data(Settings& table, const Path& folder, Scenario& scenario) {
   DataSpec& data = scenario.data;
   TrainingSpec& training = scenario.training;
   data.path = read_path(table, folder);
+  read_tokenizer(table, folder, scenario);
   data.prompt_field = table.text("prompt_field").value_or(data.prompt_field);
   data.completion_field = table.text("completion_field").value_or(data.completion_field);
   data.limit = table.integer("limit", 1, kMaxCount);
@@ -65,9 +92,16 @@ void read_data(Settings& table, const Path& folder, Scenario& scenario) {
 
   const int64_t positions = training.model.max_positions;
   const int64_t tokens = training.batch.micro_batch_tokens;
-  data.max_length = table.integer("max_length", 1, kMaxCount).value_or(std::min(positions, tokens));
+  const int64_t window = training.model.sliding_window.value_or(positions);
+  data.max_length =
+      table.integer("max_length", 1, kMaxCount).value_or(std::min({positions, window, tokens}));
   if (data.max_length > positions) {
     table.expect("max_length", fmt::format("at most the model's {} positions", positions));
+  }
+  if (data.max_length > window) {
+    table.expect("max_length", fmt::format("at most the model's sliding_window of {}, since the "
+                                           "optimized trainer attends to whole documents",
+                                           window));
   }
   if (data.max_length > tokens) {
     table.expect("max_length",
@@ -215,8 +249,9 @@ Scenario read_scenario(Settings root, const std::string& name, const Path& folde
 // start from transformers' 7B one, as a [model] table in the file would.
 void spell_out_tiny_model(Json& root, const std::vector<std::string>& overrides) {
   const auto names_another = [](const std::string& assignment) {
-    return assignment.starts_with("model.path") || (assignment.starts_with("model.model_type") &&
-                                                    assignment.find("llama") == std::string::npos);
+    return assignment.starts_with("model.path") || assignment.starts_with("model.name") ||
+           (assignment.starts_with("model.model_type") &&
+            assignment.find("llama") == std::string::npos);
   };
   if (root.contains("model") || std::ranges::any_of(overrides, names_another)) return;
   root["model"] = model_config_json(ModelSpec{});

@@ -43,8 +43,9 @@ struct Scenario {
   std::optional<int> threads;  // per rank
   std::optional<Path> model_path;
   DataSpec data;
-  double stall_seconds = 20;     // a rank that shows no sign of life for this long has stalled
-  double timeout_seconds = 600;  // the longest that a rank waits for the others
+  std::optional<Path> prepared_data;  // see Dataset::prepared_copy
+  double stall_seconds = 20;          // a rank that shows no sign of life for this long has stalled
+  double timeout_seconds = 600;       // the longest that a rank waits for the others
   std::optional<int64_t> checkpoint_every;
   int64_t checkpoints_kept = 2;
   std::vector<ScriptEvent> events;  // in the order of their steps

@@ -10,8 +10,8 @@ void set_if(Json& table, const char* key, const std::optional<T>& value) {
   if (value) table[key] = *value;
 }
 
-void set_path_if(Json& table, const std::optional<Path>& path) {
-  if (path) table["path"] = std::filesystem::weakly_canonical(std::filesystem::absolute(*path));
+void set_path_if(Json& table, const std::optional<Path>& path, const char* key = "path") {
+  if (path) table[key] = std::filesystem::weakly_canonical(std::filesystem::absolute(*path));
 }
 
 Json event_json(const ScriptEvent& event) {
@@ -66,6 +66,8 @@ Json scenario_json(const Scenario& scenario) {
   if (!scenario.data.path) json["data"]["masking"] = name_of(scenario.data.masking);
   set_path_if(json["model"], scenario.model_path);
   set_path_if(json["data"], scenario.data.path);
+  if (scenario.data.path) json["data"]["tokenizer"] = "bytes";
+  set_path_if(json["data"], scenario.data.tokenizer, "tokenizer");
   set_if(json["data"], "limit", scenario.data.limit);
   set_if(json["data"], "min_length", scenario.data.min_length);
   set_if(json["checkpoint"], "every", scenario.checkpoint_every);

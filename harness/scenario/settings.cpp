@@ -15,6 +15,7 @@ constexpr size_t kSlipDistance = 2;
 
 std::string normalized(std::string word) {
   std::ranges::transform(word, word.begin(), [](unsigned char c) { return std::tolower(c); });
+  if (word.starts_with("torch.")) word.erase(0, word.find('.') + 1);
   static const std::map<std::string, std::string> kSynonyms{
       {"float32", "fp32"}, {"bfloat16", "bf16"}, {"float16", "fp16"}};
   const auto synonym = kSynonyms.find(word);

@@ -67,6 +67,18 @@ class Generator {
                                    {"max_position_embeddings", one_of({160, 2048})},
                                    {"rope_theta", one_of({10000, 500000, 100})}});
     if (one_in(4)) model["pad_token_id"] = between(0, 1);
+    if (one_in(3)) {
+      model["model_type"] = one_of({"qwen2", "mistral"});
+      for (const char* key : {"attention_bias", "mlp_bias"}) model.erase(key);
+      model["sliding_window"] = one_of({160, 4096});
+    }
+    if (one_in(4)) {
+      model["rope_scaling"] = {{"rope_type", "llama3"},
+                               {"factor", one_of({8, 32})},
+                               {"low_freq_factor", one_of({1, 2})},
+                               {"high_freq_factor", one_of({4, 8})},
+                               {"original_max_position_embeddings", one_of({16, 64})}};
+    }
     return model;
   }
 

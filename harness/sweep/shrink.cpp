@@ -15,6 +15,7 @@ constexpr std::array kSizes{"/steps",     "/batch/documents", "/data/max_length"
                             "/model/n_*", "/model/num_*",     "/model/head_dim"};
 constexpr std::array kKept{"/model/model_type", "/model/*_pdrop", "/zero/timeout_seconds",
                            "/fault*"};
+constexpr std::array kTablesKept{"/model", "/data", "/batch", "/zero"};
 constexpr std::array kOtherCounts{"/zero/ranks",   "/zero/stage",      "/batch/micro_batch_tokens",
                                   "/data/limit",   "/data/min_length", "/optimizer/warmup_steps",
                                   "/checkpoint/*", "/events/*"};
@@ -24,19 +25,20 @@ bool among(const auto& globs, const Pointer& key) {
                              [&](const char* glob) { return glob_matches(glob, key.to_string()); });
 }
 
-// Each event, and each value that is not a table.
+// Each value and table, a table after what it holds.
 void list_keys(const Json& table, const Pointer& at, std::vector<Pointer>& keys) {
   for (const auto& [name, value] : table.items()) {
     const bool opens = value.is_object() || name == "events";
-    if (!opens || table.is_array()) keys.push_back(at / name);
     if (opens) list_keys(value, at / name, keys);
+    if (!among(kTablesKept, at / name)) keys.push_back(at / name);
   }
 }
 
 Json without(Json scenario, const Pointer& key) {
   Json& parent = scenario[key.parent_pointer()];
   parent.is_array() ? parent.erase(std::stoul(key.back())) : void(parent.erase(key.back()));
-  return parent.empty() ? without(scenario, key.parent_pointer()) : scenario;
+  return parent.empty() && !key.parent_pointer().empty() ? without(scenario, key.parent_pointer())
+                                                         : scenario;
 }
 
 // The boldest first.

@@ -22,8 +22,9 @@ TEST(Sweep, ItsScenariosAreValidSurviveTomlAndVaryEveryKey) {
   }
   std::vector<std::string> constant;
   for (const auto& [key, seen] : values) {
-    const bool varies_by_absence =
-        key.starts_with("/events") || key.starts_with("/optimizer/no_decay");
+    const bool varies_by_absence = key.starts_with("/events") ||
+                                   key.starts_with("/optimizer/no_decay") ||
+                                   key.ends_with("rope_type");
     if (seen.size() == 1 && !varies_by_absence && !key.ends_with("_pdrop")) constant.push_back(key);
   }
   // Those of data files, and those that change no number.
@@ -52,6 +53,12 @@ TEST(Sweep, CleanScenariosRaiseNoAlarm) {
   EXPECT_EQ(ending.json["scenarios"].size(), 40);
   EXPECT_EQ(ending.json["sweep"]["by_precision"].size(), 3);
   EXPECT_TRUE(std::filesystem::is_empty(scratch.path()));
+}
+
+TEST(Sweep, ItsFormerFalseAlarmsPass) {
+  const Ending ending =
+      run_program({"run", TWINSTEP_SOURCE_DIR "/scenarios/found", "--min-time", "0"});
+  EXPECT_EQ(ending.exit_code, 0) << ending.out << ending.err;
 }
 
 TEST(Sweep, FindsAFaultsTriggerAndWritesAScenarioThatRunRepeats) {

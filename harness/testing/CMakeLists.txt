@@ -30,3 +30,21 @@ set_tests_properties(Gloo.NoSymbolOfItsOwnIsUsed PROPERTIES
 add_test(NAME Matrix.EveryPairOfSettingsPassesOnRealProcesses
   COMMAND ${CMAKE_COMMAND} -E env TWINSTEP_PROGRAM=$<TARGET_FILE:twinstep>
           ${PROJECT_SOURCE_DIR}/ci/matrix --pairwise)
+
+if(TWINSTEP_SANITIZERS STREQUAL "thread")
+  list(FILTER test_sources INCLUDE REGEX "/(host_queues|ordering)_test.cpp$")
+  add_executable(twinstep_queue_tests fixtures.cpp thread_ranks.cpp ${test_sources})
+  target_link_libraries(twinstep_queue_tests PRIVATE
+    twinstep_optimized twinstep_harness GTest::gmock GTest::gtest_main)
+  target_compile_definitions(twinstep_queue_tests PRIVATE TWINSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+elseif(TWINSTEP_SANITIZERS AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  # Coverage only of the readers, since it slows whatever has it.
+  file(GLOB readers ../contract/*.cpp ../data/*.cpp ../../optimized/checkpoint/*.cpp)
+  set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_contract twinstep_optimized
+    APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+  foreach(source harness/contract/safetensors harness/data/data optimized/checkpoint/checkpoint)
+    cmake_path(GET source FILENAME reader)
+    add_executable(fuzz_${reader} ${PROJECT_SOURCE_DIR}/${source}_fuzz.cpp)
+    target_link_libraries(fuzz_${reader} PRIVATE twinstep_optimized twinstep_harness -fsanitize=fuzzer)
+  endforeach()
+endif()

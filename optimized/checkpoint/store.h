@@ -27,10 +27,10 @@ class CheckpointStore {
   const Path& folder() const { return folder_; }
   const Json& identity() const { return identity_; }
   bool holds_checkpoints() const { return !newest_first().empty(); }
+  std::vector<Path> newest_first() const;
 
  protected:
   Path path_of(int64_t step) const;
-  std::vector<Path> newest_first() const;
 
  private:
   void require_same_run(const Checkpoint& checkpoint) const;

@@ -12,8 +12,27 @@
 
 #include <algorithm>
 #include <bit>
+#include <numbers>
 
 namespace twinstep::optimized {
+namespace {
+
+// Of each pair of a head's elements, in radians a position.
+std::vector<double> angular_speeds(const ModelSpec& model) {
+  const at::Tensor pairs = at::arange(model.head_dim / 2, at::kDouble);
+  const at::Tensor plain = at::pow(model.rope_theta, -2 * pairs / model.head_dim);
+  std::vector<double> speeds(plain.data_ptr<double>(), plain.data_ptr<double>() + plain.numel());
+  if (!model.rope_scaling) return speeds;
+  const auto& [factor, low, high, positions] = *model.rope_scaling;
+  for (double& speed : speeds) {
+    const double turns = speed * static_cast<double>(positions) / (2 * std::numbers::pi);
+    if (turns < high)
+      speed = std::lerp(speed / factor, speed, std::max(turns - low, 0.0) / (high - low));
+  }
+  return speeds;
+}
+
+}  // namespace
 
 Transformer::Transformer(const TrainingSpec& spec, Backend& backend)
     : model_(spec.model),
@@ -161,9 +180,8 @@ at::Tensor Transformer::rotary_angles(const MicroBatch& batch, const at::Tensor&
   if (model_.family != Family::llama || batch.positions.empty()) return {};
   const int64_t needed = std::ranges::max(batch.positions) + 1;
   if (!rotary_table_.defined() || rotary_table_.size(0) < needed) {
-    const at::Tensor pairs = at::arange(model_.head_dim / 2, at::kDouble);
-    const at::Tensor angles = at::arange(needed, at::kDouble).unsqueeze(1) *
-                              at::pow(model_.rope_theta, -2 * pairs / model_.head_dim);
+    const at::Tensor angles =
+        at::arange(needed, at::kDouble).outer(at::tensor(angular_speeds(model_)));
     rotary_table_ = at::cat({angles.cos(), angles.sin()}, 1).to(positions.device(), at::kFloat);
   }
   at::Tensor cos_sin = layers_.workspace.take(positions.size(0), model_.head_dim);
