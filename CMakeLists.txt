@@ -40,7 +40,9 @@ target_include_directories(twinstep_base INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(twinstep_base INTERFACE
   fmt::fmt torch OpenMP::OpenMP_CXX Threads::Threads nlohmann_json::nlohmann_json)
 target_compile_definitions(twinstep_base INTERFACE TWINSTEP_VERSION="${PROJECT_VERSION}")
+# Position-independent throughout, since the shared library and the program share a precompiled header.
 target_compile_options(twinstep_base INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-fno-semantic-interposition>"
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${TWINSTEP_WARNINGS_AS_ERRORS}>>:-Werror>")
 
@@ -70,7 +72,8 @@ function(twinstep_library name)
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC twinstep_base ${arg_USES})
   if(name STREQUAL "twinstep_contract")
-    target_precompile_headers(${name} PRIVATE harness/contract/pch.h)
+    # In angle brackets it has no absolute path, so that ccache serves other checkouts too.
+    target_precompile_headers(${name} PRIVATE <harness/contract/pch.h>)
   else()
     target_precompile_headers(${name} REUSE_FROM twinstep_contract)
   endif()

@@ -24,7 +24,8 @@ if(TWINSTEP_CUDA)
   # nvcc sees our own kernels only, and none of LibTorch's headers or flags.
   add_library(twinstep_cuda_lamb STATIC backend/cuda/lamb.cu)
   target_include_directories(twinstep_cuda_lamb PRIVATE ${PROJECT_SOURCE_DIR})
-  set_target_properties(twinstep_cuda_lamb PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Shared)
+  set_target_properties(twinstep_cuda_lamb PROPERTIES
+    CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Shared POSITION_INDEPENDENT_CODE ON)
 
   target_sources(twinstep_optimized PRIVATE
     backend/cuda/cuda_backend.cpp backend/cuda/cuda_kernels.cpp backend/cuda/nccl.cpp)
