@@ -3,7 +3,8 @@ file(STRINGS VERSION version)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS VERSION)
 project(twinstep VERSION ${version} LANGUAGES CXX)
 
-option(TWINSTEP_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TWINSTEP_PROGRAM "Build the program beside the library" ${PROJECT_IS_TOP_LEVEL})
+option(TWINSTEP_TESTS "Build the tests" ${TWINSTEP_PROGRAM})
 option(TWINSTEP_BENCHMARKS "Build the kernel benchmarks" ${TWINSTEP_TESTS})
 option(TWINSTEP_CUDA "Build the CUDA back end; needs a CUDA build of LibTorch" OFF)
 option(TWINSTEP_WARNINGS_AS_ERRORS "Stop the build at a warning" OFF)
@@ -22,25 +23,27 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 if(TWINSTEP_CUDA)
   enable_language(CUDA)
 endif()
-find_package(Torch REQUIRED)
+include(ci/cmake/torch.cmake)
 find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-find_package(ZLIB REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
-find_package(tomlplusplus REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(dnnl QUIET)
+find_package(dnnl 3.4 QUIET)
+
+# pip's PyTorch has fmt's headers among its own, and they need not match the system's library.
+set(fmt_target fmt::fmt)
+if(EXISTS "${twinstep_torch_root}/__init__.py")
+  set(fmt_target fmt::fmt-header-only)
+endif()
 
 # What every target compiles with. Without OpenMP, at::parallel_for is silently serial.
 add_library(twinstep_base INTERFACE)
 target_include_directories(twinstep_base INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(twinstep_base INTERFACE
-  fmt::fmt torch OpenMP::OpenMP_CXX Threads::Threads nlohmann_json::nlohmann_json)
-target_compile_definitions(twinstep_base INTERFACE TWINSTEP_VERSION="${PROJECT_VERSION}")
-# Position-independent throughout, since the shared library and the program share a precompiled header.
+  ${fmt_target} torch OpenMP::OpenMP_CXX Threads::Threads nlohmann_json::nlohmann_json)
+# Position-independent, since the static libraries also go into the shared one.
 target_compile_options(twinstep_base INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-fno-semantic-interposition>"
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
@@ -80,12 +83,21 @@ function(twinstep_library name)
 endfunction()
 
 twinstep_library(twinstep_contract FOLDERS harness/contract USES OpenSSL::Crypto)
-twinstep_library(twinstep_reference FOLDERS reference USES twinstep_contract)
+set_property(SOURCE harness/contract/version.cpp PROPERTY COMPILE_DEFINITIONS
+  TWINSTEP_VERSION="${PROJECT_VERSION}")
 add_subdirectory(optimized)
+if(NOT TWINSTEP_PROGRAM)
+  return()
+endif()
+
+find_package(ZLIB REQUIRED)
+find_package(tomlplusplus REQUIRED)
+find_package(CLI11 REQUIRED)
+twinstep_library(twinstep_reference FOLDERS reference USES twinstep_contract)
 twinstep_library(twinstep_faults FOLDERS scenarios/faults USES twinstep_optimized)
 twinstep_library(twinstep_harness
-  FOLDERS harness/data harness/judge harness/process harness/result harness/scenario
-          harness/sweep harness/timing harness/trace
+  FOLDERS harness/data harness/gate harness/judge harness/process harness/result
+          harness/scenario harness/sweep harness/timing harness/trace
   USES twinstep_contract twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB)
 twinstep_library(twinstep_launch
   FOLDERS harness/bench harness/launch USES twinstep_harness twinstep_faults)
@@ -107,11 +119,10 @@ set_source_files_properties(${PROJECT_BINARY_DIR}/commit.cpp PROPERTIES SKIP_PRE
 set_property(SOURCE harness/result/provenance.cpp PROPERTY COMPILE_DEFINITIONS
   TWINSTEP_HIGHWAY_VERSION="${hwy_VERSION}" TWINSTEP_ONEDNN_VERSION="${dnnl_VERSION}"
   TWINSTEP_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
-set_property(SOURCE harness/scenario/scenario.cpp PROPERTY COMPILE_DEFINITIONS
-  TWINSTEP_SCENARIOS="${PROJECT_SOURCE_DIR}/scenarios")
+set_property(SOURCE harness/process/places.cpp PROPERTY COMPILE_DEFINITIONS
+  TWINSTEP_CHECKOUT="${PROJECT_SOURCE_DIR}")
 
-set_property(SOURCE harness/process/python.cpp PROPERTY COMPILE_DEFINITIONS
-  TWINSTEP_SOURCE_PYTHON="${PROJECT_SOURCE_DIR}/ci/python")
+include(ci/cmake/install.cmake)
 
 if(TWINSTEP_BENCHMARKS)
   find_package(benchmark REQUIRED)

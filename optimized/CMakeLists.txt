@@ -3,12 +3,17 @@ twinstep_sources(simd_sources FOLDERS backend/cpu/simd)
 add_library(twinstep_simd STATIC ${simd_sources})
 target_link_libraries(twinstep_simd PUBLIC twinstep_base hwy::hwy)
 # This leaves SSE2, SSE4, AVX2 and AVX-512. The others add nothing that these kernels use.
-target_compile_definitions(twinstep_base INTERFACE
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2)")
+# Older Highways know fewer targets, and there SSSE3 is the lowest that has vectors.
+if(hwy_VERSION VERSION_GREATER_EQUAL 1.3)
+  target_compile_definitions(twinstep_base INTERFACE
+    "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2)")
+elseif(hwy_VERSION VERSION_LESS 1.0.4)
+  target_compile_options(twinstep_base INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-mssse3>")
+endif()
 
 twinstep_library(twinstep_optimized
   FOLDERS ${CMAKE_CURRENT_SOURCE_DIR}
-  EXCEPT "backend/(cpu/simd/|cpu/onednn_|cuda/)"
+  EXCEPT "backend/(cpu/simd/|cpu/onednn_|cuda/)|^(example|public)/"
   USES twinstep_contract twinstep_simd)
 
 if(dnnl_FOUND)
@@ -42,3 +47,20 @@ foreach(header algorithm.h common/error.h context.h rendezvous/store.h transport
     CONTENT "#include \"optimized/zero/gloo_declarations.h\"\n")
 endforeach()
 set_source_files_properties(zero/gloo.cpp PROPERTIES INCLUDE_DIRECTORIES ${gloo_headers})
+
+# twinstep::optimized: the classes of include/twinstep, with all else hidden inside, so that its
+# users need LibTorch and nothing more.
+twinstep_sources(public_sources FOLDERS public)
+add_library(twinstep_public SHARED ${public_sources})
+add_library(twinstep::optimized ALIAS twinstep_public)
+file(GLOB public_headers CONFIGURE_DEPENDS include/twinstep/*.h)
+target_sources(twinstep_public PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${public_headers})
+target_link_libraries(twinstep_public PUBLIC torch PRIVATE twinstep_optimized)
+target_link_options(twinstep_public PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
+# A conda environment's linker does not follow the library's own search path to what it needs.
+if(TWINSTEP_TORCH_CPU)
+  target_link_options(twinstep_public INTERFACE "LINKER:-rpath-link,${twinstep_torch_lib}")
+endif()
+target_compile_features(twinstep_public INTERFACE cxx_std_20)
+set_target_properties(twinstep_public PROPERTIES OUTPUT_NAME twinstep EXPORT_NAME optimized
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -6,3 +6,4 @@ dependencies:
   - ruff=0.16
   - mypy=2.3
   - shellcheck=0.11
+  - actionlint=1.7

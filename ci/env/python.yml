@@ -7,6 +7,7 @@ dependencies:
   - transformers=5
   - safetensors
   - jinja2
+  - markdown-it-py
   - matplotlib-base=3
   - pytest
   - pip

@@ -1,9 +1,8 @@
 #include "harness/cli/arguments.h"
 
+#include "harness/cli/option_kinds.h"
+#include "harness/contract/version.h"
 #include "harness/result/provenance.h"
-
-#include <fmt/format.h>
-#include <CLI/CLI.hpp>
 
 namespace twinstep {
 namespace {
@@ -12,36 +11,22 @@ constexpr const char* kExitCodes =
     "Exit codes: 0 all holds; 1 a numerical disagreement; 2 bad input or usage;\n"
     "3 right but too slow; 4 the run could not finish.";
 
-CLI::Validator count(int64_t lowest = 1) {
-  return CLI::Range(lowest, int64_t{INT32_MAX}).description("");
-}
-
-// CLI::Range lets NaN through.
-CLI::Validator number_from(double lowest) {
-  return {[lowest](const std::string& text) {
-            const double number = std::strtod(text.c_str(), nullptr);
-            return std::isfinite(number) && number >= lowest
-                       ? std::string()
-                       : fmt::format("{} must be a finite number of at least {}", text, lowest);
-          },
-          ""};
-}
-
 /// Holds the options that the commands are bound to.
 class Parser {
  public:
   Parser() {
     app_.name("twinstep");
     app_.require_subcommand(0, 1);
-    app_.set_version_flag("--version",
-                          fmt::format("twinstep {} ({})", TWINSTEP_VERSION, built_commit()));
-    app_.footer(kExitCodes);
+    app_.set_version_flag("--version", fmt::format("twinstep {} ({})", version(), built_commit()));
+    app_.footer(fmt::format("Example: twinstep run\n\n{}", kExitCodes));
     add_run();
     add_check();
     add_repro();
     add_sweep();
     add_train();
     add_bench();
+    add_gate();
+    add_report();
     add_pack();
     add_flops();
     add_memory();
@@ -57,9 +42,10 @@ class Parser {
       fmt::print(stderr, "{}", app_.help());
       return {.exit_code = ExitCode::bad_input};
     }
-    invocation_.trace = bench_.trace;
+    invocation_.words = {argv + 1, argv + argc};
+    if (bench_.trace) invocation_.outputs[Output::trace] = *bench_.trace;
     invocation_.made_folder = train_.out;
-    invocation_.inputs = run_.paths;
+    invocation_.inputs = run_.paths.empty() ? gate_.paths : run_.paths;
     invocation_.inputs.insert(invocation_.inputs.end(), repro_.names.begin(), repro_.names.end());
     invocation_.inputs.insert(
         invocation_.inputs.end(),
@@ -73,8 +59,9 @@ class Parser {
                         bool uses_ranks = false) {
     CLI::App& subcommand = *app_.add_subcommand(name, job);
     subcommand.footer(fmt::format("Example: twinstep {}", example));
-    subcommand.add_option("--json", invocation_.json, "Write the result to this file")
-        ->type_name("FILE");
+    if (subcommand.get_name() != "report") {
+      add_output(subcommand, Output::json, "Write the result to this file");
+    }
     subcommand.callback([this, command = std::move(command), uses_ranks] {
       invocation_.command = command;
       invocation_.uses_ranks = uses_ranks;
@@ -82,35 +69,16 @@ class Parser {
     return subcommand;
   }
 
-  // By callback, since CLI11 would take a value such as [0.9,0.95] for a list of its own.
-  static CLI::Option* add_repeatable(CLI::App& command, const char* name,
-                                     std::vector<std::string>& values, const char* help) {
-    const auto add = [&values](const std::string& each) { values.push_back(each); };
-    return command.add_option_function<std::string>(name, add, help)->trigger_on_parse();
+  void add_output(CLI::App& command, Output kind, const char* help) {
+    const auto keep = [this, kind](const std::string& path) { invocation_.outputs[kind] = path; };
+    command.add_option_function<std::string>(name_of(kind), keep, help)->type_name("FILE");
   }
 
-  static void add_overrides(CLI::App& command, ScenarioOptions& options) {
-    add_repeatable(command, "--set", options.overrides,
-                   "Change a scenario key; repeatable. A TOML value, or a bare string")
-        ->type_name("KEY=VALUE");
-  }
-
-  static void add_record_options(CLI::App& command, DataSpec& data) {
-    const auto choices = names_of(Overlong{});
-    command
-        .add_option_function<std::string>(
-            "--overlong",
-            [&data, choices](const std::string& name) {
-              data.overlong =
-                  static_cast<Overlong>(std::ranges::find(choices, name) - choices.begin());
-            },
-            "What becomes of longer records (default: split)")
-        ->check(CLI::IsMember(std::vector<std::string>(choices.begin(), choices.end())));
-    command
-        .add_option("--tokenizer", data.tokenizer, "A folder with tokenizer.json (default: bytes)")
-        ->type_name("DIR");
-    command.add_option("--prompt-field", data.prompt_field)->capture_default_str();
-    command.add_option("--completion-field", data.completion_field)->capture_default_str();
+  void add_verdict_outputs(CLI::App& command, bool timed = false) {
+    add_output(command, Output::junit, "Write the verdicts as JUnit XML");
+    add_output(command, Output::markdown, "Write them as a pull-request comment");
+    add_output(command, Output::report, "Draw them as an HTML page");
+    if (timed) add_output(command, Output::benchmark_json, "Write times as Google Benchmark does");
   }
 
   void add_run() {
@@ -124,6 +92,7 @@ class Parser {
         /*uses_ranks=*/true);
     run.add_option("scenarios", run_.paths, "Scenario files or folders (default: the quick set)")
         ->type_name("PATH");
+    add_verdict_outputs(run, /*timed=*/true);
     add_overrides(run, run_);
     run.add_option("--min-time", run_.min_time, "Time each scenario for at least this long")
         ->type_name("SECONDS")
@@ -132,11 +101,11 @@ class Parser {
   }
 
   void add_check() {
-    add_command("check", "Judge steps recorded from any trainer",
-                "check my-trace --json result.json",
-                [this](Ranks*) { return check_command(trace_); })
-        .add_option("trace", trace_, "A folder with trace.json")
-        ->required();
+    CLI::App& check = add_command("check", "Judge steps recorded from any trainer",
+                                  "check my-trace --json result.json",
+                                  [this](Ranks*) { return check_command(trace_); });
+    check.add_option("trace", trace_, "A folder with trace.json")->required();
+    add_verdict_outputs(check);
   }
 
   void add_repro() {
@@ -148,6 +117,7 @@ class Parser {
         ->type_name("NAME");
     which.add_flag("--all", repro_.all, "Every bug of the catalogue");
     which.add_flag("--list", repro_.list, "Print the catalogue");
+    add_verdict_outputs(repro);
     add_overrides(repro, repro_);
     repro.add_option("--seeds", repro_.seeds, "Try this many seeds, and count the catches")
         ->check(count())
@@ -169,6 +139,7 @@ class Parser {
     sweep.add_option("--out", sweep_.out, "Where shrunk scenarios are written")
         ->type_name("DIR")
         ->capture_default_str();
+    add_verdict_outputs(sweep);
     add_overrides(sweep, sweep_);
   }
 
@@ -185,6 +156,7 @@ class Parser {
     train.add_option("--out", train_.out, "For checkpoints, the log and the model")
         ->type_name("DIR")
         ->required();
+    add_verdict_outputs(train);
     add_overrides(train, train_);
     train
         .add_option("--peak-tflops", train_.peak_tflops,
@@ -198,6 +170,7 @@ class Parser {
                     "bench scenarios/quick/llama-packed.toml --versus zero.ranks=2",
                     [this](Ranks*) { return bench_command(bench_); });
     bench.add_option("scenario", bench_.scenario)->required();
+    add_verdict_outputs(bench, /*timed=*/true);
     add_overrides(bench, bench_);
     bench.add_flag_callback(
         "--no-ladder", [this] { bench_.ladder = false; }, "Leave out the rungs below the scenario");
@@ -220,6 +193,49 @@ class Parser {
         ->capture_default_str();
     bench.add_option("--trace", bench_.trace, "Write a Chrome trace of one step to this file")
         ->type_name("FILE");
+  }
+
+  void add_gate() {
+    CLI::App& gate = add_command("gate", "Fail if a change makes training wrong or slower",
+                                 "gate --base main --max-slowdown 5% --markdown comment.md",
+                                 [this](Ranks*) { return gate_command(gate_); });
+    gate_.min_time = 0;  // what counts is the time against base
+    CLI::Option* scenarios = gate.add_option("scenarios", gate_.paths,
+                                             "Scenario files or folders (default: the quick set)")
+                                 ->type_name("PATH");
+    add_verdict_outputs(gate, /*timed=*/true);
+    add_overrides(gate, gate_);
+    CLI::App& base = *gate.add_option_group("Against what")->require_option(1);
+    base.add_option("--base", gate_.base, "A git revision, built in the cache")->type_name("REV");
+    base.add_option("--base-program", gate_.base_program, "Another twinstep program")
+        ->type_name("FILE");
+    CLI::Option* base_command = base.add_option("--base-command", gate_.base_command,
+                                                "Any shell command, timed as a whole");
+    gate.add_option("--head-command", gate_.head_command, "The one that must not be slower")
+        ->needs(base_command)
+        ->excludes(scenarios, "--set");
+    base_command->needs(gate.get_option("--head-command"));
+    gate.add_option("--max-slowdown", gate_.rules.max_slowdown, "That is allowed (default: 5%)")
+        ->type_name("PERCENT")
+        ->transform(share());
+    gate.add_option("--budget", gate_.rules.budget, "Of timing, for all scenarios together")
+        ->type_name("SECONDS")
+        ->check(number_from(0))
+        ->capture_default_str();
+    gate.add_flag("--strict", gate_.rules.strict, "Exit 3 if the answer is inconclusive");
+  }
+
+  void add_report() {
+    CLI::App& report = add_command("report", "Draw results as one HTML page",
+                                   "report monday.json tuesday.json --out report.html",
+                                   [this](Ranks*) { return report_command(report_); });
+    report.add_option("results", report_.results, "What --json wrote")->required();
+    report.add_option("--out", report_.out, "The page")->type_name("FILE.html")->required();
+    report.add_option("--figures", report_.figures, "For the figures (default: FILE-figures)")
+        ->type_name("DIR");
+    report.add_option("--format", report_.format, "Of the figures")
+        ->check(CLI::IsMember({"png", "svg"}))
+        ->capture_default_str();
   }
 
   void add_pack() {
@@ -284,6 +300,8 @@ class Parser {
   SweepOptions sweep_;
   TrainOptions train_;
   BenchOptions bench_;
+  GateOptions gate_;
+  ReportOptions report_;
   DataSpec pack_;
   FlopsOptions flops_;
   MemoryOptions memory_;

@@ -9,15 +9,22 @@ namespace twinstep {
 /// Takes the ranks that a launcher started, if one did and the command uses them.
 using Command = std::function<CommandResult(Ranks* launched)>;
 
+/// The files that flags ask for. `report` is drawn from the JSON, and `bench` writes `trace`
+/// itself.
+enum class Output : uint8_t { json, junit, markdown, benchmark_json, report, trace };
+constexpr auto names_of(Output) {
+  return names("--json", "--junit", "--markdown", "--benchmark-json", "--report", "--trace");
+}
+
 /// What the command line asks for.
 struct Invocation {
   Command command;  // empty after --help, --version or a usage error, all printed already
   ExitCode exit_code = ExitCode::ok;  // in those cases
   bool uses_ranks = false;
 
-  std::optional<Path> json;
-  std::optional<Path> trace;
-  std::vector<Path> inputs;  // which neither of those may overwrite
+  std::vector<std::string> words;  // after the program's name
+  std::map<Output, Path> outputs;
+  std::vector<Path> inputs;  // which none of those may overwrite
   Path made_folder;          // that the command creates, so that they may lie in it
 };
 

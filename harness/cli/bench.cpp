@@ -6,7 +6,6 @@
 #include "harness/contract/errors.h"
 #include "harness/contract/temporary_folder.h"
 #include "harness/result/provenance.h"
-#include "harness/result/result_json.h"
 #include "harness/result/terminal.h"
 #include "harness/scenario/model_folder.h"
 #include "harness/timing/stopwatch.h"
@@ -244,7 +243,7 @@ CommandResult bench_command(const BenchOptions& options) {
   }
   for (const std::string& notice : result.notices) fmt::print("note: {}\n", notice);
   if (!result.reason.empty()) fmt::print(stderr, "twinstep: {}\n", result.reason);
-  return {result.exit_code, result_json({result})};
+  return verdicts({result});
 }
 
 }  // namespace twinstep

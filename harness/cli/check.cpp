@@ -1,6 +1,5 @@
 #include "harness/cli/job.h"
-#include "harness/result/result_json.h"
-#include "harness/result/terminal.h"
+#include "harness/result/verdict_text.h"
 #include "harness/scenario/model_config.h"
 #include "harness/scenario/training_config.h"
 #include "harness/timing/stopwatch.h"
@@ -85,7 +84,7 @@ CommandResult check_command(const Path& path) {
   result.not_checked = judge.not_checked();
   clear_progress();
   fmt::print("{}", format_results({result}));
-  return {result.exit_code, result_json({result})};
+  return verdicts({result});
 }
 
 }  // namespace twinstep

@@ -1,5 +1,5 @@
 #include "harness/cli/commands.h"
-#include "harness/process/line_process.h"
+#include "harness/process/shell.h"
 
 #include <cerrno>
 

@@ -4,7 +4,8 @@
 // and returns what --json writes.
 
 #include "harness/data/data_spec.h"
-#include "harness/result/result.h"
+#include "harness/gate/duel.h"
+#include "harness/result/result_json.h"
 
 namespace twinstep {
 
@@ -13,7 +14,12 @@ class Ranks;
 struct CommandResult {
   ExitCode exit_code = ExitCode::ok;
   Json json;
+  std::vector<ScenarioResult> results;  // of a command that gives verdicts
 };
+
+inline CommandResult verdicts(std::vector<ScenarioResult> results) {
+  return {exit_code_of(results), result_json(results), std::move(results)};
+}
 
 /// What the commands that read a scenario share.
 struct ScenarioOptions {
@@ -82,6 +88,29 @@ struct SweepOptions : ScenarioOptions {
   Path out = ".";  // for the shrunk scenarios
 };
 CommandResult sweep_command(const SweepOptions& options);
+
+/// Exactly one of the three bases is set.
+struct GateOptions : RunOptions {
+  std::optional<std::string> base;  // a revision
+  std::optional<Path> base_program;
+  std::optional<std::string> base_command;
+  std::optional<std::string> head_command;
+  GateRules rules;
+
+  /// The words of a gate with these rules.
+  std::vector<std::string> repeat_words(std::vector<std::string> words) const;
+};
+CommandResult gate_command(const GateOptions& options);
+/// The other end of a gate's `step_side`. The arguments: a scenario, then its KEY=VALUE.
+void serve_steps(const std::vector<std::string>& arguments);
+
+struct ReportOptions {
+  std::vector<Path> results;
+  Path out;
+  std::optional<Path> figures;
+  std::string format = "png";
+};
+CommandResult report_command(const ReportOptions& options);
 
 /// The command line that runs this program with these words, quoted for a shell.
 std::string command_line(const std::vector<std::string>& words,

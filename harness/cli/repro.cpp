@@ -2,13 +2,10 @@
 #include "harness/cli/judged_run.h"
 #include "harness/cli/reproduction.h"
 #include "harness/contract/errors.h"
-#include "harness/result/result_json.h"
-#include "harness/result/terminal.h"
+#include "harness/result/verdict_text.h"
 
 namespace twinstep {
 namespace {
-
-using Rows = std::vector<std::vector<std::string>>;
 
 Path file_of(const std::string& name) {
   if (name.ends_with(".toml")) return name;
@@ -93,7 +90,7 @@ std::string format_gap(std::optional<double> gap) {
 }
 
 std::string format_curves(const Reproduction& reproduction) {
-  Rows rows{{"  step"}, {"  fixed loss"}, {"  broken loss"}};
+  Table rows{{"  step"}, {"  fixed loss"}, {"  broken loss"}};
   for (size_t i = 0; i < reproduction.fixed.steps.size(); ++i) {
     const auto cell = [i](const ScenarioResult& run) {
       const auto loss = i < run.steps.size() ? run.steps[i].summary.loss : std::nullopt;
@@ -167,7 +164,7 @@ CommandResult repro_command(const ReproOptions& options) {
   }
 
   RankPool pool;
-  Rows rows{{"name", "verdict", "first divergence", "error/allowed", "loss moved"}};
+  Table rows{{"name", "verdict", "first divergence", "error/allowed", "loss moved"}};
   if (options.seeds > 1) rows[0].emplace_back("caught");
   std::string stories;
   std::vector<ScenarioResult> results;
@@ -190,7 +187,7 @@ CommandResult repro_command(const ReproOptions& options) {
   fmt::print("{}{}\n{} reproduced, {} not{}\n", stories, format_table(rows, {3, 4}), counts["pass"],
              counts["fail"] + counts["error"],
              counts["skipped"] > 0 ? fmt::format(", {} skipped", counts["skipped"]) : "");
-  return {exit_code_of(results), result_json(results)};
+  return verdicts(std::move(results));
 }
 
 }  // namespace twinstep

@@ -1,64 +1,55 @@
-#include "harness/cli/commands.h"
+#include "harness/cli/run.h"
+
 #include "harness/cli/twin_run.h"
 #include "harness/contract/errors.h"
-#include "harness/result/result_json.h"
-#include "harness/result/terminal.h"
+#include "harness/result/verdict_text.h"
 
 namespace twinstep {
-namespace {
 
-namespace fs = std::filesystem;
-
-struct ScenarioFile {
-  Path path;
-  bool named;  // asked for by name, not found in a folder
-};
-
-std::vector<ScenarioFile> find_scenarios(std::vector<Path> paths) {
-  if (paths.empty()) paths = {builtin_scenarios("quick")};
-  std::vector<ScenarioFile> files;
+RunSet::RunSet(const RunOptions& options) : options_(options) {
+  const std::vector<Path> paths =
+      options.paths.empty() ? std::vector{builtin_scenarios("quick")} : options.paths;
   for (const Path& path : paths) {
-    if (std::error_code error; !fs::is_directory(path, error)) {
-      files.push_back({path, true});
+    if (std::error_code error; !std::filesystem::is_directory(path, error)) {
+      files_.push_back({path, true});
       continue;
     }
     const std::vector<Path> found = scenarios_in(path);
     if (found.empty()) throw InputError("{}: holds no .toml file; name a scenario", path.string());
-    for (const Path& file : found) files.push_back({file, false});
+    for (const Path& file : found) files_.push_back({file, false});
   }
-  return files;
+  jobs_.reserve(files_.size());
+  for (const File& file : files_) jobs_.emplace_back(file.path, options);
 }
 
-}  // namespace
-
-CommandResult run_command(const RunOptions& options) {
-  const std::vector<ScenarioFile> files = find_scenarios(options.paths);
-  std::vector<Job> jobs;
-  jobs.reserve(files.size());
-  for (const ScenarioFile& file : files) jobs.emplace_back(file.path, options);
-
+std::vector<ScenarioResult> RunSet::run() const {
   std::vector<ScenarioResult> results;
-  for (size_t i = 0; i < jobs.size(); ++i) {
+  for (size_t i = 0; i < jobs_.size(); ++i) {
     ScenarioResult& result = results.emplace_back(
-        jobs[i].blank_result(command_line({"run", files[i].path}, options.overrides)));
-    if (const auto missing = jobs[i].missing_device()) {
+        jobs_[i].blank_result(command_line({"run", file(i)}, options_.overrides)));
+    if (const auto missing = jobs_[i].missing_device()) {
       result.reason = *missing;
-      result.skipped = !files[i].named;
-      if (files[i].named) result.exit_code = ExitCode::unfinished;
+      result.skipped = !files_[i].named;
+      if (files_[i].named) result.exit_code = ExitCode::unfinished;
       continue;
     }
     try {
-      run_twins(jobs[i], options.min_time,
-                fmt::format("[{}/{}] {}", i + 1, jobs.size(), result.name), result);
+      run_twins(jobs_[i], options_.min_time,
+                fmt::format("[{}/{}] {}", i + 1, jobs_.size(), result.name), result);
     } catch (const InputError&) {
       throw;
     } catch (const std::exception& error) {
       result.stop(error);
     }
   }
+  return results;
+}
+
+CommandResult run_command(const RunOptions& options) {
+  std::vector<ScenarioResult> results = RunSet(options).run();
   clear_progress();
   fmt::print("{}", format_results(results));
-  return {exit_code_of(results), result_json(results)};
+  return verdicts(std::move(results));
 }
 
 }  // namespace twinstep

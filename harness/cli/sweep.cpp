@@ -1,6 +1,5 @@
 #include "harness/cli/judged_run.h"
-#include "harness/result/result_json.h"
-#include "harness/result/terminal.h"
+#include "harness/result/verdict_text.h"
 #include "harness/scenario/toml_settings.h"
 #include "harness/sweep/random_scenario.h"
 #include "harness/sweep/shrink.h"
@@ -72,9 +71,9 @@ class Sweep {
     }
     clear_progress();
     print();
-    Json json = result_json(results_);
-    json["sweep"] = summary();
-    return {exit_code_of(results_), json};
+    CommandResult result = verdicts(results_);
+    result.json["sweep"] = summary();
+    return result;
   }
 
  private:

@@ -4,7 +4,6 @@
 #include "harness/contract/errors.h"
 #include "harness/contract/sha256.h"
 #include "harness/launch/script_player.h"
-#include "harness/result/result_json.h"
 #include "harness/result/terminal.h"
 #include "harness/scenario/model_folder.h"
 #include "harness/timing/stopwatch.h"
@@ -211,7 +210,7 @@ CommandResult train_command(const TrainOptions& options) {
     clear_progress();
     fmt::print(stderr, "twinstep: {}\n", result.reason);
   }
-  return {result.exit_code, result_json({result})};
+  return verdicts({result});
 }
 
 }  // namespace twinstep

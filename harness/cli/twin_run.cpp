@@ -2,11 +2,13 @@
 
 #include "harness/cli/ceiling.h"
 #include "harness/cli/judged_run.h"
+#include "harness/cli/pack_fill.h"
 #include "harness/judge/allowance.h"
 #include "harness/result/terminal.h"
 #include "harness/timing/device.h"
 #include "harness/timing/stopwatch.h"
 #include "harness/timing/threads.h"
+#include "optimized/zero/memory_plan.h"
 #include "reference/optimizer.h"
 #include "reference/trainer.h"
 
@@ -26,7 +28,6 @@ class TwinRun {
         label_(std::move(label)),
         result_(result),
         device_(training_.device == Device::cuda ? at::kCUDA : at::kCPU),
-
         cluster_(job.scenario, job.launched) {}
 
   /// This also warms the reference up.
@@ -53,6 +54,7 @@ class TwinRun {
     speed.needed_flops_per_second = totals.flops.needed.approximate() / seconds;
     // A launcher's ranks may be on machines that cannot be measured from here.
     if (job_.launched == nullptr) speed.ceiling_flops_per_second = ceiling_of_run(training_);
+    speed.phases = profile_first_step();
     result_.speed = speed;
     result_.require_speedup(job_.scenario.min_speedup);
   }
@@ -64,6 +66,12 @@ class TwinRun {
     show_progress(fmt::format("{}: {} step {} of {}", label_, phase, step, training_.steps));
     shown_phase_ = phase;
     shown_ = {};
+  }
+
+  TimeShares profile_first_step() {
+    cluster_.start(training_.zero);
+    cluster_.warm_up();
+    return time_by_phase(cluster_.profiled_step());
   }
 
   double time_reference(reference::PlainTrainer& plain, int64_t step) {
@@ -127,11 +135,24 @@ class TwinRun {
   Stopwatch shown_;
 };
 
+std::vector<double> state_bytes_by_stage(TrainingSpec training) {
+  std::vector<double> bytes;
+  for (training.zero.stage = 0; training.zero.stage <= 3; ++training.zero.stage) {
+    const optimized::MemoryPlan plan = optimized::plan_memory(training);
+    bytes.push_back(plan.device_state + plan.host_state);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 void run_twins(const Job& job, double min_time, const std::string& label, ScenarioResult& result) {
   TwinRun run(job, label, result);
-  if (run.judge()) run.time(min_time);
+  const bool agrees = run.judge();
+  result.packs = pack_fill(job);
+  if (!agrees) return;
+  result.predicted_state_bytes = state_bytes_by_stage(job.scenario.training);
+  run.time(min_time);
 }
 
 }  // namespace twinstep

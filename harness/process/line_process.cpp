@@ -3,6 +3,7 @@
 #include "harness/contract/errors.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -82,10 +83,26 @@ size_t LineProcess::moved(ssize_t bytes) const {
 }
 
 Json LineProcess::exchange(const Json& request) {
+  send_line(request);
+  return receive_line();
+}
+
+std::optional<Json> LineProcess::exchange_within(const Json& request, double seconds) {
+  send_line(request);
+  pollfd answer{.fd = socket_, .events = POLLIN};
+  const auto milliseconds = static_cast<int>(std::min<double>(1000 * seconds, INT32_MAX));
+  if (received_.empty() && poll(&answer, 1, milliseconds) == 0) return std::nullopt;
+  return receive_line();
+}
+
+void LineProcess::send_line(const Json& request) {
   const std::string line = to_text(request) + "\n";
   for (size_t sent = 0; sent < line.size();) {
     sent += moved(send(socket_, &line[sent], line.size() - sent, MSG_NOSIGNAL));
   }
+}
+
+Json LineProcess::receive_line() {
   size_t end = received_.find('\n');
   while (end == std::string::npos && received_.size() < kLongestAnswer) {
     std::array<char, 4096> block;
@@ -100,17 +117,6 @@ Json LineProcess::exchange(const Json& request) {
   } catch (const InputError&) {
     throw RunError("{} answered \"{:.80}\", which is not JSON; send logs to stderr", name_, text);
   }
-}
-
-std::string shell_word(const std::string& word) {
-  const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("_-+=.,/:@").find(static_cast<char>(c)) != std::string_view::npos;
-  };
-  if (!word.empty() && std::ranges::all_of(word, plain)) return word;
-  std::string quoted = "'";
-  for (const char c : word) quoted += c == '\'' ? std::string(R"('\'')") : std::string(1, c);
-  return quoted + "'";
 }
 
 }  // namespace twinstep

@@ -17,8 +17,12 @@ class LineProcess {
   ~LineProcess();
 
   Json exchange(const Json& request);
+  /// Nothing if the answer has not begun within that time.
+  std::optional<Json> exchange_within(const Json& request, double seconds);
 
  private:
+  void send_line(const Json& request);
+  Json receive_line();
   size_t moved(ssize_t bytes) const;
 
   std::string name_;
@@ -28,8 +32,5 @@ class LineProcess {
   int lifeline_ = -1;
   std::string received_;
 };
-
-/// The word in quotes, if a shell needs them.
-std::string shell_word(const std::string& word);
 
 }  // namespace twinstep

@@ -1,21 +1,27 @@
 #include "harness/process/python.h"
 
 #include "harness/contract/errors.h"
-
-#include <filesystem>
+#include "harness/process/places.h"
+#include "harness/process/shell.h"
 
 namespace twinstep {
 
 std::string python_command(const std::string& module) {
-  const char* chosen = std::getenv("TWINSTEP_PYTHON");
-  const char* own = TWINSTEP_SOURCE_PYTHON;
-  const char* python = chosen != nullptr ? chosen : std::filesystem::exists(own) ? own : "python3";
-  return fmt::format("{} -m twinstep.{}", shell_word(python), module);
+  std::string python = "python3";
+  if (const char* chosen = std::getenv("TWINSTEP_PYTHON")) {
+    python = chosen;
+  } else if (const auto checkout = own_checkout()) {
+    python = *checkout / "ci" / "python";
+  }
+  // A safe path keeps the working folder's files from standing in for modules.
+  return fmt::format(
+      R"(env PYTHONSAFEPATH=1 PYTHONPATH={}"${{PYTHONPATH:+:$PYTHONPATH}}" {} -B -m {})",
+      shell_word(shipped_python_path()), shell_word(python), module);
 }
 
 ModelHelper::ModelHelper()
     : process_("Python, which needs the package twinstep[models] (TWINSTEP_PYTHON chooses which),",
-               "exec " + python_command("_models")) {}
+               "exec " + python_command("twinstep._models")) {}
 
 Json ModelHelper::ask(const Json& request, const std::string& where) {
   Json answer = process_.exchange(request);

@@ -4,7 +4,7 @@
 
 namespace twinstep {
 
-/// The shell command that runs a module of our Python package: with $TWINSTEP_PYTHON, else with
+/// The shell command that runs a module of our Python packages: with $TWINSTEP_PYTHON, else with
 /// the checkout's own environment, else with python3.
 std::string python_command(const std::string& module);
 

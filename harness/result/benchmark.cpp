@@ -12,8 +12,6 @@ namespace {
 
 constexpr double kSameLoss = 0.01;  // far above any precision's rounding
 
-using Table = std::vector<std::vector<std::string>>;
-
 Json speedup_json(const Speedup& speedup) {
   return {{"speedup", speedup.value}, {"low", speedup.low}, {"high", speedup.high}};
 }
@@ -32,12 +30,6 @@ Json entry_json(const BenchEntry& entry) {
     json["losses"].push_back(loss ? number_to_json(*loss) : Json());
   }
   if (!entry.about.is_null()) json["about"] = entry.about;
-  return json;
-}
-
-Json shares_json(const TimeShares& shares) {
-  Json json = Json::object();
-  for (const auto& [name, seconds] : shares) json[name] = seconds;
   return json;
 }
 
@@ -121,6 +113,12 @@ std::vector<std::string> caveats_of(const BenchEntry& entry, const BenchEntry& o
     say("its steps are of another size, so its ratios are of time per needed FLOP");
   }
   return caveats;
+}
+
+Json shares_json(const TimeShares& shares) {
+  Json json = Json::object();
+  for (const auto& [name, seconds] : shares) json[name] = seconds;
+  return json;
 }
 
 Json benchmark_json(const Benchmark& benchmark) {

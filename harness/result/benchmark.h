@@ -39,6 +39,7 @@ struct Benchmark {
 /// `own` is the scenario's entry.
 std::vector<std::string> caveats_of(const BenchEntry& entry, const BenchEntry& own);
 
+Json shares_json(const TimeShares& shares);
 Json benchmark_json(const Benchmark& benchmark);
 std::string format_benchmark(const Benchmark& benchmark);
 

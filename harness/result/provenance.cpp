@@ -1,5 +1,6 @@
 #include "harness/result/provenance.h"
 
+#include "harness/contract/version.h"
 #include "harness/timing/threads.h"
 
 #include <fmt/chrono.h>
@@ -34,7 +35,7 @@ Json provenance_json() {
   const bool avx2 = __builtin_cpu_supports("avx2");
   const bool avx512 = __builtin_cpu_supports("avx512f");
   const bool bf16 = __builtin_cpu_supports("avx512bf16");
-  return {{"version", TWINSTEP_VERSION},
+  return {{"version", version()},
           {"commit", built_commit()},
           {"time", fmt::format("{:%FT%TZ}", now)},
           {"libraries",

@@ -92,4 +92,12 @@ ExitCode exit_code_of(const std::vector<ScenarioResult>& results) {
   return code;
 }
 
+std::optional<Answer> overall_answer(const std::vector<ScenarioResult>& results) {
+  std::optional<Answer> worst;
+  for (const ScenarioResult& result : results) {
+    if (result.gate) worst = std::max(worst.value_or(Answer::faster), result.gate->answer);
+  }
+  return worst;
+}
+
 }  // namespace twinstep

@@ -1,11 +1,12 @@
 #pragma once
 
-// One record feeds every reporter: the terminal and the JSON file.
+// One record feeds every reporter: the terminal, the JSON file and the forms for CI.
 
 #include "harness/contract/json.h"
 #include "harness/data/data_spec.h"
 #include "harness/judge/comparison.h"
 #include "harness/result/benchmark.h"
+#include "harness/result/gate_result.h"
 
 namespace twinstep {
 
@@ -37,6 +38,14 @@ struct Speed {
   double needed_flops_per_second = 0;
   std::optional<double> ceiling_flops_per_second;
   int reference_threads = 0;
+  TimeShares phases;  // of one step
+};
+
+/// Rows by micro-batch.
+struct PackFill {
+  int64_t capacity = 0;
+  std::vector<int64_t> tokens;
+  std::vector<int64_t> padding;
 };
 
 /// What one rank holds between micro-batches, and its process's peak.
@@ -77,6 +86,9 @@ struct ScenarioResult {
   std::optional<Execution> execution;
   std::optional<Speed> speed;
   std::optional<Benchmark> benchmark;
+  std::optional<GateResult> gate;
+  std::optional<PackFill> packs;
+  std::vector<double> predicted_state_bytes;            // of a rank, at each ZeRO stage
   std::vector<std::optional<double>> reference_losses;  // of the reference, training freely
   std::optional<double> drift;  // between the two trainers' last weights, relative to their size
   Json extra = Json::object();  // a command's own fields
@@ -102,5 +114,7 @@ struct ScenarioResult {
 std::vector<std::string> unjudged_stages();
 
 ExitCode exit_code_of(const std::vector<ScenarioResult>& results);
+/// The worst of a gate's answers; nothing if it timed nothing.
+std::optional<Answer> overall_answer(const std::vector<ScenarioResult>& results);
 
 }  // namespace twinstep

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 namespace twinstep {
 namespace {
@@ -46,11 +47,20 @@ Json speed_json(const Speed& speed) {
     json["ceiling_fraction"] = speed.needed_flops_per_second / *speed.ceiling_flops_per_second;
     json["ceiling_flops_per_second"] = *speed.ceiling_flops_per_second;
   }
+  if (!speed.phases.empty()) json["phase_seconds"] = shares_json(speed.phases);
   for (const TimedPair& pair : speed.samples) {
     json["samples"]["reference_seconds"].push_back(pair.reference);
     json["samples"]["optimized_seconds"].push_back(pair.optimized);
   }
   return json;
+}
+
+Json packs_json(const PackFill& packs) {
+  const double tokens = std::accumulate(packs.tokens.begin(), packs.tokens.end(), 0.0);
+  return {{"capacity", packs.capacity},
+          {"fill", tokens / static_cast<double>(packs.capacity * std::ssize(packs.tokens))},
+          {"tokens", packs.tokens},
+          {"padding", packs.padding}};
 }
 
 void add_execution(Json& json, const Execution& execution) {
@@ -88,12 +98,18 @@ Json scenario_json(const ScenarioResult& result) {
             {"not_checked", result.not_checked},
             {"reason", text_or_null(result.reason)},
             {"notices", result.notices},
+            {"setup", result.setup},
             {"command", result.command}};
   if (result.totals) add_totals(json, *result.totals);
   const std::optional<double> loss = result.final_loss();
   json["final_loss"] = loss ? Json(*loss) : Json();
   if (!result.weights_sha256.empty()) json["weights_sha256"] = result.weights_sha256;
   if (result.execution) add_execution(json, *result.execution);
+  for (const double bytes : result.predicted_state_bytes) {
+    json["memory"]["predicted_state_bytes_by_stage"].push_back(std::llround(bytes));
+  }
+  if (result.packs) json["packs"] = packs_json(*result.packs);
+  if (result.gate) json["gate"] = gate_json(*result.gate);
   if (result.speed) json["speed"] = speed_json(*result.speed);
   if (result.benchmark) json["bench"] = benchmark_json(*result.benchmark);
   if (result.data) json["data"] = *result.data;

@@ -1,7 +1,7 @@
 #include "harness/result/result.h"
 
 #include "harness/result/result_json.h"
-#include "harness/result/terminal.h"
+#include "harness/result/verdict_text.h"
 #include "harness/testing/fixtures.h"
 
 namespace twinstep {

@@ -1,76 +1,15 @@
 #include "harness/result/terminal.h"
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cmath>
-#include <ranges>
 #include <sstream>
 
 namespace twinstep {
-namespace {
 
-constexpr size_t kNamesShown = 4;
-
-std::string describe_not_checked(const ScenarioResult& result) {
-  std::vector<std::string> stages;
-  std::vector<std::string> tensors;
-  for (const std::string& name : result.not_checked) {
-    (name.find('/') == std::string::npos ? stages : tensors).push_back(name);
-  }
-  std::string text;
-  if (!stages.empty())
-    text += fmt::format("  not checked, for lack of input: {}\n", fmt::join(stages, ", "));
-  if (tensors.empty()) return text;
-  text += fmt::format("  not checked, too small beside the rounding noise: {}",
-                      fmt::join(tensors | std::views::take(kNamesShown), ", "));
-  if (tensors.size() > kNamesShown)
-    text += fmt::format(" and {} more", tensors.size() - kNamesShown);
-  return text +
-         (result.resolved.value("precision", "") == "fp32" ? "\n" : "; run in fp32 to decide\n");
-}
-
-std::string details_of(const ScenarioResult& result) {
-  std::string text;
-  for (const std::string& notice : result.notices) text += fmt::format("  note: {}\n", notice);
-  if (result.first_divergence && result.first_divergence->comparison.stage != Stage::crash) {
-    text += format_divergence(*result.first_divergence) + "\n";
-  } else if (result.verdict() == "pass") {
-    text += describe_not_checked(result);
-  }
-  if (!result.reason.empty()) text += fmt::format("  {}\n", result.reason);
-  if (result.exit_code != ExitCode::ok) text += fmt::format("  repeat: {}\n", result.command);
-  if (text.empty()) return text;
-  return fmt::format("\n{} ({})\n{}", result.name, result.verdict(), text);
-}
-
-std::vector<std::string> row_of(const ScenarioResult& result, bool timed) {
-  std::string verdict = result.verdict();
-  if (result.exit_code != ExitCode::ok) std::ranges::transform(verdict, verdict.begin(), ::toupper);
-  const Comparison* closest =
-      result.first_divergence ? &result.first_divergence->comparison : result.closest();
-  std::string nearest = "-";
-  if (closest != nullptr && closest->stage != Stage::crash) {
-    nearest = fmt::format(fmt::runtime(closest->passes() ? "{:.2f} {}" : "{:.3g} {}"),
-                          closest->ratio(), name_of(closest->stage));
-  }
-  std::vector<std::string> row{result.name, verdict, result.setup, nearest};
-  if (!timed) return row;
-  if (result.speed && result.speed->speedup) {
-    row.push_back(format_speedup(*result.speed->speedup));
-    row.push_back(with_commas(std::llround(result.speed->tokens_per_second)));
-  } else {
-    row.insert(row.end(), {"-", "-"});
-  }
-  return row;
-}
-
-}  // namespace
-
-std::string format_table(const std::vector<std::vector<std::string>>& rows,
-                         const std::vector<size_t>& right_aligned) {
+std::string format_table(const Table& rows, const std::vector<size_t>& right_aligned) {
   std::vector<size_t> widths;
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -124,36 +63,16 @@ std::string format_speedup(const Speedup& speedup) {
   return fmt::format("{:.2f}x [{:.2f}, {:.2f}]", speedup.value, speedup.low, speedup.high);
 }
 
-std::string format_divergence(const Divergence& divergence) {
-  const Comparison& comparison = divergence.comparison;
-  std::string text = fmt::format("  step {}, stage {}", divergence.step, name_of(comparison.stage));
-  if (comparison.stage == Stage::crash) return text + "\n  " + comparison.hint;
-  if (!comparison.tensor.empty()) text += ", tensor " + comparison.tensor;
-  text += fmt::format("\n  {}: error {:.3g}, allowed {:.3g}", comparison.quantity, comparison.error,
-                      comparison.allowed);
-  if (std::isfinite(comparison.ratio())) {
-    text += fmt::format(" ({:.3g} times the allowance)", comparison.ratio());
+std::string printable(const std::string& text) {
+  std::string clean = Json::parse(to_text(text));
+  std::ranges::replace_if(
+      clean, [](unsigned char c) { return c != '\n' && std::iscntrl(c) != 0; }, ' ');
+  for (const char* banned : {"\uFFFE", "\uFFFF"}) {  // from XML
+    for (size_t at = 0; (at = clean.find(banned, at)) != std::string::npos;) {
+      clean.replace(at, 3, "\uFFFD");
+    }
   }
-  if (!comparison.hint.empty()) text += "\n  " + comparison.hint;
-  return text;
-}
-
-std::string format_results(const std::vector<ScenarioResult>& results) {
-  const bool timed =
-      std::ranges::any_of(results, [](const auto& result) { return result.speed.has_value(); });
-  std::vector<std::vector<std::string>> rows{{"name", "verdict", "setup", "error/allowed"}};
-  if (timed) rows[0].insert(rows[0].end(), {"speed-up [95%]", "tokens/s"});
-  std::string details;
-  std::map<std::string, int> counts;
-  for (const ScenarioResult& result : results) {
-    rows.push_back(row_of(result, timed));
-    details += details_of(result);
-    ++counts[result.verdict()];
-  }
-  std::string closing = fmt::format("{} passed, {} failed", counts["pass"], counts["fail"]);
-  if (counts["error"] > 0) closing += fmt::format(", {} could not finish", counts["error"]);
-  if (counts["skipped"] > 0) closing += fmt::format(", {} skipped", counts["skipped"]);
-  return fmt::format("{}{}\n{}\n", format_table(rows, {5}), details, closing);
+  return clean;
 }
 
 void show_progress(const std::string& text) {

@@ -4,9 +4,10 @@
 
 namespace twinstep {
 
+using Table = std::vector<std::vector<std::string>>;
+
 /// Rows of cells, printed in columns. Columns listed in `right_aligned` hold numbers.
-std::string format_table(const std::vector<std::vector<std::string>>& rows,
-                         const std::vector<size_t>& right_aligned = {});
+std::string format_table(const Table& rows, const std::vector<size_t>& right_aligned = {});
 
 /// Lines of at most 100 columns. The first begins with `head`, and the others with as many spaces.
 std::string wrapped(const std::string& text, const std::string& head);
@@ -23,11 +24,8 @@ std::string format_seconds(double seconds);
 /// "2.31x [2.10, 2.54]".
 std::string format_speedup(const Speedup& speedup);
 
-/// Where, by how much and why, in indented lines.
-std::string format_divergence(const Divergence& divergence);
-
-/// The table of verdicts, then each failure and note, then a closing count.
-std::string format_results(const std::vector<ScenarioResult>& results);
+/// Valid UTF-8 without control characters, but for line breaks.
+std::string printable(const std::string& text);
 
 /// Shows what is going on, on stderr: in place on a terminal, a line each elsewhere.
 void show_progress(const std::string& text);

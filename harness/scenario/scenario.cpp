@@ -1,5 +1,6 @@
 #include "harness/scenario/scenario.h"
 #include "harness/contract/errors.h"
+#include "harness/process/places.h"
 #include "harness/process/python.h"
 
 #include "harness/scenario/model_config.h"
@@ -276,7 +277,7 @@ Scenario load_scenario(const Path& file, const std::vector<std::string>& overrid
 }
 
 Path builtin_scenarios(const std::string& purpose) {
-  return std::filesystem::proximate(Path(TWINSTEP_SCENARIOS) / purpose);
+  return std::filesystem::proximate(shipped_scenarios() / purpose);
 }
 
 std::vector<Path> scenarios_in(const Path& folder) {

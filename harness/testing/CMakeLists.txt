@@ -7,7 +7,8 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/harness/*
 twinstep_sources(support_sources FOLDERS ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_executable(twinstep_tests ${support_sources} ${test_sources})
-target_link_libraries(twinstep_tests PRIVATE twinstep_cli GTest::gmock GTest::gtest_main)
+target_link_libraries(twinstep_tests PRIVATE
+  twinstep_cli twinstep::optimized GTest::gmock GTest::gtest_main)
 target_compile_definitions(twinstep_tests PRIVATE
   TWINSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}" TWINSTEP_PROGRAM="$<TARGET_FILE:twinstep>")
 # The time goes into the code under test, and optimizing the tests would double their build.
@@ -20,6 +21,11 @@ set_target_properties(twinstep_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJE
 if(TWINSTEP_BENCHMARKS)
   add_test(NAME Benchmarks.AllRun COMMAND twinstep_benchmarks --benchmark_dry_run)
 endif()
+
+add_executable(own_loop ${PROJECT_SOURCE_DIR}/optimized/example/own_loop.cpp)
+target_link_libraries(own_loop PRIVATE twinstep::optimized)
+target_compile_options(own_loop PRIVATE -O0)
+add_test(NAME Library.TheExampleLearns COMMAND own_loop)
 
 # See optimized/zero/gloo.cpp. The mangled prefixes are those of names, vtables and type_info.
 add_test(NAME Gloo.NoSymbolOfItsOwnIsUsed

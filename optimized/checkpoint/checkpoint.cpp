@@ -3,6 +3,7 @@
 #include "harness/contract/errors.h"
 #include "harness/contract/safetensors.h"
 #include "harness/contract/sha256.h"
+#include "harness/contract/version.h"
 
 namespace twinstep::optimized {
 namespace {
@@ -27,12 +28,27 @@ std::string checksum_of(Json manifest) {
   return Sha256().add(to_text(manifest)).finish();
 }
 
+// A checksum shows that a manifest is whole, not that this program wrote it.
+bool has_its_fields(const Json& manifest) {
+  try {
+    const Json& files = manifest.at("files");
+    const auto is_beside_it = [](const auto& file) {
+      return Path(file.key()).filename() == file.key();
+    };
+    return manifest.contains("identity") && manifest.at("progress").get<Progress>().steps >= 0 &&
+           files.is_object() &&
+           std::all_of(files.items().begin(), files.items().end(), is_beside_it);
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 void write_checkpoint(const Path& folder, RankTrainer& trainer, const Json& identity, bool writer,
                       const OnFile& on_file) {
   Json manifest{{"format", kFormat},
-                {"version", TWINSTEP_VERSION},
+                {"version", version()},
                 {"identity", identity},
                 {"progress", trainer.progress()},
                 {"files", Json::object()}};
@@ -66,6 +82,7 @@ Checkpoint::Checkpoint(Path folder) : folder_(std::move(folder)) {
     throw InputError("{}: the format is {}, and this version reads {}; use a newer Twinstep", file,
                      to_text(manifest_["format"]), kFormat);
   }
+  if (!has_its_fields(manifest_)) throw DamagedCheckpoint(file + " has a missing or invalid field");
 }
 
 void Checkpoint::verify() const {

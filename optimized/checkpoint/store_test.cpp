@@ -47,6 +47,23 @@ class Checkpoints : public ::testing::Test {
   std::vector<std::string> notices;
 };
 
+TEST_F(Checkpoints, AManifestWithARightChecksumStillNeedsItsFields) {
+  train_and_save(1);
+  const Path folder = newest().folder();
+  const Json whole = Json::parse(read_text(folder / "checkpoint.json"));
+  for (const char* change : {R"({"identity": null})", R"({"progress": {"steps": "one"}})",
+                             R"({"progress": {"flops": {"needed": "x"}}})", R"({"files": 3})",
+                             R"({"files": {"../other": ""}})"}) {
+    Json manifest = whole;
+    manifest.merge_patch(Json::parse(change));
+    manifest.erase("sha256");
+    const std::string checksum = Sha256().add(to_text(manifest)).finish();
+    manifest["sha256"] = checksum;
+    write_atomically(folder / "checkpoint.json", {to_text(manifest)});
+    EXPECT_THROW(Checkpoint{folder}, DamagedCheckpoint) << change;
+  }
+}
+
 TEST_F(Checkpoints, ResumeOnAnyRanksAndStageWithoutTheJudgeNoticing) {
   Judge judge(Script{spec, &corpus, weights});
   Start start = start_from(weights);

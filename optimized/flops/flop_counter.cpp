@@ -4,28 +4,29 @@
 
 namespace twinstep::optimized {
 
-FlopCounter::FlopCounter(const ModelSpec& model) : model_(model) {
+FlopCounter::FlopCounter(const ModelSpec& model)
+    : shape_{model.layers, model.hidden_size, model.heads * model.head_dim, model.vocab_size} {
   using enum ParameterRole;
   for (const Parameter& parameter : parameters_of(model)) {
-    if (parameter.role == matrix) block_matrices_ += parameter.size();
-    if (parameter.role != embedding && parameter.role != head) body_ += parameter.size();
+    if (parameter.role == matrix) shape_.block_matrices += parameter.size();
+    if (parameter.role != embedding && parameter.role != head) shape_.body += parameter.size();
   }
 }
 
 Flops FlopCounter::of_document(int64_t length, int64_t targets) const {
   const FlopCount s = length;
-  const FlopCount l = model_.layers;
-  const FlopCount h = model_.hidden_size;
-  const FlopCount head = h * model_.vocab_size;
+  const FlopCount l = shape_.layers;
+  const FlopCount h = shape_.hidden_size;
+  const FlopCount head = h * shape_.vocab_size;
   // A pair of positions costs 2 products (scores, mixing) x 2 FLOPs x 3 passes per query element.
-  const FlopCount per_pair = 12 * l * model_.heads * model_.head_dim;
+  const FlopCount per_pair = 12 * l * shape_.query_size;
   const int64_t causal_pairs = length * (length + 1) / 2;
   return {
-      .needed = 6 * s * block_matrices_ + per_pair * causal_pairs + 6 * head * targets,
-      .six_nd = 6 * s * body_,
+      .needed = 6 * s * shape_.block_matrices + per_pair * causal_pairs + 6 * head * targets,
+      .six_nd = 6 * s * shape_.body,
       // 96 s l h^2 (1 + s/6h + V/16lh), multiplied out so that it stays an integer.
       .megatron = 96 * s * l * h * h + 16 * s * s * l * h + 6 * s * head,
-      .palm = s * (6 * (head + body_) + per_pair * s),
+      .palm = s * (6 * (head + shape_.body) + per_pair * s),
   };
 }
 

@@ -73,3 +73,12 @@ def test_a_benchmark(twinstep, report):
     for trainer in trainers:
         assert f">{trainer['name']}<" in drawn
         assert f">{wording.factor(trainer['ceiling_fraction'])}<" in drawn
+
+
+def test_the_results_of_every_release(report):
+    stored = sorted(ROOT.glob("harness/testing/released/*/result.json"))
+    assert stored
+    for path in stored:
+        page = report(json.loads(path.read_text()))
+        assert page.text().startswith("✓ PASS 1 passed")
+        assert {"errors", "losses", "speed", "origin"} <= set(page.sections)

@@ -1,6 +1,7 @@
 """Records a trainer's steps, and has Twinstep judge them. See docs/your-trainer.md."""
 
-import importlib
+import contextlib
+import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
 from .verdict import ProgramError, assert_agrees, check
@@ -27,6 +28,9 @@ _MODULES = {"CannotRecord": "recorder", "Recorder": "recorder", "RecorderCallbac
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # not installed by pip
+            return importlib.metadata.version(__name__)
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)

@@ -1,8 +1,8 @@
 #include "optimized/backend/cpu/matmul.h"
 #include "optimized/backend/cpu/simd/gemm.h"
+#include "optimized/backend/cpu/simd/scratch.h"
 
 #include <ATen/Parallel.h>
-#include <hwy/aligned_allocator.h>
 
 #include <atomic>
 
@@ -57,8 +57,8 @@ int64_t threads_for(int64_t multiply_adds) {
 }
 
 float* room_for_a_slab() {
-  thread_local hwy::AlignedVector<float> memory(kSlabColumns * simd::kPackedFloatsPerColumn);
-  return memory.data();
+  thread_local const auto memory = simd::aligned_zeros(kSlabColumns * simd::kPackedFloatsPerColumn);
+  return memory.get();
 }
 
 // All threads pack the slab, and then share out the rows.

@@ -18,12 +18,14 @@ class SquareSum {
  public:
   HWY_INLINE SquareSum() : lower_(hn::Zero(Doubles())), upper_(lower_) {}
   HWY_INLINE void add(Vec values) {
-    const auto lower = hn::PromoteLowerTo(Doubles(), values);
-    const auto upper = hn::PromoteUpperTo(Doubles(), values);
+    const auto lower = hn::PromoteTo(Doubles(), hn::LowerHalf(hn::Half<Floats>(), values));
+    const auto upper = hn::PromoteTo(Doubles(), hn::UpperHalf(hn::Half<Floats>(), values));
     lower_ = hn::MulAdd(lower, lower, lower_);
     upper_ = hn::MulAdd(upper, upper, upper_);
   }
-  HWY_INLINE double total() const { return hn::ReduceSum(Doubles(), lower_ + upper_); }
+  HWY_INLINE double total() const {
+    return hn::GetLane(hn::SumOfLanes(Doubles(), lower_ + upper_));
+  }
 
  private:
   hn::Vec<Doubles> lower_;

@@ -124,7 +124,7 @@ void transpose(const T* from, int64_t from_stride, float* to, int64_t to_stride,
     if constexpr (std::is_same_v<T, float>) {
       return hn::LoadU(four, first);
     } else {
-      return hn::PromoteTo(four, hn::LoadU(hn::Rebind<T, decltype(four)>(), first));
+      return formats::PromoteTo(four, hn::LoadU(hn::Rebind<T, decltype(four)>(), first));
     }
   };
   const int64_t whole_rows = rows / 4 * 4;
@@ -151,7 +151,7 @@ void transpose(const T* from, int64_t from_stride, float* to, int64_t to_stride,
   }
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j) {
-      to[j * to_stride + i] = hwy::ConvertScalarTo<float>(from[i * from_stride + j]);
+      to[j * to_stride + i] = to_float(from[i * from_stride + j]);
     }
   }
 }

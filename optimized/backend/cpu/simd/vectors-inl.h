@@ -8,15 +8,12 @@
 #endif
 
 #include "harness/contract/precision.h"
-
-#include <hwy/highway.h>
+#include "optimized/backend/cpu/simd/formats-inl.h"
 
 #include <hwy/contrib/math/math-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace twinstep::optimized::simd::HWY_NAMESPACE {
-
-namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::ScalableTag<float>;
 using Vec = hn::Vec<Floats>;
@@ -25,7 +22,7 @@ inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
 HWY_INLINE Vec splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE Vec zeros() { return hn::Zero(Floats()); }
 HWY_INLINE Vec exp(Vec x) { return hn::Exp(Floats(), x); }
-HWY_INLINE float sum_of_lanes(Vec x) { return hn::ReduceSum(Floats(), x); }
+HWY_INLINE float sum_of_lanes(Vec x) { return hn::GetLane(hn::SumOfLanes(Floats(), x)); }
 
 /// Starts to bring a cache line to L2. Any address will do.
 HWY_INLINE void fetch(const float* line) { __builtin_prefetch(line, /*rw=*/0, /*locality=*/2); }
@@ -44,12 +41,23 @@ HWY_INLINE Vec load(const T* from, Lanes lanes) {
   if constexpr (std::is_same_v<Lanes, AllLanes>) {
     values = hn::LoadU(stored, from);
   } else {
-    values = hn::LoadN(stored, from, lanes.count);
+    values = formats::LoadN(stored, from, lanes.count);
   }
   if constexpr (std::is_same_v<T, float>) {
     return values;
   } else {
-    return hn::PromoteTo(Floats(), values);
+    return formats::PromoteTo(Floats(), values);
+  }
+}
+
+template <typename T>
+HWY_INLINE float to_float(const T& stored) {
+  if constexpr (std::is_same_v<T, float>) {
+    return stored;
+  } else {
+    const hn::FixedTag<T, 1> one;
+    return hn::GetLane(
+        formats::PromoteTo(hn::Rebind<float, decltype(one)>(), hn::LoadU(one, &stored)));
   }
 }
 
@@ -61,12 +69,12 @@ HWY_INLINE void store(Vec values, T* to, Lanes lanes) {
   if constexpr (std::is_same_v<T, float>) {
     rounded = values;
   } else {
-    rounded = hn::DemoteTo(stored, values);
+    rounded = formats::DemoteTo(stored, values);
   }
   if constexpr (std::is_same_v<Lanes, AllLanes>) {
     hn::StoreU(rounded, stored, to);
   } else {
-    hn::StoreN(rounded, stored, to, lanes.count);
+    formats::StoreN(rounded, stored, to, lanes.count);
   }
 }
 

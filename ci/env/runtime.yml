@@ -1,0 +1,11 @@
+# What the archive needs to run, for a machine other than the one that built it. Keep the versions
+# as in cpu.yml.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - libtorch=2.14.1=cpu_mkl*
+  - onednn=3.13.4=omp*
+  - libhwy=1.4.0
+  - fmt=12.1.0
+  - tomlplusplus=3.3.0
+  - openssl=3.6
+  - libzlib=1.3

@@ -1,0 +1,74 @@
+#pragma once
+
+// Checks and options that several commands share.
+
+#include "harness/cli/commands.h"
+
+#include <fmt/format.h>
+#include <CLI/CLI.hpp>
+
+namespace twinstep {
+
+inline CLI::Validator count(int64_t lowest = 1) {
+  return CLI::Range(lowest, int64_t{INT32_MAX}).description("");
+}
+
+// CLI::Range lets NaN through.
+inline CLI::Validator number_from(double lowest) {
+  return {[lowest](const std::string& text) {
+            const double number = std::strtod(text.c_str(), nullptr);
+            return std::isfinite(number) && number >= lowest
+                       ? std::string()
+                       : fmt::format("{} must be a finite number of at least {}", text, lowest);
+          },
+          ""};
+}
+
+/// Turns "5%" into 0.05. A bare number is a fraction, unless it might be meant as a percentage.
+inline CLI::Validator share() {
+  return {[](std::string& text) {
+            char* end = nullptr;
+            const double number = std::strtod(text.c_str(), &end);
+            const bool percent = std::string_view(end) == "%";
+            if (end == text.c_str() || !std::isfinite(number) || number < 0 ||
+                (!percent && (*end != '\0' || number >= 1))) {
+              return fmt::format("{} must be a percentage such as 5%, or a fraction below 1", text);
+            }
+            text = fmt::format("{}", percent ? number / 100 : number);
+            return std::string();
+          },
+          ""};
+}
+
+// By callback, since CLI11 would take a value such as [0.9,0.95] for a list of its own.
+inline CLI::Option* add_repeatable(CLI::App& command, const char* name,
+                                   std::vector<std::string>& values, const char* help) {
+  const auto add = [&values](const std::string& each) { values.push_back(each); };
+  return command.add_option_function<std::string>(name, add, help)->trigger_on_parse();
+}
+
+inline void add_overrides(CLI::App& command, ScenarioOptions& options) {
+  add_repeatable(command, "--set", options.overrides,
+                 "Change a scenario key; repeatable. A TOML value, or a bare string")
+      ->type_name("KEY=VALUE");
+}
+
+inline void add_record_options(CLI::App& command, DataSpec& data) {
+  const auto choices = names_of(Overlong{});
+  command
+      .add_option_function<std::string>(
+          "--overlong",
+          [&data, choices](const std::string& name) {
+            data.overlong =
+                static_cast<Overlong>(std::ranges::find(choices, name) - choices.begin());
+          },
+          "What becomes of longer records (default: split)")
+      ->check(CLI::IsMember(std::vector<std::string>(choices.begin(), choices.end())));
+  command
+      .add_option("--tokenizer", data.tokenizer, "A folder with tokenizer.json (default: bytes)")
+      ->type_name("DIR");
+  command.add_option("--prompt-field", data.prompt_field)->capture_default_str();
+  command.add_option("--completion-field", data.completion_field)->capture_default_str();
+}
+
+}  // namespace twinstep

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "harness/gate/side.h"
+
+namespace twinstep {
+
+/// The commit that a revision of this program's repository names. Throws InputError.
+std::string commit_of(const std::string& revision);
+
+/// That commit's program, built in the cache by ci/revision. Throws RunError.
+Path build_commit(const std::string& commit);
+
+/// What a twinstep program answers to --version. Throws InputError if it is none.
+std::string version_of(const Path& program);
+
+/// That program's own result of `run` on the scenario: the whole document, whatever the verdict.
+Json run_result_of(const Entrant& trainer);
+
+}  // namespace twinstep

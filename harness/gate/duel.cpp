@@ -1,0 +1,153 @@
+#include "harness/gate/duel.h"
+
+#include "harness/contract/errors.h"
+#include "harness/result/terminal.h"
+#include "harness/timing/stopwatch.h"
+
+namespace twinstep {
+namespace {
+
+constexpr double kRisk = 0.05;  // of a wrong interval anywhere in one gate
+// Once the budget is spent, a turn has hung if it takes this many times the longest one so far.
+constexpr double kHangFactor = 10;
+constexpr double kHangSeconds = 2;
+
+/// Ends a duel without an answer, and is nobody's failure.
+struct Undecided : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Sampler {
+ public:
+  Sampler(const Duel& duel, const GateRules& rules, double risk, const Stopwatch& clock)
+      : duel_(duel), rules_(rules), risk_(risk), clock_(clock), result_(*duel.result) {}
+
+  /// False once it is over.
+  bool advance() {
+    if (over_) return false;
+    try {
+      over_ = clock_.seconds() + last_sample_seconds_ > rules_.budget || take_sample().settled;
+      if (over_) conclude();
+    } catch (const Undecided& why) {
+      leave_undecided(result_, rules_, why.what());
+      over_ = true;
+    } catch (const InputError&) {
+      throw;
+    } catch (const std::exception& error) {
+      result_.stop(error);
+      over_ = true;
+    }
+    return !over_;
+  }
+
+ private:
+  GateResult& gate() { return result_.gate ? *result_.gate : result_.gate.emplace(); }
+
+  Decision take_sample() {
+    const Stopwatch stopwatch;
+    if (!base_) {
+      base_ = duel_.start_base();
+      head_ = duel_.start_head();
+      take_turns(/*base_first=*/true);  // fills caches, and waits until both have started
+    }
+    DuelSample sum;
+    double count = 0;
+    // The order swaps every time, so that a machine that speeds up or slows down favours neither.
+    for (; count == 0 || sum.base + sum.head < duel_.sample_seconds; ++count) {
+      const DuelSample turns = take_turns(pairs_++ % 2 == 0);
+      sum = {sum.base + turns.base, sum.head + turns.head};
+    }
+    if (duel_.fresh_sides) base_ = head_ = nullptr;
+    last_sample_seconds_ = stopwatch.seconds();
+
+    gate().samples.push_back({sum.base / count, sum.head / count});
+    gate().ratio = estimate_time_ratio(gate().samples, risk_);
+    if (!shown_ || shown_->seconds() >= 1) {
+      show_progress(fmt::format("{}: head/base is {} after sample {}", result_.name,
+                                format_time_ratio(gate()), gate().samples.size()));
+      shown_.emplace();
+    }
+    return decide(gate().ratio, rules_.max_slowdown);
+  }
+
+  DuelSample take_turns(bool base_first) {
+    const Turn first = base_first ? turn_of(*base_, "base") : turn_of(*head_, "head");
+    const Turn second = base_first ? turn_of(*head_, "head") : turn_of(*base_, "base");
+    if (first.work != second.work) {
+      throw Undecided(fmt::format("the two do different work, {} and {}", to_text(first.work),
+                                  to_text(second.work)));
+    }
+    return base_first ? DuelSample{first.seconds, second.seconds}
+                      : DuelSample{second.seconds, first.seconds};
+  }
+
+  Turn turn_of(Side& side, const char* name) {
+    const double patience =
+        std::max(rules_.budget - clock_.seconds(), kHangSeconds + kHangFactor * longest_turn_);
+    const Stopwatch stopwatch;
+    const std::optional<Turn> turn = side.take_turn(patience);
+    if (!turn && longest_turn_ == 0) {
+      throw Undecided(fmt::format("{} did not end once within the budget; raise --budget", name));
+    }
+    if (!turn) {
+      throw RunError("{} had not ended after {}, though nothing before took more than {}", name,
+                     format_seconds(patience), format_seconds(longest_turn_));
+    }
+    longest_turn_ = std::max(longest_turn_, stopwatch.seconds());
+    return *turn;
+  }
+
+  void conclude() {
+    gate().answer = decide(gate().ratio, rules_.max_slowdown).answer;
+    const double allowed = 100 * rules_.max_slowdown;
+    if (gate().answer == Answer::slower) {
+      result_.exit_code = more_serious(result_.exit_code, ExitCode::too_slow);
+      result_.reason = fmt::format("head takes at least {:.1f}% longer than base; {:g}% is allowed",
+                                   100 * (gate().ratio.low - 1), allowed);
+    } else if (gate().answer == Answer::inconclusive) {
+      leave_undecided(result_, rules_,
+                      fmt::format("{:g} s were too few to show or rule out a slowdown of {:g}%; "
+                                  "raise --budget",
+                                  rules_.budget, allowed));
+    }
+  }
+
+  const Duel& duel_;
+  const GateRules& rules_;
+  double risk_;
+  const Stopwatch& clock_;
+  ScenarioResult& result_;
+  std::shared_ptr<Side> base_;
+  std::shared_ptr<Side> head_;
+  int64_t pairs_ = 0;
+  double longest_turn_ = 0;
+  double last_sample_seconds_ = 0;
+  bool over_ = false;
+  std::optional<Stopwatch> shown_;
+};
+
+}  // namespace
+
+void hold_duels(const std::vector<Duel>& duels, const GateRules& rules) {
+  const Stopwatch clock;
+  std::vector<Sampler> samplers;
+  samplers.reserve(duels.size());
+  for (const Duel& duel : duels) {
+    if (!duel.result->gate) duel.result->gate.emplace();
+    duel.result->gate->max_slowdown = rules.max_slowdown;
+    samplers.emplace_back(duel, rules, kRisk / static_cast<double>(duels.size()), clock);
+  }
+  for (bool any_open = true; any_open;) {
+    any_open = false;
+    for (Sampler& sampler : samplers) any_open |= sampler.advance();
+  }
+}
+
+void leave_undecided(ScenarioResult& result, const GateRules& rules, const std::string& why) {
+  if (!result.gate) result.gate = {.max_slowdown = rules.max_slowdown};
+  result.gate->answer = Answer::inconclusive;
+  result.reason += (result.reason.empty() ? "" : "; ") + ("inconclusive: " + why);
+  if (rules.strict) result.exit_code = more_serious(result.exit_code, ExitCode::too_slow);
+}
+
+}  // namespace twinstep

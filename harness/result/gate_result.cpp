@@ -1,0 +1,99 @@
+#include "harness/result/gate_result.h"
+
+#include "harness/result/terminal.h"
+
+#include <fmt/format.h>
+
+namespace twinstep {
+namespace {
+
+constexpr double kResidentNoise = 0.05;  // a process's peak varies from run to run
+
+Json field(const Json& scenario, const char* pointer) {
+  return scenario.value(Json::json_pointer(pointer), Json());
+}
+
+Json most_of_any_rank(const Json& scenario, const char* pointer) {
+  const Json ranks = field(scenario, pointer);
+  return ranks.empty() ? Json() : *std::max_element(ranks.begin(), ranks.end());
+}
+
+Json closeness(const Json& scenario) {
+  double closest = 0;
+  for (const Json& step : field(scenario, "/steps")) {
+    for (const Json& each : field(step, "/comparisons")) {
+      if (!each.at("allowed").is_number() || each["allowed"] == 0) continue;
+      closest = std::max(closest, each.value("error", 0.0) / each["allowed"].get<double>());
+    }
+  }
+  return std::round(100 * closest) / 100;
+}
+
+std::string format_figure(const Json& figure) {
+  if (figure.is_number_float()) return fmt::format("{:.2f}", figure.get<double>());
+  return with_commas(figure.is_string() ? figure.get<std::string>() : to_text(figure));
+}
+
+}  // namespace
+
+std::vector<Change> changes_between(const Json& base, const Json& head) {
+  std::vector<Change> changes;
+  const auto compare = [&](const char* name, const auto& read, double noise = 0) {
+    const Json before = read(base);
+    const Json after = read(head);
+    if (before.is_null() || after.is_null() || before == after) return;
+    if (noise > 0 && std::abs(after.get<double>() / before.get<double>() - 1) <= noise) return;
+    changes.push_back({name, before, after});
+  };
+  compare("needed FLOPs", [](const Json& each) { return field(each, "/flops/needed"); });
+  compare("executed FLOPs", [](const Json& each) { return field(each, "/flops/executed"); });
+  compare("state bytes of a rank",
+          [](const Json& each) { return most_of_any_rank(each, "/memory/state_bytes_per_rank"); });
+  compare(
+      "peak resident bytes of a rank",
+      [](const Json& each) {
+        return most_of_any_rank(each, "/memory/peak_resident_bytes_per_rank");
+      },
+      kResidentNoise);
+  compare("closest error/allowed", closeness);
+  return changes;
+}
+
+Json gate_json(const GateResult& gate) {
+  const bool bounded = std::isfinite(gate.ratio.high);
+  Json json{{"answer", name_of(gate.answer)},
+            {"time_ratio", gate.samples.empty() ? Json() : Json(gate.ratio.value)},
+            {"low", bounded ? Json(gate.ratio.low) : Json()},
+            {"high", bounded ? Json(gate.ratio.high) : Json()},
+            {"max_slowdown", gate.max_slowdown},
+            {"base_seconds", Json::array()},
+            {"head_seconds", Json::array()},
+            {"changes", Json::array()}};
+  for (const DuelSample& sample : gate.samples) {
+    json["base_seconds"].push_back(sample.base);
+    json["head_seconds"].push_back(sample.head);
+  }
+  for (const Change& change : gate.changes.value_or(std::vector<Change>{})) {
+    json["changes"].push_back(
+        {{"name", change.name}, {"base", change.base}, {"head", change.head}});
+  }
+  return json;
+}
+
+std::string format_time_ratio(const GateResult& gate) {
+  if (gate.samples.empty()) return "-";
+  if (!std::isfinite(gate.ratio.high)) return fmt::format("{:.3f} [unknown]", gate.ratio.value);
+  return fmt::format("{:.3f} [{:.3f}, {:.3f}]", gate.ratio.value, gate.ratio.low, gate.ratio.high);
+}
+
+std::string format_changes(const std::vector<Change>& changes) {
+  if (changes.empty()) return "  FLOPs, memory and closeness to the allowance are as in base\n";
+  std::string text;
+  for (const Change& change : changes) {
+    text += fmt::format("  {}: {} in base, {} in head\n", change.name, format_figure(change.base),
+                        format_figure(change.head));
+  }
+  return text;
+}
+
+}  // namespace twinstep

@@ -1,0 +1,34 @@
+#pragma once
+
+// What `gate` finds of one scenario, or of two commands.
+
+#include "harness/contract/json.h"
+#include "harness/timing/sequential.h"
+
+namespace twinstep {
+
+/// A figure in which head differs from base: a number, or a FLOP count's decimal string.
+struct Change {
+  std::string name;
+  Json base;
+  Json head;
+};
+
+struct GateResult {
+  Answer answer = Answer::inconclusive;
+  double max_slowdown = 0;
+  std::vector<DuelSample> samples;
+  TimeRatio ratio;
+  std::optional<std::vector<Change>> changes;  // nothing if the two were not compared so
+};
+
+/// In FLOPs, memory and closeness to the allowance, between two results of one scenario.
+std::vector<Change> changes_between(const Json& base, const Json& head);
+
+Json gate_json(const GateResult& gate);
+/// "1.152 [1.101, 1.205]".
+std::string format_time_ratio(const GateResult& gate);
+/// In indented lines.
+std::string format_changes(const std::vector<Change>& changes);
+
+}  // namespace twinstep

@@ -1,0 +1,142 @@
+#include "harness/result/verdict_text.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+namespace twinstep {
+namespace {
+
+constexpr size_t kNamesShown = 4;
+
+using Row = std::vector<std::string>;
+
+std::string describe_not_checked(const ScenarioResult& result) {
+  std::vector<std::string> stages;
+  std::vector<std::string> tensors;
+  for (const std::string& name : result.not_checked) {
+    (name.find('/') == std::string::npos ? stages : tensors).push_back(name);
+  }
+  std::string text;
+  if (!stages.empty())
+    text += fmt::format("  not checked, for lack of input: {}\n", fmt::join(stages, ", "));
+  if (tensors.empty()) return text;
+  text += fmt::format("  not checked, too small beside the rounding noise: {}",
+                      fmt::join(tensors | std::views::take(kNamesShown), ", "));
+  if (tensors.size() > kNamesShown)
+    text += fmt::format(" and {} more", tensors.size() - kNamesShown);
+  return text +
+         (result.resolved.value("precision", "") == "fp32" ? "\n" : "; run in fp32 to decide\n");
+}
+
+Row verdict_cells(const ScenarioResult& result) {
+  std::string verdict = result.verdict();
+  if (result.exit_code != ExitCode::ok) std::ranges::transform(verdict, verdict.begin(), ::toupper);
+  const Comparison* closest =
+      result.first_divergence ? &result.first_divergence->comparison : result.closest();
+  std::string nearest = "-";
+  if (closest != nullptr && closest->stage != Stage::crash) {
+    nearest = fmt::format(fmt::runtime(closest->passes() ? "{:.2f} {}" : "{:.3g} {}"),
+                          closest->ratio(), name_of(closest->stage));
+  }
+  return {result.name, verdict, result.setup, nearest};
+}
+
+Row speed_cells(const ScenarioResult& result) {
+  if (!result.speed || !result.speed->speedup) return {"-", "-"};
+  return {format_speedup(*result.speed->speedup),
+          with_commas(std::llround(result.speed->tokens_per_second))};
+}
+
+Row gate_cells(const ScenarioResult& result) {
+  if (!result.gate) return {"-", "-", "-"};
+  return {format_time_ratio(*result.gate), std::to_string(result.gate->samples.size()),
+          name_of(result.gate->answer)};
+}
+
+std::string format_place(const Divergence& divergence) {
+  const Comparison& comparison = divergence.comparison;
+  return fmt::format("step {}, stage {}{}", divergence.step, name_of(comparison.stage),
+                     comparison.tensor.empty() ? "" : ", tensor " + comparison.tensor);
+}
+
+}  // namespace
+
+Table verdict_table(const std::vector<ScenarioResult>& results) {
+  Table rows{{"name", "verdict", "setup", "error/allowed"}};
+  for (const ScenarioResult& result : results) rows.push_back(verdict_cells(result));
+  const auto add_columns = [&](const Row& heading, Row (*cells_of)(const ScenarioResult&)) {
+    for (size_t i = 0; i < rows.size(); ++i) {
+      std::ranges::copy(i == 0 ? heading : cells_of(results[i - 1]), std::back_inserter(rows[i]));
+    }
+  };
+  if (overall_answer(results)) {
+    add_columns({"time, head/base [95%]", "samples", "answer"}, gate_cells);
+  } else if (std::ranges::any_of(results,
+                                 [](const auto& each) { return each.speed.has_value(); })) {
+    add_columns({"speed-up [95%]", "tokens/s"}, speed_cells);
+  }
+  return rows;
+}
+
+std::string format_divergence(const Divergence& divergence) {
+  const Comparison& comparison = divergence.comparison;
+  std::string text = "  " + format_place(divergence);
+  if (comparison.stage == Stage::crash) return text + "\n  " + comparison.hint;
+  text += fmt::format("\n  {}: error {:.3g}, allowed {:.3g}", comparison.quantity, comparison.error,
+                      comparison.allowed);
+  if (std::isfinite(comparison.ratio())) {
+    text += fmt::format(" ({:.3g} times the allowance)", comparison.ratio());
+  }
+  if (!comparison.hint.empty()) text += "\n  " + comparison.hint;
+  return text;
+}
+
+std::string format_cause(const ScenarioResult& result) {
+  if (!result.reason.empty() || !result.first_divergence) {
+    return result.reason.substr(0, result.reason.find('\n'));
+  }
+  const std::string& hint = result.first_divergence->comparison.hint;
+  return format_place(*result.first_divergence) + (hint.empty() ? "" : ": " + hint);
+}
+
+std::string format_details(const ScenarioResult& result) {
+  std::string text;
+  for (const std::string& notice : result.notices) text += fmt::format("  note: {}\n", notice);
+  if (result.first_divergence && result.first_divergence->comparison.stage != Stage::crash) {
+    text += format_divergence(*result.first_divergence) + "\n";
+  } else if (result.verdict() == "pass") {
+    text += describe_not_checked(result);
+  }
+  if (result.gate && result.gate->changes) text += format_changes(*result.gate->changes);
+  if (!result.reason.empty()) text += fmt::format("  {}\n", result.reason);
+  if (result.exit_code != ExitCode::ok) text += fmt::format("  repeat: {}\n", result.command);
+  return text;
+}
+
+std::string format_tally(const std::vector<ScenarioResult>& results) {
+  std::map<std::string, int> counts;
+  for (const ScenarioResult& result : results) ++counts[result.verdict()];
+  std::string text = fmt::format("{} passed, {} failed", counts["pass"], counts["fail"]);
+  if (counts["error"] > 0) text += fmt::format(", {} could not finish", counts["error"]);
+  if (counts["skipped"] > 0) text += fmt::format(", {} skipped", counts["skipped"]);
+  if (const auto answer = overall_answer(results)) {
+    text += fmt::format("; head against base: {}", name_of(*answer));
+  }
+  return text;
+}
+
+std::string format_results(const std::vector<ScenarioResult>& results) {
+  constexpr size_t kCountColumn = 5;  // tokens/s, or samples
+  std::string text = format_table(verdict_table(results), {kCountColumn});
+  for (const ScenarioResult& result : results) {
+    const std::string details = format_details(result);
+    if (!details.empty())
+      text += fmt::format("\n{} ({})\n{}", result.name, result.verdict(), details);
+  }
+  return fmt::format("{}\n{}\n", text, format_tally(results));
+}
+
+}  // namespace twinstep

@@ -1,0 +1,41 @@
+#pragma once
+
+// Is head slower than base? Decided from samples as they come in (docs/ci.md).
+
+#include "harness/contract/enum_names.h"
+
+#include <cmath>
+#include <cstdint>
+#include <span>
+
+namespace twinstep {
+
+/// The seconds that each side took for the same work, interleaved.
+struct DuelSample {
+  double base = 0;
+  double head = 0;
+};
+
+/// Head's time over base's.
+struct TimeRatio {
+  double value = 1;
+  double low = 0;
+  double high = INFINITY;
+};
+
+/// The interval misses the truth with probability at most `risk`, however often it is looked at
+/// and whenever sampling stops. It is unbounded until there are a few samples.
+TimeRatio estimate_time_ratio(std::span<const DuelSample> samples, double risk);
+
+enum class Answer : uint8_t { faster, same, inconclusive, slower };
+constexpr auto names_of(Answer) { return names("faster", "same", "inconclusive", "slower"); }
+
+struct Decision {
+  Answer answer = Answer::inconclusive;
+  bool settled = false;  // else more samples may change the answer
+};
+
+/// `max_slowdown` is a fraction: 0.05 for 5%.
+Decision decide(const TimeRatio& ratio, double max_slowdown);
+
+}  // namespace twinstep
