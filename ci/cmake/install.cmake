@@ -5,7 +5,8 @@ include(CMakePackageConfigHelpers)
 # LibTorch and the small libraries are not copied. They are looked for beside ours, and then where
 # the build found them.
 set_target_properties(twinstep twinstep_public PROPERTIES
-  INSTALL_RPATH "$ORIGIN/../lib" INSTALL_RPATH_USE_LINK_PATH ON)
+  INSTALL_RPATH "$ORIGIN/../lib" INSTALL_RPATH_USE_LINK_PATH ON
+  BUILD_WITH_INSTALL_RPATH ON) # else the path is padded with empty entries, which mean the working folder
 install(TARGETS twinstep DESTINATION bin)
 install(TARGETS twinstep_public EXPORT twinstepTargets LIBRARY DESTINATION lib FILE_SET HEADERS)
 

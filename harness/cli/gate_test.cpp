@@ -75,7 +75,7 @@ TEST(Gate, AWrongResultFailsWithoutTiming) {
   const Ending ending = run_program({"gate", write_small_scenario(scratch), "--base-program",
                                      TWINSTEP_PROGRAM, "--set", "fault=missing-division"});
   EXPECT_EQ(ending.exit_code, 1) << ending.err;
-  EXPECT_EQ(ending.scenario()["first_divergence"]["stage"], "gradient");
+  EXPECT_EQ(ending.scenario()["first_divergence"]["step"], 1);
   EXPECT_FALSE(ending.scenario().contains("gate"));
 }
 
