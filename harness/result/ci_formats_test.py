@@ -37,7 +37,7 @@ def test_junit_has_a_case_for_each_scenario(written):
     assert counts == ["3", "1", "0", "1"]
     cases = {case.get("name"): case for case in suite}
     assert set(cases) == {HOSTILE, "good \ufffd", "gpu"}
-    assert cases[HOSTILE].find("failure").get("message").startswith("step 1, stage gradient")
+    assert cases[HOSTILE].find("failure").get("message").startswith("step 1, stage loss")
     assert "GPU" in cases["gpu"].find("skipped").get("message")
 
 
@@ -61,7 +61,7 @@ def test_benchmark_json_holds_the_raw_samples(written):
 
 def test_a_failing_run_still_gets_its_report(written):
     page = (written / "page.html").read_text()
-    assert "stage gradient" in page
+    assert "stage loss" in page
     assert "<b>&" not in page
 
 
