@@ -59,7 +59,8 @@ target_link_libraries(twinstep_public PUBLIC torch PRIVATE twinstep_optimized)
 target_link_options(twinstep_public PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
 # A conda environment's linker does not follow the library's own search path to what it needs.
 if(TWINSTEP_TORCH_CPU)
-  target_link_options(twinstep_public INTERFACE "LINKER:-rpath-link,${twinstep_torch_lib}")
+  target_link_options(twinstep_public INTERFACE
+    "$<BUILD_INTERFACE:LINKER:-rpath-link,${twinstep_torch_lib}>")
 endif()
 target_compile_features(twinstep_public INTERFACE cxx_std_20)
 set_target_properties(twinstep_public PROPERTIES OUTPUT_NAME twinstep EXPORT_NAME optimized

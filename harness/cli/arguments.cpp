@@ -33,24 +33,26 @@ class Parser {
   }
 
   Invocation parse(int argc, char** argv) {
+    invocation_.words = {argv + 1, argv + argc};
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
-      return {.exit_code = app_.exit(error) == 0 ? ExitCode::ok : ExitCode::bad_input};
+      if (app_.exit(error) == 0) return {};
+      return {.exit_code = ExitCode::bad_input,
+              .words = invocation_.words,
+              .outputs = invocation_.outputs};
     }
     if (!invocation_.command) {
       fmt::print(stderr, "{}", app_.help());
       return {.exit_code = ExitCode::bad_input};
     }
-    invocation_.words = {argv + 1, argv + argc};
     if (bench_.trace) invocation_.outputs[Output::trace] = *bench_.trace;
     invocation_.made_folder = train_.out;
     invocation_.inputs = run_.paths.empty() ? gate_.paths : run_.paths;
     invocation_.inputs.insert(invocation_.inputs.end(), repro_.names.begin(), repro_.names.end());
-    invocation_.inputs.insert(
-        invocation_.inputs.end(),
-        {train_.scenario, bench_.scenario, memory_.scenario, flops_.config, trace_ / "trace.json",
-         pack_.path.value_or(""), flops_.data.path.value_or("")});
+    invocation_.inputs.insert(invocation_.inputs.end(),
+                              {train_.scenario, bench_.scenario, memory_.scenario, flops_.config,
+                               trace_, pack_.path.value_or(""), flops_.data.path.value_or("")});
     return invocation_;
   }
 
@@ -71,7 +73,10 @@ class Parser {
 
   void add_output(CLI::App& command, Output kind, const char* help) {
     const auto keep = [this, kind](const std::string& path) { invocation_.outputs[kind] = path; };
-    command.add_option_function<std::string>(name_of(kind), keep, help)->type_name("FILE");
+    // At once, so that it is known even if the rest is refused.
+    command.add_option_function<std::string>(name_of(kind), keep, help)
+        ->type_name("FILE")
+        ->trigger_on_parse();
   }
 
   void add_verdict_outputs(CLI::App& command, bool timed = false) {
@@ -116,8 +121,11 @@ class Parser {
     which.add_option("names", repro_.names, "Bugs by name, or their scenario files")
         ->type_name("NAME");
     which.add_flag("--all", repro_.all, "Every bug of the catalogue");
-    which.add_flag("--list", repro_.list, "Print the catalogue");
+    CLI::Option* list = which.add_flag("--list", repro_.list, "Print the catalogue");
     add_verdict_outputs(repro);
+    for (const Output kind : {Output::junit, Output::markdown, Output::report}) {
+      repro.get_option(name_of(kind))->excludes(list);
+    }
     add_overrides(repro, repro_);
     repro.add_option("--seeds", repro_.seeds, "Try this many seeds, and count the catches")
         ->check(count())
@@ -215,6 +223,9 @@ class Parser {
         ->needs(base_command)
         ->excludes(scenarios, "--set");
     base_command->needs(gate.get_option("--head-command"));
+    for (const char* name : {"--base", "--base-program", "--base-command", "--head-command"}) {
+      gate.get_option(name)->check(not_blank());
+    }
     gate.add_option("--max-slowdown", gate_.rules.max_slowdown, "That is allowed (default: 5%)")
         ->type_name("PERCENT")
         ->transform(share());

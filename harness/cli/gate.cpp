@@ -4,12 +4,16 @@
 #include "harness/process/places.h"
 #include "harness/result/result_json.h"
 #include "harness/result/verdict_text.h"
+#include "harness/timing/stopwatch.h"
 
 namespace twinstep {
 namespace {
 
 constexpr double kSecondsOfSteps = 2;       // in a sample; starting its processes takes about one
 constexpr double kSecondsOfCommands = 0.2;  // so that very short ones are timed many at once
+// Base has hung if its `run` of one scenario takes this much more than head's of all.
+constexpr double kPatienceSeconds = 10;
+constexpr double kPatienceFactor = 10;
 
 CommandResult conclude(std::vector<ScenarioResult> results, const Json& base) {
   clear_progress();
@@ -40,9 +44,10 @@ CommandResult gate_commands(const GateOptions& options) {
 
 // Notes what changed. False if base cannot be timed on this scenario: a change that adds a key, or
 // mends a wrong result, must not be held up by its base.
-bool compare_results(const Entrant& base, const GateRules& rules, ScenarioResult& result) {
+bool compare_results(const Entrant& base, double patience, const GateRules& rules,
+                     ScenarioResult& result) {
   show_progress(result.name + ": running it on base");
-  const Json document = run_result_of(base);
+  const Json document = run_result_of(base, patience);
   const Json before = document.at("scenarios").empty() ? document : document["scenarios"][0];
   if (before.contains("speed")) {
     const Json after = result_json({result})["scenarios"][0];
@@ -59,14 +64,14 @@ bool compare_results(const Entrant& base, const GateRules& rules, ScenarioResult
   return false;
 }
 
-void time_against(const Path& program, const RunSet& set, const GateOptions& options,
-                  std::vector<ScenarioResult>& results) {
+void time_against(const Path& program, const RunSet& set, double patience,
+                  const GateOptions& options, std::vector<ScenarioResult>& results) {
   const auto side = serves_steps(program) ? step_side : train_side;
   std::vector<Duel> duels;
   for (size_t i = 0; i < results.size(); ++i) {
     const Entrant base{"base", program, set.file(i), options.overrides};
     const Entrant head{"head", own_program(), set.file(i), options.overrides};
-    if (!results[i].speed || !compare_results(base, options.rules, results[i])) continue;
+    if (!results[i].speed || !compare_results(base, patience, options.rules, results[i])) continue;
     duels.push_back({.start_base = [=] { return side(base); },
                      .start_head = [=] { return side(head); },
                      .fresh_sides = side == step_side,
@@ -95,7 +100,9 @@ CommandResult gate_command(const GateOptions& options) {
   const Json base = options.base ? Json{{"revision", revision}, {"commit", commit.substr(0, 12)}}
                                  : Json{{"revision", version_of(given)}, {"program", given}};
   const RunSet set(options);
+  const Stopwatch judging;
   std::vector<ScenarioResult> results = set.run();
+  const double patience = kPatienceSeconds + kPatienceFactor * judging.seconds();
   for (size_t i = 0; i < results.size(); ++i) {
     results[i].command =
         command_line(options.repeat_words({set.file(i), options.base ? "--base" : "--base-program",
@@ -104,10 +111,15 @@ CommandResult gate_command(const GateOptions& options) {
   }
   // Only what is right has been timed beside the reference, and only that is worth a base.
   const auto timed = [](const ScenarioResult& each) { return each.speed.has_value(); };
-  if (std::ranges::none_of(results, timed)) return conclude(std::move(results), base);
+  if (std::ranges::none_of(results, timed)) {
+    for (ScenarioResult& result : results) {
+      if (result.skipped) leave_undecided(result, options.rules, "nothing could be timed");
+    }
+    return conclude(std::move(results), base);
+  }
   try {
     clear_progress();
-    time_against(options.base ? build_commit(commit) : given, set, options, results);
+    time_against(options.base ? build_commit(commit) : given, set, patience, options, results);
   } catch (const RunError& error) {
     for (ScenarioResult& result : results) {
       if (timed(result)) result.stop(error);

@@ -58,16 +58,27 @@ TEST(Gate, ACommandThatOutlastsTheBudgetIsEnded) {
 }
 
 TEST(Gate, RefusesBadUsage) {
-  for (const Words& words : std::vector<Words>{{"gate"},
-                                               {"gate", "--base-command", "true"},
-                                               {"gate", "--base", "HEAD", "--head-command", "true"},
-                                               {"gate", "--base", "no-such-revision"},
-                                               {"gate", "--base-program", "/bin/true"}}) {
+  for (const Words& words : std::vector<Words>{
+           {"gate"},
+           {"gate", "--base-command", "true"},
+           {"gate", "--base-command", "true", "--head-command", ""},
+           {"gate", "--base-command", "", "--head-command", "true"},
+           {"gate", "--base-command", "true", "--head-command", "true", "--budget", ""},
+           {"gate", "--base", "HEAD", "--head-command", "true"},
+           {"gate", "--base", "no-such-revision"},
+           {"gate", "--base-program", "/bin/true"}}) {
     EXPECT_EQ(run_program(words).exit_code, 2) << words.back();
   }
   for (const char* share : {"5", "-1%", "nan%", "%", "5%%"}) {
     EXPECT_EQ(gate_commands("true", "true", {"--max-slowdown", share}).exit_code, 2) << share;
   }
+}
+
+TEST(Gate, ScenariosThatWereAllSkippedDoNotPassAStrictGate) {
+  const Scratch scratch;
+  scratch.write("gpu.toml", "device = \"cuda\"");
+  const Words words{"gate", scratch.path(), "--base-program", TWINSTEP_PROGRAM, "--strict"};
+  EXPECT_EQ(run_program(words, {"env", "CUDA_VISIBLE_DEVICES="}).exit_code, 3);
 }
 
 TEST(Gate, AWrongResultFailsWithoutTiming) {

@@ -62,7 +62,10 @@ int main(int argc, char** argv) try {
     return 0;
   }
   twinstep::Invocation invocation = twinstep::parse_arguments(argc, argv);
-  if (!invocation.command) return static_cast<int>(invocation.exit_code);
+  if (!invocation.command) {
+    twinstep::Outputs().void_earlier(invocation, "the command line was refused");
+    return static_cast<int>(invocation.exit_code);
+  }
   return twinstep::Program(std::move(invocation)).run();
 } catch (const std::exception& error) {
   std::fprintf(stderr, "twinstep: %s\n", twinstep::message_of(error).c_str());

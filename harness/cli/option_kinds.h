@@ -17,9 +17,17 @@ inline CLI::Validator count(int64_t lowest = 1) {
 inline CLI::Validator number_from(double lowest) {
   return {[lowest](const std::string& text) {
             const double number = std::strtod(text.c_str(), nullptr);
-            return std::isfinite(number) && number >= lowest
+            return !text.empty() && std::isfinite(number) && number >= lowest
                        ? std::string()
                        : fmt::format("{} must be a finite number of at least {}", text, lowest);
+          },
+          ""};
+}
+
+/// As a variable that a CI system left unset would be.
+inline CLI::Validator not_blank() {
+  return {[](const std::string& text) {
+            return text.find_first_not_of(" \t\n") == std::string::npos ? "it is empty" : "";
           },
           ""};
 }

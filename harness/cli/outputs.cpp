@@ -20,22 +20,51 @@ Path resolved(const Path& path) {
   return error ? path : found;
 }
 
-void require_fit(const std::string& flag, const Path& path, const Invocation& invocation) {
+InputError names_an_input(Output kind, const Path& path) {
+  return InputError("{} {}: that is an input of this command; name another file", name_of(kind),
+                    path.string());
+}
+
+// The input itself, or what a folder of scenarios or a trace would be read from.
+bool belongs_to(const Path& input, const Path& file) {
+  std::error_code error;
+  if (!fs::is_directory(input, error)) return fs::equivalent(file, input, error);
+  const std::string name = file.filename();
+  return resolved(file).string().starts_with((resolved(input) / "").string()) &&
+         (name.ends_with(".toml") || name == "trace.json" || name.starts_with("step-"));
+}
+
+void require_fit(Output kind, const Path& path, const Invocation& invocation) {
   std::error_code error;
   const Path folder = fs::absolute(path, error).parent_path();
   const Path& made = invocation.made_folder;
   const bool will_exist = !made.empty() && resolved(made / "") == resolved(folder / "");
   if (path.empty() || fs::is_directory(path, error) ||
       (!will_exist && !fs::is_directory(folder, error))) {
-    throw InputError("{} {}: name a file in a folder that exists", flag, path.string());
+    throw InputError("{} {}: name a file in a folder that exists", name_of(kind), path.string());
   }
   if (!fs::is_regular_file(path, error) || fs::file_size(path) == 0) return;
   for (const Path& input : invocation.inputs) {
-    if (fs::equivalent(path, input, error)) {
-      throw InputError("{} {}: that is an input of this command; name another file", flag,
-                       path.string());
-    }
+    if (belongs_to(input, path)) throw names_an_input(kind, path);
   }
+}
+
+// Whether it is a file that this program wrote for such a flag.
+bool is_earlier_output(const Path& path) {
+  if (std::error_code error; !fs::is_regular_file(fs::symlink_status(path, error))) return false;
+  std::string start(1024, '\0');
+  std::ifstream(path).read(start.data(), std::ssize(start));
+  constexpr std::array kMarks{"twinstep-result/",
+                              "twinstep-pack/",
+                              "twinstep-flops/",
+                              "twinstep-memory/",
+                              "<testsuite name=\"twinstep",
+                              "✓ Twinstep: ",
+                              "✕ Twinstep: ",
+                              "\"executable\": \"twinstep\"",
+                              "<title>Twinstep: "};
+  return std::ranges::any_of(
+      kMarks, [&](const char* mark) { return start.find(mark) != std::string::npos; });
 }
 
 CommandResult draw_report(const Path& page, const Json& json) {
@@ -48,9 +77,10 @@ CommandResult draw_report(const Path& page, const Json& json) {
 }  // namespace
 
 void Outputs::prepare(const Invocation& invocation) {
-  words_ = invocation.words;
+  // A signal leaves no time to write.
+  void_earlier(invocation, "the command was stopped, or is still running");
   for (const auto& [kind, path] : invocation.outputs) {
-    require_fit(name_of(kind), path, invocation);
+    require_fit(kind, path, invocation);
     for (const auto& [earlier, taken] : files_) {
       if (resolved(path) != resolved(taken) || fs::is_other(path)) continue;
       throw InputError("{} and {} both name {}; name two files", name_of(kind), name_of(earlier),
@@ -58,12 +88,16 @@ void Outputs::prepare(const Invocation& invocation) {
     }
     files_[kind] = path;
   }
-  // A signal leaves no time to write, and an older result must not pass for this one's.
-  const CommandResult unfinished =
-      stopped(ExitCode::unfinished, "the command was stopped, or is still running");
-  for (const auto& [kind, path] : files_) {
-    if (kind < Output::report && fs::is_regular_file(fs::symlink_status(path))) {
-      write_atomically(path, {contents(kind, unfinished)});
+}
+
+void Outputs::void_earlier(const Invocation& invocation, const std::string& reason) {
+  words_ = invocation.words;
+  for (const auto& [kind, path] : invocation.outputs) {
+    if (!is_earlier_output(path)) continue;
+    if (kind < Output::report) {
+      write_atomically(path, {contents(kind, stopped(ExitCode::unfinished, reason))});
+    } else {
+      fs::remove(path);
     }
   }
 }
@@ -74,6 +108,7 @@ ExitCode Outputs::write(CommandResult result) const {
   for (const auto& file : files_) {
     const CommandResult written = guarded([&] {
       const auto& [kind, path] = file;
+      if (was_input(path)) throw names_an_input(kind, path);
       if (kind == Output::report) return draw_report(path, result.json);
       if (kind < Output::report) write_atomically(path, {contents(kind, result)});
       return CommandResult{};

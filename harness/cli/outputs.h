@@ -11,6 +11,10 @@ class Outputs {
   /// result. Throws InputError.
   void prepare(const Invocation& invocation);
 
+  /// Makes the files that an earlier command wrote say `reason`, so that none passes for this
+  /// one's.
+  void void_earlier(const Invocation& invocation, const std::string& reason);
+
   /// Writes those that were found fit. One that fails gets a message, and does not stop the rest.
   ExitCode write(CommandResult result) const;
 

@@ -9,6 +9,8 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <mutex>
+#include <set>
 #include <sstream>
 
 namespace twinstep {
@@ -31,6 +33,16 @@ int write_parts(const Path& path, const std::vector<std::string_view>& parts, bo
   return std::fclose(file) != 0 && written ? errno : error;
 }
 
+struct Opened {
+  std::mutex mutex;
+  std::set<Path> files;  // without links
+};
+
+Opened& opened() {
+  static Opened all;
+  return all;
+}
+
 }  // namespace
 
 std::ifstream open_input(const Path& path) {
@@ -46,7 +58,16 @@ std::ifstream open_input(const Path& path) {
     throw InputError("{}: cannot open it ({}); check the path", path.string(),
                      std::strerror(errno));
   }
+  const std::scoped_lock lock(opened().mutex);
+  opened().files.insert(fs::canonical(path, ignored));
   return file;
+}
+
+bool was_input(const Path& path) {
+  std::error_code missing;
+  const Path file = fs::canonical(path, missing);
+  const std::scoped_lock lock(opened().mutex);
+  return !missing && opened().files.contains(file);
 }
 
 size_t start_of_text(std::string_view start, const Path& path) {

@@ -12,6 +12,8 @@ using Path = std::filesystem::path;
 
 /// Opens a user's file, or throws an InputError that says why not.
 std::ifstream open_input(const Path& path);
+/// Whether this process has opened it so.
+bool was_input(const Path& path);
 
 /// Where the text begins in a file that starts with these bytes: after a byte-order mark. Throws an
 /// InputError that names what the file is, if it is not UTF-8 text.

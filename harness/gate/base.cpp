@@ -39,13 +39,17 @@ std::string version_of(const Path& program) {
                    program.string());
 }
 
-Json run_result_of(const Entrant& trainer) {
+Json run_result_of(const Entrant& trainer, double patience) {
   const TemporaryFolder folder;
   const Path file = folder.path() / "result.json";
-  const ShellEnding ending =
-      run_shell(trainer.command("run", {"--min-time", "0", "--json", file}) + " 2>&1");
-  if (std::filesystem::exists(file)) return parse_json(read_text(file), file);
-  return {{"verdict", "error"}, {"reason", ending.output}, {"scenarios", Json::array()}};
+  const std::string command = trainer.command("run", {"--min-time", "0", "--json", file});
+  const bool ended =
+      command_side(trainer.name, command + " || true")->take_turn(patience).has_value();
+  if (ended && std::filesystem::exists(file)) return parse_json(read_text(file), file);
+  return {{"verdict", "error"},
+          {"reason", ended ? "it ended without a result"
+                           : fmt::format("it had not ended after {:.0f} s", patience)},
+          {"scenarios", Json::array()}};
 }
 
 }  // namespace twinstep

@@ -14,6 +14,7 @@ Path build_commit(const std::string& commit);
 std::string version_of(const Path& program);
 
 /// That program's own result of `run` on the scenario: the whole document, whatever the verdict.
-Json run_result_of(const Entrant& trainer);
+/// It is an error's if there is none after `patience` seconds.
+Json run_result_of(const Entrant& trainer, double patience);
 
 }  // namespace twinstep

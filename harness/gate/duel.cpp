@@ -44,11 +44,12 @@ class Sampler {
   GateResult& gate() { return result_.gate ? *result_.gate : result_.gate.emplace(); }
 
   Decision take_sample() {
-    const Stopwatch stopwatch;
+    Stopwatch stopwatch;
     if (!base_) {
       base_ = duel_.start_base();
       head_ = duel_.start_head();
-      take_turns(/*base_first=*/true);  // fills caches, and waits until both have started
+      take_turns(/*base_first=*/true);         // fills caches, and waits until both have started
+      if (!duel_.fresh_sides) stopwatch = {};  // later samples will not pay for that
     }
     DuelSample sum;
     double count = 0;
@@ -97,6 +98,12 @@ class Sampler {
     return *turn;
   }
 
+  std::string samples_needed() {
+    if (gate().samples.empty() || std::isfinite(gate().ratio.high)) return "";
+    return fmt::format(": an answer needs {} samples or more, and each takes {}", kFewestSamples,
+                       format_seconds(last_sample_seconds_));
+  }
+
   void conclude() {
     gate().answer = decide(gate().ratio, rules_.max_slowdown).answer;
     const double allowed = 100 * rules_.max_slowdown;
@@ -107,8 +114,8 @@ class Sampler {
     } else if (gate().answer == Answer::inconclusive) {
       leave_undecided(result_, rules_,
                       fmt::format("{:g} s were too few to show or rule out a slowdown of {:g}%; "
-                                  "raise --budget",
-                                  rules_.budget, allowed));
+                                  "raise --budget{}",
+                                  rules_.budget, allowed, samples_needed()));
     }
   }
 

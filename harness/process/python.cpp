@@ -20,8 +20,10 @@ std::string python_command(const std::string& module) {
 }
 
 ModelHelper::ModelHelper()
-    : process_("Python, which needs the package twinstep[models] (TWINSTEP_PYTHON chooses which),",
-               "exec " + python_command("twinstep._models")) {}
+    : process_(
+          "Python, which needs tokenizers, huggingface_hub and jinja2 (TWINSTEP_PYTHON chooses "
+          "which),",
+          "exec " + python_command("twinstep._models")) {}
 
 Json ModelHelper::ask(const Json& request, const std::string& where) {
   Json answer = process_.exchange(request);

@@ -33,6 +33,8 @@ std::string describe_not_checked(const ScenarioResult& result) {
 
 Row verdict_cells(const ScenarioResult& result) {
   std::string verdict = result.verdict();
+  // In `repro`, a divergence is what should happen.
+  if (verdict == "pass" && result.first_divergence) verdict = "reproduced";
   if (result.exit_code != ExitCode::ok) std::ranges::transform(verdict, verdict.begin(), ::toupper);
   const Comparison* closest =
       result.first_divergence ? &result.first_divergence->comparison : result.closest();
@@ -112,7 +114,8 @@ std::string format_details(const ScenarioResult& result) {
   }
   if (result.gate && result.gate->changes) text += format_changes(*result.gate->changes);
   if (!result.reason.empty()) text += fmt::format("  {}\n", result.reason);
-  if (result.exit_code != ExitCode::ok) text += fmt::format("  repeat: {}\n", result.command);
+  if (result.exit_code != ExitCode::ok && !result.command.empty())
+    text += fmt::format("  repeat: {}\n", result.command);
   return text;
 }
 

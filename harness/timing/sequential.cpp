@@ -3,7 +3,6 @@
 namespace twinstep {
 namespace {
 
-constexpr size_t kFewestSamples = 4;
 // The interval is tightest for differences of about 3 standard deviations of one sample.
 constexpr double kEffectVariance = 9;
 

@@ -23,8 +23,10 @@ struct TimeRatio {
   double high = INFINITY;
 };
 
+inline constexpr size_t kFewestSamples = 4;
+
 /// The interval misses the truth with probability at most `risk`, however often it is looked at
-/// and whenever sampling stops. It is unbounded until there are a few samples.
+/// and whenever sampling stops. It is unbounded with fewer than kFewestSamples.
 TimeRatio estimate_time_ratio(std::span<const DuelSample> samples, double risk);
 
 enum class Answer : uint8_t { faster, same, inconclusive, slower };

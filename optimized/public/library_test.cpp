@@ -97,6 +97,9 @@ ZeroLambState train(ZeroSpec zero, int first, int last, const ZeroLambState* res
     ZeroLambOptions options = kOptions;
     options.stage = zero.stage;
     options.offload = zero.offload;
+    // One store serves any number of optimizers.
+    const auto earlier =
+        std::make_shared<ZeroLamb>(Model().parameters(), options, Peers{store, rank, zero.ranks});
     auto optimizer = std::make_shared<ZeroLamb>(model.parameters(), options,
                                                 Peers{store, rank, zero.ranks}, resume);
     for (int step = first; step <= last; ++step) {

@@ -6,6 +6,7 @@
 #include <ATen/core/grad_mode.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <set>
 
@@ -73,7 +74,11 @@ std::unique_ptr<optimized::Group> join(const Peers& peers, optimized::Backend& b
           peers.rank, peers.ranks);
   if (peers.ranks == 1) return std::make_unique<optimized::SoloGroup>(backend);
   require(peers.store.defined(), "ZeroLamb: several ranks need a store to meet at");
-  const optimized::Rendezvous rendezvous{peers.store, peers.rank, peers.ranks, peers.one_machine};
+  // Each optimizer meets under keys of its own. Every rank counts its own, so they agree.
+  const int64_t number = peers.store->add(fmt::format("twinstep/optimizers of {}", peers.rank), 1);
+  const auto store =
+      c10::make_intrusive<c10d::PrefixStore>(fmt::format("twinstep/{}", number), peers.store);
+  const optimized::Rendezvous rendezvous{store, peers.rank, peers.ranks, peers.one_machine};
   return make_c10d_group(backend, gpu ? connect_nccl(rendezvous) : connect_gloo(rendezvous));
 }
 

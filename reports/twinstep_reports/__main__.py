@@ -43,7 +43,7 @@ def _report(options: argparse.Namespace) -> None:
     except ImportError as error:
         raise ReportError(
             f"{page}: cannot be drawn without matplotlib and jinja2 ({error}); "
-            "pip install 'twinstep[report]'"
+            "pip install matplotlib jinja2"
         ) from error
     html, figures = render_page(results, options.format)
     write_report(page, html, folder, figures)

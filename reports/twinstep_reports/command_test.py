@@ -70,7 +70,7 @@ def test_missing_libraries_are_named():
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
     done = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr.count("\n")) == (4, 1)
-    assert done.stderr.endswith("pip install 'twinstep[report]'\n")
+    assert done.stderr.endswith("pip install matplotlib jinja2\n")
 
 
 def test_stale_figures_go_and_other_files_stay():

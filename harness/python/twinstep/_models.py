@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 IGNORED = -100
 _FILES = ["config.json", "model*.safetensors", "tokenizer*.json", "special_tokens_map.json"]
 
+_LIBRARIES = "tokenizers huggingface_hub jinja2"
+
 
 class BadInput(Exception):
     pass
@@ -168,7 +170,7 @@ def main() -> None:
             else:
                 answer |= encoder.encode(request["encode"])
         except ImportError as error:
-            answer = {"error": f"{error}; pip install 'twinstep[models]'", "bad_input": False}
+            answer = {"error": f"{error}; pip install {_LIBRARIES}", "bad_input": False}
         except Exception as error:
             answer = {"error": str(error), "bad_input": isinstance(error, BadInput)}
         print(json.dumps(answer), file=answers, flush=True)
