@@ -24,6 +24,10 @@ RecordFile::RecordFile(const Path& path) : file_(path) {
   if (first == std::string_view::npos) return;
   if (start[first] == '[') {
     format_ = Format::array;
+  } else if (std::string_view("`#/").find(start[first]) != std::string_view::npos &&
+             start.find("\n{\"") != std::string_view::npos) {
+    throw InputError("{}: a comment or a code fence stands before the JSON; remove it",
+                     path.string());
   } else if (start[first] != '{') {
     format_ = Format::table;
     table_.emplace(file_);

@@ -63,6 +63,7 @@ TEST_F(SavedFiles, WhatIsAmbiguousOrCutOffIsNamed) {
       {"q,q\n1,2", "two columns are called q"},
       {"q,a\n\xE9,2", "data:2: this is not UTF-8"},
       {"[{},\n{}", "data:2: not valid JSON (the array is cut off)"},
+      {"# note\n{\"q\": \"a\", \"a\": 1}", "a comment or a code fence"},
       {"[{} {}]", "a comma is missing"},
       {"[{}] {}", "there is more after the array"},
       {"[1]", "a record must be one JSON object"},
