@@ -17,10 +17,21 @@ struct Undecided : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+GateResult& gate_of(ScenarioResult& result, const GateRules& rules) {
+  GateResult& gate = result.gate ? *result.gate : result.gate.emplace();
+  gate.max_slowdown = rules.max_slowdown;
+  return gate;
+}
+
 class Sampler {
  public:
   Sampler(const Duel& duel, const GateRules& rules, double risk, const Stopwatch& clock)
-      : duel_(duel), rules_(rules), risk_(risk), clock_(clock), result_(*duel.result) {}
+      : duel_(duel),
+        rules_(rules),
+        risk_(risk),
+        clock_(clock),
+        result_(*duel.result),
+        gate_(gate_of(result_, rules)) {}
 
   /// False once it is over.
   bool advance() {
@@ -41,8 +52,6 @@ class Sampler {
   }
 
  private:
-  GateResult& gate() { return result_.gate ? *result_.gate : result_.gate.emplace(); }
-
   Decision take_sample() {
     Stopwatch stopwatch;
     if (!base_) {
@@ -61,14 +70,14 @@ class Sampler {
     if (duel_.fresh_sides) base_ = head_ = nullptr;
     last_sample_seconds_ = stopwatch.seconds();
 
-    gate().samples.push_back({sum.base / count, sum.head / count});
-    gate().ratio = estimate_time_ratio(gate().samples, risk_);
+    gate_.samples.push_back({sum.base / count, sum.head / count});
+    gate_.ratio = estimate_time_ratio(gate_.samples, risk_);
     if (!shown_ || shown_->seconds() >= 1) {
       show_progress(fmt::format("{}: head/base is {} after sample {}", result_.name,
-                                format_time_ratio(gate()), gate().samples.size()));
+                                format_time_ratio(gate_), gate_.samples.size()));
       shown_.emplace();
     }
-    return decide(gate().ratio, rules_.max_slowdown);
+    return decide(gate_.ratio, rules_.max_slowdown);
   }
 
   DuelSample take_turns(bool base_first) {
@@ -98,20 +107,20 @@ class Sampler {
     return *turn;
   }
 
-  std::string samples_needed() {
-    if (gate().samples.empty() || std::isfinite(gate().ratio.high)) return "";
+  std::string samples_needed() const {
+    if (gate_.samples.empty() || std::isfinite(gate_.ratio.high)) return "";
     return fmt::format(": an answer needs {} samples or more, and each takes {}", kFewestSamples,
                        format_seconds(last_sample_seconds_));
   }
 
   void conclude() {
-    gate().answer = decide(gate().ratio, rules_.max_slowdown).answer;
+    gate_.answer = decide(gate_.ratio, rules_.max_slowdown).answer;
     const double allowed = 100 * rules_.max_slowdown;
-    if (gate().answer == Answer::slower) {
+    if (gate_.answer == Answer::slower) {
       result_.exit_code = more_serious(result_.exit_code, ExitCode::too_slow);
       result_.reason = fmt::format("head takes at least {:.1f}% longer than base; {:g}% is allowed",
-                                   100 * (gate().ratio.low - 1), allowed);
-    } else if (gate().answer == Answer::inconclusive) {
+                                   100 * (gate_.ratio.low - 1), allowed);
+    } else if (gate_.answer == Answer::inconclusive) {
       leave_undecided(result_, rules_,
                       fmt::format("{:g} s were too few to show or rule out a slowdown of {:g}%; "
                                   "raise --budget{}",
@@ -124,6 +133,7 @@ class Sampler {
   double risk_;
   const Stopwatch& clock_;
   ScenarioResult& result_;
+  GateResult& gate_;
   std::shared_ptr<Side> base_;
   std::shared_ptr<Side> head_;
   int64_t pairs_ = 0;
@@ -140,19 +150,16 @@ void hold_duels(const std::vector<Duel>& duels, const GateRules& rules) {
   std::vector<Sampler> samplers;
   samplers.reserve(duels.size());
   for (const Duel& duel : duels) {
-    if (!duel.result->gate) duel.result->gate.emplace();
-    duel.result->gate->max_slowdown = rules.max_slowdown;
     samplers.emplace_back(duel, rules, kRisk / static_cast<double>(duels.size()), clock);
   }
   for (bool any_open = true; any_open;) {
     any_open = false;
-    for (Sampler& sampler : samplers) any_open |= sampler.advance();
+    for (Sampler& sampler : samplers) any_open = sampler.advance() || any_open;
   }
 }
 
 void leave_undecided(ScenarioResult& result, const GateRules& rules, const std::string& why) {
-  if (!result.gate) result.gate = {.max_slowdown = rules.max_slowdown};
-  result.gate->answer = Answer::inconclusive;
+  gate_of(result, rules).answer = Answer::inconclusive;
   result.reason += (result.reason.empty() ? "" : "; ") + ("inconclusive: " + why);
   if (rules.strict) result.exit_code = more_serious(result.exit_code, ExitCode::too_slow);
 }

@@ -72,7 +72,7 @@ class Encoder:
             template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
         if isinstance(template, list):
             template = {each["name"]: each["template"] for each in template}.get("default")
-        self._template = template and _compile(template)
+        self._template: Any = template and _compile(template)
 
     def encode(self, record: dict[str, Any]) -> dict[str, list[int]]:
         if "messages" in record:
