@@ -156,6 +156,7 @@ CommandResult repro_command(const ReproOptions& options) {
   if (options.list) return list_bugs();
   std::vector<Scenario> bugs;
   std::vector<std::string> names = options.names;
+  bugs.reserve(names.size());
   for (const std::string& name : names) bugs.push_back(load_bug(file_of(name), options.overrides));
   if (options.all) {
     bugs = whole_catalogue(options.overrides);

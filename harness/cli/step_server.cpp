@@ -2,6 +2,8 @@
 #include "harness/launch/cluster.h"
 #include "harness/timing/stopwatch.h"
 
+#include <fmt/format.h>
+
 #include <iostream>
 
 namespace twinstep {

@@ -2,6 +2,8 @@
 
 #include "harness/contract/errors.h"
 
+#include <algorithm>
+
 namespace twinstep {
 namespace {
 

@@ -2,6 +2,8 @@
 #include "harness/data/lengths.h"
 #include "harness/testing/fuzz.h"
 
+#include <c10/util/Exception.h>
+
 // What is read again by its offset must be what the scan saw.
 void twinstep::fuzz(std::string_view bytes) {
   const DataSpec spec{.path = fuzz_file("data", bytes), .max_length = 8};

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-struct gzFile_s;
+struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's
 
 namespace twinstep {
 

@@ -63,9 +63,10 @@ class Sampler {
     DuelSample sum;
     double count = 0;
     // The order swaps every time, so that a machine that speeds up or slows down favours neither.
-    for (; count == 0 || sum.base + sum.head < duel_.sample_seconds; ++count) {
+    while (count == 0 || sum.base + sum.head < duel_.sample_seconds) {
       const DuelSample turns = take_turns(pairs_++ % 2 == 0);
       sum = {sum.base + turns.base, sum.head + turns.head};
+      count += 1;
     }
     if (duel_.fresh_sides) base_ = head_ = nullptr;
     last_sample_seconds_ = stopwatch.seconds();

@@ -4,6 +4,7 @@
 #include "reference/gradient.h"
 #include "reference/optimizer.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linalg_pinv.h>
 #include <ATen/ops/stack.h>

@@ -4,6 +4,7 @@
 #include "harness/testing/fixtures.h"
 #include "reference/trainer.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/zeros_like.h>
 
 namespace twinstep {

@@ -2,6 +2,7 @@
 
 #include "harness/judge/allowance.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/nan_to_num.h>
 #include <fmt/ranges.h>
 

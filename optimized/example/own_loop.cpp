@@ -14,6 +14,7 @@ namespace {
 constexpr int64_t kVocab = 64;
 constexpr int64_t kWidth = 32;
 constexpr int64_t kLongest = 48;
+constexpr int kSteps = 60;
 
 // One block with one attention head.
 struct Model : torch::nn::Module {
@@ -51,7 +52,7 @@ int main() try {
 
   const twinstep::Packer packer{.micro_batch_tokens = 128};
   twinstep::ZeroLamb optimizer(model.named_parameters().pairs(),
-                               {.lr = 0.05, .clip_norm = 1.0, .stage = 2, .offload = true});
+                               {.clip_norm = 1.0, .stage = 2, .offload = true});
   twinstep::Accumulator accumulator(optimizer);
   twinstep::FlopCounter flops({.layers = 1,
                                .hidden_size = kWidth,
@@ -60,10 +61,10 @@ int main() try {
                                .block_matrices = model.qkv->weight.numel()});
 
   double loss = 0;
-  for (int step = 1; step <= 60; ++step) {
+  for (int step = 1; step <= kSteps; ++step) {
     const std::vector<twinstep::PackedBatch> batches = packer.pack(draw_documents(random));
     loss = accumulator.run(batches, std::bind_front(&Model::summed_loss, &model)).value_or(loss);
-    optimizer.step();
+    optimizer.step(/*lr=*/0.05 * (kSteps + 1 - step) / kSteps);
     for (const twinstep::PackedBatch& batch : batches) flops.add(batch);
     if (step == 1 || step % 10 == 0) {
       std::cout << "step " << step << "  loss " << loss << "  FLOPs " << flops.total() << "\n";
