@@ -18,8 +18,15 @@ namespace {
 using namespace twinstep::testing;
 
 constexpr int64_t kVocab = 53;
-const ZeroLambOptions kOptions{
-    .lr = 0.05, .weight_decay = 0.1, .no_decay = {"bias"}, .clip_norm = 0.1};
+
+ZeroLambOptions options_for(const ZeroSpec& zero = {}) {
+  return {.lr = 0.05,
+          .weight_decay = 0.1,
+          .no_decay = {"bias"},
+          .clip_norm = 0.1,
+          .stage = zero.stage,
+          .offload = zero.offload};
+}
 
 // Each row is the sum of the embeddings that it may attend to, so a wrong mask shows.
 struct Model {
@@ -94,9 +101,7 @@ ZeroLambState train(ZeroSpec zero, int first, int last, const ZeroLambState* res
   const auto store = c10::make_intrusive<c10d::HashStore>();
   const auto one_rank = [&](int rank) {
     const Model model(dtype);
-    ZeroLambOptions options = kOptions;
-    options.stage = zero.stage;
-    options.offload = zero.offload;
+    const ZeroLambOptions options = options_for(zero);
     // One store serves any number of optimizers.
     const auto earlier =
         std::make_shared<ZeroLamb>(Model().parameters(), options, Peers{store, rank, zero.ranks});
@@ -139,7 +144,7 @@ TEST(Library, ResumesOnOtherRanks) {
 
 TEST(Library, AStepWithoutTargetsOrAFiniteGradientMovesNothing) {
   const Model model;
-  ZeroLamb optimizer(model.parameters(), kOptions);
+  ZeroLamb optimizer(model.parameters(), options_for());
   Accumulator accumulator(optimizer);
   EXPECT_THROW(optimizer.step(), std::logic_error);
   EXPECT_FALSE(accumulator.run(Packer{}.pack(std::vector<Sequence>{{{5}}}), model));

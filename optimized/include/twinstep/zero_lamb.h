@@ -14,6 +14,9 @@ namespace twinstep {
 /// What `module.named_parameters().pairs()` returns.
 using NamedParameters = std::vector<std::pair<std::string, at::Tensor>>;
 
+// Without an initializer, a member that a caller leaves out would draw a warning from -Wextra.
+// NOLINTBEGIN(readability-redundant-member-init)
+
 /// The keys of a scenario's [optimizer] and [zero], with their defaults.
 struct ZeroLambOptions {
   double lr = 1e-3;
@@ -37,6 +40,8 @@ struct Peers {
   int ranks = 1;
   bool one_machine = true;  ///< then Gloo listens on loopback only
 };
+
+// NOLINTEND(readability-redundant-member-init)
 
 /// All that a ZeroLamb needs to go on: whole fp32 tensors by name, for any ranks and stage.
 struct ZeroLambState {
