@@ -114,7 +114,8 @@ TEST(Bench, SaysWhenStepsWereSkippedOrALossWasNotFinite) {
 TEST(Bench, KilledItLeavesNeitherItsPeerNorAnOlderResult) {
   const Scratch scratch;
   const Path pid_file = scratch.path() / "pid";
-  const Path result = scratch.write("result.json", R"({"verdict": "pass"})");
+  const Path result =
+      scratch.write("result.json", R"({"format": "twinstep-result/1", "verdict": "pass"})");
   const std::string peer = fmt::format(
       "busy=sleep 600 & echo $! > '{0}.new'; mv '{0}.new' '{0}'; wait", pid_file.string());
   // The shell puts a --json of its own in place of the last two words, which are RunningProgram's.

@@ -48,6 +48,8 @@ elseif(TWINSTEP_SANITIZERS AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   file(GLOB readers ../contract/*.cpp ../data/*.cpp ../../optimized/checkpoint/*.cpp)
   set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_contract twinstep_optimized
     APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+  set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_contract twinstep_optimized
+    PROPERTY SKIP_PRECOMPILE_HEADERS ON) # clang takes none that lacks that flag
   foreach(source harness/contract/safetensors harness/data/data optimized/checkpoint/checkpoint)
     cmake_path(GET source FILENAME reader)
     add_executable(fuzz_${reader} ${PROJECT_SOURCE_DIR}/${source}_fuzz.cpp)

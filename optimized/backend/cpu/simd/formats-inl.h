@@ -15,7 +15,6 @@
 #include <algorithm>
 #include <bit>
 
-HWY_BEFORE_NAMESPACE();
 namespace twinstep::optimized::simd::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
@@ -26,6 +25,7 @@ namespace formats = hn;
 
 #else
 
+HWY_BEFORE_NAMESPACE();
 namespace formats {
 
 template <typename D, typename T>
@@ -82,10 +82,10 @@ HWY_INLINE hn::Vec<D> DemoteTo(D d, V values) {
 }
 
 }  // namespace formats
+HWY_AFTER_NAMESPACE();
 
 #endif
 
 }  // namespace twinstep::optimized::simd::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
 
 #endif
