@@ -127,7 +127,10 @@ Message RankServer::step() {
 }
 
 Message RankServer::profiled_step() {
-  return {{{"timeline", record_timeline([this] { trainer_->step(); }, [this] { settle(); })}}};
+  // Before 3.11.3, the library's macro converts to its plain json alone.
+  const nlohmann::json timeline =
+      record_timeline([this] { trainer_->step(); }, [this] { settle(); });
+  return {{{"timeline", Json(timeline)}}};
 }
 
 void RankServer::settle() { backend_->compute().record()->synchronize(); }
