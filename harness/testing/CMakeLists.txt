@@ -19,7 +19,11 @@ gtest_discover_tests(twinstep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
 set_target_properties(twinstep_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 if(TWINSTEP_BENCHMARKS)
-  add_test(NAME Benchmarks.AllRun COMMAND twinstep_benchmarks --benchmark_dry_run)
+  set(once --benchmark_dry_run)
+  if(benchmark_VERSION VERSION_LESS 1.9.1)
+    set(once --benchmark_min_time=0)
+  endif()
+  add_test(NAME Benchmarks.AllRun COMMAND twinstep_benchmarks ${once})
 endif()
 
 add_executable(own_loop ${PROJECT_SOURCE_DIR}/optimized/example/own_loop.cpp)

@@ -43,7 +43,7 @@ inline void measure(benchmark::State& state, Work work, const std::function<void
 
 template <typename... Arguments>
 auto* add_case(const std::string& name, Arguments&&... arguments) {
-  return benchmark::RegisterBenchmark(name, std::forward<Arguments>(arguments)...)
+  return benchmark::RegisterBenchmark(name.c_str(), std::forward<Arguments>(arguments)...)
       ->UseRealTime()
       ->Unit(benchmark::kMillisecond);
 }
