@@ -4,7 +4,7 @@ channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*
-  - transformers=5
+  - transformers=5.9
   - safetensors
   - jinja2
   - markdown-it-py

@@ -2,7 +2,7 @@
 channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.13
-  - huggingface_hub
-  - jinja2
-  - tokenizers
+  - huggingface_hub=1
+  - jinja2=3
+  - tokenizers=0.22
   - matplotlib-base=3

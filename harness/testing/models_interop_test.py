@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -107,3 +108,12 @@ def test_a_trained_model_from_the_hub(twinstep, tmp_path, name, precision):
     closest = max(each["error"] / each["allowed"] for each in comparisons if each["allowed"])
     print(f"{name} {precision}: loss {ours:.7f} against {theirs:.7f}; closest {closest:.2f}")
     assert ours == pytest.approx(theirs, 1e-5 if precision == "fp32" else 2**-8)
+
+
+def test_a_tokenizers_without_offsets_is_refused_with_the_remedy(twinstep, tmp_path, monkeypatch):
+    (tmp_path / "tokenizers.py").write_text("class Encoding: ...\nclass Tokenizer: ...\n")
+    monkeypatch.setenv("TWINSTEP_PYTHON", sys.executable)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (tmp_path / "d.jsonl").write_text('{"text": "one"}')
+    with pytest.raises(AssertionError, match=r"gives no offsets.*pip install 'tokenizers<1'"):
+        twinstep("pack", tmp_path / "d.jsonl", "--max-length", 8, "--tokenizer", tmp_path)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 IGNORED = -100
 _FILES = ["config.json", "model*.safetensors", "tokenizer*.json", "special_tokens_map.json"]
 
-_LIBRARIES = "tokenizers huggingface_hub jinja2"
+_LIBRARIES = "'tokenizers<1' huggingface_hub jinja2"
 
 
 class BadInput(Exception):
@@ -41,8 +41,10 @@ class Encoder:
     """Turns a record into `input_ids` and `labels`, with the tokenizer of a model's folder."""
 
     def __init__(self, folder: Path) -> None:
-        from tokenizers import Tokenizer
+        from tokenizers import Encoding, Tokenizer
 
+        if not hasattr(Encoding, "offsets"):  # as in 1.0
+            raise ImportError("this tokenizers gives no offsets, by which prompts are masked")
         try:
             self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
             names = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
