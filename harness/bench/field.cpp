@@ -1,6 +1,6 @@
 #include "harness/bench/field.h"
 
-#include "harness/result/terminal.h"
+#include "harness/result/progress_line.h"
 #include "harness/timing/stopwatch.h"
 
 #include <fmt/format.h>
@@ -25,16 +25,13 @@ void Field::warm_up() {
 Progress Field::race(const RoundLimits& limits) {
   totals_.assign(contestants_.size(), {});
   const Stopwatch all;
-  std::optional<Stopwatch> shown;
+  ProgressLine progress;
   double longest = 0;
   size_t round = 0;
   for (; round < kFewestRounds ||
          (std::cmp_less(round, limits.rounds) && all.seconds() + longest < limits.seconds);
        ++round) {
-    if (!shown || shown->seconds() >= 1) {
-      show_progress(fmt::format("timing round {}", round + 1));
-      shown.emplace();
-    }
+    progress.update(fmt::format("timing round {}", round + 1));
     const Stopwatch one;
     take_round(round);
     longest = std::max(longest, one.seconds());

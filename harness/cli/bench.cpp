@@ -1,10 +1,11 @@
+#include "harness/bench/ceiling.h"
 #include "harness/bench/field.h"
 #include "harness/bench/ladder.h"
 #include "harness/bench/peer.h"
-#include "harness/cli/ceiling.h"
 #include "harness/cli/job.h"
 #include "harness/contract/errors.h"
 #include "harness/contract/temporary_folder.h"
+#include "harness/result/progress_line.h"
 #include "harness/result/provenance.h"
 #include "harness/result/terminal.h"
 #include "harness/scenario/model_folder.h"
@@ -230,13 +231,7 @@ class Bench {
 CommandResult bench_command(const BenchOptions& options) {
   Bench bench(options);
   ScenarioResult result = bench.blank_result();
-  try {
-    bench.run(result);
-  } catch (const InputError&) {
-    throw;
-  } catch (const std::exception& error) {
-    result.stop(error);
-  }
+  result.attempt([&] { bench.run(result); });
   clear_progress();
   if (result.benchmark) {
     fmt::print("{}: {}; {}", result.name, result.setup, format_benchmark(*result.benchmark));

@@ -1,8 +1,9 @@
-#include "harness/cli/job.h"
+#include "harness/cli/commands.h"
+#include "harness/cli/memory_need.h"
+#include "harness/result/progress_line.h"
 #include "harness/result/verdict_text.h"
 #include "harness/scenario/model_config.h"
 #include "harness/scenario/training_config.h"
-#include "harness/timing/stopwatch.h"
 #include "harness/timing/threads.h"
 #include "harness/trace/trace.h"
 
@@ -66,16 +67,13 @@ CommandResult check_command(const Path& path) {
   require_memory_for(trace, {.summary = {.step = trace.first_step()}});
 
   Judge judge(trace.subject(), trace.declared());
-  std::optional<Stopwatch> shown;
+  ProgressLine progress;
   for (int64_t step = trace.first_step(); step <= trace.steps(); ++step) {
     // Steps after a divergence are still read: bad input comes before a disagreement.
     const StepRecord record = trace.read_step(step);
     if (result.first_divergence) continue;
     require_memory_for(trace, record);
-    if (!shown || shown->seconds() >= 1) {
-      show_progress(fmt::format("{}: judging step {} of {}", result.name, step, trace.steps()));
-      shown.emplace();
-    }
+    progress.update(fmt::format("{}: judging step {} of {}", result.name, step, trace.steps()));
     const bool passes = result.add_step(record.summary, judge.judge(record));
     if (passes && std::ssize(result.steps) > kStepsInDetail)
       keep_the_worst_of_each_stage(result.steps.back().comparisons);

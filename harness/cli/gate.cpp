@@ -2,6 +2,7 @@
 #include "harness/contract/errors.h"
 #include "harness/gate/base.h"
 #include "harness/process/places.h"
+#include "harness/result/progress_line.h"
 #include "harness/result/result_json.h"
 #include "harness/result/verdict_text.h"
 #include "harness/timing/stopwatch.h"

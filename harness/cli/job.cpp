@@ -1,9 +1,9 @@
 #include "harness/cli/job.h"
-#include "harness/launch/assembly.h"
 
+#include "harness/cli/memory_need.h"
 #include "harness/contract/errors.h"
+#include "harness/launch/assembly.h"
 #include "harness/launch/message.h"
-#include "harness/result/provenance.h"
 #include "harness/result/terminal.h"
 #include "harness/scenario/first_weights.h"
 #include "harness/timing/threads.h"
@@ -112,24 +112,6 @@ void Job::require_memory(double extra_bytes) const {
       fmt::format("a model of {} parameters with zero.ranks = {}",
                   with_commas(parameter_count(training.model)), training.zero.ranks),
       "a smaller model, shorter documents or fewer ranks");
-}
-
-// It keeps each layer's attention weights and rows, and has three more such matrices, and logits,
-// under way.
-double reference_activations(const ModelSpec& model, const std::vector<Document>& documents) {
-  int64_t longest = 0;
-  for (const Document& document : documents) longest = std::max(longest, document.length());
-  const int64_t rows = model.layers * (12 * model.hidden_size + 4 * model.intermediate_size);
-  return static_cast<double>((model.layers + 3) * model.heads * longest + rows +
-                             3 * model.vocab_size) *
-         static_cast<double>(longest);
-}
-
-void require_memory(double bytes, const std::string& what, const std::string& remedy) {
-  const auto available = static_cast<double>(usable_memory_bytes());
-  if (bytes <= available) return;
-  throw RunError("{} needs about {} here, and this machine has {}; use {}", what,
-                 in_units(bytes, "B"), in_units(available, "B"), remedy);
 }
 
 std::string describe_setup(const TrainingSpec& training) {

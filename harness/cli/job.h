@@ -38,12 +38,6 @@ struct Job {
   Ranks* launched;
 };
 
-/// The values that the reference holds at once for the longest of these documents.
-double reference_activations(const ModelSpec& model, const std::vector<Document>& documents);
-
-/// Throws RunError, with the estimate, if `what` cannot fit this machine.
-void require_memory(double bytes, const std::string& what, const std::string& remedy);
-
 /// "llama bf16, 2 ranks, ZeRO-2 offload"
 std::string describe_setup(const TrainingSpec& training);
 

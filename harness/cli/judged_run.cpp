@@ -96,7 +96,7 @@ bool ends_as_judged(const Job& job, Cluster& cluster, const TensorMap& judged, d
 ScenarioResult judge_quickly(const Job& job, RankPool& pool, const Judging& judging,
                              bool repeat_unrecorded) {
   ScenarioResult result = job.blank_result("");
-  try {
+  result.attempt([&] {
     if (const auto missing = job.missing_device()) throw RunError("{}", *missing);
     Cluster cluster(job.scenario, pool);
     const TensorMap judged = judge_run(job, cluster, judging, result);
@@ -106,11 +106,7 @@ ScenarioResult judge_quickly(const Job& job, RankPool& pool, const Judging& judg
       train_on(pass, cluster, [](const StepSummary&) {});
       ends_as_judged(job, cluster, judged, 0, result);
     }
-  } catch (const InputError&) {
-    throw;
-  } catch (const std::exception& error) {
-    result.stop(error);
-  }
+  });
   return result;
 }
 

@@ -2,8 +2,8 @@
 
 #include "harness/contract/temporary_folder.h"
 #include "harness/result/ci_formats.h"
+#include "harness/result/progress_line.h"
 #include "harness/result/result_json.h"
-#include "harness/result/terminal.h"
 
 namespace twinstep {
 namespace {

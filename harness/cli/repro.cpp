@@ -1,8 +1,11 @@
-#include <fmt/ranges.h>
 #include "harness/cli/judged_run.h"
 #include "harness/cli/reproduction.h"
 #include "harness/contract/errors.h"
+#include "harness/result/progress_line.h"
 #include "harness/result/verdict_text.h"
+#include "harness/scenario/spelling.h"
+
+#include <fmt/ranges.h>
 
 namespace twinstep {
 namespace {

@@ -2,6 +2,7 @@
 
 #include "harness/cli/twin_run.h"
 #include "harness/contract/errors.h"
+#include "harness/result/progress_line.h"
 #include "harness/result/verdict_text.h"
 
 namespace twinstep {
@@ -33,14 +34,10 @@ std::vector<ScenarioResult> RunSet::run() const {
       if (files_[i].named) result.exit_code = ExitCode::unfinished;
       continue;
     }
-    try {
+    result.attempt([&] {
       run_twins(jobs_[i], options_.min_time,
                 fmt::format("[{}/{}] {}", i + 1, jobs_.size(), result.name), result);
-    } catch (const InputError&) {
-      throw;
-    } catch (const std::exception& error) {
-      result.stop(error);
-    }
+    });
   }
   return results;
 }

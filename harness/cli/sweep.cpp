@@ -1,9 +1,9 @@
 #include "harness/cli/judged_run.h"
+#include "harness/result/progress_line.h"
 #include "harness/result/verdict_text.h"
 #include "harness/scenario/toml_settings.h"
 #include "harness/sweep/random_scenario.h"
 #include "harness/sweep/shrink.h"
-#include "harness/timing/stopwatch.h"
 
 namespace twinstep {
 namespace {
@@ -57,7 +57,7 @@ class Sweep {
   CommandResult run() {
     for (int64_t number = 1; number <= options_.count; ++number) {
       name_ = fmt::format("sweep-{}-{}", options_.seed, number);
-      show(fmt::format("scenario {} of {}", number, options_.count));
+      progress_.update(fmt::format("scenario {} of {}", number, options_.count));
       const Json keys = next_valid();
       ScenarioResult result = judge(keys);
       tallies_[result.resolved["precision"]].add(result);
@@ -109,7 +109,7 @@ class Sweep {
     const ScenarioResult first = result;
     Json smallest = shrink(keys, [&](const Json& candidate) {
       if (nlohmann::json(pinned(candidate)) != nlohmann::json(candidate)) return false;
-      show(fmt::format("{} fails; shrinking it, try {}", name_, ++tries));
+      progress_.update(fmt::format("{} fails; shrinking it, try {}", name_, ++tries));
       try {
         ScenarioResult smaller = judge(candidate);
         if (smaller.exit_code != first.exit_code ||
@@ -142,12 +142,6 @@ class Sweep {
     }
     write_atomically(file, {text});
     return file.lexically_normal();
-  }
-
-  void show(const std::string& text) {
-    if (shown_.seconds() < 1) return;
-    show_progress(text);
-    shown_ = {};
   }
 
   Json summary() const {
@@ -195,7 +189,7 @@ class Sweep {
   std::string name_;  // of the current scenario
   std::vector<ScenarioResult> results_;
   std::map<std::string, Tally> tallies_;
-  Stopwatch shown_;
+  ProgressLine progress_;
 };
 
 }  // namespace

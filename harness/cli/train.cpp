@@ -1,9 +1,10 @@
-#include "harness/cli/ceiling.h"
+#include "harness/bench/ceiling.h"
 #include "harness/cli/commands.h"
 #include "harness/cli/train_folder.h"
 #include "harness/contract/errors.h"
 #include "harness/contract/sha256.h"
 #include "harness/launch/script_player.h"
+#include "harness/result/progress_line.h"
 #include "harness/result/terminal.h"
 #include "harness/scenario/model_folder.h"
 #include "harness/timing/stopwatch.h"
@@ -102,9 +103,7 @@ class Training {
           "learning rate, or set clip_norm",
           summary.step);
     }
-    if (!shown_ || shown_->seconds() >= 1 || summary.step == training_.steps) {
-      show(summary, tokens / seconds, flops / seconds);
-    }
+    show(summary, tokens / seconds, flops / seconds);
     return summary.step;
   }
 
@@ -133,8 +132,8 @@ class Training {
     if (summary.outcome != Outcome::updated) {
       text += fmt::format("  skipped: {}", name_of(summary.outcome.value_or(Outcome{})));
     }
-    show_progress(text);
-    shown_.emplace();
+    if (summary.step == training_.steps) progress_ = {};  // the last is always shown
+    progress_.update(text);
   }
 
   void finish(bool finished) {
@@ -179,7 +178,7 @@ class Training {
   double tokens_ = 0;
   double flops_ = 0;
   size_t notices_shown_ = 0;
-  std::optional<Stopwatch> shown_;
+  ProgressLine progress_;
 };
 
 Job job_of(TrainOptions options) {
@@ -199,14 +198,12 @@ CommandResult train_command(const TrainOptions& options) {
       command_line({"train", options.scenario, "--out", options.out}, options.overrides));
   result.not_checked = unjudged_stages();
   stop_at_signals();
-  try {
+  const bool ended = result.attempt([&] {
     if (const auto missing = job.missing_device()) throw RunError("{}", *missing);
     job.require_memory(0);
     Training(job, options, result).run();
-  } catch (const InputError&) {
-    throw;
-  } catch (const std::exception& error) {
-    result.stop(error);
+  });
+  if (!ended) {
     clear_progress();
     fmt::print(stderr, "twinstep: {}\n", result.reason);
   }

@@ -1,10 +1,10 @@
 #include "harness/cli/twin_run.h"
 
-#include "harness/cli/ceiling.h"
+#include "harness/bench/ceiling.h"
 #include "harness/cli/judged_run.h"
 #include "harness/cli/pack_fill.h"
 #include "harness/judge/allowance.h"
-#include "harness/result/terminal.h"
+#include "harness/result/progress_line.h"
 #include "harness/timing/device.h"
 #include "harness/timing/stopwatch.h"
 #include "harness/timing/threads.h"
@@ -61,11 +61,8 @@ class TwinRun {
 
  private:
   void show(const char* phase, int64_t step) {
-    // Quick steps would only flicker, or flood a log.
-    if (phase == shown_phase_ && shown_.seconds() < 1) return;
-    show_progress(fmt::format("{}: {} step {} of {}", label_, phase, step, training_.steps));
-    shown_phase_ = phase;
-    shown_ = {};
+    if (std::exchange(shown_phase_, phase) != phase) progress_ = {};
+    progress_.update(fmt::format("{}: {} step {} of {}", label_, phase, step, training_.steps));
   }
 
   TimeShares profile_first_step() {
@@ -132,7 +129,7 @@ class TwinRun {
   TensorMap judged_weights_;
   Cluster cluster_;
   std::string shown_phase_;
-  Stopwatch shown_;
+  ProgressLine progress_;
 };
 
 std::vector<double> state_bytes_by_stage(TrainingSpec training) {

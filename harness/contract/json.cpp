@@ -82,6 +82,14 @@ std::string to_text(const Json& json, int indent) {
   return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
+std::string abbreviated(const Json& value) {
+  constexpr size_t kLongest = 72;
+  if (value.is_number_float()) return fmt::format("{}", value.get<double>());
+  const std::string text =
+      value.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+}
+
 void to_json(Json& json, const Flops& flops) {
   for (const auto& [name, count] : kFlopConventions) json[name] = (flops.*count).decimal();
 }

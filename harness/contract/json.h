@@ -24,6 +24,9 @@ double number_from_json(const Json& json);
 /// The text of `json`. Bytes that are not UTF-8, as in some file names, are replaced.
 std::string to_text(const Json& json, int indent = -1);
 
+/// A value for a message, cut short if it is long.
+std::string abbreviated(const Json& value);
+
 void to_json(Json& json, const Flops& flops);
 void from_json(const Json& json, Flops& flops);
 void to_json(Json& json, const Progress& progress);

@@ -1,7 +1,6 @@
 #include "harness/data/record.h"
 
 #include "harness/contract/errors.h"
-#include "harness/scenario/settings.h"
 
 #include <fmt/ranges.h>
 

@@ -1,6 +1,7 @@
 #include "harness/gate/duel.h"
 
 #include "harness/contract/errors.h"
+#include "harness/result/progress_line.h"
 #include "harness/result/terminal.h"
 #include "harness/timing/stopwatch.h"
 
@@ -36,18 +37,15 @@ class Sampler {
   /// False once it is over.
   bool advance() {
     if (over_) return false;
-    try {
-      over_ = clock_.seconds() + last_sample_seconds_ > rules_.budget || take_sample().settled;
-      if (over_) conclude();
-    } catch (const Undecided& why) {
-      leave_undecided(result_, rules_, why.what());
-      over_ = true;
-    } catch (const InputError&) {
-      throw;
-    } catch (const std::exception& error) {
-      result_.stop(error);
-      over_ = true;
-    }
+    over_ = true;  // unless a sample ends well, and settles nothing
+    result_.attempt([&] {
+      try {
+        over_ = clock_.seconds() + last_sample_seconds_ > rules_.budget || take_sample().settled;
+        if (over_) conclude();
+      } catch (const Undecided& why) {
+        leave_undecided(result_, rules_, why.what());
+      }
+    });
     return !over_;
   }
 
@@ -73,11 +71,8 @@ class Sampler {
 
     gate_.samples.push_back({sum.base / count, sum.head / count});
     gate_.ratio = estimate_time_ratio(gate_.samples, risk_);
-    if (!shown_ || shown_->seconds() >= 1) {
-      show_progress(fmt::format("{}: head/base is {} after sample {}", result_.name,
-                                format_time_ratio(gate_), gate_.samples.size()));
-      shown_.emplace();
-    }
+    progress_.update(fmt::format("{}: head/base is {} after sample {}", result_.name,
+                                 format_time_ratio(gate_), gate_.samples.size()));
     return decide(gate_.ratio, rules_.max_slowdown);
   }
 
@@ -141,7 +136,7 @@ class Sampler {
   double longest_turn_ = 0;
   double last_sample_seconds_ = 0;
   bool over_ = false;
-  std::optional<Stopwatch> shown_;
+  ProgressLine progress_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "harness/contract/errors.h"
 #include "harness/scenario/first_weights.h"
+#include "harness/scenario/spelling.h"
 #include "scenarios/faults/fault.h"
 
 namespace twinstep {

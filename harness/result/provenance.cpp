@@ -11,6 +11,7 @@
 #include <fstream>
 
 namespace twinstep {
+namespace {
 
 std::string processor_name() {
   std::ifstream info("/proc/cpuinfo");
@@ -19,6 +20,8 @@ std::string processor_name() {
   }
   return "unknown";
 }
+
+}  // namespace
 
 int64_t usable_memory_bytes() {
   const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);

@@ -10,7 +10,7 @@ Json provenance_json();
 /// The commit that was built, or "unknown". Defined in a file that the build writes.
 const char* built_commit();
 
-std::string processor_name();
+/// The machine's, within its container's limit.
 int64_t usable_memory_bytes();
 
 }  // namespace twinstep

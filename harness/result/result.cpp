@@ -59,6 +59,18 @@ void ScenarioResult::stop(const std::exception& error) {
   }
 }
 
+bool ScenarioResult::attempt(const std::function<void()>& body) {
+  try {
+    body();
+    return true;
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::exception& error) {
+    stop(error);
+    return false;
+  }
+}
+
 std::string ScenarioResult::verdict() const {
   if (exit_code == ExitCode::ok) return skipped ? "skipped" : "pass";
   return exit_code == ExitCode::disagreement || exit_code == ExitCode::too_slow ? "fail" : "error";

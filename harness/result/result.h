@@ -8,6 +8,8 @@
 #include "harness/result/benchmark.h"
 #include "harness/result/gate_result.h"
 
+#include <functional>
+
 namespace twinstep {
 
 enum class ExitCode : uint8_t {
@@ -102,6 +104,9 @@ struct ScenarioResult {
   void require_speedup(std::optional<double> wanted);
   /// Records why the run could not go on.
   void stop(const std::exception& error);
+  /// Runs `body`, and stops if that throws. Bad input is passed on, since it ends the whole
+  /// command.
+  bool attempt(const std::function<void()>& body);
 
   /// pass, fail, skipped or error.
   std::string verdict() const;

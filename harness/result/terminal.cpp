@@ -1,8 +1,6 @@
 #include "harness/result/terminal.h"
 
 #include <fmt/format.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <sstream>
@@ -73,20 +71,6 @@ std::string printable(const std::string& text) {
     }
   }
   return clean;
-}
-
-void show_progress(const std::string& text) {
-  winsize size{};
-  if (isatty(STDERR_FILENO) == 0 || ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 ||
-      size.ws_col < 2) {
-    fmt::print(stderr, "{}\n", text);
-  } else {
-    fmt::print(stderr, "\r\x1b[K{:.{}}", text, size.ws_col - 1);
-  }
-}
-
-void clear_progress() {
-  if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\x1b[K");
 }
 
 }  // namespace twinstep

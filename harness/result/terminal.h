@@ -27,8 +27,4 @@ std::string format_speedup(const Speedup& speedup);
 /// Valid UTF-8 without control characters, but for line breaks.
 std::string printable(const std::string& text);
 
-/// Shows what is going on, on stderr: in place on a terminal, a line each elsewhere.
-void show_progress(const std::string& text);
-void clear_progress();
-
 }  // namespace twinstep

@@ -1,26 +1,17 @@
 #include "harness/scenario/settings.h"
 
 #include "harness/contract/errors.h"
+#include "harness/scenario/spelling.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 namespace twinstep {
 namespace {
 
 constexpr size_t kSlipDistance = 2;
-
-std::string normalized(std::string word) {
-  std::ranges::transform(word, word.begin(), [](unsigned char c) { return std::tolower(c); });
-  if (word.starts_with("torch.")) word.erase(0, word.find('.') + 1);
-  static const std::map<std::string, std::string> kSynonyms{
-      {"float32", "fp32"}, {"bfloat16", "bf16"}, {"float16", "fp16"}};
-  const auto synonym = kSynonyms.find(word);
-  return synonym == kSynonyms.end() ? word : synonym->second;
-}
 
 }  // namespace
 
@@ -192,34 +183,6 @@ void Settings::expect(const std::string& key, const std::string& expected) const
   const Json value = table_.value(key, Json());
   fail(key, fmt::format("is {}; it must be {}", value.is_null() ? "missing" : abbreviated(value),
                         expected));
-}
-
-size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
-std::string nearest_name(const std::string& word, const std::vector<std::string>& names) {
-  const std::string wanted = normalized(word);
-  return std::ranges::min(names, {}, [&](const std::string& name) {
-    return std::pair{name.find(wanted) == std::string::npos, edit_distance(wanted, name)};
-  });
-}
-
-std::string abbreviated(const Json& value) {
-  constexpr size_t kLongest = 72;
-  if (value.is_number_float()) return fmt::format("{}", value.get<double>());
-  const std::string text =
-      value.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
-  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
 }
 
 }  // namespace twinstep

@@ -89,13 +89,4 @@ class Settings {
   std::shared_ptr<Source> source_;
 };
 
-/// The number of insertions, deletions and replacements between two words.
-size_t edit_distance(std::string_view a, std::string_view b);
-
-/// The name that `word` is most likely a slip for, or a part of.
-std::string nearest_name(const std::string& word, const std::vector<std::string>& names);
-
-/// A value for a message, cut short if it is long.
-std::string abbreviated(const Json& value);
-
 }  // namespace twinstep

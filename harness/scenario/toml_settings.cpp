@@ -56,7 +56,8 @@ std::string trimmed(const std::string& text) {
                                     : text.substr(first, text.find_last_not_of(' ') - first + 1);
 }
 
-// JSON's numbers, strings and arrays of them are TOML's too.
+// JSON's numbers, strings and arrays of them are TOML's too. toml++'s own writer would sort the
+// keys, and print 0.1 with 17 digits.
 std::string scalar_lines(const Json& table) {
   std::string text;
   for (const auto& [key, value] : table.items()) {

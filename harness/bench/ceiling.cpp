@@ -1,4 +1,4 @@
-#include "harness/cli/ceiling.h"
+#include "harness/bench/ceiling.h"
 
 #include "harness/timing/stopwatch.h"
 #include "harness/timing/threads.h"
