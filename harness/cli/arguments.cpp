@@ -16,6 +16,9 @@ class Parser {
  public:
   Parser() {
     app_.name("twinstep");
+#if CLI11_VERSION_MAJOR > 2 || CLI11_VERSION_MINOR >= 5
+    app_.get_formatter()->footer_paragraph_width(200);  // a wrapped example cannot be pasted
+#endif
     app_.require_subcommand(0, 1);
     app_.set_version_flag("--version", fmt::format("twinstep {} ({})", version(), built_commit()));
     app_.footer(fmt::format("Example: twinstep run\n\n{}", kExitCodes));
@@ -134,7 +137,7 @@ class Parser {
 
   void add_sweep() {
     CLI::App& sweep = add_command("sweep", "Judge random scenarios, and shrink any that fails",
-                                  "sweep --seed 7 --count 50 --fault missing-division",
+                                  "sweep --seed 7 --count 50 --fault missing-division  # exits 1",
                                   [this](Ranks*) { return sweep_command(sweep_); });
     sweep.add_option("--seed", sweep_.seed)->capture_default_str();
     sweep.add_option("--count", sweep_.count, "Of scenarios")
@@ -238,7 +241,7 @@ class Parser {
 
   void add_report() {
     CLI::App& report = add_command("report", "Draw results as one HTML page",
-                                   "report monday.json tuesday.json --out report.html",
+                                   "report result.json --out report.html",
                                    [this](Ranks*) { return report_command(report_); });
     report.add_option("results", report_.results, "What --json wrote")->required();
     report.add_option("--out", report_.out, "The page")->type_name("FILE.html")->required();
@@ -251,7 +254,7 @@ class Parser {
 
   void add_pack() {
     CLI::App& pack = add_command("pack", "Pack a data file, or a CSV of length,count, into rows",
-                                 "pack train.jsonl --max-length 2048",
+                                 "pack scenarios/examples/train.jsonl --max-length 256",
                                  [this](Ranks*) { return pack_command(pack_); });
     pack.add_option("file", pack_.path)->required();
     pack.add_option("--max-length", pack_.max_length, "Tokens in a row")
@@ -261,10 +264,10 @@ class Parser {
   }
 
   void add_flops() {
-    CLI::App& flops =
-        add_command("flops", "Count a model's parameters, and a step's FLOPs in each convention",
-                    "flops config.json --length 1024 --batch 8 --step-time 0.05 --peak-tflops 312",
-                    [this](Ranks*) { return flops_command(flops_); });
+    CLI::App& flops = add_command(
+        "flops", "Count a model's parameters, and a step's FLOPs in each convention",
+        "flops scenarios/examples/gpt2 --length 1024 --batch 8 --step-time 0.05 --peak-tflops 312",
+        [this](Ranks*) { return flops_command(flops_); });
     flops.add_option("config", flops_.config, "A Hugging Face config.json, or its folder")
         ->required();
     flops
