@@ -49,6 +49,7 @@ target_compile_options(twinstep_base INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${TWINSTEP_WARNINGS_AS_ERRORS}>>:-Werror>")
 
+set(sanitize "")
 if(TWINSTEP_SANITIZERS)
   # vptr needs type information that LibTorch's libraries hide.
   set(sanitize -fsanitize=${TWINSTEP_SANITIZERS} -fno-sanitize=vptr -fno-sanitize-recover=all)

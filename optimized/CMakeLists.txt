@@ -62,6 +62,7 @@ if(TWINSTEP_TORCH_CPU)
   target_link_options(twinstep_public INTERFACE
     "$<BUILD_INTERFACE:LINKER:-rpath-link,${twinstep_torch_lib}>")
 endif()
+target_link_options(twinstep_public INTERFACE ${sanitize}) # their runtime goes into the program
 target_compile_features(twinstep_public INTERFACE cxx_std_20)
 set_target_properties(twinstep_public PROPERTIES OUTPUT_NAME twinstep EXPORT_NAME optimized
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -6,6 +6,7 @@
 #include "harness/launch/message.h"
 #include "harness/result/terminal.h"
 #include "harness/scenario/first_weights.h"
+#include "harness/scenario/model_config.h"
 #include "harness/timing/threads.h"
 #include "optimized/backend/cuda/cuda.h"
 #include "optimized/zero/memory_plan.h"
@@ -116,10 +117,10 @@ void Job::require_memory(double extra_bytes) const {
 
 std::string describe_setup(const TrainingSpec& training) {
   const ZeroSpec& zero = training.zero;
-  return fmt::format("{} {}{}, {} rank{}, ZeRO-{}{}", name_of(training.model.family),
-                     name_of(training.precision), training.device == Device::cuda ? " cuda" : "",
-                     zero.ranks, zero.ranks == 1 ? "" : "s", zero.stage,
-                     zero.offload ? " offload" : "");
+  return fmt::format(
+      "{} {}{}, {} rank{}, ZeRO-{}{}", model_config_json(training.model).value("model_type", ""),
+      name_of(training.precision), training.device == Device::cuda ? " cuda" : "", zero.ranks,
+      zero.ranks == 1 ? "" : "s", zero.stage, zero.offload ? " offload" : "");
 }
 
 }  // namespace twinstep

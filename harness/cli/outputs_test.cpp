@@ -36,5 +36,20 @@ TEST(Outputs, AUsageErrorVoidsAnEarlierPassAndNoOtherFile) {
   EXPECT_EQ(read_text(notes), "mine");
 }
 
+TEST(Outputs, TheResultOfBadInputSaysWhatMadeIt) {
+  const Ending ending = run_program({"run", "--set", "optimiser.lr=1"});
+  EXPECT_EQ(ending.json["verdict"], "error");
+  for (const char* field : {"command", "version", "commit", "time", "libraries", "machine"}) {
+    EXPECT_TRUE(ending.json.contains(field)) << field;
+  }
+}
+
+TEST(Outputs, TheSetupNamesTheModelTypeAndNotItsFamily) {
+  const Scratch scratch;
+  const Words words{"memory", write_small_scenario(scratch), "--set", "model.model_type=qwen2",
+                    "--set",  "model.num_key_value_heads=2"};
+  EXPECT_THAT(run_program(words).out, HasSubstr("qwen2 fp32"));
+}
+
 }  // namespace
 }  // namespace twinstep

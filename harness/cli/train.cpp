@@ -201,7 +201,15 @@ CommandResult train_command(const TrainOptions& options) {
   const bool ended = result.attempt([&] {
     if (const auto missing = job.missing_device()) throw RunError("{}", *missing);
     job.require_memory(0);
-    Training(job, options, result).run();
+    try {
+      Training(job, options, result).run();
+    } catch (const optimized::ForeignCheckpoint& foreign) {
+      if (foreign.key != "data.fingerprint") throw;
+      throw InputError(
+          "{}. The documents differ: check the file and the keys of [data]. Unless it is set, "
+          "data.max_length follows batch.micro_batch_tokens; here it is {}",
+          foreign.what(), job.scenario.data.max_length);
+    }
   });
   if (!ended) {
     clear_progress();

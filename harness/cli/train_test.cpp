@@ -154,9 +154,12 @@ TEST_F(Train, RefusesAnotherScenariosFolderAndChangesNothing) {
     EXPECT_EQ(refused.exit_code, 2) << change;
     EXPECT_THAT(refused.err, HasSubstr("another scenario's checkpoint")) << change;
   }
+  EXPECT_THAT(run_program(command({"batch.micro_batch_tokens=64"})).err,
+              HasSubstr("data.max_length follows batch.micro_batch_tokens; here it is 64"));
   EXPECT_THAT(run_program(command({"steps=2"})).err, HasSubstr("past steps = 2"));
   EXPECT_EQ(read_text(out / "log.jsonl"), log);
-  EXPECT_EQ(run_program(command({"steps=5", "zero.ranks=3", "zero.stage=3", "zero.offload=false"}))
+  EXPECT_EQ(run_program(command({"steps=5", "zero.ranks=3", "zero.stage=3", "zero.offload=false",
+                                 "batch.micro_batch_tokens=64", "data.max_length=48"}))
                 .scenario()["resumed_from_step"],
             4);
 }

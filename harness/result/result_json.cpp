@@ -151,8 +151,10 @@ Json result_json(const std::vector<ScenarioResult>& results) {
 }
 
 Json error_json(const std::string& message) {
-  return {
+  Json json{
       {"format", kFormat}, {"verdict", "error"}, {"reason", message}, {"scenarios", Json::array()}};
+  json.update(provenance_json());
+  return json;
 }
 
 }  // namespace twinstep

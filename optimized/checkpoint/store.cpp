@@ -77,10 +77,11 @@ void CheckpointStore::require_same_run(const Checkpoint& checkpoint) const {
     if (!stored.contains(pointer) || stored[pointer] == value) continue;
     std::string key = pointer.substr(1);
     std::ranges::replace(key, '/', '.');
-    throw InputError(
+    const InputError error(
         "{}: this is another scenario's checkpoint: {} is {} there, and {} here; use "
         "another folder, or that scenario",
         checkpoint.folder().string(), key, to_text(stored[pointer]), to_text(value));
+    throw ForeignCheckpoint(error, key);
   }
 }
 

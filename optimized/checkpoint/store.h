@@ -1,8 +1,16 @@
 #pragma once
 
+#include "harness/contract/errors.h"
 #include "optimized/checkpoint/checkpoint.h"
 
 namespace twinstep::optimized {
+
+/// The folder holds another run's checkpoint.
+struct ForeignCheckpoint : InputError {
+  ForeignCheckpoint(const InputError& error, std::string key)
+      : InputError(error), key(std::move(key)) {}
+  std::string key;  // the first of the identity that differs
+};
 
 /// The checkpoints of one run, in one folder. A checkpoint gets its name, checkpoint-STEP, only
 /// when it is whole and on disk, and older ones are removed only after that. So a kill or a full
