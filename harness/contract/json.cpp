@@ -87,7 +87,7 @@ std::string abbreviated(const Json& value) {
   if (value.is_number_float()) return fmt::format("{}", value.get<double>());
   const std::string text =
       value.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
-  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+  return text.size() <= kLongest ? text : fmt::format("{:.{}}...", text, kLongest);
 }
 
 void to_json(Json& json, const Flops& flops) {
