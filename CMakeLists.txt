@@ -43,6 +43,9 @@ add_library(twinstep_base INTERFACE)
 target_include_directories(twinstep_base INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(twinstep_base INTERFACE
   ${fmt_target} torch OpenMP::OpenMP_CXX Threads::Threads nlohmann_json::nlohmann_json)
+if(NOT OpenMP_CXX_LIB_NAMES) # CMake finds none where the compiler's own path has a space
+  target_link_options(twinstep_base INTERFACE ${OpenMP_CXX_FLAGS})
+endif()
 # Position-independent, since the static libraries also go into the shared one.
 target_compile_options(twinstep_base INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-fno-semantic-interposition>"
