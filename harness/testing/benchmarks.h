@@ -43,6 +43,7 @@ inline void measure(benchmark::State& state, Work work, const std::function<void
 
 template <typename... Arguments>
 auto* add_case(const std::string& name, Arguments&&... arguments) {
+  // NOLINTNEXTLINE(readability-redundant-string-cstr): Google Benchmark 1.7 takes no std::string
   return benchmark::RegisterBenchmark(name.c_str(), std::forward<Arguments>(arguments)...)
       ->UseRealTime()
       ->Unit(benchmark::kMillisecond);
