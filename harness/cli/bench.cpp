@@ -4,7 +4,7 @@
 #include "harness/bench/peer.h"
 #include "harness/cli/job.h"
 #include "harness/contract/errors.h"
-#include "harness/contract/temporary_folder.h"
+#include "harness/process/temporary_folder.h"
 #include "harness/result/progress_line.h"
 #include "harness/result/provenance.h"
 #include "harness/result/terminal.h"

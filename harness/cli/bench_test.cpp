@@ -120,8 +120,7 @@ TEST(Bench, KilledItLeavesNeitherItsPeerNorAnOlderResult) {
       "busy=sleep 600 & echo $! > '{0}.new'; mv '{0}.new' '{0}'; wait", pid_file.string());
   // The shell puts a --json of its own in place of the last two words, which are RunningProgram's.
   RunningProgram program({"bench", write_small_scenario(scratch), "--no-ladder", "--peer", peer},
-                         {"env", "TMPDIR=" + scratch.path().string(), "bash", "-c",
-                          R"(exec "${@:1:$#-2}" --json "$0")", result});
+                         {"bash", "-c", R"(exec "${@:1:$#-2}" --json "$0")", result});
   ASSERT_TRUE(eventually([&] { return std::filesystem::exists(pid_file); }));
   const pid_t sleeper = std::stoi(read_text(pid_file));
   ASSERT_TRUE(is_running(sleeper));

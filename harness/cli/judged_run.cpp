@@ -1,5 +1,6 @@
 #include "harness/cli/judged_run.h"
 
+#include "harness/contract/errors.h"
 #include "harness/contract/sha256.h"
 #include "harness/judge/allowance.h"
 #include "harness/judge/exact.h"

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "harness/cli/job.h"
-#include "harness/contract/temporary_folder.h"
 #include "harness/launch/script_player.h"
+#include "harness/process/temporary_folder.h"
 
 namespace twinstep {
 

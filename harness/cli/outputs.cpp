@@ -1,6 +1,7 @@
 #include "harness/cli/outputs.h"
 
-#include "harness/contract/temporary_folder.h"
+#include "harness/contract/errors.h"
+#include "harness/process/temporary_folder.h"
 #include "harness/result/ci_formats.h"
 #include "harness/result/progress_line.h"
 #include "harness/result/result_json.h"

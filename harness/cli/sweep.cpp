@@ -1,4 +1,5 @@
 #include "harness/cli/judged_run.h"
+#include "harness/contract/errors.h"
 #include "harness/result/progress_line.h"
 #include "harness/result/verdict_text.h"
 #include "harness/scenario/toml_settings.h"

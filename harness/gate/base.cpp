@@ -1,8 +1,9 @@
 #include "harness/gate/base.h"
 
-#include "harness/contract/temporary_folder.h"
+#include "harness/contract/errors.h"
 #include "harness/process/places.h"
 #include "harness/process/shell.h"
+#include "harness/process/temporary_folder.h"
 
 namespace twinstep {
 namespace {

@@ -1,8 +1,9 @@
 #include "harness/gate/side.h"
 
-#include "harness/contract/temporary_folder.h"
+#include "harness/contract/errors.h"
 #include "harness/process/line_process.h"
 #include "harness/process/shell.h"
+#include "harness/process/temporary_folder.h"
 #include "harness/timing/stopwatch.h"
 
 namespace twinstep {

@@ -3,10 +3,10 @@
 // What the tests share.
 
 #include "harness/contract/errors.h"
-#include "harness/contract/temporary_folder.h"
 #include "harness/contract/trainer.h"
 #include "harness/contract/training_spec.h"
 #include "harness/judge/comparison.h"
+#include "harness/process/temporary_folder.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -26,7 +26,10 @@ RunningProgram::RunningProgram(const Words& arguments, const Words& before) {
   }
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  sigset_t all;  // as from a terminal, also where the tests are a background job that ignores some
+  sigfillset(&all);
+  posix_spawnattr_setsigdefault(&attributes, &all);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGDEF);
   const int error = posix_spawnp(&pid_, argv[0], &actions, &attributes, argv.data(), environ);
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
@@ -46,7 +49,8 @@ std::vector<pid_t> RunningProgram::children() const {
     pid_t parent = 0;
     std::string name;
     char state = 0;
-    if (std::ifstream(process / "stat") >> pid >> name >> state >> parent && parent == pid_) {
+    if (std::ifstream(process / "stat") >> pid >> name >> state >> parent && parent == pid_ &&
+        name.starts_with("(twinstep")) {
       by_name[name] = pid;  // twinstep-rank0, twinstep-rank1, ...
     }
   }
