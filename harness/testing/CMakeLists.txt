@@ -50,6 +50,8 @@ if(TWINSTEP_SANITIZERS STREQUAL "thread")
 elseif(TWINSTEP_SANITIZERS AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   # Coverage only of the readers, since it slows whatever has it.
   file(GLOB readers ../contract/*.cpp ../data/*.cpp ../../optimized/checkpoint/*.cpp)
+  # The other targets reuse twinstep_contract's precompiled header, so one source there must use it.
+  list(FILTER readers EXCLUDE REGEX "/flop_count.cpp$")
   set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_contract twinstep_optimized
     APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
   set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_contract twinstep_optimized
