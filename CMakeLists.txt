@@ -23,7 +23,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 if(TWINSTEP_CUDA)
   enable_language(CUDA)
 endif()
-include(ci/cmake/torch.cmake)
+include(ci/setup/cmake/torch.cmake)
 find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
@@ -78,16 +78,17 @@ function(twinstep_library name)
   twinstep_sources(sources FOLDERS ${arg_FOLDERS} EXCEPT "${arg_EXCEPT}")
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC twinstep_base ${arg_USES})
-  if(name STREQUAL "twinstep_contract")
+  if(name STREQUAL "twinstep_core")
     # In angle brackets it has no absolute path, so that ccache serves other checkouts too.
-    target_precompile_headers(${name} PRIVATE <harness/contract/pch.h>)
+    target_precompile_headers(${name} PRIVATE <ci/setup/cmake/pch.h>)
   else()
-    target_precompile_headers(${name} REUSE_FROM twinstep_contract)
+    target_precompile_headers(${name} REUSE_FROM twinstep_core)
   endif()
 endfunction()
 
-twinstep_library(twinstep_contract FOLDERS harness/contract USES OpenSSL::Crypto)
-set_property(SOURCE harness/contract/version.cpp PROPERTY COMPILE_DEFINITIONS
+twinstep_library(twinstep_core FOLDERS harness/io harness/spec EXCEPT "io/process/"
+  USES OpenSSL::Crypto)
+set_property(SOURCE harness/io/version.cpp PROPERTY COMPILE_DEFINITIONS
   TWINSTEP_VERSION="${PROJECT_VERSION}")
 add_subdirectory(optimized)
 if(NOT TWINSTEP_PROGRAM)
@@ -97,19 +98,16 @@ endif()
 find_package(ZLIB REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(CLI11 REQUIRED)
-twinstep_library(twinstep_reference FOLDERS reference USES twinstep_contract)
-twinstep_library(twinstep_faults FOLDERS scenarios/faults USES twinstep_optimized)
+twinstep_library(twinstep_reference FOLDERS reference USES twinstep_core)
 twinstep_library(twinstep_harness
-  FOLDERS harness/data harness/gate harness/judge harness/process harness/result
-          harness/scenario harness/sweep harness/timing harness/trace
-  USES twinstep_contract twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB)
-twinstep_library(twinstep_launch
-  FOLDERS harness/bench harness/launch USES twinstep_harness twinstep_faults)
-twinstep_library(twinstep_cli FOLDERS harness/cli EXCEPT "main.cpp" USES twinstep_launch CLI11::CLI11)
+  FOLDERS harness/cli harness/faults harness/input harness/io/process harness/judge harness/ranks
+          harness/result harness/timing harness/workflows
+  EXCEPT "cli/main.cpp"
+  USES twinstep_optimized twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB CLI11::CLI11)
 
 add_executable(twinstep harness/cli/main.cpp)
-target_link_libraries(twinstep PRIVATE twinstep_cli)
-target_precompile_headers(twinstep REUSE_FROM twinstep_contract)
+target_link_libraries(twinstep PRIVATE twinstep_harness)
+target_precompile_headers(twinstep REUSE_FROM twinstep_core)
 
 # What results say of the build. ci/build keeps the file `commit` up to date.
 if(NOT EXISTS ${PROJECT_BINARY_DIR}/commit)
@@ -123,10 +121,10 @@ set_source_files_properties(${PROJECT_BINARY_DIR}/commit.cpp PROPERTIES SKIP_PRE
 set_property(SOURCE harness/result/provenance.cpp PROPERTY COMPILE_DEFINITIONS
   TWINSTEP_HIGHWAY_VERSION="${hwy_VERSION}" TWINSTEP_ONEDNN_VERSION="${dnnl_VERSION}"
   TWINSTEP_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
-set_property(SOURCE harness/process/places.cpp PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE harness/io/process/places.cpp PROPERTY COMPILE_DEFINITIONS
   TWINSTEP_CHECKOUT="${PROJECT_SOURCE_DIR}")
 
-include(ci/cmake/install.cmake)
+include(ci/setup/cmake/install.cmake)
 
 if(TWINSTEP_BENCHMARKS)
   find_package(benchmark REQUIRED)
@@ -134,7 +132,7 @@ if(TWINSTEP_BENCHMARKS)
   add_executable(twinstep_benchmarks ${cases})
   target_link_libraries(twinstep_benchmarks PRIVATE
     twinstep_optimized twinstep_reference benchmark::benchmark)
-  target_precompile_headers(twinstep_benchmarks REUSE_FROM twinstep_contract)
+  target_precompile_headers(twinstep_benchmarks REUSE_FROM twinstep_core)
 endif()
 
 if(TWINSTEP_TESTS)

@@ -13,8 +13,8 @@ endif()
 
 twinstep_library(twinstep_optimized
   FOLDERS ${CMAKE_CURRENT_SOURCE_DIR}
-  EXCEPT "backend/(cpu/simd/|cpu/onednn_|cuda/)|^(example|public)/"
-  USES twinstep_contract twinstep_simd)
+  EXCEPT "backend/(cpu/simd/|cpu/onednn_|cuda/)|nccl|^(example|public)/"
+  USES twinstep_core twinstep_simd)
 
 if(dnnl_FOUND)
   target_sources(twinstep_optimized PRIVATE backend/cpu/onednn_matmul.cpp)
@@ -33,20 +33,20 @@ if(TWINSTEP_CUDA)
     CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Shared POSITION_INDEPENDENT_CODE ON)
 
   target_sources(twinstep_optimized PRIVATE
-    backend/cuda/cuda_backend.cpp backend/cuda/cuda_kernels.cpp backend/cuda/nccl.cpp)
+    backend/cuda/cuda_backend.cpp backend/cuda/cuda_kernels.cpp collectives/nccl.cpp)
   target_link_libraries(twinstep_optimized PRIVATE twinstep_cuda_lamb CUDA::cudart CUDA::cublas)
   target_include_directories(twinstep_optimized SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 else()
   target_sources(twinstep_optimized PRIVATE backend/cuda/cuda_absent.cpp)
 endif()
 
-# See zero/gloo.cpp.
+# See collectives/gloo.cpp.
 set(gloo_headers ${CMAKE_CURRENT_BINARY_DIR}/gloo_headers)
 foreach(header algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)
   file(CONFIGURE OUTPUT ${gloo_headers}/gloo/${header}
-    CONTENT "#include \"optimized/zero/gloo_declarations.h\"\n")
+    CONTENT "#include \"optimized/collectives/gloo_declarations.h\"\n")
 endforeach()
-set_source_files_properties(zero/gloo.cpp PROPERTIES INCLUDE_DIRECTORIES ${gloo_headers})
+set_source_files_properties(collectives/gloo.cpp PROPERTIES INCLUDE_DIRECTORIES ${gloo_headers})
 
 # twinstep::optimized: the classes of include/twinstep, with all else hidden inside, so that its
 # users need LibTorch and nothing more.

@@ -1,7 +1,7 @@
 #include "optimized/trainer.h"
 #include "optimized/model/layout.h"
 
-#include "optimized/span.h"
+#include "optimized/backend/span.h"
 
 namespace twinstep::optimized {
 

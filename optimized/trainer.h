@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/contract/trainer.h"
+#include "harness/spec/trainer.h"
 #include "optimized/accumulation/loss_scaler.h"
 #include "optimized/parts.h"
 

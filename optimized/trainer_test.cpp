@@ -2,7 +2,7 @@
 
 #include "optimized/trainer.h"
 
-#include "harness/contract/sha256.h"
+#include "harness/io/sha256.h"
 #include "harness/judge/judge.h"
 #include "harness/testing/thread_ranks.h"
 #include "optimized/model/workspace_size.h"

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/contract/document.h"
-#include "harness/contract/training_spec.h"
+#include "harness/spec/document.h"
+#include "harness/spec/training_spec.h"
 #include "reference/model.h"
 
 namespace twinstep::reference {

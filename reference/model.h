@@ -1,8 +1,8 @@
 #pragma once
 
-#include "harness/contract/flop_count.h"
-#include "harness/contract/model_spec.h"
-#include "harness/contract/tensor_map.h"
+#include "harness/spec/flop_count.h"
+#include "harness/spec/model_spec.h"
+#include "harness/io/tensor_map.h"
 
 #include <functional>
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/contract/tensor_map.h"
-#include "harness/contract/training_spec.h"
+#include "harness/io/tensor_map.h"
+#include "harness/spec/training_spec.h"
 
 namespace twinstep::reference {
 

@@ -2,8 +2,8 @@
 
 // Which documents a step takes, and what it does to the counters.
 
-#include "harness/contract/step_record.h"
-#include "harness/contract/training_spec.h"
+#include "harness/spec/step_record.h"
+#include "harness/spec/training_spec.h"
 
 namespace twinstep::reference {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/contract/trainer.h"
-#include "harness/contract/training_spec.h"
+#include "harness/spec/trainer.h"
+#include "harness/spec/training_spec.h"
 
 namespace twinstep::reference {
 

@@ -1,7 +1,7 @@
 #include "harness/cli/arguments.h"
 
 #include "harness/cli/option_kinds.h"
-#include "harness/contract/version.h"
+#include "harness/io/version.h"
 #include "harness/result/provenance.h"
 
 namespace twinstep {

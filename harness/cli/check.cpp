@@ -1,11 +1,11 @@
 #include "harness/cli/commands.h"
-#include "harness/cli/memory_need.h"
-#include "harness/result/progress_line.h"
+#include "harness/workflows/memory_need.h"
+#include "harness/io/progress_line.h"
 #include "harness/result/verdict_text.h"
-#include "harness/scenario/model_config.h"
-#include "harness/scenario/training_config.h"
+#include "harness/input/scenario/model_config.h"
+#include "harness/input/scenario/training_config.h"
 #include "harness/timing/threads.h"
-#include "harness/trace/trace.h"
+#include "harness/input/trace/trace.h"
 
 #include <ATen/Parallel.h>
 #include <fmt/format.h>

@@ -1,6 +1,6 @@
-#include "harness/contract/safetensors.h"
-#include "harness/scenario/model_config.h"
-#include "harness/scenario/training_config.h"
+#include "harness/io/safetensors.h"
+#include "harness/input/scenario/model_config.h"
+#include "harness/input/scenario/training_config.h"
 #include "harness/testing/program.h"
 #include "reference/trainer.h"
 

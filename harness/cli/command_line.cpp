@@ -1,5 +1,5 @@
 #include "harness/cli/commands.h"
-#include "harness/process/shell.h"
+#include "harness/io/process/shell.h"
 
 #include <cerrno>
 

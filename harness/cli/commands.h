@@ -3,8 +3,8 @@
 // The commands, as main.cpp calls them once it has parsed the command line. Each prints its report,
 // and returns what --json writes.
 
-#include "harness/data/data_spec.h"
-#include "harness/gate/duel.h"
+#include "harness/input/data/data_spec.h"
+#include "harness/timing/gate/duel.h"
 #include "harness/result/result_json.h"
 
 namespace twinstep {

@@ -1,6 +1,6 @@
 // The commands that count and run nothing: pack, flops and memory.
 
-#include "harness/scenario/scenario.h"
+#include "harness/input/scenario/scenario.h"
 #include "harness/testing/program.h"
 
 namespace twinstep {

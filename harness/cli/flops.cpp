@@ -1,8 +1,8 @@
 #include "harness/cli/commands.h"
-#include "harness/contract/errors.h"
-#include "harness/data/dataset.h"
+#include "harness/io/errors.h"
+#include "harness/input/data/dataset.h"
 #include "harness/result/terminal.h"
-#include "harness/scenario/model_config.h"
+#include "harness/input/scenario/model_config.h"
 #include "optimized/flops/flop_counter.h"
 
 namespace twinstep {

@@ -1,11 +1,11 @@
 #include "harness/cli/run.h"
-#include "harness/contract/errors.h"
-#include "harness/gate/base.h"
-#include "harness/process/places.h"
-#include "harness/result/progress_line.h"
+#include "harness/io/errors.h"
+#include "harness/timing/gate/base.h"
+#include "harness/io/process/places.h"
+#include "harness/io/progress_line.h"
 #include "harness/result/result_json.h"
 #include "harness/result/verdict_text.h"
-#include "harness/timing/stopwatch.h"
+#include "harness/io/stopwatch.h"
 
 namespace twinstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "harness/process/shell.h"
+#include "harness/io/process/shell.h"
 #include "harness/testing/program.h"
 
 namespace twinstep {

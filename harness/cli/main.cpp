@@ -1,7 +1,7 @@
 #include "harness/cli/outputs.h"
-#include "harness/contract/errors.h"
-#include "harness/launch/child_ranks.h"
-#include "harness/launch/launched_ranks.h"
+#include "harness/io/errors.h"
+#include "harness/ranks/child_ranks.h"
+#include "harness/ranks/launched_ranks.h"
 
 #include <csignal>
 

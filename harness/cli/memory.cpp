@@ -1,5 +1,5 @@
 #include "harness/cli/commands.h"
-#include "harness/cli/job.h"
+#include "harness/workflows/job.h"
 #include "harness/result/terminal.h"
 #include "optimized/zero/memory_plan.h"
 

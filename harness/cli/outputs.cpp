@@ -1,9 +1,9 @@
 #include "harness/cli/outputs.h"
 
-#include "harness/contract/errors.h"
-#include "harness/process/temporary_folder.h"
+#include "harness/io/errors.h"
+#include "harness/io/process/temporary_folder.h"
 #include "harness/result/ci_formats.h"
-#include "harness/result/progress_line.h"
+#include "harness/io/progress_line.h"
 #include "harness/result/result_json.h"
 
 namespace twinstep {

@@ -1,5 +1,5 @@
 #include "harness/cli/commands.h"
-#include "harness/data/lengths.h"
+#include "harness/input/data/lengths.h"
 #include "harness/result/result_json.h"
 #include "harness/result/terminal.h"
 #include "optimized/packing/best_fit.h"

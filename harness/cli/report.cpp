@@ -1,7 +1,7 @@
 #include "harness/cli/commands.h"
-#include "harness/contract/errors.h"
-#include "harness/process/python.h"
-#include "harness/process/shell.h"
+#include "harness/io/errors.h"
+#include "harness/io/process/python.h"
+#include "harness/io/process/shell.h"
 
 namespace twinstep {
 

@@ -1,9 +1,9 @@
-#include "harness/cli/judged_run.h"
-#include "harness/cli/reproduction.h"
-#include "harness/contract/errors.h"
-#include "harness/result/progress_line.h"
+#include "harness/workflows/judged_run.h"
+#include "harness/workflows/reproduction.h"
+#include "harness/io/errors.h"
+#include "harness/io/progress_line.h"
 #include "harness/result/verdict_text.h"
-#include "harness/scenario/spelling.h"
+#include "harness/io/spelling.h"
 
 #include <fmt/ranges.h>
 

@@ -1,6 +1,6 @@
-#include "harness/scenario/scenario.h"
+#include "harness/input/scenario/scenario.h"
 #include "harness/testing/program.h"
-#include "scenarios/faults/fault.h"
+#include "harness/faults/fault.h"
 
 namespace twinstep {
 namespace {

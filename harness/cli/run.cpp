@@ -1,8 +1,8 @@
 #include "harness/cli/run.h"
 
-#include "harness/cli/twin_run.h"
-#include "harness/contract/errors.h"
-#include "harness/result/progress_line.h"
+#include "harness/workflows/twin_run.h"
+#include "harness/io/errors.h"
+#include "harness/io/progress_line.h"
 #include "harness/result/verdict_text.h"
 
 namespace twinstep {

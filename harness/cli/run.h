@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/cli/job.h"
+#include "harness/workflows/job.h"
 
 namespace twinstep {
 

@@ -1,10 +1,10 @@
-#include "harness/cli/judged_run.h"
-#include "harness/contract/errors.h"
-#include "harness/result/progress_line.h"
+#include "harness/workflows/judged_run.h"
+#include "harness/io/errors.h"
+#include "harness/io/progress_line.h"
 #include "harness/result/verdict_text.h"
-#include "harness/scenario/toml_settings.h"
-#include "harness/sweep/random_scenario.h"
-#include "harness/sweep/shrink.h"
+#include "harness/input/scenario/toml_settings.h"
+#include "harness/workflows/sweep/random_scenario.h"
+#include "harness/workflows/sweep/shrink.h"
 
 namespace twinstep {
 namespace {

@@ -1,13 +1,13 @@
-#include "harness/bench/ceiling.h"
+#include "harness/timing/bench/ceiling.h"
 #include "harness/cli/commands.h"
-#include "harness/cli/train_folder.h"
-#include "harness/contract/errors.h"
-#include "harness/contract/sha256.h"
-#include "harness/launch/script_player.h"
-#include "harness/result/progress_line.h"
+#include "harness/workflows/train_folder.h"
+#include "harness/io/errors.h"
+#include "harness/io/sha256.h"
+#include "harness/ranks/script_player.h"
+#include "harness/io/progress_line.h"
 #include "harness/result/terminal.h"
-#include "harness/scenario/model_folder.h"
-#include "harness/timing/stopwatch.h"
+#include "harness/input/scenario/model_folder.h"
+#include "harness/io/stopwatch.h"
 
 #include <ATen/Parallel.h>
 

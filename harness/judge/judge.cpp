@@ -1,8 +1,8 @@
 #include "harness/judge/judge.h"
-#include "harness/judge/allowance.h"
-#include "harness/judge/update_hints.h"
+#include "harness/judge/noise/allowance.h"
+#include "harness/judge/hints/update_hints.h"
 
-#include "harness/judge/exact.h"
+#include "harness/judge/stages/exact.h"
 #include "reference/optimizer.h"
 #include "reference/progress.h"
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "harness/judge/dataset_check.h"
-#include "harness/judge/gradient_check.h"
-#include "harness/judge/update_check.h"
+#include "harness/judge/stages/dataset_check.h"
+#include "harness/judge/stages/gradient_check.h"
+#include "harness/judge/stages/update_check.h"
 
 #include <set>
 

@@ -2,7 +2,7 @@
 
 // What `bench` measures, and its two forms.
 
-#include "harness/contract/enum_names.h"
+#include "harness/io/enum_names.h"
 #include "harness/timing/rounds.h"
 #include "harness/timing/timeline.h"
 

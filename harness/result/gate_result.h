@@ -2,7 +2,7 @@
 
 // What `gate` finds of one scenario, or of two commands.
 
-#include "harness/contract/json.h"
+#include "harness/io/json.h"
 #include "harness/timing/sequential.h"
 
 namespace twinstep {

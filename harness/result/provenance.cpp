@@ -1,6 +1,6 @@
 #include "harness/result/provenance.h"
 
-#include "harness/contract/version.h"
+#include "harness/io/version.h"
 #include "harness/timing/threads.h"
 
 #include <fmt/chrono.h>

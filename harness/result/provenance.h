@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/contract/json.h"
+#include "harness/io/json.h"
 
 namespace twinstep {
 

@@ -1,6 +1,6 @@
 #include "harness/result/result.h"
 
-#include "harness/contract/errors.h"
+#include "harness/io/errors.h"
 
 #include <algorithm>
 #include <ranges>

@@ -2,9 +2,9 @@
 
 // One record feeds every reporter: the terminal, the JSON file and the forms for CI.
 
-#include "harness/contract/json.h"
-#include "harness/data/data_spec.h"
-#include "harness/judge/comparison.h"
+#include "harness/io/json.h"
+#include "harness/input/data/data_spec.h"
+#include "harness/spec/comparison.h"
 #include "harness/result/benchmark.h"
 #include "harness/result/gate_result.h"
 

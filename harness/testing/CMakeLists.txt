@@ -8,12 +8,12 @@ twinstep_sources(support_sources FOLDERS ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_executable(twinstep_tests ${support_sources} ${test_sources})
 target_link_libraries(twinstep_tests PRIVATE
-  twinstep_cli twinstep::optimized GTest::gmock GTest::gtest_main)
+  twinstep_harness twinstep::optimized GTest::gmock GTest::gtest_main)
 target_compile_definitions(twinstep_tests PRIVATE
   TWINSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}" TWINSTEP_PROGRAM="$<TARGET_FILE:twinstep>")
 # The time goes into the code under test, and optimizing the tests would double their build.
 target_compile_options(twinstep_tests PRIVATE -O0)
-target_precompile_headers(twinstep_tests PRIVATE <harness/contract/pch.h> <gmock/gmock.h>)
+target_precompile_headers(twinstep_tests PRIVATE <ci/setup/cmake/pch.h> <gmock/gmock.h>)
 add_dependencies(twinstep_tests twinstep)
 gtest_discover_tests(twinstep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 set_target_properties(twinstep_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
@@ -31,7 +31,7 @@ target_link_libraries(own_loop PRIVATE twinstep::optimized)
 target_compile_options(own_loop PRIVATE -O0)
 add_test(NAME Library.TheExampleLearns COMMAND own_loop)
 
-# See optimized/zero/gloo.cpp. The mangled prefixes are those of names, vtables and type_info.
+# See optimized/collectives/gloo.cpp. The mangled prefixes are those of names, vtables and type_info.
 add_test(NAME Gloo.NoSymbolOfItsOwnIsUsed
   COMMAND ${CMAKE_NM} --undefined-only $<TARGET_FILE:twinstep_optimized>)
 set_tests_properties(Gloo.NoSymbolOfItsOwnIsUsed PROPERTIES
@@ -49,14 +49,14 @@ if(TWINSTEP_SANITIZERS STREQUAL "thread")
   target_compile_definitions(twinstep_queue_tests PRIVATE TWINSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 elseif(TWINSTEP_SANITIZERS AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   # Coverage only of the readers, since it slows whatever has it.
-  file(GLOB readers ../contract/*.cpp ../data/*.cpp ../../optimized/checkpoint/*.cpp)
-  # The other targets reuse twinstep_contract's precompiled header, so one source there must use it.
+  file(GLOB readers ../io/*.cpp ../input/data/*.cpp ../../optimized/checkpoint/*.cpp)
+  # The other targets reuse twinstep_core's precompiled header, so one source there must use it.
   list(FILTER readers EXCLUDE REGEX "/flop_count.cpp$")
-  set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_contract twinstep_optimized
+  set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_core twinstep_optimized
     APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
-  set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_contract twinstep_optimized
+  set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_core twinstep_optimized
     PROPERTY SKIP_PRECOMPILE_HEADERS ON) # clang takes none that lacks that flag
-  foreach(source harness/contract/safetensors harness/data/data optimized/checkpoint/checkpoint)
+  foreach(source harness/io/safetensors harness/input/data/data optimized/checkpoint/checkpoint)
     cmake_path(GET source FILENAME reader)
     add_executable(fuzz_${reader} ${PROJECT_SOURCE_DIR}/${source}_fuzz.cpp)
     target_link_libraries(fuzz_${reader} PRIVATE twinstep_optimized twinstep_harness -fsanitize=fuzzer)

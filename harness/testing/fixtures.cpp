@@ -1,6 +1,6 @@
 #include "harness/testing/fixtures.h"
 
-#include "harness/contract/random.h"
+#include "harness/spec/random.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>

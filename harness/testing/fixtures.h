@@ -2,11 +2,11 @@
 
 // What the tests share.
 
-#include "harness/contract/errors.h"
-#include "harness/contract/trainer.h"
-#include "harness/contract/training_spec.h"
-#include "harness/judge/comparison.h"
-#include "harness/process/temporary_folder.h"
+#include "harness/io/errors.h"
+#include "harness/spec/trainer.h"
+#include "harness/spec/training_spec.h"
+#include "harness/spec/comparison.h"
+#include "harness/io/process/temporary_folder.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

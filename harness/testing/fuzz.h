@@ -2,8 +2,8 @@
 
 // libFuzzer's entry point, for the one file of a target (*_fuzz.cpp; ci/fuzz runs them).
 
-#include "harness/contract/errors.h"
-#include "harness/process/temporary_folder.h"
+#include "harness/io/errors.h"
+#include "harness/io/process/temporary_folder.h"
 
 namespace twinstep {
 

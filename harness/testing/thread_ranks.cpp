@@ -2,7 +2,7 @@
 
 #include "harness/judge/judge.h"
 #include "optimized/backend/cpu/cpu_backend.h"
-#include "optimized/zero/c10d_group.h"
+#include "optimized/collectives/c10d_group.h"
 
 #include <hwy/targets.h>
 #include <omp.h>

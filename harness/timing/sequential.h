@@ -2,7 +2,7 @@
 
 // Is head slower than base? Decided from samples as they come in (docs/ci.md).
 
-#include "harness/contract/enum_names.h"
+#include "harness/io/enum_names.h"
 
 #include <cmath>
 #include <cstdint>

@@ -2,7 +2,7 @@
 
 // Where the time of a step goes.
 
-#include "harness/contract/json.h"
+#include "harness/io/json.h"
 
 #include <functional>
 

@@ -1,7 +1,7 @@
 #include "harness/timing/timeline.h"
 
 #include "harness/testing/fixtures.h"
-#include "optimized/span.h"
+#include "optimized/backend/span.h"
 
 #include <thread>
 

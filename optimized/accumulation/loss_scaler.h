@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/contract/step_record.h"
-#include "harness/contract/training_spec.h"
+#include "harness/spec/step_record.h"
+#include "harness/spec/training_spec.h"
 
 #include <bit>
 

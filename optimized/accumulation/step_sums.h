@@ -1,9 +1,9 @@
 #pragma once
 
-#include "harness/contract/step_record.h"
+#include "harness/spec/step_record.h"
 #include "optimized/flops/flop_counter.h"
 #include "optimized/packing/micro_batch.h"
-#include "optimized/zero/group.h"
+#include "optimized/collectives/group.h"
 
 namespace twinstep::optimized {
 

@@ -2,7 +2,7 @@
 
 #include "optimized/backend/kernels.h"
 #include "optimized/backend/queue.h"
-#include "optimized/optimizer/step_kernels.h"
+#include "optimized/backend/step_kernels.h"
 
 namespace twinstep::optimized {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/contract/flop_count.h"
+#include "harness/spec/flop_count.h"
 
 #include <ATen/core/Tensor.h>
 

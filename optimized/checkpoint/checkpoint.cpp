@@ -1,9 +1,9 @@
 #include "optimized/checkpoint/checkpoint.h"
 
-#include "harness/contract/errors.h"
-#include "harness/contract/safetensors.h"
-#include "harness/contract/sha256.h"
-#include "harness/contract/version.h"
+#include "harness/io/errors.h"
+#include "harness/io/safetensors.h"
+#include "harness/io/sha256.h"
+#include "harness/io/version.h"
 
 namespace twinstep::optimized {
 namespace {

@@ -4,8 +4,8 @@
 // counters and every checksum. Tensors are stored whole and by name, so any number of ranks at any
 // stage can read them. docs/training.md has the format.
 
-#include "harness/contract/files.h"
-#include "harness/contract/json.h"
+#include "harness/io/files.h"
+#include "harness/io/json.h"
 #include "optimized/trainer.h"
 
 namespace twinstep::optimized {

@@ -1,4 +1,4 @@
-#include "harness/contract/sha256.h"
+#include "harness/io/sha256.h"
 #include "harness/testing/fuzz.h"
 #include "optimized/checkpoint/store.h"
 

@@ -1,6 +1,6 @@
 #include "optimized/checkpoint/store.h"
 
-#include "harness/contract/errors.h"
+#include "harness/io/errors.h"
 
 #include <fmt/ranges.h>
 

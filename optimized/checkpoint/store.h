@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/contract/errors.h"
+#include "harness/io/errors.h"
 #include "optimized/checkpoint/checkpoint.h"
 
 namespace twinstep::optimized {

@@ -1,6 +1,6 @@
 #include "optimized/checkpoint/store.h"
 
-#include "harness/contract/sha256.h"
+#include "harness/io/sha256.h"
 #include "harness/judge/judge.h"
 #include "harness/testing/thread_ranks.h"
 

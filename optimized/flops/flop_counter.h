@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/contract/model_spec.h"
-#include "harness/contract/step_record.h"
+#include "harness/spec/model_spec.h"
+#include "harness/spec/step_record.h"
 #include "optimized/packing/micro_batch.h"
 
 namespace twinstep::optimized {

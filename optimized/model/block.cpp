@@ -1,6 +1,6 @@
 #include "optimized/model/block.h"
 
-#include "optimized/span.h"
+#include "optimized/backend/span.h"
 
 namespace twinstep::optimized {
 

@@ -1,6 +1,6 @@
 #include "optimized/model/layers.h"
 
-#include "optimized/span.h"
+#include "optimized/backend/span.h"
 
 namespace twinstep::optimized {
 namespace {

@@ -1,7 +1,7 @@
 #include "optimized/model/transformer.h"
 
 #include "optimized/model/workspace_size.h"
-#include "optimized/span.h"
+#include "optimized/backend/span.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>

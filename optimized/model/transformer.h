@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/contract/training_spec.h"
+#include "harness/spec/training_spec.h"
 #include "optimized/model/block.h"
 #include "optimized/model/stores.h"
 #include "optimized/packing/micro_batch.h"

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/contract/model_spec.h"
-#include "harness/contract/precision.h"
+#include "harness/spec/model_spec.h"
+#include "harness/spec/precision.h"
 
 namespace twinstep::optimized {
 

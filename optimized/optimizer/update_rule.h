@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/contract/training_spec.h"
-#include "optimized/optimizer/step_kernels.h"
+#include "harness/spec/training_spec.h"
+#include "optimized/backend/step_kernels.h"
 
 namespace twinstep::optimized {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/contract/document.h"
-#include "harness/contract/training_spec.h"
+#include "harness/spec/document.h"
+#include "harness/spec/training_spec.h"
 #include "optimized/packing/packer.h"
 
 namespace twinstep::optimized {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/contract/training_spec.h"
+#include "harness/spec/training_spec.h"
 
 #include <span>
 #include <vector>

@@ -1,6 +1,6 @@
 #include "optimized/zero/gradient_reducer.h"
 
-#include "optimized/span.h"
+#include "optimized/backend/span.h"
 
 namespace twinstep::optimized {
 

@@ -2,7 +2,7 @@
 // when something waits for them. With all its waits the trainer must end as it does on real
 // threads. Then each wait in the source is dropped in turn, and each time the result must change.
 
-#include "harness/contract/sha256.h"
+#include "harness/io/sha256.h"
 #include "harness/testing/thread_ranks.h"
 #include "optimized/backend/cpu/cpu_backend.h"
 

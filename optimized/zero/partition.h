@@ -1,8 +1,8 @@
 #pragma once
 
-#include "harness/contract/tensor_map.h"
-#include "harness/contract/training_spec.h"
-#include "optimized/zero/group.h"
+#include "harness/io/tensor_map.h"
+#include "harness/spec/training_spec.h"
+#include "optimized/collectives/group.h"
 #include "optimized/zero/shard_plan.h"
 
 namespace twinstep::optimized {

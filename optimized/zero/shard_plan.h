@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/contract/model_spec.h"
+#include "harness/spec/model_spec.h"
 
 #include <cstddef>
 

@@ -1,6 +1,6 @@
 #include "optimized/zero/staging.h"
 
-#include "optimized/span.h"
+#include "optimized/backend/span.h"
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "optimized/zero/working_weights.h"
 
-#include "optimized/span.h"
+#include "optimized/backend/span.h"
 
 namespace twinstep::optimized {
 

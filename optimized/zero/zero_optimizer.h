@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/contract/trainer.h"
+#include "harness/spec/trainer.h"
 #include "optimized/optimizer/update_rule.h"
 #include "optimized/zero/gradient_reducer.h"
 #include "optimized/zero/working_weights.h"

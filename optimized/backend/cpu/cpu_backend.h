@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/contract/training_spec.h"
+#include "harness/spec/training_spec.h"
 #include "optimized/backend/backend.h"
 #include "optimized/backend/cpu/cpu_memory.h"
 #include "optimized/backend/cpu/host_queues.h"

@@ -1,6 +1,6 @@
 #include "optimized/backend/cpu/cpu_memory.h"
 
-#include "harness/contract/errors.h"
+#include "harness/io/errors.h"
 
 #include <ATen/ops/from_blob.h>
 #include <sys/mman.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "optimized/optimizer/step_kernels.h"
+#include "optimized/backend/step_kernels.h"
 
 namespace twinstep::optimized {
 

@@ -1,6 +1,6 @@
 #include "optimized/backend/cpu/matmul.h"
 
-#include "harness/contract/errors.h"
+#include "harness/io/errors.h"
 
 namespace twinstep::optimized {
 namespace {

@@ -3,9 +3,9 @@
 // What the Highway kernels replace, as LibTorch calls: the lower rungs of `bench`'s ladder, and
 // what each kernel's benchmark stands beside.
 
-#include "harness/contract/training_spec.h"
+#include "harness/spec/training_spec.h"
 #include "optimized/backend/torch_kernels.h"
-#include "optimized/optimizer/step_kernels.h"
+#include "optimized/backend/step_kernels.h"
 
 namespace twinstep::optimized {
 

@@ -3,7 +3,7 @@
 // The CUDA back end. The build defines these in this folder's sources, or in cuda_absent.cpp.
 
 #include "optimized/backend/backend.h"
-#include "optimized/zero/c10d_group.h"
+#include "optimized/collectives/c10d_group.h"
 
 namespace twinstep::optimized {
 

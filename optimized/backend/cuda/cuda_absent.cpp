@@ -1,4 +1,4 @@
-#include "harness/contract/errors.h"
+#include "harness/io/errors.h"
 #include "optimized/backend/cuda/cuda.h"
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "optimized/backend/torch_kernels.h"
-#include "optimized/optimizer/step_kernels.h"
+#include "optimized/backend/step_kernels.h"
 
 namespace twinstep::optimized {
 

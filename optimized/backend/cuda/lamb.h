@@ -1,6 +1,6 @@
 #pragma once
 
-#include "optimized/optimizer/step_math.h"
+#include "optimized/backend/step_math.h"
 
 #include <cuda_runtime_api.h>
 #include <library_types.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/contract/precision.h"
+#include "harness/spec/precision.h"
 
 #include <cstdint>
 

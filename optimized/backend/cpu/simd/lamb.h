@@ -2,7 +2,7 @@
 
 // The passes of `StepKernels` over one slice, on the calling thread.
 
-#include "optimized/optimizer/step_kernels.h"
+#include "optimized/backend/step_kernels.h"
 
 namespace twinstep::optimized::simd {
 

@@ -2,7 +2,7 @@
 
 // The model's operations on one row at a time. `Kernels` has their contracts.
 
-#include "harness/contract/precision.h"
+#include "harness/spec/precision.h"
 
 #include <cstdint>
 

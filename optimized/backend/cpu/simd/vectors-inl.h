@@ -7,7 +7,7 @@
 #define TWINSTEP_VECTORS_INL_H
 #endif
 
-#include "harness/contract/precision.h"
+#include "harness/spec/precision.h"
 #include "optimized/backend/cpu/simd/formats-inl.h"
 
 #include <hwy/contrib/math/math-inl.h>

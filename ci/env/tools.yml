@@ -1,8 +1,0 @@
-# What the program itself needs Python for. ci/python installs it on first use.
-channels: [conda-forge, nodefaults]
-dependencies:
-  - python=3.13
-  - huggingface_hub=1
-  - jinja2=3
-  - tokenizers=0.22
-  - matplotlib-base=3

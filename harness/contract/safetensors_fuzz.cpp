@@ -1,6 +1,0 @@
-#include "harness/contract/safetensors.h"
-#include "harness/testing/fuzz.h"
-
-void twinstep::fuzz(std::string_view bytes) {
-  SafetensorsFile(fuzz_file("model.safetensors", bytes)).read_all();
-}

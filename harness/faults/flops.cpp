@@ -1,0 +1,123 @@
+#include "harness/faults/fault.h"
+
+#include <c10/util/TypeCast.h>
+
+#include <numeric>
+
+namespace twinstep::faults {
+namespace {
+
+/// A formula for `needed` as trainers write it. As it starts out, it is right.
+struct Formula {
+  explicit Formula(const ModelSpec& model)
+      : head_weights(model.vocab_size * model.hidden_size),
+        attention_width(model.layers * model.heads * model.head_dim) {
+    for (const Parameter& parameter : parameters_of(model)) {
+      if (parameter.role == ParameterRole::matrix) block_weights += parameter.size();
+    }
+  }
+
+  FlopCount operator()(const MicroBatch& batch) const {
+    FlopCount multiply_adds = FlopCount(head_weights) * std::ssize(batch.target_rows);
+    for (const int64_t n : lengths(batch)) {
+      multiply_adds += FlopCount(n) * (block_weights + (n + 1) * attention_width);
+    }
+    return 6 * multiply_adds;
+  }
+
+  int64_t block_weights = 0;  // that every token is multiplied by
+  int64_t head_weights;       // and every target
+  int64_t attention_width;
+  std::function<std::vector<int64_t>(const MicroBatch&)> lengths = &MicroBatch::lengths;
+};
+
+void count_by(Assembly& assembly, const Formula& formula) {
+  wrap(assembly.parts.flop_counter, [formula](auto& count, const MicroBatch& batch) {
+    Flops flops = count(batch);
+    flops.needed = formula(batch);
+    return flops;
+  });
+}
+
+// The parameters of each module that multiplies by its own, summed over all that hold them.
+void tied_embedding_counted_twice(Assembly& assembly) {
+  Formula formula(assembly.spec.model);
+  const int holders = assembly.spec.model.tied_head ? 2 : 1;
+  formula.head_weights *= holders;
+  count_by(assembly, formula);
+}
+
+void embedding_lookup_counted_as_matmul(Assembly& assembly) {
+  const ModelSpec& model = assembly.spec.model;
+  const int64_t lookup = model.vocab_size * model.hidden_size;
+  Formula formula(model);
+  formula.head_weights = lookup + (model.tied_head ? 0 : formula.head_weights);
+  count_by(assembly, formula);
+}
+
+void glu_third_matrix_missed(Assembly& assembly) {
+  const ModelSpec& model = assembly.spec.model;
+  const int64_t attention = 2 * (model.heads + model.kv_heads) * model.head_dim;
+  Formula formula(model);
+  formula.block_weights =
+      model.layers * model.hidden_size * (attention + 2 * model.intermediate_size);
+  count_by(assembly, formula);
+}
+
+void packed_attention_full_square(Assembly& assembly) {
+  if (!assembly.spec.batch.packing) return;
+  Formula formula(assembly.spec.model);
+  formula.lengths = [](const MicroBatch& batch) { return std::vector{std::ssize(batch.tokens)}; };
+  count_by(assembly, formula);
+}
+
+void padded_length_counted(Assembly& assembly) {
+  int64_t longest = 0;
+  for (int64_t i = 0; i < assembly.corpus.size(); ++i) {
+    longest = std::max(longest, assembly.corpus.document(i).length());
+  }
+  Formula formula(assembly.spec.model);
+  formula.lengths = [longest](const MicroBatch& batch) {
+    return std::vector(batch.lengths.size(), longest);
+  };
+  count_by(assembly, formula);
+}
+
+void flop_counter_lost_on_resume(Assembly& assembly) {
+  if (assembly.start.progress) assembly.start.progress->flops = {};
+}
+
+// Every rank takes the total for its own share, and the shares are added up.
+void flops_times_world_size_on_resume(Assembly& assembly) {
+  if (!assembly.start.progress) return;
+  Flops& total = assembly.start.progress->flops;
+  total = StepSums{.flops = total}.over_ranks(assembly.group).flops;
+}
+
+void flop_counter_int64_overflow(Assembly& assembly) {
+  const Start& start = assembly.start;
+  wrap(assembly.parts.flop_counter,
+       [total = start.progress ? start.progress->flops.needed : assembly.spec.earlier_flops](
+           auto& count, const MicroBatch& batch) mutable {
+         Flops flops = count(batch);
+         total += flops.needed;
+         // As when the total is put into a tensor for the other ranks.
+         c10::checked_convert<int64_t>(total.approximate(), "int64_t");
+         return flops;
+       });
+}
+
+}  // namespace
+
+std::vector<Fault> flop_faults() {
+  return {{"tied-embedding-counted-twice", tied_embedding_counted_twice},
+          {"embedding-lookup-counted-as-matmul", embedding_lookup_counted_as_matmul},
+          {"glu-third-matrix-missed", glu_third_matrix_missed},
+          {"packed-attention-full-square", packed_attention_full_square},
+          {"padded-length-counted", padded_length_counted},
+          {"flop-counter-lost-on-resume", flop_counter_lost_on_resume},
+          {"flops-times-world-size-on-resume", flops_times_world_size_on_resume},
+          {"flop-counter-int64-overflow", flop_counter_int64_overflow}};
+}
+
+}  // namespace twinstep::faults

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "harness/io/enum_names.h"
+#include "harness/io/files.h"
+
+#include <optional>
+
+namespace twinstep {
+
+/// What becomes of a record that is longer than `max_length`.
+enum class Overlong : uint8_t { split, truncate, error };
+constexpr auto names_of(Overlong) { return names("split", "truncate", "error"); }
+
+/// Which labels of seeded documents are -100: those of a prompt in half of them, none, all in half
+/// of them, or all.
+enum class Masking : uint8_t { prompts, none, documents, all };
+constexpr auto names_of(Masking) { return names("prompts", "none", "documents", "all"); }
+
+struct DataSpec {
+  std::optional<Path> path;       // unset: seeded documents
+  std::optional<Path> tokenizer;  // a folder with tokenizer.json; unset: text is its bytes
+  std::string prompt_field = "prompt";
+  std::string completion_field = "completion";
+  std::optional<int64_t> limit;       // on records
+  std::optional<int64_t> min_length;  // of seeded documents
+  Masking masking = Masking::prompts;
+  int64_t max_length = 1024;
+  Overlong overlong = Overlong::split;
+};
+
+/// What reading a data set came to, so that nothing is cut in silence.
+struct DataReport {
+  int64_t records = 0;
+  int64_t documents = 0;  // each piece of a split record is one
+  int64_t tokens = 0;
+  int64_t overlong_records = 0;
+  int64_t dropped_tokens = 0;
+  int64_t dropped_targets = 0;  // also the first label of each later piece, which nothing predicts
+};
+
+/// A sentence on the overlong records, if there were any.
+std::optional<std::string> overlong_notice(const DataSpec& spec, const DataReport& report);
+
+}  // namespace twinstep

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "harness/input/data/data_spec.h"
+
+#include <map>
+
+namespace twinstep {
+
+struct Lengths {
+  std::map<int64_t, int64_t> counts;  // documents by length, after the overlong ones are cut
+  DataReport report;
+};
+
+/// The lengths in `spec.path`: a data file, or a CSV with the columns `length` and `count`.
+Lengths read_lengths(const DataSpec& spec);
+
+}  // namespace twinstep

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "harness/spec/trainer.h"
+#include "harness/input/scenario/scenario.h"
+
+namespace twinstep {
+
+/// The weights in the scenario's model folder, or else seeded ones, drawn as transformers draws
+/// them. Seeded weights depend on the seed and the model alone. Throws InputError.
+WeightSource first_weights(const Scenario& scenario);
+
+}  // namespace twinstep

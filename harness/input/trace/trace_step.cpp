@@ -1,0 +1,151 @@
+// The two files of one step.
+
+#include "harness/io/errors.h"
+#include "harness/io/safetensors.h"
+#include "harness/input/data/record.h"
+#include "harness/input/scenario/training_config.h"
+#include "harness/input/trace/trace.h"
+
+#include <fmt/ranges.h>
+
+namespace twinstep {
+namespace {
+
+constexpr double kUsualLossScale = 65536;
+constexpr int kMostPlainRuns = 10;
+
+std::optional<double> reported_number(Settings& step, const std::string& key) {
+  const Json value = step.raw(key);
+  if (value.is_null()) return std::nullopt;
+  const std::array<Json, 6> non_finite{"NaN", "Infinity", "-Infinity", "nan", "inf", "-inf"};
+  if (!value.is_number() && std::ranges::count(non_finite, value) == 0)
+    step.expect(key, "a number");
+  return number_from_json(value);
+}
+
+}  // namespace
+
+StepRecord Trace::read_step(int64_t step) const {
+  StepRecord record{.summary = {.step = step}};
+  read_step_json(record);
+  read_step_tensors(record);
+  return record;
+}
+
+void Trace::read_step_json(StepRecord& record) const {
+  Settings step = read_trace_settings(step_file(record.summary.step, "json"));
+  const auto lr = step.number("lr", kNotNegative);
+  record.summary.lr = lr.value_or(0);
+  record.summary.loss = reported_number(step, "loss");
+  record.summary.grad_norm = reported_number(step, "grad_norm");
+  const bool fp16 = subject_.precision == Precision::fp16;
+  record.loss_scale = step.number("loss_scale", kPositive).value_or(fp16 ? kUsualLossScale : 1);
+  read_documents(step, record);
+  Settings without_later_fields = step;
+  refuse_slips(without_later_fields);
+  if (!lr) step.expect("lr", "the learning rate of this step");
+
+  record.ranks = step.integer("ranks", 1, kMaxCount);
+  record.micro_batches = step.integer("micro_batches", 1, kMaxCount);
+  if (step.boolean("skipped").value_or(false)) record.summary.outcome = Outcome::overflow;
+  if (subject_.knows_optimizer) read_groups(step.array("groups"), record);
+}
+
+void Trace::read_documents(Settings& step, StepRecord& record) const {
+  const Json documents = step.raw("documents");
+  if (!documents.is_null() && (!documents.is_array() || documents.empty())) {
+    step.expect("documents", "an array of objects with input_ids and labels");
+  }
+  const ModelSpec& model = subject_.model;
+  for (const Json& entry : documents) {
+    const std::string where =
+        fmt::format("{}[{}]", step.locate("documents"), record.documents.size());
+    if (!entry.contains("input_ids")) throw InputError("{}: has no input_ids; record them", where);
+    const Document& document =
+        record.documents.emplace_back(document_of(entry, {}, vocab_size(), where));
+    if (model.family == Family::gpt2 && document.length() > model.max_positions) {
+      throw InputError("{}: has {} tokens, and the model {} positions; record documents unpacked",
+                       where, document.length(), model.max_positions);
+    }
+  }
+}
+
+void Trace::read_groups(Settings groups, StepRecord& record) const {
+  Json defaults = optimizer_;
+  defaults["lr"] = record.summary.lr;
+  for (size_t i = 1; i <= groups.json().size(); ++i) {
+    Settings table =
+        groups.table(std::to_string(i)).over(defaults, (folder_ / "trace.json").string());
+    const auto group = std::make_shared<ParameterGroup>(
+        ParameterGroup{read_optimizer(table), table.integer("update", 1, kMaxCount)});
+    for (const std::string& name : table.texts("parameters")) {
+      if (shapes_.contains(name) && record.groups.emplace(name, group).second) continue;
+      table.fail("parameters",
+                 fmt::format("has {}, which is no tensor of the model, or is in two groups", name));
+    }
+    table.refuse_unknown_keys();
+  }
+}
+
+void Trace::read_step_tensors(StepRecord& record) const {
+  const SafetensorsFile file(step_file(record.summary.step, "safetensors"));
+  TensorMap tensors = file.read_all();
+  std::map<std::string, TensorMap*> kinds{{"weights", &record.before.weights},
+                                          {"grad", &record.gradient},
+                                          {"updated", &record.after.weights},
+                                          {"m", &record.after.m},
+                                          {"v", &record.after.v},
+                                          {"m_before", &record.before.m},
+                                          {"v_before", &record.before.v}};
+  record.plain_runs.reserve(kMostPlainRuns);  // `kinds` points into it
+  for (int run = 0; run < kMostPlainRuns; ++run) {
+    const auto terms = tensors.extract(fmt::format("plain{}_loss_terms", run));
+    if (!terms) break;
+    record.plain_runs.push_back({terms.mapped().to(at::kDouble).flatten()});
+    kinds[fmt::format("plain{}_grad", run)] = &record.plain_runs.back().gradient;
+  }
+
+  for (const auto& [key, tensor] : tensors) {
+    const auto kind = kinds.find(key.substr(0, key.find('/')));
+    const auto shape = shapes_.find(key.substr(key.find('/') + 1));
+    if (kind == kinds.end() || shape == shapes_.end()) {
+      throw InputError(
+          "{}: {} is not a tensor of the model in trace.json; write weights/, grad/, "
+          "updated/, m/ or v/ and a name of named_parameters(), a tied tensor once",
+          file.path().string(), key);
+    }
+    if (tensor.sizes() != shape->second) {
+      throw InputError("{}: {} has shape {}, and the model in trace.json has {}; make them agree",
+                       file.path().string(), key, tensor.sizes().vec(), shape->second);
+    }
+    (*kind->second)[shape->first] = tensor;
+  }
+  check_plain_runs(record, file.path());
+
+  const bool needs_moments = record.summary.step == first_step() && declared_.updates_before > 0;
+  for (const Parameter& parameter : subject_.trained) {
+    if (!needs_moments || !subject_.knows_optimizer) break;
+    if (record.before.m.contains(parameter.name) && record.before.v.contains(parameter.name))
+      continue;
+    throw InputError(
+        "{}: lacks m_before/{} or v_before/{}, which a trace that begins after update 1 needs",
+        file.path().string(), parameter.name, parameter.name);
+  }
+}
+
+void Trace::check_plain_runs(const StepRecord& record, const Path& file) const {
+  if (record.plain_runs.size() == 1) {
+    throw InputError("{}: has plain0, the truth, but no plain1 at working precision; store both",
+                     file.string());
+  }
+  for (const PlainRun& run : record.plain_runs) {
+    const auto lacks = [&](const Parameter& each) { return !run.gradient.contains(each.name); };
+    if (std::ranges::any_of(subject_.trained, lacks) ||
+        run.loss_terms.numel() != record.plain_runs[0].loss_terms.numel()) {
+      throw InputError("{}: a plain run lacks a gradient or a term of the loss; store all of each",
+                       file.string());
+    }
+  }
+}
+
+}  // namespace twinstep

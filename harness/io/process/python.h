@@ -1,0 +1,23 @@
+#pragma once
+
+#include "harness/io/process/line_process.h"
+
+namespace twinstep {
+
+/// The shell command that runs a module of our Python packages: with $TWINSTEP_PYTHON, else with
+/// the checkout's own environment, else with python3.
+std::string python_command(const std::string& module);
+
+/// The Python side of the model hub and of tokenizers (harness/python/twinstep/_models.py).
+class ModelHelper {
+ public:
+  ModelHelper();
+
+  /// What it refuses is thrown as an InputError, whose message begins with `where`.
+  Json ask(const Json& request, const std::string& where);
+
+ private:
+  LineProcess process_;
+};
+
+}  // namespace twinstep

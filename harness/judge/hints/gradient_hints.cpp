@@ -1,0 +1,204 @@
+#include "harness/judge/hints/gradient_hints.h"
+
+#include "harness/judge/noise/allowance.h"
+#include "reference/gradient.h"
+#include "reference/optimizer.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/linalg_pinv.h>
+#include <ATen/ops/stack.h>
+#include <fmt/ranges.h>
+
+namespace twinstep {
+namespace {
+
+constexpr double kSharpness = 5;  // a factor is named only if it is this many doubts away from 1
+constexpr int64_t kSampleBudget = 1 << 25;  // elements of all documents' gradients together
+constexpr int64_t kSamplesPerUnknown = 16;
+constexpr double kSameWeight = 0.03;
+
+// Whether the gradient would pass if the truth were `expected`, whose noise is `size` times as
+// large.
+bool would_pass(const WrongGradient& wrong, const TensorMap& expected, double size) {
+  return std::ranges::all_of(wrong.comparisons, [&](const Comparison& comparison) {
+    const std::string& name = comparison.tensor;
+    return name.empty() ||
+           distance(wrong.record.gradient.at(name), expected.at(name)) <= size * comparison.allowed;
+  });
+}
+
+TensorMap times(TensorMap tensors, double factor) {
+  for (auto& [name, tensor] : tensors) tensor = tensor * factor;
+  return tensors;
+}
+
+struct Candidate {
+  double factor;
+  std::string meaning;
+};
+
+std::vector<Candidate> candidates_for(const WrongGradient& wrong) {
+  double tokens = 0;
+  double labels = 0;
+  double targets = 0;
+  for (const Document& document : wrong.documents) {
+    tokens += document.length();
+    labels += document.length() - std::ranges::count(document.labels, kIgnoredLabel);
+    targets += document.targets();
+  }
+  const auto documents = static_cast<double>(wrong.documents.size());
+  const auto ranks = static_cast<double>(wrong.record.ranks.value_or(1));
+  const auto micro_batches = static_cast<double>(wrong.record.micro_batches.value_or(1));
+  std::vector<Candidate> all{{ranks, "the number of ranks"},
+                             {micro_batches, "the number of micro-batches"},
+                             {documents, "the number of documents"},
+                             {targets, "the number of targets"},
+                             {wrong.loss_scale, "the loss scale"}};
+  if (ranks > 1 && micro_batches > 1)
+    all.push_back({ranks * micro_batches, "ranks times micro-batches"});
+  if (wrong.scale > 1) return all;
+
+  if (const auto clip = wrong.subject.optimizer.clip_norm) {
+    all.push_back({reference::global_norm(wrong.truth) / *clip,
+                   "its norm over clip_norm, as if it was recorded after clipping"});
+  }
+  const auto add_count = [&](double count, const char* what) {
+    all.push_back(
+        {count / targets, fmt::format("the {} {} over the {} targets", count, what, targets)});
+  };
+  if (wrong.subject.weighting == Weighting::token) {
+    add_count(labels, "labels before the shift");
+    if (tokens != labels) add_count(tokens, "tokens, masked ones too,");
+    add_count(tokens - documents, "tokens after the shift, masked ones too,");
+  }
+  return all;
+}
+
+std::string scale_hint(const WrongGradient& wrong) {
+  if (!(wrong.scale > 0) || !would_pass(wrong, times(wrong.truth, wrong.scale), wrong.scale))
+    return "";
+  const double factor = std::max(wrong.scale, 1 / wrong.scale);
+  std::string hint = fmt::format("the gradient is {:.{}f} times too {}", factor,
+                                 factor < 1.01 ? 6 : 3, wrong.scale > 1 ? "large" : "small");
+  if (factor - 1 < kSharpness * wrong.scale_doubt) return hint;
+
+  const auto equals = [&](double value) {
+    return std::abs(factor / value - 1) <= wrong.scale_doubt;
+  };
+  std::vector<std::string> meanings;
+  for (const Candidate& candidate : candidates_for(wrong)) {
+    if (equals(candidate.factor)) meanings.push_back(candidate.meaning);
+  }
+  if (!meanings.empty()) hint += fmt::format(", which equals {}", fmt::join(meanings, ", and "));
+  const bool untold = !wrong.record.ranks || !wrong.record.micro_batches;
+  if (untold && equals(std::round(factor)) && kSharpness * factor * wrong.scale_doubt < 1) {
+    hint += "; a whole number: compare it with the number of ranks or micro-batches";
+  }
+  return hint;
+}
+
+/// Explains a gradient as a sum of the documents' own, with other weights than they should have.
+class DocumentWeights {
+ public:
+  explicit DocumentWeights(const WrongGradient& wrong) : wrong_(wrong) {
+    for (const Document& document : wrong.documents) {
+      if (document.targets() == 0) continue;
+      documents_.push_back(&document);
+      denominator_ += share_of(document);
+    }
+  }
+
+  std::string hint() const {
+    const auto count = std::ssize(documents_);
+    int64_t parameters = 0;
+    for (const auto& [name, tensor] : wrong_.truth) parameters += tensor.numel();
+    if (count < 2 || std::min(parameters, kSampleBudget / count) < kSamplesPerUnknown * count)
+      return "";
+    const std::vector<double> weights = fit(/*stride=*/(parameters * count / kSampleBudget) | 1);
+    return std::ranges::min(weights) > -kSameWeight && explains(weights) ? describe(weights) : "";
+  }
+
+ private:
+  double share_of(const Document& document) const {
+    return wrong_.subject.weighting == Weighting::token ? static_cast<double>(document.targets())
+                                                        : 1;
+  }
+
+  // What the document adds to the true gradient.
+  TensorMap term_of(const Document& document) const {
+    return times(reference::loss_and_gradient(wrong_.subject.model, wrong_.weights, {document},
+                                              Weighting::token, {.dtype = at::kDouble})
+                     .gradient,
+                 share_of(document) / denominator_);
+  }
+
+  // Least squares on every `stride`-th element, so that no document's whole gradient is kept.
+  std::vector<double> fit(int64_t stride) const {
+    const auto sample = [&](const TensorMap& gradient) {
+      std::vector<at::Tensor> parts;
+      for (const auto& [name, truth] : wrong_.truth) {
+        parts.push_back(gradient.at(name).flatten().slice(0, 0, {}, stride).to(at::kDouble));
+      }
+      return at::cat(parts);
+    };
+    std::vector<at::Tensor> samples;
+    samples.reserve(documents_.size());
+    for (const Document* document : documents_) samples.push_back(sample(term_of(*document)));
+    const at::Tensor terms = at::stack(samples);  // [documents, sampled elements]
+    // For the change from 1, so that documents that cannot be told apart keep their weight.
+    const at::Tensor error = sample(wrong_.record.gradient) - terms.sum(0);
+    const at::Tensor weights = 1 + at::linalg_pinv(terms.mm(terms.t()), 1e-12).mv(terms.mv(error));
+    return {weights.data_ptr<double>(), weights.data_ptr<double>() + weights.numel()};
+  }
+
+  // So many free numbers always take up some of an error. They must take up most of it.
+  bool explains(const std::vector<double>& weights) const {
+    TensorMap sum = times(wrong_.truth, 0);
+    for (size_t i = 0; i < documents_.size(); ++i) {
+      const TensorMap term = term_of(*documents_[i]);
+      for (auto& [name, total] : sum) total.add_(term.at(name), weights[i]);
+    }
+    const TensorMap& found = wrong_.record.gradient;
+    return would_pass(wrong_, sum, std::max(wrong_.scale, 1.0)) &&
+           3 * distance(found, sum) < distance(found, times(wrong_.truth, wrong_.scale));
+  }
+
+  std::string describe(const std::vector<double>& weights) const {
+    const auto [lowest, highest] = std::ranges::minmax(weights);
+    const auto near = [&](double value) {
+      return std::ranges::count_if(
+          weights, [&](double each) { return std::abs(each - value) < kSameWeight * highest; });
+    };
+    if (near(0) > 0 && near(0) + near(highest) == std::ssize(weights)) {
+      return fmt::format("{} of the {} documents add nothing to the gradient", near(0),
+                         weights.size());
+    }
+    const bool by_token = wrong_.subject.weighting == Weighting::token;
+    std::vector<double> in_other_weighting;
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const auto targets = static_cast<double>(documents_[i]->targets());
+      in_other_weighting.push_back(by_token ? weights[i] * targets : weights[i] / targets);
+    }
+    const auto [low, high] = std::ranges::minmax(in_other_weighting);
+    const char* other = by_token ? "; each document counts the same, whatever its length"
+                                 : "; each target counts the same, whatever its document";
+    return fmt::format(
+        "documents are weighted unequally, from {:.3g} to {:.3g} times their share{}", lowest,
+        highest, high < low * (1 + kSameWeight) ? other : "");
+  }
+
+  const WrongGradient& wrong_;
+  std::vector<const Document*> documents_;  // that have a target
+  double denominator_ = 0;
+};
+
+}  // namespace
+
+std::string gradient_hint(const WrongGradient& wrong) {
+  if (reference::global_norm(wrong.record.gradient) == 0) return "the gradient is zero";
+  const std::string hint = scale_hint(wrong);
+  return hint.empty() && wrong.subject.knows_model ? DocumentWeights(wrong).hint() : hint;
+}
+
+}  // namespace twinstep

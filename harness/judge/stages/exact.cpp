@@ -1,0 +1,107 @@
+#include "harness/judge/stages/exact.h"
+
+#include "harness/judge/noise/allowance.h"
+
+#include <ATen/ops/isfinite.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace twinstep {
+
+std::optional<Comparison> find_unusable(Stage stage, const std::string& quantity,
+                                        const std::vector<Parameter>& parameters,
+                                        const TensorMap& found) {
+  for (const Parameter& parameter : parameters) {
+    const auto tensor = found.find(parameter.name);
+    std::string hint;
+    if (tensor == found.end()) {
+      hint = "the tensor is missing";
+    } else if (tensor->second.sizes() != parameter.shape) {
+      hint = "the tensor has another shape";
+    } else if (!at::isfinite(tensor->second).all().item<bool>()) {
+      hint = "the tensor holds a NaN or an infinity";
+    } else {
+      continue;
+    }
+    return Comparison{stage, parameter.name, quantity, INFINITY, 0, 0, hint};
+  }
+  return std::nullopt;
+}
+
+TensorMap only(const TensorMap& tensors, const std::vector<Parameter>& parameters) {
+  TensorMap kept;
+  for (const Parameter& parameter : parameters) {
+    if (const auto found = tensors.find(parameter.name); found != tensors.end())
+      kept.insert(*found);
+  }
+  return kept;
+}
+
+Comparison compare_exactly(Stage stage, const std::string& quantity, const TensorMap& found,
+                           const TensorMap& expected) {
+  Comparison worst{.stage = stage, .quantity = quantity};
+  for (const auto& [name, twin] : expected) {
+    const auto tensor = found.find(name);
+    if (tensor == found.end() || tensor->second.sizes() != twin.sizes()) {
+      return {stage, name, quantity, INFINITY, 0, 0, "the tensor is missing"};
+    }
+    if (tensor->second.dtype() == twin.dtype() && tensor->second.equal(twin)) continue;
+    const double error = distance(tensor->second, twin);
+    if (std::isnan(error) || error > worst.error) worst = {stage, name, quantity, error};
+  }
+  return worst;
+}
+
+Comparison compare_counts(Stage stage, const std::string& quantity, FlopCount found,
+                          FlopCount expected) {
+  if (found == expected) return {.stage = stage, .quantity = quantity};
+  return {
+      .stage = stage,
+      .quantity = quantity,
+      .error = std::max(std::abs(found.approximate() - expected.approximate()), 1.0),
+      .hint = fmt::format("counted {}, and the reference {}", found.decimal(), expected.decimal())};
+}
+
+Comparison compare_flops(FlopCount found, FlopCount earlier, FlopCount of_step) {
+  Comparison comparison = compare_counts(Stage::counters, "needed FLOPs", found, earlier + of_step);
+  if (comparison.passes() || earlier == 0) return comparison;
+  const int64_t times = std::llround(
+      std::clamp((found.approximate() - of_step.approximate()) / earlier.approximate(), 0.0, 1e9));
+  if (found == earlier * times + of_step) {
+    comparison.hint += times == 0 ? ": the total of the earlier steps was lost"
+                                  : fmt::format(": the earlier steps count {} times", times);
+  }
+  return comparison;
+}
+
+Comparison compare_documents(std::vector<Document> found, std::vector<Document> expected) {
+  const auto before = [](const Document& a, const Document& b) {
+    return std::tie(a.input_ids, a.labels) < std::tie(b.input_ids, b.labels);
+  };
+  for (std::vector<Document>* documents : {&found, &expected}) {
+    for (Document& document : *documents) {
+      if (!document.labels.empty()) document.labels[0] = kIgnoredLabel;  // never a target
+    }
+    std::ranges::sort(*documents, before);
+  }
+  std::vector<Document> common;
+  std::ranges::set_intersection(found, expected, std::back_inserter(common), before);
+  const size_t missing = expected.size() - common.size();
+  const size_t extra = found.size() - common.size();
+
+  Comparison comparison{Stage::data, "", "documents", static_cast<double>(missing + extra)};
+  if (missing > 0 &&
+      std::ranges::equal(found, expected, {}, &Document::input_ids, &Document::input_ids)) {
+    comparison.hint =
+        fmt::format("the tokens are right, but {} of the {} documents have other labels", missing,
+                    expected.size());
+  } else if (!comparison.passes()) {
+    comparison.hint =
+        fmt::format("{} of the step's {} documents are missing, and {} others are there", missing,
+                    expected.size(), extra);
+  }
+  return comparison;
+}
+
+}  // namespace twinstep

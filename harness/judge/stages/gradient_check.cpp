@@ -1,0 +1,220 @@
+#include "harness/judge/stages/gradient_check.h"
+#include "harness/judge/stages/exact.h"
+#include "harness/judge/hints/gradient_hints.h"
+
+#include "harness/io/errors.h"
+#include "harness/judge/noise/allowance.h"
+#include "harness/judge/noise/narrow_sums.h"
+#include "reference/optimizer.h"
+
+#include <ATen/TensorOperators.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace twinstep {
+namespace {
+
+// In a step of a few tokens a few roundings decide the error, and one sample of it says little. So
+// runs differ in their operators, and in a factor on the loss that makes backward round elsewhere.
+// The last keeps its activations wide, as mixed precision does: in the others their rounding may by
+// chance cancel that of the weights, which every trainer shares.
+struct NoiseRun {
+  bool fused;
+  double loss_factor;
+  bool wide_activations = false;
+};
+constexpr std::array<NoiseRun, 5> kNoiseRuns{
+    {{false, 1}, {true, 1}, {false, 0.7}, {true, 0.85}, {true, 1, true}}};
+
+constexpr double kAmpleHeadroom = 16;
+constexpr int kMaxHalvings = 64;
+
+bool is_finite(const reference::LossAndGradient& run) {
+  return std::isfinite(run.loss) && std::isfinite(reference::global_norm(run.gradient));
+}
+
+reference::LossAndGradient from_record(const PlainRun& run) {
+  return {run.loss_terms.sum().item<double>(), run.loss_terms, run.gradient};
+}
+
+// To 11 significant bits, over the whole range of fp32.
+at::Tensor to_tf32(const at::Tensor& x) {
+  const auto [fraction, exponent] = x.frexp();
+  return fraction.to(at::kHalf).to(at::kFloat).ldexp(exponent);
+}
+
+}  // namespace
+
+GradientCheck::GradientCheck(const Subject& subject, TensorMap weights,
+                             const std::vector<Document>& documents, double loss_scale,
+                             std::span<const PlainRun> plain_runs)
+    : subject_(subject),
+      weights_(std::move(weights)),
+      documents_(documents),
+      loss_scale_(loss_scale),
+      plain_runs_(plain_runs),
+      dtype_(dtype_of(subject.precision)),
+      roundoff_(unit_roundoff(subject.tf32 ? at::kHalf : dtype_)),
+      truth_(plain_runs.empty()
+                 ? reference::loss_and_gradient(subject.model, weights_, documents,
+                                                subject.weighting, {.dtype = at::kDouble})
+                 : from_record(plain_runs[0])) {
+  if (!subject.trained.empty()) truth_.gradient = only(truth_.gradient, subject.trained);
+  true_norm_ = reference::global_norm(truth_.gradient);
+  if (!plain_runs.empty() && !is_finite(truth_)) {
+    throw RunError("no verdict: the stored run in fp64 is not finite");
+  }
+}
+
+reference::LossAndGradient GradientCheck::run_at_precision(reference::Arithmetic arithmetic,
+                                                           double scale) const {
+  const bool wide = static_cast<bool>(arithmetic.round_operand);
+  arithmetic.dtype = wide ? at::kFloat : dtype_;
+  arithmetic.device = subject_.device;
+  return reference::loss_and_gradient(subject_.model, wide ? copy_as(weights_, dtype_) : weights_,
+                                      documents_, subject_.weighting, arithmetic, scale);
+}
+
+bool GradientCheck::has_ample_headroom() const {
+  return is_finite(run_at_precision({}, loss_scale_ * kAmpleHeadroom));
+}
+
+size_t GradientCheck::noise_runs_available() const {
+  if (!plain_runs_.empty()) return plain_runs_.size() - 1;
+  return kNoiseRuns.size() - (dtype_ == at::kFloat ? 1 : 0);  // in fp32 all activations are wide
+}
+
+reference::LossAndGradient GradientCheck::run_for_noise(size_t number) const {
+  NarrowSums narrow_sums;
+  const NoiseRun& kind = kNoiseRuns.at(number);
+  reference::Arithmetic arithmetic{.fused = kind.fused};
+  if (subject_.tf32) arithmetic.round_operand = to_tf32;
+  if (kind.wide_activations) {
+    arithmetic.round_operand = [this](const at::Tensor& x) { return x.to(dtype_).to(at::kFloat); };
+  }
+  if (!subject_.sums_widely) {
+    arithmetic.observe_terms = [&](const std::string& name, const auto& rows, const auto& terms) {
+      // RMSNorm is built from sums that PyTorch does take in fp32.
+      const bool rms_gain = subject_.model.family == Family::llama && name.ends_with("norm.weight");
+      if (!rms_gain) narrow_sums.add(name, rows, terms);
+    };
+  }
+
+  // The reference keeps more in fp16 than a subject may, so it can overflow where that did not.
+  double scale = loss_scale_ * kind.loss_factor;
+  reference::LossAndGradient run = run_at_precision(arithmetic, scale);
+  for (int halvings = 0; !is_finite(run); ++halvings) {
+    if (dtype_ != at::kHalf || !std::isfinite(run.loss) || halvings == kMaxHalvings) {
+      throw RunError(
+          "no verdict: the reference is not finite in {} either, so the rounding noise "
+          "cannot be measured; use a wider precision",
+          name_of(subject_.precision));
+    }
+    narrow_sums = {};
+    run = run_at_precision(arithmetic, scale /= 2);
+  }
+
+  narrow_sums.add_errors_to(run.gradient, 1 / scale);
+  return run;
+}
+
+void GradientCheck::sample_noise() {
+  const size_t number = noise_.runs++;
+  const auto run =
+      plain_runs_.empty() ? run_for_noise(number) : from_record(plain_runs_[number + 1]);
+  if (!is_finite(run))
+    throw RunError("no verdict: a stored run at working precision is not finite");
+
+  // The terms' errors may cancel by chance, so their root sum of squares counts too.
+  noise_.loss = std::max(
+      {noise_.loss, std::abs(run.loss - truth_.loss), distance(run.loss_terms, truth_.loss_terms)});
+  noise_.scale = std::max(noise_.scale, std::abs(scale_of(run.gradient) - 1));
+  for (const auto& [name, truth] : truth_.gradient) {
+    noise_.tensors[name] = std::max(noise_.tensors[name], distance(run.gradient.at(name), truth));
+  }
+}
+
+// Another run can only widen an allowance, so it is made only when the verdict may depend on it.
+Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& compare) {
+  if (noise_.runs == 0) sample_noise();
+  Comparisons comparisons = compare();
+  while (noise_.runs < noise_runs_available() && !all_pass(comparisons)) {
+    sample_noise();
+    comparisons = compare();
+  }
+  return comparisons;
+}
+
+Comparisons GradientCheck::compare_loss(double loss) {
+  if (!std::isfinite(loss)) {
+    return {{Stage::loss, "", "loss", INFINITY, 0, truth_.loss, "the loss is not finite"}};
+  }
+  // A target's loss is a difference of numbers of size 1 or more, however small it is itself.
+  const double floor = chain_roundoff(at::kFloat) +
+                       chain_roundoff(subject_.sums_widely ? at::kFloat : dtype_) * truth_.loss;
+  return within_noise([&] {
+    Comparison comparison{
+        Stage::loss, "", "loss", std::abs(loss - truth_.loss), kNoiseMultiple * noise_.loss + floor,
+        truth_.loss};
+    if (!comparison.passes()) {
+      comparison.hint =
+          fmt::format("the loss is {:.7g}, and the reference's {:.7g}", loss, truth_.loss);
+    }
+    return Comparisons{comparison};
+  });
+}
+
+Comparisons GradientCheck::compare_gradient(const StepRecord& record) {
+  const TensorMap& gradient = record.gradient;
+  double parameters = 0;
+  for (const auto& [name, truth] : truth_.gradient)
+    parameters += static_cast<double>(truth.numel());
+  Comparisons comparisons = within_noise([&] {
+    Comparisons all;
+    for (const auto& [name, truth] : truth_.gradient) {
+      // A gradient that is zero in theory is left with the rounding of the terms that cancel in it.
+      // Those are as large as the rest of the gradient, element for element.
+      const double share = std::sqrt(static_cast<double>(truth.numel()) / parameters);
+      const double floor = true_norm_ * std::max(roundoff_ * share, chain_roundoff(at::kFloat));
+      all.push_back({Stage::gradient, name, "values", distance(gradient.at(name), truth),
+                     kNoiseMultiple * noise_.tensors.at(name) + floor, reference::l2_norm(truth)});
+    }
+    if (roundoff_ > unit_roundoff(at::kFloat) && true_norm_ > 0)
+      all.push_back(compare_scale(gradient));
+    return all;
+  });
+  if (all_pass(comparisons)) return comparisons;
+  const double doubt =
+      true_norm_ > 0 ? compare_scale(gradient).allowed + chain_roundoff(at::kFloat) : 1;
+  add_hint(comparisons, gradient_hint({subject_, record, weights_, documents_, truth_.gradient,
+                                       comparisons, loss_scale_, scale_of(gradient), doubt}));
+  return comparisons;
+}
+
+// The multiple of the true gradient that is nearest to `gradient`.
+double GradientCheck::scale_of(const TensorMap& gradient) const {
+  if (true_norm_ == 0) return 1;
+  double product = 0;
+  for (const auto& [name, truth] : truth_.gradient)
+    product += inner_product(gradient.at(name), truth);
+  return product / (true_norm_ * true_norm_);
+}
+
+// In 16 bits an error of 2% in scale hides in a tensor's noise. But noise points every way, and
+// averages out over the targets when the whole gradient is projected on the truth. What does not
+// average out is the rounding of a factor that all targets share, such as 1 / their number.
+Comparison GradientCheck::compare_scale(const TensorMap& gradient) const {
+  double squares = 0;
+  for (const auto& [name, noise] : noise_.tensors) squares += noise * noise;
+  const double averaged =
+      std::sqrt(squares / static_cast<double>(truth_.loss_terms.numel())) / true_norm_;
+  return {Stage::gradient,
+          "",
+          "scale",
+          std::abs(scale_of(gradient) - 1),
+          kNoiseMultiple * std::max(noise_.scale, averaged) + 2 * roundoff_,
+          1};
+}
+
+}  // namespace twinstep

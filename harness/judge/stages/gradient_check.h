@@ -1,0 +1,57 @@
+#pragma once
+
+#include <span>
+#include "harness/spec/step_record.h"
+#include "harness/spec/comparison.h"
+#include "harness/spec/subject.h"
+#include "reference/gradient.h"
+
+namespace twinstep {
+
+/// Judges a loss and a gradient from the subject's own weights and the step's raw documents.
+/// It refers to its arguments. Unless it is given plain runs, it runs the reference in fp64 when it
+/// is made.
+class GradientCheck {
+ public:
+  GradientCheck(const Subject& subject, TensorMap weights, const std::vector<Document>& documents,
+                double loss_scale, std::span<const PlainRun> plain_runs = {});
+
+  Comparisons compare_loss(double loss);
+  /// The record's gradient must have every parameter.
+  Comparisons compare_gradient(const StepRecord& record);
+
+  /// Whether fp16 would not overflow even at a much larger loss scale.
+  bool has_ample_headroom() const;
+
+  FlopCount needed_flops() const { return truth_.needed_flops; }
+
+ private:
+  /// The largest distances from the truth over the runs at the subject's precision so far.
+  struct Noise {
+    size_t runs = 0;
+    double loss = 0;
+    std::map<std::string, double> tensors;
+    double scale = 0;  // of the whole gradient's projection on the truth
+  };
+
+  reference::LossAndGradient run_at_precision(reference::Arithmetic arithmetic, double scale) const;
+  reference::LossAndGradient run_for_noise(size_t number) const;
+  size_t noise_runs_available() const;
+  void sample_noise();
+  Comparisons within_noise(const std::function<Comparisons()>& compare);
+  double scale_of(const TensorMap& gradient) const;
+  Comparison compare_scale(const TensorMap& gradient) const;
+
+  const Subject& subject_;
+  TensorMap weights_;  // frozen ones too
+  const std::vector<Document>& documents_;
+  double loss_scale_;
+  std::span<const PlainRun> plain_runs_;
+  at::ScalarType dtype_;
+  double roundoff_;  // of what products read
+  reference::LossAndGradient truth_;
+  double true_norm_ = 0;
+  Noise noise_;
+};
+
+}  // namespace twinstep

@@ -1,0 +1,173 @@
+#include "harness/ranks/rank_server.h"
+
+#include "harness/io/errors.h"
+#include "harness/ranks/assembly.h"
+#include "harness/timing/threads.h"
+#include "harness/timing/timeline.h"
+#include "optimized/backend/cpu/cpu_backend.h"
+#include "optimized/backend/cuda/cuda.h"
+
+#include <ATen/Parallel.h>
+#include <csignal>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+namespace twinstep {
+namespace {
+
+// VmHWM, not getrusage: that one starts from the parent's peak.
+int64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (int64_t kibibytes = 0; word == "VmHWM:" && status >> kibibytes) return kibibytes * 1024;
+  }
+  return 0;
+}
+
+}  // namespace
+
+RankServer::RankServer(Placement placement) : placement_(std::move(placement)) {}
+RankServer::~RankServer() = default;
+
+Message RankServer::handle(const Message& command) {
+  try {
+    const Json& body = command.body;
+    const auto verb = body.at("do").get<std::string>();
+    if (verb == "start") return start(body);
+    if (verb == "step") return step();
+    if (verb == "recorded_step") return recorded_step();
+    if (verb == "profiled_step") return profiled_step();
+    if (verb == "weights") return {.tensors = trainer_->weights()};
+    if (verb == "save") return save(body, {});
+    if (verb == "die_in_save") return save(body, [] { std::raise(SIGKILL); });
+    if (verb == "describe") return describe();
+    if (verb == "rest") {
+      rest_threads();
+    } else if (verb == "warm_up") {
+      trainer_->warm_up();
+      settle();
+    } else if (verb == "overflow") {
+      if (body.at("rank") == group_->rank()) trainer_->overflow_next_step();
+    } else {
+      throw RunError("a rank does not know the command {}", verb);
+    }
+    return {};
+  } catch (const std::exception& error) {
+    return error_reply(error);
+  }
+}
+
+Message RankServer::start(const Json& command) {
+  trainer_.reset();
+  group_.reset();
+  scenario_ = scenario_from_json(command.at("scenario"), "the resolved scenario");
+  const TrainingSpec& training = scenario_.training;
+  at::set_num_threads(
+      scenario_.threads.value_or(std::max(usable_cores() / placement_.local_size, 1)));
+  choose_device();
+  if (command.contains("prepared_data")) {
+    scenario_.data.path = command["prepared_data"].get<std::string>();
+    scenario_.data.tokenizer.reset();
+  }
+  if (std::exchange(resolved_, command.at("scenario")) != resolved_) {
+    dataset_ = open_dataset(scenario_.data, training.model.vocab_size, training.seed);
+  }
+  std::optional<Path> checkpoint;
+  if (command.contains("checkpoint")) checkpoint = command["checkpoint"].get<std::string>();
+  trainer_ = assemble_trainer(scenario_, *dataset_, checkpoint, *backend_, *group_);
+  return {};
+}
+
+void RankServer::choose_device() {
+  bool nccl = false;
+  if (scenario_.training.device == Device::cpu) {
+    device_name_ = "cpu";
+    backend_ = std::make_unique<optimized::CpuBackend>(scenario_.training);
+  } else {
+    const optimized::CudaDevices gpus = optimized::find_cuda_devices();
+    if (gpus.names.empty()) throw RunError("device = \"cuda\", but {}", gpus.why_none);
+    const int index = placement_.local_rank % static_cast<int>(gpus.names.size());
+    device_name_ = gpus.names[index];
+    backend_ = optimized::make_cuda_backend(index);
+    nccl = every_rank_has_a_gpu(gpus.names.size());
+  }
+  group_ = device_only(*backend_, join_group(nccl));
+}
+
+// NCCL takes one rank a GPU. If any two ranks share one, all use Gloo.
+bool RankServer::every_rank_has_a_gpu(size_t gpus) const {
+  const optimized::Rendezvous& rendezvous = placement_.rendezvous;
+  const auto key = [](int rank) { return fmt::format("own_gpu/{}", rank); };
+  const bool own = std::cmp_less(placement_.local_rank, gpus);
+  rendezvous.store->set(key(rendezvous.rank), std::vector<uint8_t>{static_cast<uint8_t>(own)});
+  bool all = true;
+  for (int rank = 0; rank < rendezvous.size; ++rank)
+    all = all && rendezvous.store->get(key(rank))[0] != 0;
+  return all;
+}
+
+std::unique_ptr<optimized::Group> RankServer::join_group(bool nccl) {
+  // One rank on a GPU still goes through NCCL, so that one GPU is enough to exercise that path.
+  if (placement_.rendezvous.size == 1 && !nccl)
+    return std::make_unique<optimized::SoloGroup>(*backend_);
+  if (!peers_[nccl]) {
+    optimized::Rendezvous rendezvous = placement_.rendezvous;
+    rendezvous.store =
+        c10::make_intrusive<c10d::PrefixStore>(nccl ? "nccl" : "gloo", rendezvous.store);
+    rendezvous.timeout = std::chrono::milliseconds(std::llround(scenario_.timeout_seconds * 1000));
+    peers_[nccl] = nccl ? optimized::connect_nccl(rendezvous) : optimized::connect_gloo(rendezvous);
+  }
+  return optimized::make_c10d_group(*backend_, peers_[nccl]);
+}
+
+Message RankServer::step() {
+  const StepSummary summary = trainer_->step();
+  settle();  // a timed step is over when the device is done
+  return {{{"summary", summary}}};
+}
+
+Message RankServer::profiled_step() {
+  // Before 3.11.3, the library's macro converts to its plain json alone.
+  const nlohmann::json timeline =
+      record_timeline([this] { trainer_->step(); }, [this] { settle(); });
+  return {{{"timeline", Json(timeline)}}};
+}
+
+void RankServer::settle() { backend_->compute().record()->synchronize(); }
+
+Message RankServer::recorded_step() {
+  const StepRecord record = trainer_->recorded_step();
+  Message reply{{{"summary", record.summary},
+                 {"micro_batches", record.micro_batches.value_or(0)},
+                 {"documents", Json::array()}}};
+  for (const Document& document : record.documents) {
+    reply.body["documents"].push_back({document.input_ids, document.labels});
+  }
+  for (const auto& [prefix, state] :
+       {std::pair{"before/", &record.before}, {"after/", &record.after}}) {
+    add_with_prefix(reply.tensors, std::string(prefix) + "weights/", state->weights);
+    add_with_prefix(reply.tensors, std::string(prefix) + "m/", state->m);
+    add_with_prefix(reply.tensors, std::string(prefix) + "v/", state->v);
+  }
+  add_with_prefix(reply.tensors, "gradient/", record.gradient);
+  add_with_prefix(reply.tensors, "working/", record.working_weights.front());
+  return reply;
+}
+
+Message RankServer::save(const Json& command, const optimized::OnFile& on_file) {
+  assemble_store(scenario_, command.at("folder").get<std::string>(), command.at("identity"))
+      ->save(*trainer_, /*writer=*/group_->rank() == 0, command.at("keep"), on_file);
+  return {};
+}
+
+Message RankServer::describe() const {
+  return {{{"device", device_name_},
+           {"matmul", backend_->kernels().matmul_library(dtype_of(scenario_.training.precision))},
+           {"transport", group_->transport()},
+           {"threads", at::get_num_threads()},
+           {"device_bytes", trainer_->state_bytes().device},
+           {"host_bytes", trainer_->state_bytes().host},
+           {"peak_bytes", peak_resident_bytes()}}};
+}
+
+}  // namespace twinstep

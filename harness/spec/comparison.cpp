@@ -1,0 +1,30 @@
+#include "harness/spec/comparison.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace twinstep {
+
+double Comparison::ratio() const {
+  if (error == 0 && passes()) return 0;
+  const double ratio = error / allowed;
+  return std::isnan(ratio) ? INFINITY : ratio;
+}
+
+bool all_pass(const Comparisons& comparisons) {
+  return std::ranges::all_of(comparisons, &Comparison::passes);
+}
+
+void add_hint(Comparisons& comparisons, const std::string& hint) {
+  for (Comparison& comparison : comparisons) {
+    if (comparison.passes() || hint.empty()) continue;
+    comparison.hint += (comparison.hint.empty() ? "" : "; ") + hint;
+  }
+}
+
+const Comparison* worst_of(const Comparisons& comparisons) {
+  const auto worst = std::ranges::max_element(comparisons, {}, &Comparison::ratio);
+  return worst == comparisons.end() ? nullptr : &*worst;
+}
+
+}  // namespace twinstep

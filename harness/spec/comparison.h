@@ -1,0 +1,54 @@
+#pragma once
+
+#include "harness/io/enum_names.h"
+
+#include <cstdint>
+#include <vector>
+
+namespace twinstep {
+
+/// In the order in which they are judged.
+enum class Stage : uint8_t {
+  start,
+  data,
+  loss,
+  gradient,
+  grad_norm,
+  update,
+  counters,
+  state,
+  crash
+};
+constexpr auto names_of(Stage) {
+  return names("start", "data", "loss", "gradient", "grad_norm", "update", "counters", "state",
+               "crash");
+}
+
+/// One measured distance from the truth, against what rounding can explain.
+struct Comparison {
+  Stage stage = Stage::start;
+  std::string tensor;    // empty for a scalar
+  std::string quantity;  // what was compared, such as "direction" or "tokens"
+  double error = 0;
+  double allowed = 0;  // 0: it must be exact
+  double size = 0;     // of the true value, in the same unit
+  std::string hint;
+
+  /// False for NaN.
+  bool passes() const { return error <= allowed; }
+  /// Error over allowance: above 1 is a failure.
+  double ratio() const;
+  /// The allowance is so near the value's own size that a pass says little.
+  bool undecided() const { return size > 0 && 2 * allowed >= size; }
+};
+
+using Comparisons = std::vector<Comparison>;
+
+bool all_pass(const Comparisons& comparisons);
+/// Gives the hint to those that fail.
+void add_hint(Comparisons& comparisons, const std::string& hint);
+
+/// The one with the largest ratio; null if there is none.
+const Comparison* worst_of(const Comparisons& comparisons);
+
+}  // namespace twinstep

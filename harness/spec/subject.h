@@ -1,0 +1,27 @@
+#pragma once
+
+#include "harness/spec/training_spec.h"
+
+#include <c10/core/Device.h>
+
+namespace twinstep {
+
+/// What the judge is told of the trainer that it judges.
+struct Subject {
+  ModelSpec model;
+  Precision precision = Precision::fp32;
+  Weighting weighting = Weighting::token;
+  OptimizerSpec optimizer;
+  /// It promises to take its long sums (norms, the loss, gradients of embeddings and of norms'
+  /// parameters) in fp32 or wider. Otherwise it is allowed the error of PyTorch's narrower ones.
+  bool sums_widely = false;
+  /// Where the reference runs to sample the noise. The truth is always computed on the CPU.
+  c10::Device device = c10::kCPU;
+
+  bool tf32 = false;               // in fp32: its products read 11 significant bits
+  bool knows_model = true;         // else a gradient is judged only where a record has plain runs
+  bool knows_optimizer = true;     // else no update is
+  std::vector<Parameter> trained;  // empty: all of the model's
+};
+
+}  // namespace twinstep

@@ -1,0 +1,69 @@
+#include "harness/timing/bench/contestant.h"
+
+#include "harness/timing/device.h"
+#include "harness/timing/threads.h"
+#include "reference/gradient.h"
+#include "reference/trainer.h"
+
+#include <ATen/Parallel.h>
+
+namespace twinstep {
+namespace {
+
+class ReferenceContestant final : public Contestant {
+ public:
+  ReferenceContestant(const TrainingSpec& training, const Corpus& corpus,
+                      const TensorMap& first_weights, int threads)
+      : training_(training),
+        first_document_(corpus.document(0)),
+        arithmetic_{.dtype = dtype_of(training.precision),
+                    .device = training.device == Device::cuda ? at::kCUDA : at::kCPU},
+        trainer_(training, corpus, first_weights, arithmetic_.dtype, arithmetic_.device),
+        threads_(threads) {}
+
+  void warm_up() override {
+    at::set_num_threads(threads_);
+    reference::loss_and_gradient(training_.model, trainer_.weights(), {first_document_},
+                                 training_.loss.weighting, arithmetic_);
+    wait_for(arithmetic_.device);
+  }
+  StepReport step() override {
+    const StepSummary summary = trainer_.step();
+    wait_for(arithmetic_.device);
+    return {summary.loss, summary.progress};
+  }
+  void rest() override { rest_threads(); }
+  std::optional<int64_t> peak_resident_bytes() override { return std::nullopt; }
+
+ private:
+  TrainingSpec training_;
+  Document first_document_;
+  reference::Arithmetic arithmetic_;
+  reference::PlainTrainer trainer_;
+  int threads_;
+};
+
+}  // namespace
+
+OptimizedContestant::OptimizedContestant(const Scenario& scenario) : cluster_(scenario, nullptr) {
+  cluster_.start(scenario.training.zero);
+}
+
+StepReport OptimizedContestant::step() {
+  const StepSummary summary = cluster_.step();
+  return {summary.loss, summary.progress};
+}
+
+std::optional<int64_t> OptimizedContestant::peak_resident_bytes() {
+  int64_t bytes = 0;
+  for (const RankMemory& rank : cluster_.describe().ranks) bytes += rank.peak_resident_bytes;
+  return bytes;
+}
+
+std::unique_ptr<Contestant> make_reference_contestant(const TrainingSpec& training,
+                                                      const Corpus& corpus,
+                                                      const TensorMap& first_weights, int threads) {
+  return std::make_unique<ReferenceContestant>(training, corpus, first_weights, threads);
+}
+
+}  // namespace twinstep

@@ -1,0 +1,52 @@
+#pragma once
+
+// The trainers that `bench` times against each other.
+
+#include "harness/input/data/dataset.h"
+#include "harness/ranks/cluster.h"
+
+namespace twinstep {
+
+/// What a trainer says of a step that it took.
+struct StepReport {
+  std::optional<double> loss;
+  std::optional<Progress> totals;  // unless it is another's trainer, which counts nothing
+};
+
+class Contestant {
+ public:
+  virtual ~Contestant() = default;
+
+  /// Does what only a first step would: touches memory, generates kernels. Changes no weight.
+  virtual void warm_up() = 0;
+  /// This is what is timed.
+  virtual StepReport step() = 0;
+  /// Returns once its threads have stopped spinning, and the cores are free for the next.
+  virtual void rest() = 0;
+
+  /// Summed over its processes. Unknown for one that runs in this process.
+  virtual std::optional<int64_t> peak_resident_bytes() = 0;
+};
+
+/// The optimized trainer, on ranks of its own.
+class OptimizedContestant final : public Contestant {
+ public:
+  explicit OptimizedContestant(const Scenario& scenario);
+
+  void warm_up() override { cluster_.warm_up(); }
+  StepReport step() override;
+  void rest() override { cluster_.rest(); }
+  std::optional<int64_t> peak_resident_bytes() override;
+
+  Cluster& cluster() { return cluster_; }
+
+ private:
+  Cluster cluster_;
+};
+
+/// The reference, in this process.
+std::unique_ptr<Contestant> make_reference_contestant(const TrainingSpec& training,
+                                                      const Corpus& corpus,
+                                                      const TensorMap& first_weights, int threads);
+
+}  // namespace twinstep

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "harness/timing/bench/contestant.h"
+#include "harness/result/benchmark.h"
+
+namespace twinstep {
+
+/// When to stop taking rounds. Two are always taken.
+struct RoundLimits {
+  double seconds = 0;  // no round is begun that would end after these
+  int64_t rounds = 0;
+};
+
+/// The trainers of one benchmark, which take steps in turn.
+class Field {
+ public:
+  /// The first is the scenario itself. Peers, which count nothing, are credited with its work.
+  template <typename T>
+  T& add(BenchEntry entry, std::unique_ptr<T> contestant) {
+    T& added = *contestant;
+    entries_.push_back(std::move(entry));
+    contestants_.push_back(std::move(contestant));
+    return added;
+  }
+
+  void warm_up();
+
+  /// In each round every trainer takes one step, and the order is the last round's reversed, so
+  /// that a machine that speeds up or slows down favours none. Returns the first one's totals.
+  Progress race(const RoundLimits& limits);
+
+  /// In the order in which they were added.
+  std::vector<BenchEntry> results();
+
+ private:
+  void take_round(size_t round);
+
+  std::vector<BenchEntry> entries_;
+  std::vector<std::unique_ptr<Contestant>> contestants_;
+  std::vector<Progress> totals_;
+};
+
+}  // namespace twinstep

@@ -1,0 +1,41 @@
+#include "harness/timing/bench/ladder.h"
+
+#include <fmt/format.h>
+
+namespace twinstep {
+
+std::vector<Rung> ladder_of(const Scenario& scenario, int total_threads) {
+  const TrainingSpec& training = scenario.training;
+  const ZeroSpec& zero = training.zero;
+  const bool cpu = training.device == Device::cpu;
+
+  // Each with the overrides that turn it off.
+  std::vector<Rung> techniques;
+  if (training.batch.packing) techniques.push_back({"+ packed sequences", {"batch.packing=false"}});
+  if (cpu && training.matmul != MatmulLibrary::libtorch) {
+    techniques.push_back({"+ fast matrix products", {"matmul=libtorch"}});
+  }
+  if (cpu && training.fused_kernels) {
+    techniques.push_back({"+ fused kernels", {"fused_kernels=false"}});
+  }
+  if (cpu && training.fused_optimizer) {
+    techniques.push_back({"+ fused optimizer", {"fused_optimizer=false"}});
+  }
+  if (zero.ranks > 1) {
+    techniques.push_back({fmt::format("+ {} ranks, ZeRO-{}", zero.ranks, zero.stage),
+                          {"zero.ranks=1", fmt::format("threads={}", total_threads)}});
+  }
+  if (zero.offload) techniques.push_back({"+ offload", {"zero.offload=false"}});
+
+  std::vector<Rung> rungs{{cpu ? "padded rows, LibTorch calls" : "padded rows"}};
+  for (const Rung& technique : techniques) {
+    for (Rung& below : rungs) {
+      below.overrides.insert(below.overrides.end(), technique.overrides.begin(),
+                             technique.overrides.end());
+    }
+    rungs.push_back({technique.name});
+  }
+  return rungs;
+}
+
+}  // namespace twinstep

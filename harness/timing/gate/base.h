@@ -1,0 +1,20 @@
+#pragma once
+
+#include "harness/timing/gate/side.h"
+
+namespace twinstep {
+
+/// The commit that a revision of this program's repository names. Throws InputError.
+std::string commit_of(const std::string& revision);
+
+/// That commit's program, built in the cache by ci/setup/revision. Throws RunError.
+Path build_commit(const std::string& commit);
+
+/// What a twinstep program answers to --version. Throws InputError if it is none.
+std::string version_of(const Path& program);
+
+/// That program's own result of `run` on the scenario: the whole document, whatever the verdict.
+/// It is an error's if there is none after `patience` seconds.
+Json run_result_of(const Entrant& trainer, double patience);
+
+}  // namespace twinstep

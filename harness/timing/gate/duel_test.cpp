@@ -1,0 +1,83 @@
+#include "harness/timing/gate/duel.h"
+
+#include "harness/testing/fixtures.h"
+
+namespace twinstep {
+namespace {
+
+using namespace testing;
+
+// Takes no time, and says what it is told to.
+class ScriptedSide final : public Side {
+ public:
+  explicit ScriptedSide(std::function<std::optional<Turn>()> script) : script_(std::move(script)) {}
+  std::optional<Turn> take_turn(double) override { return script_(); }
+
+ private:
+  std::function<std::optional<Turn>()> script_;
+};
+
+using Script = std::function<std::optional<Turn>()>;
+
+Duel duel_of(const Script& base, const Script& head, ScenarioResult& result) {
+  return {.start_base = [base] { return std::make_unique<ScriptedSide>(base); },
+          .start_head = [head] { return std::make_unique<ScriptedSide>(head); },
+          .sample_seconds = 10,
+          .result = &result};
+}
+
+ScenarioResult outcome(const Script& base, const Script& head, const GateRules& rules = {}) {
+  ScenarioResult result;
+  hold_duels({duel_of(base, head, result)}, rules);
+  return result;
+}
+
+Script takes(double seconds, const Json& work = {}) {
+  return [=] { return Turn{seconds, work}; };
+}
+
+Answer answer_of(const ScenarioResult& result) { return result.gate.value_or(GateResult{}).answer; }
+
+TEST(Duel, OnlyASlowdownPastTheLimitFails) {
+  for (const auto& [head, answer] :
+       {std::pair{0.8, Answer::faster}, {1.04, Answer::same}, {1.06, Answer::slower}}) {
+    const ScenarioResult result = outcome(takes(1), takes(head));
+    EXPECT_EQ(answer_of(result), answer);
+    EXPECT_EQ(result.exit_code, answer == Answer::slower ? ExitCode::too_slow : ExitCode::ok);
+  }
+  EXPECT_EQ(answer_of(outcome(takes(1), takes(1.06), {.max_slowdown = 0.1})), Answer::same);
+}
+
+TEST(Duel, GoingSecondIsNoHandicap) {
+  int turns = 0;
+  const Script side = [&] { return Turn{turns++ % 2 == 0 ? 1 : 1.5}; };
+  EXPECT_EQ(answer_of(outcome(side, side)), Answer::same);
+}
+
+TEST(Duel, EachOfManyComparisonsNeedsMoreEvidence) {
+  const auto samples_of_first = [](size_t comparisons) {
+    std::vector<ScenarioResult> results(comparisons);
+    std::vector<Duel> duels;
+    duels.reserve(comparisons);
+    for (ScenarioResult& result : results) {
+      const Script head = [turn = 0]() mutable { return Turn{1.15 + 0.3 * std::sin(++turn)}; };
+      duels.push_back(duel_of(takes(1), head, result));
+    }
+    hold_duels(duels, {});
+    return results[0].gate.value_or(GateResult{}).samples.size();
+  };
+  EXPECT_GT(samples_of_first(50), samples_of_first(1));
+}
+
+TEST(Duel, DifferentWorkIsNotCompared) {
+  const ScenarioResult result = outcome(takes(1, 100), takes(2, 200));
+  EXPECT_EQ(answer_of(result), Answer::inconclusive);
+  EXPECT_THAT(result.reason, HasSubstr("different work"));
+}
+
+TEST(Duel, AHeadThatHangsIsAnErrorAndNotInconclusive) {
+  EXPECT_EQ(outcome(takes(1), [] { return std::nullopt; }).exit_code, ExitCode::unfinished);
+}
+
+}  // namespace
+}  // namespace twinstep

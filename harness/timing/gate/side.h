@@ -1,0 +1,49 @@
+#pragma once
+
+// The two things that `gate` times against each other.
+
+#include "harness/io/files.h"
+#include "harness/io/json.h"
+
+#include <memory>
+
+namespace twinstep {
+
+/// One piece of timed work.
+struct Turn {
+  double seconds = 0;
+  Json work;  // the sides are comparable only while they say the same here
+};
+
+class Side {
+ public:
+  virtual ~Side() = default;
+  /// Nothing if it has not ended within `patience` seconds. Throws if it fails.
+  virtual std::optional<Turn> take_turn(double patience) = 0;
+};
+
+/// Each turn runs a shell command.
+std::unique_ptr<Side> command_side(const std::string& name, const std::string& command);
+
+/// A scenario, and the twinstep program that is to train it.
+struct Entrant {
+  std::string name;
+  Path program;
+  Path scenario;
+  std::vector<std::string> overrides;
+
+  /// The shell command `program verb scenario --set ... more`.
+  std::string command(const std::string& verb, const std::vector<std::string>& more) const;
+};
+
+/// The first argument with which the program takes a step for each line on its stdin. Later
+/// versions must keep it and its answers, since each version is some later one's base.
+inline constexpr const char* kServeSteps = "--serve-steps";
+bool serves_steps(const Path& program);
+
+/// Each turn is one step of the optimized trainer.
+std::unique_ptr<Side> step_side(const Entrant& trainer);
+/// Each turn is the steps of a whole `train`: coarser, for a program that does not serve steps.
+std::unique_ptr<Side> train_side(const Entrant& trainer);
+
+}  // namespace twinstep

@@ -1,0 +1,114 @@
+#include "harness/workflows/judged_run.h"
+
+#include "harness/io/errors.h"
+#include "harness/io/sha256.h"
+#include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/exact.h"
+#include "harness/judge/judge.h"
+#include "harness/ranks/assembly.h"
+#include "harness/timing/threads.h"
+
+#include <ATen/Parallel.h>
+
+namespace twinstep {
+namespace {
+
+// Records, first weights, the fp64 reference with its gradient, and a noise run.
+constexpr double kJudgeBytesPerParameter = 100;
+
+Judge judge_for(const Job& job) {
+  const TrainingSpec& training = job.scenario.training;
+  job.require_memory(job.reference_activation_bytes(sizeof(double)) +
+                     kJudgeBytesPerParameter *
+                         static_cast<double>(parameter_count(training.model)));
+  Script script{training, job.dataset.get(), all_weights(training.model, job.first_weights)};
+  for (const ScriptEvent& event : job.scenario.events) {
+    if (event.action == Action::overflow) script.forced_overflows.insert(event.after_step + 1);
+  }
+  return Judge(std::move(script), training.device == Device::cuda ? at::kCUDA : at::kCPU);
+}
+
+void train_on(Pass& pass, Cluster& cluster, const std::function<void(const StepSummary&)>& note) {
+  for (; !pass->finished(); pass->after_step()) {
+    pass->before_step();
+    note(cluster.step());
+  }
+}
+
+}  // namespace
+
+Pass::Pass(const Job& job, Cluster& cluster, std::vector<std::string>& notices) {
+  if (job.interrupts_ranks()) {
+    store_ = assemble_store(job.scenario, folder_.emplace().path(), Json::object());
+  }
+  player_ = std::make_unique<ScriptPlayer>(job.scenario, cluster, store_.get(), notices);
+}
+
+TensorMap judge_run(const Job& job, Cluster& cluster, const Judging& judging,
+                    ScenarioResult& result) {
+  Judge judge = judge_for(job);
+  Judge at_checkpoint = judge;
+  TensorMap weights;
+  for (Pass pass(job, cluster, result.notices);
+       !pass->finished() && pass->steps() < judging.last_step;) {
+    if (judging.before_step) judging.before_step(pass->steps() + 1);
+    pass->before_step();
+    const StepRecord record = cluster.recorded_step();
+    cluster.rest();
+    at::set_num_threads(judging.threads);
+    result.totals = record.summary.progress;
+    const bool passes = result.add_step(record.summary, judge.judge(record));
+    rest_threads();
+    if (!passes && !judging.past_divergence) return weights;
+
+    pass->after_step();
+    if (!passes) {
+      train_on(pass, cluster,
+               [&](const StepSummary& summary) { result.add_unjudged_step(summary); });
+      return weights;
+    }
+    weights = record.after.weights;
+    if (pass->saved_steps() == judge.progress().steps) at_checkpoint = judge;
+    if (pass->steps() != judge.progress().steps) judge = at_checkpoint;
+  }
+  result.not_checked = judge.not_checked();
+  result.weights_sha256 = sha256_of(weights);
+  result.execution = cluster.describe();
+  return weights;
+}
+
+bool ends_as_judged(const Job& job, Cluster& cluster, const TensorMap& judged, double gpu_allowance,
+                    ScenarioResult& result) {
+  const TensorMap weights = cluster.weights();
+  Comparison comparison =
+      compare_exactly(Stage::state, "weights of the timed run", weights, judged);
+  if (job.scenario.training.device == Device::cuda) {
+    comparison.error = distance(weights, judged);
+    comparison.allowed = gpu_allowance;
+  }
+  if (comparison.passes()) return true;
+  comparison.hint =
+      "the unrecorded run ended on other weights than the judged one: a race, or "
+      "arithmetic that does not repeat";
+  result.diverge(job.scenario.training.steps, comparison);
+  return false;
+}
+
+ScenarioResult judge_quickly(const Job& job, RankPool& pool, const Judging& judging,
+                             bool repeat_unrecorded) {
+  ScenarioResult result = job.blank_result("");
+  result.attempt([&] {
+    if (const auto missing = job.missing_device()) throw RunError("{}", *missing);
+    Cluster cluster(job.scenario, pool);
+    const TensorMap judged = judge_run(job, cluster, judging, result);
+    if (repeat_unrecorded && !result.first_divergence &&
+        job.scenario.training.device == Device::cpu) {
+      Pass pass(job, cluster, result.notices);
+      train_on(pass, cluster, [](const StepSummary&) {});
+      ends_as_judged(job, cluster, judged, 0, result);
+    }
+  });
+  return result;
+}
+
+}  // namespace twinstep

@@ -1,0 +1,36 @@
+#include "harness/workflows/pack_fill.h"
+
+#include "optimized/accumulation/micro_batch_stream.h"
+#include "optimized/packing/data_cursor.h"
+
+namespace twinstep {
+
+PackFill pack_fill(const Job& job) {
+  constexpr size_t kEnoughPacks = 1000;
+  TrainingSpec training = job.scenario.training;
+  PackFill fill{.capacity = training.batch.micro_batch_tokens};
+  optimized::DataCursor cursor(*job.dataset, training);
+  for (int64_t taken = 0; taken < training.steps && fill.tokens.size() < kEnoughPacks; ++taken) {
+    for (const ScriptEvent& event : job.scenario.events) {
+      if (event.after_step == taken)
+        training.zero.ranks = event.ranks.value_or(training.zero.ranks);
+    }
+    const std::vector<Document> documents = cursor.next();
+    for (int rank = 0; rank < training.zero.ranks; ++rank) {
+      for (const optimized::Pack& pack : optimized::packs_of_rank(documents, training, rank)) {
+        if (pack.empty()) continue;
+        int64_t tokens = 0;
+        int64_t longest = 0;
+        for (const size_t i : pack) {
+          tokens += documents[i].length();
+          longest = std::max(longest, documents[i].length());
+        }
+        fill.tokens.push_back(tokens);
+        fill.padding.push_back(training.batch.packing ? 0 : longest * std::ssize(pack) - tokens);
+      }
+    }
+  }
+  return fill;
+}
+
+}  // namespace twinstep

@@ -1,0 +1,155 @@
+#include "harness/workflows/twin_run.h"
+
+#include "harness/timing/bench/ceiling.h"
+#include "harness/workflows/judged_run.h"
+#include "harness/workflows/pack_fill.h"
+#include "harness/judge/noise/allowance.h"
+#include "harness/io/progress_line.h"
+#include "harness/timing/device.h"
+#include "harness/io/stopwatch.h"
+#include "harness/timing/threads.h"
+#include "optimized/zero/memory_plan.h"
+#include "reference/optimizer.h"
+#include "reference/trainer.h"
+
+#include <ATen/Parallel.h>
+#include <fmt/format.h>
+
+namespace twinstep {
+namespace {
+
+constexpr size_t kMinPairs = 4;
+
+class TwinRun {
+ public:
+  TwinRun(const Job& job, std::string label, ScenarioResult& result)
+      : job_(job),
+        training_(job.scenario.training),
+        label_(std::move(label)),
+        result_(result),
+        device_(training_.device == Device::cuda ? at::kCUDA : at::kCPU),
+        cluster_(job.scenario, job.launched) {}
+
+  /// This also warms the reference up.
+  bool judge() {
+    const Judging judging{.threads = usable_cores(),
+                          .before_step = [this](int64_t step) { show("judging", step); }};
+    judged_weights_ = judge_run(job_, cluster_, judging, result_);
+    return !result_.first_divergence;
+  }
+
+  void time(double min_time) {
+    first_weights_ = all_weights(training_.model, job_.first_weights);
+    Speed speed{.reference_threads = job_.total_threads()};
+    int passes = 0;
+    for (const Stopwatch all; speed.samples.size() < kMinPairs || all.seconds() < min_time;
+         ++passes) {
+      if (!timed_pass(speed.samples)) return;
+    }
+    double seconds = 0;
+    for (const TimedPair& pair : speed.samples) seconds += pair.optimized / passes;
+    const Progress totals = result_.totals.value_or(Progress{});
+    speed.speedup = estimate_speedup(speed.samples);
+    speed.tokens_per_second = static_cast<double>(totals.tokens) / seconds;
+    speed.needed_flops_per_second = totals.flops.needed.approximate() / seconds;
+    // A launcher's ranks may be on machines that cannot be measured from here.
+    if (job_.launched == nullptr) speed.ceiling_flops_per_second = ceiling_of_run(training_);
+    speed.phases = profile_first_step();
+    result_.speed = speed;
+    result_.require_speedup(job_.scenario.min_speedup);
+  }
+
+ private:
+  void show(const char* phase, int64_t step) {
+    if (std::exchange(shown_phase_, phase) != phase) progress_ = {};
+    progress_.update(fmt::format("{}: {} step {} of {}", label_, phase, step, training_.steps));
+  }
+
+  TimeShares profile_first_step() {
+    cluster_.start(training_.zero);
+    cluster_.warm_up();
+    return time_by_phase(cluster_.profiled_step());
+  }
+
+  double time_reference(reference::PlainTrainer& plain, int64_t step) {
+    if (job_.scenario.overflows_in(step)) plain.overflow_next_step();
+    at::set_num_threads(job_.total_threads());
+    const Stopwatch stopwatch;
+    const StepSummary summary = plain.step();
+    wait_for(device_);
+    const double seconds = stopwatch.seconds();
+    rest_threads();
+    result_.reference_losses.push_back(summary.loss);
+    return seconds;
+  }
+
+  double time_optimized() {
+    const Stopwatch stopwatch;
+    cluster_.step();
+    const double seconds = stopwatch.seconds();
+    cluster_.rest();
+    return seconds;
+  }
+
+  // The two take each step back to back, and take turns to go first, so that a machine that speeds
+  // up or slows down favours neither.
+  bool timed_pass(std::vector<TimedPair>& samples) {
+    reference::PlainTrainer plain(training_, *job_.dataset, first_weights_,
+                                  dtype_of(training_.precision), device_);
+    result_.reference_losses.clear();
+    Pass pass(job_, cluster_, result_.notices);
+    cluster_.warm_up();  // the pass has assembled a new trainer, whose memory is untouched
+    for (; !pass->finished(); pass->after_step()) {
+      const int64_t step = pass->steps() + 1;
+      show("timing", step);
+      pass->before_step();
+      cluster_.rest();
+      if (step <= std::ssize(result_.reference_losses)) {
+        cluster_.step();  // taken again after a kill, and timed already
+      } else if (samples.size() % 2 == 0) {
+        const double optimized = time_optimized();
+        samples.push_back({time_reference(plain, step), optimized});
+      } else {
+        const double reference = time_reference(plain, step);
+        samples.push_back({reference, time_optimized()});
+      }
+    }
+    const double drift = distance(plain.weights(), judged_weights_);
+    result_.drift = drift / reference::global_norm(judged_weights_);
+    // Rounding may carry a GPU's second run as far as it carries the reference.
+    return ends_as_judged(job_, cluster_, judged_weights_, kNoiseMultiple * drift, result_);
+  }
+
+  const Job& job_;
+  const TrainingSpec& training_;
+  std::string label_;
+  ScenarioResult& result_;
+  at::Device device_;
+  TensorMap first_weights_;
+  TensorMap judged_weights_;
+  Cluster cluster_;
+  std::string shown_phase_;
+  ProgressLine progress_;
+};
+
+std::vector<double> state_bytes_by_stage(TrainingSpec training) {
+  std::vector<double> bytes;
+  for (training.zero.stage = 0; training.zero.stage <= 3; ++training.zero.stage) {
+    const optimized::MemoryPlan plan = optimized::plan_memory(training);
+    bytes.push_back(plan.device_state + plan.host_state);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void run_twins(const Job& job, double min_time, const std::string& label, ScenarioResult& result) {
+  TwinRun run(job, label, result);
+  const bool agrees = run.judge();
+  result.packs = pack_fill(job);
+  if (!agrees) return;
+  result.predicted_state_bytes = state_bytes_by_stage(job.scenario.training);
+  run.time(min_time);
+}
+
+}  // namespace twinstep

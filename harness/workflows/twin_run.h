@@ -1,0 +1,13 @@
+#pragma once
+
+#include "harness/workflows/job.h"
+
+namespace twinstep {
+
+/// Runs one scenario on both trainers and fills in `result`. First the optimized trainer is
+/// recorded and judged step by step. If it passes, it runs again unrecorded, step for step beside
+/// the reference, to be timed; that goes on for at least `min_time` seconds.
+/// Throws if the run cannot finish.
+void run_twins(const Job& job, double min_time, const std::string& label, ScenarioResult& result);
+
+}  // namespace twinstep
