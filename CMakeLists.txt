@@ -7,6 +7,7 @@ option(TWINSTEP_PROGRAM "Build the program beside the library" ${PROJECT_IS_TOP_
 option(TWINSTEP_TESTS "Build the tests" ${TWINSTEP_PROGRAM})
 option(TWINSTEP_BENCHMARKS "Build the kernel benchmarks" ${TWINSTEP_TESTS})
 option(TWINSTEP_CUDA "Build the CUDA back end; needs a CUDA build of LibTorch" OFF)
+option(TWINSTEP_UNITY "Compile the sources of a folder together" ON)
 option(TWINSTEP_WARNINGS_AS_ERRORS "Stop the build at a warning" OFF)
 set(TWINSTEP_SANITIZERS "" CACHE STRING "For -fsanitize=; see CMakePresets.json")
 
@@ -60,31 +61,7 @@ if(TWINSTEP_SANITIZERS)
   target_link_options(twinstep_base INTERFACE ${sanitize})
 endif()
 
-# The sources under FOLDERS, without tests, benchmarks, fuzzers and paths that match EXCEPT.
-function(twinstep_sources result)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXCEPT" "FOLDERS")
-  list(TRANSFORM arg_FOLDERS APPEND "/*.cpp")
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${arg_FOLDERS})
-  list(FILTER sources EXCLUDE REGEX "_(test|bench|fuzz)\\.cpp$")
-  if(arg_EXCEPT)
-    list(FILTER sources EXCLUDE REGEX "${arg_EXCEPT}")
-  endif()
-  set(${result} ${sources} PARENT_SCOPE)
-endfunction()
-
-# A library that may use those in USES and no other: docs/architecture.md has the arrows.
-function(twinstep_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXCEPT" "FOLDERS;USES")
-  twinstep_sources(sources FOLDERS ${arg_FOLDERS} EXCEPT "${arg_EXCEPT}")
-  add_library(${name} STATIC ${sources})
-  target_link_libraries(${name} PUBLIC twinstep_base ${arg_USES})
-  if(name STREQUAL "twinstep_core")
-    # In angle brackets it has no absolute path, so that ccache serves other checkouts too.
-    target_precompile_headers(${name} PRIVATE <ci/setup/cmake/pch.h>)
-  else()
-    target_precompile_headers(${name} REUSE_FROM twinstep_core)
-  endif()
-endfunction()
+include(ci/setup/cmake/targets.cmake)
 
 twinstep_library(twinstep_core FOLDERS harness/io harness/spec EXCEPT "io/process/"
   USES OpenSSL::Crypto)
@@ -104,6 +81,8 @@ twinstep_library(twinstep_harness
           harness/result harness/timing harness/workflows
   EXCEPT "cli/main.cpp"
   USES twinstep_optimized twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB CLI11::CLI11)
+# The harness spends its time in LibTorch and in the trainers, which are both fully optimized.
+target_compile_options(twinstep_harness PRIVATE $<$<CONFIG:Release>:-Og>)
 
 add_executable(twinstep harness/cli/main.cpp)
 target_link_libraries(twinstep PRIVATE twinstep_harness)
@@ -132,6 +111,7 @@ if(TWINSTEP_BENCHMARKS)
   add_executable(twinstep_benchmarks ${cases})
   target_link_libraries(twinstep_benchmarks PRIVATE
     twinstep_optimized twinstep_reference benchmark::benchmark)
+  twinstep_compile_together(twinstep_benchmarks "[a-z]+")
   target_precompile_headers(twinstep_benchmarks REUSE_FROM twinstep_core)
 endif()
 

@@ -55,6 +55,7 @@ add_library(twinstep_public SHARED ${public_sources})
 add_library(twinstep::optimized ALIAS twinstep_public)
 file(GLOB public_headers CONFIGURE_DEPENDS include/twinstep/*.h)
 target_sources(twinstep_public PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${public_headers})
+twinstep_compile_together(twinstep_public optimized)
 target_link_libraries(twinstep_public PUBLIC torch PRIVATE twinstep_optimized)
 target_link_options(twinstep_public PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
 # A conda environment's linker does not follow the library's own search path to what it needs.

@@ -14,6 +14,7 @@ target_compile_definitions(twinstep_tests PRIVATE
 # The time goes into the code under test, and optimizing the tests would double their build.
 target_compile_options(twinstep_tests PRIVATE -O0)
 target_precompile_headers(twinstep_tests PRIVATE <ci/setup/cmake/pch.h> <gmock/gmock.h>)
+twinstep_compile_together(twinstep_tests "harness/(cli|input|judge|timing)|[a-z]+")
 add_dependencies(twinstep_tests twinstep)
 gtest_discover_tests(twinstep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 set_target_properties(twinstep_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
