@@ -1,7 +1,7 @@
 #include "reference/trainer.h"
 
 #include "reference/gradient.h"
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 #include "reference/progress.h"
 
 #include <ATen/TensorOperators.h>

@@ -2,7 +2,7 @@
 #include "harness/workflows/memory_need.h"
 #include "harness/io/progress_line.h"
 #include "harness/result/verdict_text.h"
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 #include "harness/input/scenario/training_config.h"
 #include "harness/timing/threads.h"
 #include "harness/input/trace/trace.h"

@@ -1,5 +1,5 @@
 #include "harness/io/safetensors.h"
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 #include "harness/input/scenario/training_config.h"
 #include "harness/testing/program.h"
 #include "reference/trainer.h"

@@ -2,7 +2,7 @@
 #include "harness/io/errors.h"
 #include "harness/input/data/dataset.h"
 #include "harness/result/terminal.h"
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 #include "optimized/flops/flop_counter.h"
 
 namespace twinstep {

@@ -3,7 +3,7 @@
 #include "harness/judge/hints/update_hints.h"
 
 #include "harness/judge/stages/exact.h"
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 #include "reference/progress.h"
 
 #include <ATen/ops/zeros_like.h>

@@ -6,7 +6,7 @@
 #include "harness/ranks/message.h"
 #include "harness/result/terminal.h"
 #include "harness/input/scenario/first_weights.h"
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 #include "harness/timing/threads.h"
 #include "optimized/backend/cuda/cuda.h"
 #include "optimized/zero/memory_plan.h"

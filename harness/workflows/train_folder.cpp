@@ -4,7 +4,7 @@
 #include "harness/io/errors.h"
 #include "harness/io/safetensors.h"
 #include "harness/io/sha256.h"
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 #include "harness/input/scenario/training_config.h"
 
 #include <fcntl.h>

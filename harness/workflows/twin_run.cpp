@@ -9,7 +9,7 @@
 #include "harness/io/stopwatch.h"
 #include "harness/timing/threads.h"
 #include "optimized/zero/memory_plan.h"
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 #include "reference/trainer.h"
 
 #include <ATen/Parallel.h>

@@ -2,7 +2,7 @@
 #include <twinstep/flop_counter.h>
 
 #include "harness/testing/fixtures.h"
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/tensor.h>

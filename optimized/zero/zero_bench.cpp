@@ -4,7 +4,7 @@
 #include "harness/testing/gpt2.h"
 #include "optimized/model/layout.h"
 #include "optimized/zero/zero_optimizer.h"
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 
 #include <ATen/ops/full.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>

@@ -1,7 +1,7 @@
 #include "harness/input/scenario/model_folder.h"
 
 #include "harness/io/safetensors.h"
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 
 namespace twinstep {
 

@@ -3,7 +3,7 @@
 #include "harness/io/process/places.h"
 #include "harness/io/process/python.h"
 
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 #include "harness/input/scenario/toml_settings.h"
 #include "harness/input/scenario/training_config.h"
 

@@ -1,4 +1,4 @@
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 #include "harness/input/scenario/scenario.h"
 #include "harness/input/scenario/training_config.h"
 

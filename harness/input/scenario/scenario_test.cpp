@@ -3,7 +3,7 @@
 #include "harness/io/safetensors.h"
 #include "harness/io/sha256.h"
 #include "harness/input/scenario/first_weights.h"
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 #include "harness/testing/fixtures.h"
 
 namespace twinstep {

@@ -3,7 +3,7 @@
 #include "harness/io/errors.h"
 #include "harness/io/safetensors.h"
 #include "harness/input/data/dataset.h"
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 #include "harness/input/scenario/training_config.h"
 
 namespace twinstep {

@@ -2,7 +2,7 @@
 
 #include "harness/judge/noise/allowance.h"
 #include "reference/gradient.h"
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>

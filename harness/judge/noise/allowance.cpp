@@ -1,6 +1,6 @@
 #include "harness/judge/noise/allowance.h"
 
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_vector_norm.h>

@@ -5,7 +5,7 @@
 #include "harness/io/errors.h"
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/noise/narrow_sums.h"
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
 

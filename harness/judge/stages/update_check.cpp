@@ -3,7 +3,7 @@
 #include "harness/judge/hints/update_hints.h"
 
 #include "harness/judge/noise/allowance.h"
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/zeros_like.h>

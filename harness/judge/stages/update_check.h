@@ -3,7 +3,7 @@
 #include "harness/spec/step_record.h"
 #include "harness/spec/comparison.h"
 #include "harness/spec/subject.h"
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 
 namespace twinstep {
 

@@ -1,7 +1,7 @@
 #include "harness/timing/bench/peer.h"
 
 #include "harness/io/errors.h"
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 #include "reference/progress.h"
 
 #include <thread>

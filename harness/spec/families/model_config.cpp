@@ -1,4 +1,4 @@
-#include "harness/input/scenario/model_config.h"
+#include "harness/spec/families/model_config.h"
 
 #include "harness/spec/training_spec.h"
 

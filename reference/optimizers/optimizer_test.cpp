@@ -1,4 +1,4 @@
-#include "reference/optimizer.h"
+#include "reference/optimizers/optimizer.h"
 
 #include "harness/testing/fixtures.h"
 
