@@ -1,6 +1,6 @@
 #include "harness/workflows/twin_run.h"
 
-#include "harness/timing/bench/ceiling.h"
+#include "harness/timing/ceiling.h"
 #include "harness/workflows/judged_run.h"
 #include "harness/workflows/pack_fill.h"
 #include "harness/judge/noise/allowance.h"

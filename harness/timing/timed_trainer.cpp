@@ -1,4 +1,4 @@
-#include "harness/timing/bench/contestant.h"
+#include "harness/timing/timed_trainer.h"
 
 #include "harness/timing/device.h"
 #include "harness/timing/threads.h"

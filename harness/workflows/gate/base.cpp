@@ -1,4 +1,4 @@
-#include "harness/timing/gate/base.h"
+#include "harness/workflows/gate/base.h"
 
 #include "harness/io/errors.h"
 #include "harness/io/process/places.h"

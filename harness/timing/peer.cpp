@@ -1,4 +1,4 @@
-#include "harness/timing/bench/peer.h"
+#include "harness/timing/peer.h"
 
 #include "harness/io/errors.h"
 #include "reference/optimizers/optimizer.h"

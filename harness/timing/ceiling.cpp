@@ -1,4 +1,4 @@
-#include "harness/timing/bench/ceiling.h"
+#include "harness/timing/ceiling.h"
 
 #include "harness/io/stopwatch.h"
 #include "harness/timing/threads.h"

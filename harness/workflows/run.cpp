@@ -1,4 +1,4 @@
-#include "harness/cli/run.h"
+#include "harness/workflows/run.h"
 
 #include "harness/workflows/twin_run.h"
 #include "harness/io/errors.h"

@@ -1,4 +1,4 @@
-#include "harness/timing/bench/field.h"
+#include "harness/timing/interleaved_rounds.h"
 
 #include "harness/io/progress_line.h"
 #include "harness/io/stopwatch.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/timing/gate/side.h"
+#include "harness/timing/timed_command.h"
 
 namespace twinstep {
 

@@ -1,4 +1,4 @@
-#include "harness/workflows/train_folder.h"
+#include "harness/workflows/train/train_folder.h"
 #include "harness/ranks/assembly.h"
 
 #include "harness/io/errors.h"

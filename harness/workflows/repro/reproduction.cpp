@@ -1,4 +1,4 @@
-#include "harness/workflows/reproduction.h"
+#include "harness/workflows/repro/reproduction.h"
 
 #include "harness/workflows/judged_run.h"
 #include "harness/result/result_json.h"

@@ -1,4 +1,4 @@
-#include "harness/timing/gate/side.h"
+#include "harness/timing/timed_command.h"
 
 #include "harness/io/errors.h"
 #include "harness/io/process/line_process.h"

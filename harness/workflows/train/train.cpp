@@ -1,6 +1,6 @@
-#include "harness/timing/bench/ceiling.h"
+#include "harness/timing/ceiling.h"
 #include "harness/cli/commands.h"
-#include "harness/workflows/train_folder.h"
+#include "harness/workflows/train/train_folder.h"
 #include "harness/io/errors.h"
 #include "harness/io/sha256.h"
 #include "harness/ranks/script_player.h"

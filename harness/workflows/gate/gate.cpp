@@ -1,6 +1,6 @@
-#include "harness/cli/run.h"
+#include "harness/workflows/run.h"
 #include "harness/io/errors.h"
-#include "harness/timing/gate/base.h"
+#include "harness/workflows/gate/base.h"
 #include "harness/io/process/places.h"
 #include "harness/io/progress_line.h"
 #include "harness/result/result_json.h"

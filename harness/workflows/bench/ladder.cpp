@@ -1,4 +1,4 @@
-#include "harness/timing/bench/ladder.h"
+#include "harness/workflows/bench/ladder.h"
 
 #include <fmt/format.h>
 

@@ -1,5 +1,5 @@
 #include "harness/workflows/judged_run.h"
-#include "harness/workflows/reproduction.h"
+#include "harness/workflows/repro/reproduction.h"
 #include "harness/io/errors.h"
 #include "harness/io/progress_line.h"
 #include "harness/result/verdict_text.h"

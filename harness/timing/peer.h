@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/timing/bench/contestant.h"
+#include "harness/timing/timed_trainer.h"
 #include "harness/io/process/line_process.h"
 
 namespace twinstep {
