@@ -4,6 +4,7 @@ dependencies:
   - libtorch=2.14.1=cpu_mkl*
   - onednn=3.13.4=omp*
   - libhwy=1.4.0
+  - libboost-headers=1.91.0
   - cli11=2.7.2
   - fmt=12.1.0
   - nlohmann_json=3.12.0

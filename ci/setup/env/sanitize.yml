@@ -3,6 +3,7 @@ channels: [conda-forge, nodefaults]
 dependencies:
   - libtorch=2.14.1=cpu_mkl*
   - libhwy=1.4.0
+  - libboost-headers=1.91.0
   - cli11=2.7.2
   - fmt=12.1.0
   - nlohmann_json=3.12.0
