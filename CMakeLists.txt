@@ -82,11 +82,19 @@ twinstep_library(twinstep_harness
   EXCEPT "cli/main.cpp"
   USES twinstep_optimized twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB CLI11::CLI11)
 # The harness spends its time in LibTorch and in the trainers, which are both fully optimized.
-target_compile_options(twinstep_harness PRIVATE $<$<CONFIG:Release>:-Og>)
+target_compile_options(twinstep_harness PRIVATE "$<$<CONFIG:Release>:${twinstep_light_optimization}>")
+
+# The recorder's list of noise runs is the judge's too.
+set(noise_runs harness/python/twinstep/noise_runs.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${noise_runs})
+file(READ ${noise_runs} noise_runs)
+file(CONFIGURE OUTPUT generated/noise_runs_json.h
+  CONTENT "inline constexpr const char* kNoiseRunsJson = R\"(${noise_runs})\";\n")
+target_include_directories(twinstep_harness SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
 
 add_executable(twinstep harness/cli/main.cpp)
 target_link_libraries(twinstep PRIVATE twinstep_harness)
-target_precompile_headers(twinstep REUSE_FROM twinstep_core)
+target_precompile_headers(twinstep REUSE_FROM twinstep_pch)
 
 # What results say of the build. ci/build keeps the file `commit` up to date.
 if(NOT EXISTS ${PROJECT_BINARY_DIR}/commit)
@@ -112,7 +120,7 @@ if(TWINSTEP_BENCHMARKS)
   target_link_libraries(twinstep_benchmarks PRIVATE
     twinstep_optimized twinstep_reference benchmark::benchmark)
   twinstep_compile_together(twinstep_benchmarks "[a-z]+")
-  target_precompile_headers(twinstep_benchmarks REUSE_FROM twinstep_core)
+  target_precompile_headers(twinstep_benchmarks REUSE_FROM twinstep_pch)
 endif()
 
 if(TWINSTEP_TESTS)

@@ -37,7 +37,7 @@ if(TWINSTEP_CUDA)
   target_link_libraries(twinstep_optimized PRIVATE twinstep_cuda_lamb CUDA::cudart CUDA::cublas)
   target_include_directories(twinstep_optimized SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 else()
-  target_sources(twinstep_optimized PRIVATE backend/cuda/cuda_absent.cpp)
+  target_sources(twinstep_optimized PRIVATE backend/cuda/cuda_absent.cpp collectives/nccl_absent.cpp)
 endif()
 
 # See collectives/gloo.cpp.

@@ -1,11 +1,23 @@
 #include "optimized/trainer.h"
+
+#include "optimized/accumulation/accumulate.h"
+#include "optimized/backend/span.h"
 #include "optimized/model/layout.h"
 
-#include "optimized/backend/span.h"
-
 namespace twinstep::optimized {
+namespace {
 
 using Part = ZeroOptimizer::Part;
+
+void add_evidence(const MicroBatch& batch, StepRecord& record) {
+  std::ranges::move(unpack(batch), std::back_inserter(record.documents));
+  record.micro_batches = record.micro_batches.value_or(0) + 1;
+  std::vector<int64_t>& rows = record.rows.emplace_back();
+  for (size_t i = 1; i < batch.bounds.size(); ++i)
+    rows.push_back(batch.bounds[i] - batch.bounds[i - 1]);
+}
+
+}  // namespace
 
 RankTrainer::RankTrainer(const TrainingSpec& spec, const Corpus& corpus, const Start& start,
                          Backend& backend, Group& group)
@@ -30,7 +42,7 @@ RankTrainer::RankTrainer(const TrainingSpec& spec, Parts parts, const Start& sta
 StepSummary RankTrainer::take_step(StepRecord* record) {
   MicroBatchStream stream = in_span("pack", [&] { return stream_of(parts_.cursor()); });
   const double loss_factor = scaler_.backward_factor(progress_, stream.expected_denominator());
-  const StepSums own = accumulate(stream, loss_factor, record);
+  const StepSums own = run_micro_batches(stream, loss_factor, record);
   const StepSums sums = in_span("reduce", [&] { return own.over_ranks(partition_.group); });
 
   const Span span("optimizer");
@@ -65,45 +77,43 @@ StepSummary RankTrainer::take_step(StepRecord* record) {
   return summary;
 }
 
-StepSums RankTrainer::accumulate(MicroBatchStream& stream, double loss_factor, StepRecord* record) {
+StepSums RankTrainer::run_micro_batches(MicroBatchStream& stream, double loss_factor,
+                                        StepRecord* record) {
   GradientReducer& gradients = optimizer_->gradients();
-  in_span("optimizer", [&] { gradients.begin_step(); });
   StepSums sums;
-  at::Tensor loss;  // stays on the device, so that no micro-batch waits to read it
-  while (const std::optional<MicroBatch> batch = in_span("pack", [&] { return stream.next(); })) {
-    gradients.begin_micro_batch(batch->last);
-    const LossWeights weights = parts_.loss_weights(*batch, stream);
+  const double loss = accumulate(gradients, stream.packs().size(), [&](size_t) {
+    note_held_bytes();
+    const MicroBatch batch = in_span("pack", [&] { return stream.next().value_or(MicroBatch{}); });
+    const LossWeights weights = parts_.loss_weights(batch, stream);
     const at::Tensor term =
-        parts_.model(*batch, loss_factor * weights.backward, optimizer_->weights(), gradients);
-    in_span("reduce", [&] { gradients.end_micro_batch(); });
-
-    loss = loss.defined() ? loss.add(term, weights.logged) : term.mul(weights.logged);
-    sums.count(*batch, parts_.flop_counter(*batch));
-    const StateBytes held = optimizer_->held_bytes();
-    state_bytes_ = {std::max(state_bytes_.device, held.device),
-                    std::max(state_bytes_.host, held.host)};
-    if (record == nullptr || batch->tokens.empty()) continue;
-    std::ranges::move(unpack(*batch), std::back_inserter(record->documents));
-    record->micro_batches = record->micro_batches.value_or(0) + 1;
-  }
-  sums.loss = loss.item<double>();
+        parts_.model(batch, loss_factor * weights.backward, optimizer_->weights(), gradients);
+    sums.count(batch, parts_.flop_counter(batch));
+    if (record != nullptr && !batch.tokens.empty()) add_evidence(batch, *record);
+    return term.mul(weights.logged);
+  });
+  note_held_bytes();
+  sums.loss = loss;
   sums.flops.executed = partition_.backend.kernels().take_executed();
   return sums;
 }
 
+void RankTrainer::note_held_bytes() {
+  const StateBytes held = optimizer_->held_bytes();
+  state_bytes_ = {std::max(state_bytes_.device, held.device),
+                  std::max(state_bytes_.host, held.host)};
+}
+
 MicroBatchStream RankTrainer::stream_of(std::vector<Document> documents) const {
   std::vector<Pack> packs = parts_.packer(documents);
-  return {std::move(documents), std::move(packs), parts_.collator, spec_.loss.weighting};
+  return {std::move(documents), std::move(packs), parts_.collator, spec_.objective.weighting};
 }
 
 void RankTrainer::warm_up() {
   auto ahead = parts_.cursor;
   GradientReducer& gradients = optimizer_->gradients();
-  gradients.begin_step();
-  gradients.begin_micro_batch(/*last=*/true);
-  parts_.model(stream_of(ahead()).next().value_or(MicroBatch{}), 1, optimizer_->weights(),
-               gradients);
-  gradients.end_micro_batch();
+  const MicroBatch batch = stream_of(ahead()).next().value_or(MicroBatch{});
+  accumulate(gradients, 1,
+             [&](size_t) { return parts_.model(batch, 1, optimizer_->weights(), gradients); });
   partition_.backend.kernels().take_executed();
 }
 
@@ -118,8 +128,7 @@ StepRecord RankTrainer::recorded_step() {
 
 void RankTrainer::for_each_bucket(const std::function<void(const OptimizerState&)>& visit) {
   for (size_t bucket = 0; bucket < partition_.plan.buckets(); ++bucket) {
-    visit({optimizer_->gather(Part::weights, bucket), optimizer_->gather(Part::m, bucket),
-           optimizer_->gather(Part::v, bucket)});
+    visit(optimizer_->gather_state(bucket));
   }
 }
 
@@ -134,7 +143,11 @@ TensorMap RankTrainer::gather(Part part) {
 }
 
 OptimizerState RankTrainer::gather_state() {
-  return {gather(Part::weights), gather(Part::m), gather(Part::v)};
+  OptimizerState state;
+  for_each_bucket([&](const OptimizerState& of_bucket) {
+    if (partition_.group.rank() == 0) state.merge(of_bucket);
+  });
+  return state;
 }
 
 }  // namespace twinstep::optimized

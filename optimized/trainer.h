@@ -44,7 +44,8 @@ class RankTrainer final : public Trainer {
  private:
   StepSummary take_step(StepRecord* record);
   MicroBatchStream stream_of(std::vector<Document> documents) const;
-  StepSums accumulate(MicroBatchStream& stream, double loss_factor, StepRecord* record);
+  StepSums run_micro_batches(MicroBatchStream& stream, double loss_factor, StepRecord* record);
+  void note_held_bytes();
   TensorMap gather(ZeroOptimizer::Part part);
   OptimizerState gather_state();
 

@@ -12,7 +12,6 @@ namespace {
 
 using namespace twinstep::testing;
 
-constexpr std::array kFamilies{Family::llama, Family::gpt2};
 constexpr std::array kPrecisions{Precision::fp32, Precision::bf16, Precision::fp16};
 
 DocumentList corpus_for(const TrainingSpec& spec, int64_t count = 17) {
@@ -26,7 +25,7 @@ Document without_targets(int64_t length) {
 
 TEST(OptimizedTrainer, PassesOnEverySimdTarget) {
   for_each_simd_target([] {
-    for (const Family family : kFamilies) {
+    for (const std::string& family : trained_families()) {
       for (const Precision precision : kPrecisions) {
         TrainingSpec spec = small_training(family, precision);
         spec.steps = 1;
@@ -40,7 +39,8 @@ TEST(OptimizedTrainer, PassesOnEverySimdTarget) {
 
 TEST(OptimizedTrainer, PassesAtEveryStageOffloadRankCountAndPrecision) {
   for (int i = 0; i < 4 * 2 * 4 * 3; ++i) {
-    TrainingSpec spec = small_training(kFamilies[i % 7 % 2], kPrecisions[i / 32]);
+    TrainingSpec spec =
+        small_training(trained_families()[i % trained_families().size()], kPrecisions[i / 32]);
     spec.seed = i;
     spec.zero = {.ranks = 1 + i / 8 % 4, .stage = i % 4, .offload = i / 4 % 2 == 1};
     EXPECT_EQ(judge_optimized(spec, corpus_for(spec)), "") << "combination " << i;
@@ -49,23 +49,29 @@ TEST(OptimizedTrainer, PassesAtEveryStageOffloadRankCountAndPrecision) {
 
 TrainingSpec random_spec(std::mt19937_64& random) {
   const auto coin = [&] { return pick(random, 0, 1) == 1; };
-  const Family family = kFamilies[pick(random, 0, 1)];
+  const std::string family =
+      trained_families()[pick(random, 0, std::ssize(trained_families()) - 1)];
   TrainingSpec spec = small_training(family, kPrecisions[pick(random, 0, 2)]);
   spec.seed = pick(random, 0, 1'000'000);
   spec.matmul = coin() ? MatmulLibrary::automatic : MatmulLibrary::libtorch;
   spec.recompute = coin();
   spec.shuffle = coin();
   spec.model.tied_head = coin();
-  spec.model.layers = pick(random, 1, 3);
-  if (family == Family::llama) {
-    spec.model.attention_bias = coin();
-    spec.model.mlp_bias = coin();
-    spec.model.kv_heads = pick(random, 1, 3);
-    if (coin()) spec.model.padding_token = 5;
+  spec.model.layers.resize(pick(random, 1, 3), spec.model.layers[0]);
+  for (LayerSpec& layer : spec.model.layers) {  // features that no family combines so, too
+    layer.attention.kv_heads = pick(random, 1, 3);
+    layer.attention.qkv_bias = coin();
+    layer.attention.out_bias = coin();
+    if (coin()) layer.attention.window = pick(random, 1, 60);
+    layer.mlp.bias = coin();
+    layer.mlp.activation = coin() ? Activation::silu : Activation::gelu_tanh;
   }
+  if (coin()) spec.model.padding_token = 5;
   spec.batch = {pick(random, 1, 9), pick(random, 2, 60), coin()};
-  spec.loss.weighting = coin() ? Weighting::token : Weighting::sequence;
-  spec.loss.growth_interval = pick(random, 1, 3);
+  spec.objective.weighting = coin() ? Weighting::token : Weighting::sequence;
+  spec.objective.label_smoothing = coin() ? 0.1 : 0;
+  spec.objective.z_loss = coin() ? 0.01 : 0;
+  spec.loss_scale.growth_interval = pick(random, 1, 3);
   spec.optimizer.algorithm = pick(random, 0, 3) == 0 ? Algorithm::adamw : Algorithm::lamb;
   spec.optimizer.variant = static_cast<LambVariant>(pick(random, 0, 3));
   spec.optimizer.schedule = static_cast<Schedule>(pick(random, 0, 2));
@@ -85,23 +91,28 @@ TEST(OptimizedTrainer, PassesWithRandomOptions) {
 }
 
 TEST(OptimizedTrainer, PassesWithTensorsAndBucketsSmallerThanTheNumberOfRanks) {
-  TrainingSpec spec = small_training(Family::llama);
-  spec.model = {.vocab_size = 5,
-                .hidden_size = 2,
-                .intermediate_size = 1,
-                .layers = 1,
-                .heads = 1,
-                .kv_heads = 1,
-                .head_dim = 2,
-                .tied_head = true};
+  TrainingSpec spec = small_training("llama");
+  spec.model = small_model("llama", R"({"vocab_size": 5, "hidden_size": 2, "intermediate_size": 1,
+    "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 2,
+    "tie_word_embeddings": true})");
   for (int i = 0; i < 8; ++i) {
     spec.zero = {.ranks = 4, .stage = i % 4, .offload = i >= 4};
     EXPECT_EQ(judge_optimized(spec, corpus_for(spec)), "") << i;
   }
 }
 
+TEST(OptimizedTrainer, PassesWithWindowsThatEndAroundTheEdgesOfTiles) {
+  for (const int64_t window : {1, 2, 47, 48, 49, 63, 64, 65, 113, 159, 160}) {
+    TrainingSpec spec = small_training("mistral");
+    spec.model = small_model("mistral", fmt::format(R"({{"sliding_window": {}}})", window));
+    spec.steps = 1;
+    spec.batch = {.documents = 4, .micro_batch_tokens = 160};
+    EXPECT_EQ(judge_optimized(spec, corpus_for(spec)), "") << window;
+  }
+}
+
 TEST(OptimizedTrainer, PassesWithAHeadOfSeveralChunks) {
-  TrainingSpec spec = small_training(Family::llama);
+  TrainingSpec spec = small_training("llama");
   spec.steps = 1;
   spec.model.vocab_size = 40'000;
   spec.model.hidden_size = 8;
@@ -121,7 +132,7 @@ TEST(OptimizedTrainer, HandlesMicroBatchesAndStepsWithoutTargetsAndIdleRanks) {
                              {{4}, {4}},
                              real[2]});
   for (int stage = 0; stage <= 3; ++stage) {
-    TrainingSpec spec = small_training(Family::gpt2);
+    TrainingSpec spec = small_training("gpt2");
     spec.steps = 4;
     spec.batch.documents = 3;
     spec.optimizer.schedule = Schedule::linear;
@@ -140,7 +151,7 @@ TEST(OptimizedTrainer, HandlesMicroBatchesAndStepsWithoutTargetsAndIdleRanks) {
 
 TEST(OptimizedTrainer, AnOverflowOnOneRankSkipsTheStepOnAll) {
   for (int i = 0; i < 8; ++i) {
-    TrainingSpec spec = small_training(Family::llama, Precision::fp16);
+    TrainingSpec spec = small_training("llama", Precision::fp16);
     spec.optimizer.schedule = Schedule::cosine;
     spec.zero = {.ranks = 3, .stage = i % 4, .offload = i >= 4};
     const DocumentList corpus = corpus_for(spec);
@@ -161,9 +172,9 @@ TEST(OptimizedTrainer, AnOverflowOnOneRankSkipsTheStepOnAll) {
 }
 
 TEST(OptimizedTrainer, ComesDownFromALossScaleThatReallyOverflows) {
-  TrainingSpec spec = small_training(Family::gpt2, Precision::fp16);
+  TrainingSpec spec = small_training("gpt2", Precision::fp16);
   spec.steps = 14;
-  spec.loss.initial_scale = 0x1p28;
+  spec.loss_scale.initial = 0x1p28;
   const DocumentList corpus = corpus_for(spec);
   EXPECT_EQ(judge_optimized(spec, corpus), "");
 
@@ -175,7 +186,7 @@ TEST(OptimizedTrainer, ComesDownFromALossScaleThatReallyOverflows) {
 
 TEST(OptimizedTrainer, EndsOnTheSameBitsRecordedRecomputedOrOffloaded) {
   const auto last_weights = [](bool recorded, bool recompute, bool offload) {
-    TrainingSpec spec = small_training(Family::llama, Precision::bf16);
+    TrainingSpec spec = small_training("llama", Precision::bf16);
     spec.recompute = recompute;
     spec.zero = {.ranks = 3, .stage = 2, .offload = offload};
     const DocumentList corpus = corpus_for(spec);

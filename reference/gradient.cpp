@@ -1,8 +1,9 @@
 #include "reference/gradient.h"
 
+#include "reference/objectives/cross_entropy.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
@@ -23,14 +24,16 @@ int64_t denominator_of(const std::vector<Document>& documents, Weighting weighti
 }  // namespace
 
 LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weights,
-                                  const std::vector<Document>& documents, Weighting weighting,
-                                  const Arithmetic& arithmetic, double loss_scale) {
+                                  const std::vector<Document>& documents,
+                                  const ObjectiveSpec& objective, const Arithmetic& arithmetic,
+                                  double loss_scale) {
   Model model(spec, weights, arithmetic);
   LossAndGradient result;
   for (const auto& [name, weight] : model.weights()) {
     result.gradient[name] = at::zeros_like(weight, at::promoteTypes(arithmetic.dtype, at::kFloat));
   }
 
+  const Weighting weighting = objective.weighting;
   const int64_t denominator = denominator_of(documents, weighting);
   std::vector<at::Tensor> terms{at::zeros({0}, at::kDouble)};
   for (const Document& document : documents) {
@@ -44,8 +47,7 @@ LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weight
     at::Tensor labels = at::tensor(document.labels).roll(-1);
     labels[-1] = kIgnoredLabel;
     labels = labels.to(arithmetic.device);
-    const at::Tensor losses =
-        at::cross_entropy_loss(logits, labels, {}, at::Reduction::None, kIgnoredLabel);
+    const at::Tensor losses = cross_entropy(objective, logits, labels);
     const int64_t own_targets = weighting == Weighting::sequence ? document.targets() : 1;
     const double weight = 1 / static_cast<double>(own_targets * denominator);
     (losses.sum() * (weight * loss_scale)).backward();

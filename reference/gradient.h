@@ -16,7 +16,8 @@ struct LossAndGradient {
 /// The loss of a step's documents and its gradient, one document at a time. The loss is multiplied
 /// by `loss_scale` for the backward pass, and the gradient divided by it.
 LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weights,
-                                  const std::vector<Document>& documents, Weighting weighting,
-                                  const Arithmetic& arithmetic, double loss_scale = 1);
+                                  const std::vector<Document>& documents,
+                                  const ObjectiveSpec& objective, const Arithmetic& arithmetic,
+                                  double loss_scale = 1);
 
 }  // namespace twinstep::reference

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "harness/io/tensor_map.h"
 #include "harness/spec/flop_count.h"
 #include "harness/spec/model_spec.h"
-#include "harness/io/tensor_map.h"
 
 #include <functional>
 
@@ -25,13 +25,14 @@ struct Arithmetic {
   /// Optional. What a product does to each operand, forward and backward, where that is narrower
   /// than `dtype`: tf32, or 16-bit products between fp32 activations.
   std::function<at::Tensor(const at::Tensor&)> round_operand;
-  /// Optional. Called during backward for embeddings and the parameters of norms.
+  /// Optional. Called during backward for embeddings and the parameters of LayerNorm.
   TermObserver observe_terms;
 };
 
-/// GPT-2 or Llama on one document, as the textbook writes it. Autograd supplies the backward pass.
+/// A transformer on one document, as the textbook writes it. Autograd supplies the backward pass.
 class Model {
  public:
+  /// Refers to `spec`.
   Model(const ModelSpec& spec, const TensorMap& weights, Arithmetic arithmetic);
 
   /// ids [n] -> logits [n, vocab], in fp32 or wider.
@@ -48,21 +49,24 @@ class Model {
   const Work& work() const { return work_; }
 
  private:
-  at::Tensor llama(const at::Tensor& ids);
-  at::Tensor gpt2(const at::Tensor& ids);
+  at::Tensor embed(const at::Tensor& ids);
+  at::Tensor attention(const std::string& layer, const AttentionSpec& spec, const at::Tensor& x);
+  at::Tensor mlp(const std::string& layer, const MlpSpec& spec, const at::Tensor& x);
+  at::Tensor head(const at::Tensor& x);
 
   at::Tensor product(const at::Tensor& a, const at::Tensor& b) const;
-  at::Tensor embed(const std::string& name, const at::Tensor& ids);
+  at::Tensor look_up(const std::string& module, const at::Tensor& ids);
   at::Tensor linear(const std::string& module, const at::Tensor& x);
+  std::vector<at::Tensor> project(const std::string& layer, const std::vector<std::string>& modules,
+                                  const std::vector<int64_t>& widths, const at::Tensor& x);
   at::Tensor norm(const std::string& module, const at::Tensor& x);
-  at::Tensor rotate(const at::Tensor& x) const;
-  at::Tensor attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v);
-  at::Tensor head(const std::string& embedding, const at::Tensor& x);
-  at::Tensor split_heads(const at::Tensor& x) const;
+  at::Tensor attend(const AttentionSpec& spec, const at::Tensor& q, const at::Tensor& k,
+                    const at::Tensor& v);
   at::Tensor for_each_token(const std::string& name, int64_t tokens);
   void observe(const std::string& name, const at::Tensor& rows, const at::Tensor& values);
 
-  ModelSpec spec_;
+  const ModelSpec& spec_;
+  const ModuleNames& names_;
   Arithmetic arithmetic_;
   at::ScalarType wide_;  // fp32, or fp64 in an fp64 model
   TensorMap weights_;

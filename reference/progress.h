@@ -13,7 +13,7 @@ std::vector<Document> documents_of_step(const TrainingSpec& spec, const Corpus& 
 
 Progress first_progress(const TrainingSpec& spec);
 
-/// The counters after one more step. Of the FLOP conventions it counts `needed` alone.
+/// The counters after one more step, with every FLOP convention but `executed`.
 Progress advance(Progress progress, const TrainingSpec& spec,
                  const std::vector<Document>& documents, FlopCount needed_flops, Outcome outcome);
 

@@ -5,7 +5,6 @@
 #include "reference/progress.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/zeros_like.h>
 
 #include <cmath>
 
@@ -20,8 +19,7 @@ PlainTrainer::PlainTrainer(TrainingSpec spec, const Corpus& corpus, const Tensor
       progress_(first_progress(spec_)) {
   for (const auto& [name, weight] : first_weights) {
     state_.weights[name] = weight.to(device, at::promoteTypes(dtype, at::kFloat));
-    state_.m[name] = at::zeros_like(state_.weights[name]);
-    state_.v[name] = at::zeros_like(state_.weights[name]);
+    state_.set_slots_of(name, first_slots(spec_.optimizer, state_.weights[name]));
   }
 }
 
@@ -33,7 +31,7 @@ StepRecord PlainTrainer::take_step() {
   record.documents = documents_of_step(spec_, corpus_, summary.step);
 
   const LossAndGradient found =
-      loss_and_gradient(spec_.model, state_.weights, record.documents, spec_.loss.weighting,
+      loss_and_gradient(spec_.model, state_.weights, record.documents, spec_.objective,
                         {.dtype = dtype_, .device = device_}, progress_.loss_scale);
   const double gradient_norm = global_norm(found.gradient);
   const bool overflow = std::exchange(forced_overflow_, false) ||
@@ -60,10 +58,9 @@ void PlainTrainer::update(const TensorMap& gradient, double gradient_norm, doubl
   const double clip = clip_factor(spec_.optimizer, gradient_norm);
   for (auto& [name, weight] : state_.weights) {
     const TensorStep step = step_tensor(spec_.optimizer, name, progress_.updates + 1, lr, weight,
-                                        gradient.at(name) * clip, state_.m[name], state_.v[name]);
+                                        gradient.at(name) * clip, state_.slots_of(name));
     weight = weight + step.change;
-    state_.m[name] = step.m;
-    state_.v[name] = step.v;
+    state_.set_slots_of(name, step.slots);
   }
 }
 

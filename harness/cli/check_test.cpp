@@ -39,7 +39,7 @@ TEST(Check, GivesEveryVerdictOnTracesFromOtherLibraries) {
 class OwnTrace : public ::testing::Test {
  protected:
   OwnTrace() {
-    const TrainingSpec spec = small_training(Family::gpt2);
+    const TrainingSpec spec = small_training("gpt2");
     header = {{"format", "twinstep-trace/1"},
               {"precision", "fp32"},
               {"model", model_config_json(spec.model)},
@@ -56,7 +56,7 @@ class OwnTrace : public ::testing::Test {
       add_with_prefix(tensors[i], "weights/", record.before.weights);
       add_with_prefix(tensors[i], "grad/", record.gradient);
       add_with_prefix(tensors[i], "updated/", record.after.weights);
-      add_with_prefix(tensors[i], "m/", record.after.m);
+      add_with_prefix(tensors[i], "m/", record.after.slot("m"));
     }
   }
 

@@ -10,8 +10,7 @@ namespace {
 /// A formula for `needed` as trainers write it. As it starts out, it is right.
 struct Formula {
   explicit Formula(const ModelSpec& model)
-      : head_weights(model.vocab_size * model.hidden_size),
-        attention_width(model.layers * model.heads * model.head_dim) {
+      : head_weights(model.vocab_size * model.hidden_size), layers(model.layers) {
     for (const Parameter& parameter : parameters_of(model)) {
       if (parameter.role == ParameterRole::matrix) block_weights += parameter.size();
     }
@@ -20,14 +19,19 @@ struct Formula {
   FlopCount operator()(const MicroBatch& batch) const {
     FlopCount multiply_adds = FlopCount(head_weights) * std::ssize(batch.target_rows);
     for (const int64_t n : lengths(batch)) {
-      multiply_adds += FlopCount(n) * (block_weights + (n + 1) * attention_width);
+      multiply_adds += FlopCount(n) * block_weights;
+      for (const LayerSpec& layer : layers) {
+        const AttentionSpec& attention = layer.attention;
+        multiply_adds += FlopCount(2 * attention.heads * attention.head_dim) *
+                         attended_pairs(n, attention.window.value_or(n));
+      }
     }
     return 6 * multiply_adds;
   }
 
   int64_t block_weights = 0;  // that every token is multiplied by
   int64_t head_weights;       // and every target
-  int64_t attention_width;
+  std::vector<LayerSpec> layers;
   std::function<std::vector<int64_t>(const MicroBatch&)> lengths = &MicroBatch::lengths;
 };
 
@@ -39,7 +43,7 @@ void count_by(Assembly& assembly, const Formula& formula) {
   });
 }
 
-// The parameters of each module that multiplies by its own, summed over all that hold them.
+// Each module's parameters are counted, so a tied matrix counts for the embedding and for the head.
 void tied_embedding_counted_twice(Assembly& assembly) {
   Formula formula(assembly.spec.model);
   const int holders = assembly.spec.model.tied_head ? 2 : 1;
@@ -57,10 +61,10 @@ void embedding_lookup_counted_as_matmul(Assembly& assembly) {
 
 void glu_third_matrix_missed(Assembly& assembly) {
   const ModelSpec& model = assembly.spec.model;
-  const int64_t attention = 2 * (model.heads + model.kv_heads) * model.head_dim;
   Formula formula(model);
-  formula.block_weights =
-      model.layers * model.hidden_size * (attention + 2 * model.intermediate_size);
+  for (const LayerSpec& layer : model.layers) {
+    if (layer.mlp.gated) formula.block_weights -= model.hidden_size * layer.mlp.size;
+  }
   count_by(assembly, formula);
 }
 

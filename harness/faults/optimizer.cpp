@@ -1,5 +1,5 @@
-#include "optimized/model/layout.h"
 #include "harness/faults/fault.h"
+#include "optimized/model/layout.h"
 
 namespace twinstep::faults {
 namespace {

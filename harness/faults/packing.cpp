@@ -57,7 +57,8 @@ void eos_masked_as_pad(Assembly& assembly) {
 }
 
 void pack_treated_as_one_sequence(Assembly& assembly) {
-  if (!assembly.spec.batch.packing || assembly.spec.loss.weighting != Weighting::sequence) return;
+  if (!assembly.spec.batch.packing || assembly.spec.objective.weighting != Weighting::sequence)
+    return;
   wrap(assembly.parts.collator, [](auto& collate, Documents documents, const Pack& pack) {
     MicroBatch batch = collate(documents, pack);
     for (float& weight : batch.target_weights) {

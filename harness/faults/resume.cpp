@@ -1,7 +1,7 @@
+#include "harness/faults/fault.h"
 #include "optimized/accumulation/loss_scaler.h"
 #include "optimized/model/layout.h"
 #include "optimized/packing/data_cursor.h"
-#include "harness/faults/fault.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
@@ -50,17 +50,16 @@ at::Tensor flat_bucket(const std::vector<Parameter>& bucket, const WeightSource&
 // The optimizer is built on the first weights, and loading then reaches the model's copy alone.
 void offloaded_master_stale_after_load(Assembly& assembly) {
   if (!assembly.start.progress || !assembly.spec.zero.offload) return;
-  wrap(assembly.parts.optimizer,
-       [first = assembly.first_weights](auto& make, const Partition& partition,
-                                        const StateSource& saved) {
-         std::unique_ptr<ZeroOptimizer> optimizer =
-             make(partition, StateSource{first, saved.m, saved.v});
-         for (size_t bucket = 0; bucket < partition.plan.buckets(); ++bucket) {
-           const at::Tensor loaded = flat_bucket(partition.plan.parameters(bucket), saved.weights);
-           optimizer->weights().acquire(bucket).narrow(0, 0, loaded.numel()).copy_(loaded);
-         }
-         return optimizer;
-       });
+  wrap(assembly.parts.optimizer, [first = assembly.first_weights](auto& make,
+                                                                  const Partition& partition,
+                                                                  const StateSource& saved) {
+    std::unique_ptr<ZeroOptimizer> optimizer = make(partition, StateSource{first, saved.slots});
+    for (size_t bucket = 0; bucket < partition.plan.buckets(); ++bucket) {
+      const at::Tensor loaded = flat_bucket(partition.plan.parameters(bucket), saved.weights);
+      optimizer->weights().acquire(bucket).narrow(0, 0, loaded.numel()).copy_(loaded);
+    }
+    return optimizer;
+  });
 }
 
 // The moments are cut into pieces of another alignment than the weights: a multiple of 2, not 1.
@@ -79,10 +78,14 @@ WeightSource cut_with_other_alignment(const Partition& partition, const WeightSo
 
 void reshard_ignores_alignment_padding(Assembly& assembly) {
   if (!assembly.start.progress) return;
-  wrap(assembly.parts.optimizer, [](auto& make, const Partition& partition, StateSource saved) {
-    for (WeightSource* moment : {&saved.m, &saved.v}) {
-      *moment = cut_with_other_alignment(partition, *moment);
-    }
+  wrap(assembly.parts.optimizer, [slots = assembly.spec.optimizer.slots()](
+                                     auto& make, const Partition& partition, StateSource saved) {
+    std::map<std::string, WeightSource> cut;
+    for (const std::string& slot : slots)
+      cut[slot] = cut_with_other_alignment(partition, std::bind_front(saved.slots, slot));
+    saved.slots = [cut](const std::string& slot, const Parameter& each) {
+      return cut.at(slot)(each);
+    };
     return make(partition, saved);
   });
 }

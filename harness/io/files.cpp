@@ -3,6 +3,7 @@
 #include "harness/io/errors.h"
 
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <unistd.h>
 
 #include <array>
@@ -110,6 +111,10 @@ void write_atomically(const Path& path, const std::vector<std::string_view>& par
     if (error == 0) sync_folder(fs::absolute(path).parent_path());
   }
   if (error != 0) throw RunError("{}: cannot write it ({})", path.string(), std::strerror(error));
+}
+
+bool glob_matches(const std::string& glob, const std::string& name) {
+  return fnmatch(glob.c_str(), name.c_str(), 0) == 0;
 }
 
 void sync_folder(const Path& folder) {

@@ -26,6 +26,9 @@ std::string read_text(const Path& path);
 /// before, even across a power cut. Throws RunError.
 void write_atomically(const Path& path, const std::vector<std::string_view>& parts);
 
+/// Whether the whole name matches a pattern with *, ? and [...].
+bool glob_matches(const std::string& glob, const std::string& name);
+
 /// Makes the creations, renames and removals in a folder durable.
 void sync_folder(const Path& folder);
 

@@ -1,9 +1,5 @@
 #pragma once
 
-// JSON forms of the contract's values, as results, checkpoints and the ranks' messages hold them.
-
-#include "harness/spec/step_record.h"
-
 #include <nlohmann/json.hpp>
 
 namespace twinstep {
@@ -26,12 +22,5 @@ std::string to_text(const Json& json, int indent = -1);
 
 /// A value for a message, cut short if it is long.
 std::string abbreviated(const Json& value);
-
-void to_json(Json& json, const Flops& flops);
-void from_json(const Json& json, Flops& flops);
-void to_json(Json& json, const Progress& progress);
-void from_json(const Json& json, Progress& progress);
-void to_json(Json& json, const StepSummary& summary);
-void from_json(const Json& json, StepSummary& summary);
 
 }  // namespace twinstep

@@ -1,12 +1,13 @@
 #include "harness/judge/judge.h"
-#include "harness/judge/noise/allowance.h"
-#include "harness/judge/hints/update_hints.h"
 
+#include "harness/judge/hints/gradient_hints.h"
+#include "harness/judge/hints/update_hints.h"
+#include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/counter_check.h"
 #include "harness/judge/stages/exact.h"
 #include "reference/optimizers/optimizer.h"
 #include "reference/progress.h"
 
-#include <ATen/ops/zeros_like.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -14,28 +15,20 @@
 namespace twinstep {
 namespace {
 
-// Adds a comparison for each part of the state that both have.
+// Adds a comparison for the weights and for each slot, where both states have them.
 void compare_states(Stage stage, const std::string& suffix, const OptimizerState& found,
                     const OptimizerState& expected, Comparisons& comparisons) {
-  for (const auto& [name, part] : {std::pair{"weights", &OptimizerState::weights},
-                                   {"m", &OptimizerState::m},
-                                   {"v", &OptimizerState::v}}) {
-    if ((found.*part).empty() || (expected.*part).empty()) continue;
-    Comparison comparison = compare_exactly(stage, name + suffix, found.*part, expected.*part);
-    if (!comparison.passes() && reference::global_norm(found.*part) == 0) {
-      comparison.hint = part == &OptimizerState::weights ? "the weights are zero"
-                                                         : "the moments were reset to zero";
-    }
-    comparisons.push_back(std::move(comparison));
+  const auto compare = [&](const std::string& part, const TensorMap& own, const TensorMap& twins,
+                           const char* hint_if_zero) {
+    if (own.empty() || twins.empty()) return;
+    Comparison& comparison =
+        comparisons.emplace_back(compare_exactly(stage, part + suffix, own, twins));
+    if (!comparison.passes() && reference::global_norm(own) == 0) comparison.hint = hint_if_zero;
+  };
+  compare("weights", found.weights, expected.weights, "the weights are zero");
+  for (const auto& [slot, tensors] : found.slots) {
+    compare(slot, tensors, expected.slot(slot), "the moments were reset to zero");
   }
-}
-
-Comparison compare_numbers(const std::string& quantity, double found, double expected,
-                           double allowed) {
-  Comparison comparison{Stage::counters, "", quantity, std::abs(found - expected), allowed};
-  if (!comparison.passes())
-    comparison.hint = fmt::format("it is {}, and should be {}", found, expected);
-  return comparison;
 }
 
 }  // namespace
@@ -50,13 +43,14 @@ Judge::Judge(const Subject& subject, Declared declared)
 Judge::Judge(Script script, at::Device device)
     : Judge(Subject{.model = script.training.model,
                     .precision = script.training.precision,
-                    .weighting = script.training.loss.weighting,
+                    .objective = script.training.objective,
                     .optimizer = script.training.optimizer,
                     .sums_widely = true,
                     .device = device}) {
   last_.weights = std::move(script.first_weights);
-  for (const auto& [name, weight] : last_.weights) last_.m[name] = at::zeros_like(weight);
-  last_.v = last_.m;
+  for (const auto& [name, weight] : last_.weights) {
+    last_.set_slots_of(name, reference::first_slots(subject_.optimizer, weight));
+  }
   progress_ = reference::first_progress(script.training);
   script_ = std::move(script);
 }
@@ -64,7 +58,7 @@ Judge::Judge(Script script, at::Device device)
 Comparisons Judge::judge(const StepRecord& record) {
   if (!script_ && progress_.steps == declared_.steps_before) {
     frozen_ = frozen_in(record.before.weights);
-    update_check_.start_from(record.before.m, record.before.v);
+    update_check_.start_from(record.before);
   }
   Step step{.record = record,
             .weights = record.before.weights.empty() ? last_.weights
@@ -92,7 +86,8 @@ Comparisons Judge::judge(const StepRecord& record) {
   const TrainingSpec counting = script_ ? script_->training : TrainingSpec{};
   progress_ = reference::advance(progress_, counting, step.documents,
                                  step.reference ? step.reference->needed_flops() : 0, step.outcome);
-  last_ = {only(record.after.weights, parameters_), record.after.m, record.after.v};
+  last_ = {only(record.after.weights, parameters_), record.after.slots};
+  if (record.summary.progress) executed_ = record.summary.progress->flops.executed;
   if (last_.weights.empty()) last_.weights = step.weights;
   return all;
 }
@@ -114,14 +109,14 @@ Outcome Judge::outcome_of(const Step& step) const {
 
 // A scripted trainer owes us every input. A trace may lack one, and then the verdict says so.
 Comparisons Judge::lacking(Stage stage, const std::string& quantity) {
-  if (script_) return {{stage, "", quantity, INFINITY, 0, 0, "the trainer did not report it"}};
+  if (script_) return {unusable(stage, quantity, "the trainer did not report it")};
   without_input_.insert(stage);
   return {};
 }
 
 Comparisons Judge::judge_start(Step& step) {
-  if (auto unusable = find_unusable(Stage::start, "weights", parameters_, step.weights)) {
-    return {*unusable};
+  if (auto failure = find_unusable(Stage::start, "weights", parameters_, step.weights)) {
+    return {*failure};
   }
   TensorMap all = step.weights;
   all.insert(frozen_.begin(), frozen_.end());
@@ -131,7 +126,9 @@ Comparisons Judge::judge_start(Step& step) {
                 .value_or(Comparison{})};
   }
   const OptimizerState& before = step.record.before;
-  if (script_ && (before.weights.empty() || before.m.empty() || before.v.empty())) {
+  const auto is_missing = [&](const std::string& slot) { return before.slot(slot).empty(); };
+  if (script_ &&
+      (before.weights.empty() || std::ranges::any_of(subject_.optimizer.slots(), is_missing))) {
     return lacking(Stage::start, "weights and moments");
   }
   Comparisons comparisons;
@@ -169,7 +166,7 @@ Comparisons Judge::judge_loss(Step& step) {
   // A gradient tells more of the cause than one number can.
   if (!all_pass(comparisons) &&
       !find_unusable(Stage::gradient, "", parameters_, step.record.gradient)) {
-    const Comparisons gradient = step.reference->compare_gradient(step.record);
+    const Comparisons gradient = compare_gradient(*step.reference, step.record);
     add_hint(comparisons, all_pass(gradient) ? "the gradient passes" : worst_of(gradient)->hint);
   }
   return comparisons;
@@ -177,28 +174,38 @@ Comparisons Judge::judge_loss(Step& step) {
 
 Comparisons Judge::judge_gradient(Step& step) {
   if (step.outcome != Outcome::updated) return {};
-  if (auto unusable = find_unusable(Stage::gradient, "values", parameters_, step.record.gradient)) {
-    return {*unusable};
+  if (auto failure = find_unusable(Stage::gradient, "values", parameters_, step.record.gradient)) {
+    return {*failure};
   }
   if (!step.reference) return lacking(Stage::gradient, "documents");
-  return step.reference->compare_gradient(step.record);
+  return compare_gradient(*step.reference, step.record);
+}
+
+Comparisons Judge::compare_gradient(GradientCheck& check, const StepRecord& record) {
+  Comparisons comparisons = check.compare_gradient(record.gradient);
+  if (!all_pass(comparisons)) add_hint(comparisons, gradient_hint(check, record, comparisons));
+  return comparisons;
 }
 
 Comparisons Judge::judge_grad_norm(Step& step) {
   if (step.outcome != Outcome::updated) return {};
   const std::optional<double>& norm = step.record.summary.grad_norm;
   if (!norm) return lacking(Stage::grad_norm, "norm");
-  return {update_check_.compare_norm(step.record.gradient, *norm)};
+  Comparison comparison = update_check_.compare_norm(step.record.gradient, *norm);
+  if (!comparison.passes())
+    comparison.hint = norm_hint(step.record.gradient, *norm, comparison.allowed);
+  return {comparison};
 }
 
 Comparisons Judge::judge_update(Step& step) {
   if (step.outcome != Outcome::updated) return {};
   const OptimizerState& after = step.record.after;
-  for (const auto& [name, tensors] :
-       {std::pair{"weights", &after.weights}, {"m", &after.m}, {"v", &after.v}}) {
-    if (tensors->empty() && tensors != &after.weights && !script_) continue;
-    if (auto unusable = find_unusable(Stage::update, name, parameters_, *tensors))
-      return {*unusable};
+  if (auto failure = find_unusable(Stage::update, "weights", parameters_, after.weights))
+    return {*failure};
+  for (const std::string& slot : subject_.optimizer.slots()) {
+    if (after.slot(slot).empty() && !script_) continue;
+    if (auto failure = find_unusable(Stage::update, slot, parameters_, after.slot(slot)))
+      return {*failure};
   }
   if (!subject_.knows_optimizer) return lacking(Stage::update, "optimizer");
   const int64_t number = progress_.updates + 1;
@@ -210,9 +217,8 @@ Comparisons Judge::judge_update(Step& step) {
   return comparisons;
 }
 
-// Near the limit of fp16, two right trainers may differ on whether a step overflows. So the flag
-// is the subject's to set, unless the script forces it or the true gradients are far from the
-// limit.
+// Near the limit of fp16, two right trainers may differ on whether a step overflows. So the
+// subject's word is taken, unless the script forces an overflow or the gradients are far from one.
 Comparison Judge::compare_outcome(const Step& step) const {
   Outcome expected = Outcome::updated;
   if (step.targets == 0) {
@@ -223,15 +229,12 @@ Comparison Judge::compare_outcome(const Step& step) const {
              step.reference && !step.reference->has_ample_headroom()) {
     expected = step.outcome;
   }
-  if (step.outcome == expected) return {Stage::counters, "", "outcome"};
-  return {Stage::counters,
-          "",
-          "outcome",
-          1,
-          0,
-          0,
-          fmt::format("the step's outcome is {}, and should be {}", name_of(step.outcome),
-                      name_of(expected))};
+  if (step.outcome == expected) return {.stage = Stage::counters, .quantity = "outcome"};
+  return {.stage = Stage::counters,
+          .quantity = "outcome",
+          .error = 1,
+          .hint = fmt::format("the step's outcome is {}, and should be {}", name_of(step.outcome),
+                              name_of(expected))};
 }
 
 Comparison Judge::compare_rate(const Step& step, int64_t total_steps, double roundoff) const {
@@ -251,21 +254,24 @@ Comparisons Judge::judge_counters(Step& step) {
   const Progress expected = reference::advance(progress_, training, step.documents,
                                                step.reference->needed_flops(), step.outcome);
 
-  return {compare_outcome(step),
-          compare_counts(Stage::counters, "step", summary.step, expected.steps),
-          compare_counts(Stage::counters, "count of steps", found.steps, expected.steps),
-          compare_counts(Stage::counters, "count of updates", found.updates, expected.updates),
-          compare_flops(found.flops.needed, progress_.flops.needed, step.reference->needed_flops()),
-          compare_rate(step, training.steps, 16 * 0x1p-53),
-          compare_numbers("loss scale", found.loss_scale, expected.loss_scale, 0)};
+  Comparisons all{compare_outcome(step),
+                  compare_counts(Stage::counters, "step", summary.step, expected.steps)};
+  std::ranges::move(compare_totals(found, expected, progress_), std::back_inserter(all));
+  all.push_back(compare_rate(step, training.steps, 16 * 0x1p-53));
+  // The reference trainer has no micro-batches, and tallies no products.
+  if (!step.record.rows.empty() || found.flops.executed != 0) {
+    std::ranges::move(compare_work(training, step.record, found.flops.executed, executed_),
+                      std::back_inserter(all));
+  }
+  return all;
 }
 
 Comparisons Judge::judge_state(Step& step) {
   const StepRecord& record = step.record;
   Comparisons comparisons;
   if (step.outcome != Outcome::updated) {
-    compare_states(Stage::state, " after a skipped step", record.after,
-                   {step.weights, last_.m, last_.v}, comparisons);
+    compare_states(Stage::state, " after a skipped step", record.after, {step.weights, last_.slots},
+                   comparisons);
   }
   for (const auto& [name, weight] : frozen_in(record.after.weights)) {
     if (!frozen_.contains(name)) continue;

@@ -26,7 +26,7 @@ struct Declared {
 
 /// Judges step records, one at a time and in order. Each stage is judged from the subject's own
 /// inputs to that stage, so errors neither add up over steps nor cancel between stages.
-/// A copy is a bookmark: it goes on from the same step.
+/// A copy goes on from the same step, so one can be kept to return to.
 class Judge {
  public:
   /// For a trace.
@@ -63,6 +63,7 @@ class Judge {
   Comparisons judge_counters(Step& step);
   Comparisons judge_state(Step& step);
 
+  static Comparisons compare_gradient(GradientCheck& check, const StepRecord& record);
   TensorMap frozen_in(const TensorMap& weights) const;
   Comparison compare_rate(const Step& step, int64_t total_steps, double roundoff) const;
   Outcome outcome_of(const Step& step) const;
@@ -77,6 +78,7 @@ class Judge {
   UpdateCheck update_check_;
   OptimizerState last_;  // the last step's outputs
   Progress progress_;
+  FlopCount executed_;  // the trainer's own total, as last judged
   std::set<Stage> compared_;
   std::set<Stage> without_input_;
   std::set<std::string> undecided_;

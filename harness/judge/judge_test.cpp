@@ -41,7 +41,7 @@ class Judging : public ::testing::Test {
     return failure ? name_of(failure->stage) : "nowhere";
   }
 
-  TrainingSpec spec = small_training(Family::llama);
+  TrainingSpec spec = small_training("llama");
   DocumentList corpus{random_documents(21, 40, 53)};
   std::vector<std::string> not_checked;
 };
@@ -63,8 +63,11 @@ TEST_F(Judging, EachWrongRecordFailsAtItsOwnStage) {
   const std::vector<std::pair<std::string, std::function<void(StepRecord&)>>> faults{
       {"start",
        [](StepRecord& r) { r.before.weights[kTensor] = r.before.weights[kTensor] * (1 + 2e-7); }},
-      {"start", [](StepRecord& r) { r.before.v[kTensor] = at::zeros_like(r.before.v[kTensor]); }},
-      {"start", [](StepRecord& r) { r.before.m.clear(); }},
+      {"start",
+       [](StepRecord& r) {
+         r.before.slots["v"][kTensor] = at::zeros_like(r.before.slots["v"][kTensor]);
+       }},
+      {"start", [](StepRecord& r) { r.before.slots["m"].clear(); }},
       {"data", [](StepRecord& r) { r.documents.pop_back(); }},
       {"data", [](StepRecord& r) { r.documents[0] = r.documents[1]; }},
       {"data", [](StepRecord& r) { progress_of(r).targets += 1; }},
@@ -78,8 +81,8 @@ TEST_F(Judging, EachWrongRecordFailsAtItsOwnStage) {
        [](StepRecord& r) { r.summary.grad_norm = r.summary.grad_norm.value_or(0) * (1 + 1e-5); }},
       {"grad_norm", [](StepRecord& r) { r.summary.grad_norm = NAN; }},
       {"update", [](StepRecord& r) { r.after.weights[kTensor] = r.before.weights[kTensor]; }},
-      {"update", [](StepRecord& r) { scale(r.after.m, 1.0001); }},
-      {"update", [](StepRecord& r) { r.after.v.clear(); }},
+      {"update", [](StepRecord& r) { scale(r.after.slots["m"], 1.0001); }},
+      {"update", [](StepRecord& r) { r.after.slots["v"].clear(); }},
       {"counters", [](StepRecord& r) { progress_of(r).flops.needed += 1; }},
       {"counters", [](StepRecord& r) { progress_of(r).loss_scale = 2; }},
       {"counters", [](StepRecord& r) { r.summary.outcome = Outcome::no_targets; }},
@@ -92,8 +95,10 @@ TEST_F(Judging, EachWrongRecordFailsAtItsOwnStage) {
 TEST_F(Judging, EachWrongSettingFailsAtItsOwnStage) {
   const std::vector<std::pair<std::string, std::function<void(TrainingSpec&)>>> faults{
       {"data", [](TrainingSpec& s) { s.shuffle = true; }},
-      {"loss", [](TrainingSpec& s) { s.loss.weighting = Weighting::sequence; }},
-      {"loss", [](TrainingSpec& s) { s.model.rope_theta = 5000; }},
+      {"loss", [](TrainingSpec& s) { s.objective.weighting = Weighting::sequence; }},
+      {"loss", [](TrainingSpec& s) { s.model = small_model("llama", R"({"rope_theta": 5000})"); }},
+      {"loss", [](TrainingSpec& s) { s.objective.label_smoothing = 0.1; }},
+      {"loss", [](TrainingSpec& s) { s.objective.z_loss = 1e-4; }},
       {"update", [](TrainingSpec& s) { s.optimizer.variant = LambVariant::apex; }},
       {"update", [](TrainingSpec& s) { s.optimizer.variant = LambVariant::colossalai; }},
       {"update", [](TrainingSpec& s) { s.optimizer.weight_decay = 0.09; }},
@@ -134,7 +139,10 @@ TEST_F(Judging, ASkippedStepMayMoveNothingAndVouchesForNoGradient) {
   corpus = DocumentList({{{1, 2}, {1, kIgnoredLabel}}});
   EXPECT_EQ(where(spec), "nowhere");
   EXPECT_THAT(not_checked, ElementsAre("loss", "gradient", "grad_norm", "update"));
-  EXPECT_EQ(where(spec, [](StepRecord& r) { r.after.m[kTensor] = r.after.m[kTensor] + 1e-9; }),
+  EXPECT_EQ(where(spec,
+                  [](StepRecord& r) {
+                    r.after.slots["m"][kTensor] = r.after.slots["m"][kTensor] + 1e-9;
+                  }),
             "state");
 }
 

@@ -1,5 +1,6 @@
 #include "harness/ranks/cluster.h"
 
+#include "harness/spec/step_record_json.h"
 #include "harness/io/errors.h"
 
 namespace twinstep {
@@ -59,8 +60,7 @@ StepRecord Cluster::recorded_step() {
   const std::vector<Message> replies = call("recorded_step");
   const TensorMap& tensors = replies[0].tensors;
   const auto state = [&](const std::string& prefix) {
-    return OptimizerState{with_prefix(tensors, prefix + "weights/"),
-                          with_prefix(tensors, prefix + "m/"), with_prefix(tensors, prefix + "v/")};
+    return OptimizerState::from_flattened(with_prefix(tensors, prefix));
   };
   StepRecord record{.summary = replies[0].body.at("summary").get<StepSummary>(),
                     .ranks = std::ssize(replies),
@@ -71,6 +71,7 @@ StepRecord Cluster::recorded_step() {
     record.micro_batches =
         std::max<int64_t>(record.micro_batches.value_or(0), reply.body.at("micro_batches"));
     record.working_weights.push_back(with_prefix(reply.tensors, "working/"));
+    for (const Json& rows : reply.body.at("rows")) record.rows.push_back(rows);
     for (const Json& document : reply.body.at("documents")) {
       record.documents.push_back({document[0], document[1]});
     }

@@ -1,5 +1,6 @@
 #include "harness/ranks/rank_server.h"
 
+#include "harness/spec/step_record_json.h"
 #include "harness/io/errors.h"
 #include "harness/ranks/assembly.h"
 #include "harness/timing/threads.h"
@@ -139,16 +140,13 @@ Message RankServer::recorded_step() {
   const StepRecord record = trainer_->recorded_step();
   Message reply{{{"summary", record.summary},
                  {"micro_batches", record.micro_batches.value_or(0)},
+                 {"rows", record.rows},
                  {"documents", Json::array()}}};
   for (const Document& document : record.documents) {
     reply.body["documents"].push_back({document.input_ids, document.labels});
   }
-  for (const auto& [prefix, state] :
-       {std::pair{"before/", &record.before}, {"after/", &record.after}}) {
-    add_with_prefix(reply.tensors, std::string(prefix) + "weights/", state->weights);
-    add_with_prefix(reply.tensors, std::string(prefix) + "m/", state->m);
-    add_with_prefix(reply.tensors, std::string(prefix) + "v/", state->v);
-  }
+  add_with_prefix(reply.tensors, "before/", record.before.flattened());
+  add_with_prefix(reply.tensors, "after/", record.after.flattened());
   add_with_prefix(reply.tensors, "gradient/", record.gradient);
   add_with_prefix(reply.tensors, "working/", record.working_weights.front());
   return reply;

@@ -12,7 +12,7 @@
 namespace twinstep {
 namespace {
 
-constexpr auto kHeartbeat = std::chrono::milliseconds(250);
+constexpr auto kBeatInterval = std::chrono::milliseconds(250);
 constexpr auto kMoment = std::chrono::seconds(1);
 
 }  // namespace
@@ -39,7 +39,7 @@ std::string Watchdog::watch() {
   const bool leads = peers_->getRank() == 0;
   std::vector<at::Tensor> beat{at::zeros({1})};
   while (true) {
-    std::this_thread::sleep_for(kHeartbeat);
+    std::this_thread::sleep_for(kBeatInterval);
     for (int peer = leads ? 1 : 0; peer < (leads ? peers_->getSize() : 1); ++peer) {
       // The others wait longer, since rank 0 does not answer while it waits for a stalled one.
       const double limit = (leads ? 1 : 3) * stall_seconds_;

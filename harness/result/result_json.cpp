@@ -1,5 +1,6 @@
 #include "harness/result/result_json.h"
 
+#include "harness/spec/step_record_json.h"
 #include "harness/result/provenance.h"
 
 #include <algorithm>

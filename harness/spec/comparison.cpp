@@ -11,6 +11,14 @@ double Comparison::ratio() const {
   return std::isnan(ratio) ? INFINITY : ratio;
 }
 
+Comparison unusable(Stage stage, std::string quantity, std::string why, std::string tensor) {
+  return {.stage = stage,
+          .tensor = std::move(tensor),
+          .quantity = std::move(quantity),
+          .error = INFINITY,
+          .hint = std::move(why)};
+}
+
 bool all_pass(const Comparisons& comparisons) {
   return std::ranges::all_of(comparisons, &Comparison::passes);
 }

@@ -42,6 +42,9 @@ struct Comparison {
   bool undecided() const { return size > 0 && 2 * allowed >= size; }
 };
 
+/// The failure of a value that cannot be compared: it is missing, or not finite.
+Comparison unusable(Stage stage, std::string quantity, std::string why, std::string tensor = "");
+
 using Comparisons = std::vector<Comparison>;
 
 bool all_pass(const Comparisons& comparisons);

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "harness/spec/document.h"
 #include "harness/io/enum_names.h"
+#include "harness/spec/document.h"
 #include "harness/spec/flop_count.h"
-#include "harness/io/tensor_map.h"
+#include "harness/spec/optimizer_state.h"
 #include "harness/spec/training_spec.h"
 
 #include <memory>
@@ -66,17 +66,11 @@ struct StepSummary {
   std::optional<Progress> progress;  // after the step
 };
 
-/// Master weights and Adam moments, whole and by name. An empty map was not recorded.
-struct OptimizerState {
-  TensorMap weights;
-  TensorMap m;
-  TensorMap v;
-};
-
 /// The settings of some tensors in one step, with that step's rate as `lr`.
 struct ParameterGroup {
   OptimizerSpec optimizer;
-  std::optional<int64_t> update;  // their number for it, where they have missed some
+  /// Which update of these tensors this is, from 1. It lags if some steps gave them no gradient.
+  std::optional<int64_t> update;
 };
 
 /// The step's loss and gradient, computed plainly by the subject's own model.
@@ -93,6 +87,8 @@ struct StepRecord {
   // How the work was spread, where that is known. Only hints read these.
   std::optional<int64_t> ranks;
   std::optional<int64_t> micro_batches;  // of the rank that had the most
+  /// Our trainer's only: for each micro-batch of any rank, the rows of each document, with padding.
+  std::vector<std::vector<int64_t>> rows;
 
   OptimizerState before;
   TensorMap gradient;  // averaged, unscaled, before clipping

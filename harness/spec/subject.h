@@ -10,7 +10,7 @@ namespace twinstep {
 struct Subject {
   ModelSpec model;
   Precision precision = Precision::fp32;
-  Weighting weighting = Weighting::token;
+  ObjectiveSpec objective;
   OptimizerSpec optimizer;
   /// It promises to take its long sums (norms, the loss, gradients of embeddings and of norms'
   /// parameters) in fp32 or wider. Otherwise it is allowed the error of PyTorch's narrower ones.

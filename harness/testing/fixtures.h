@@ -3,10 +3,10 @@
 // What the tests share.
 
 #include "harness/io/errors.h"
+#include "harness/io/process/temporary_folder.h"
+#include "harness/spec/comparison.h"
 #include "harness/spec/trainer.h"
 #include "harness/spec/training_spec.h"
-#include "harness/spec/comparison.h"
-#include "harness/io/process/temporary_folder.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -35,11 +35,15 @@ class DocumentList final : public Corpus {
 /// An integer in [low, high].
 int64_t pick(std::mt19937_64& random, int64_t low, int64_t high);
 
-/// Small, and with sizes that are multiples of no vector length.
-ModelSpec small_model(Family family);
+/// The `model_type` of every family that can be trained.
+std::vector<std::string> trained_families();
+
+/// Small, with sizes that are multiples of no vector length, and with the family's optional
+/// features on. `changes` is a JSON object of further keys.
+ModelSpec small_model(const std::string& family, const std::string& changes = "{}");
 
 /// Three steps of that model, with decay, clipping and several micro-batches a step.
-TrainingSpec small_training(Family family, Precision precision = Precision::fp32);
+TrainingSpec small_training(const std::string& family, Precision precision = Precision::fp32);
 
 /// Of 1 to `max_length` tokens, with a third of the labels masked.
 std::vector<Document> random_documents(int64_t count, int64_t max_length, int64_t vocab_size,

@@ -73,6 +73,7 @@ StepRecord ThreadRanks::recorded_step() {
   StepRecord& all = records[0];
   for (size_t rank = 1; rank < records.size(); ++rank) {
     std::ranges::copy(records[rank].documents, std::back_inserter(all.documents));
+    std::ranges::copy(records[rank].rows, std::back_inserter(all.rows));
     all.working_weights.push_back(records[rank].working_weights[0]);
   }
   return all;

@@ -24,7 +24,7 @@ class ReferenceContestant final : public Contestant {
   void warm_up() override {
     at::set_num_threads(threads_);
     reference::loss_and_gradient(training_.model, trainer_.weights(), {first_document_},
-                                 training_.loss.weighting, arithmetic_);
+                                 training_.objective, arithmetic_);
     wait_for(arithmetic_.device);
   }
   StepReport step() override {

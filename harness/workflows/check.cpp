@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kStepsInDetail = 20;
 // The last step's outputs and the judge's own moments; then the reference in fp64, and a noise run.
 constexpr double kBytesPerTrainedParameter = 32;
-constexpr double kReferenceBytesPerParameter = 36;
+constexpr double kOracleBytesPerParameter = 36;
 
 ScenarioResult blank_result(const Trace& trace, const Path& path) {
   const Subject& subject = trace.subject();
@@ -32,7 +32,7 @@ ScenarioResult blank_result(const Trace& trace, const Path& path) {
           .resolved = {{"producer", trace.producer()},
                        {"precision", precision},
                        {"model", model},
-                       {"loss", {{"weighting", name_of(subject.weighting)}}},
+                       {"loss", objective_json(subject.objective)},
                        {"optimizer", optimizer}},
           .notices = trace.notices()};
 }
@@ -43,7 +43,7 @@ void require_memory_for(const Trace& trace, const StepRecord& record) {
   for (const Parameter& each : subject.trained)
     bytes += kBytesPerTrainedParameter * static_cast<double>(each.size());
   if (subject.knows_model && record.plain_runs.empty() && !record.documents.empty()) {
-    bytes += kReferenceBytesPerParameter * static_cast<double>(parameter_count(subject.model)) +
+    bytes += kOracleBytesPerParameter * static_cast<double>(parameter_count(subject.model)) +
              sizeof(double) * reference_activations(subject.model, record.documents);
   }
   require_memory(bytes, fmt::format("judging step {}", record.summary.step),

@@ -3,10 +3,12 @@
 #include "harness/io/errors.h"
 #include "harness/io/sha256.h"
 #include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/counter_check.h"
 #include "harness/judge/stages/exact.h"
 #include "harness/judge/judge.h"
 #include "harness/ranks/assembly.h"
 #include "harness/timing/threads.h"
+#include "optimized/zero/memory_plan.h"
 
 #include <ATen/Parallel.h>
 
@@ -32,6 +34,23 @@ void train_on(Pass& pass, Cluster& cluster, const std::function<void(const StepS
   for (; !pass->finished(); pass->after_step()) {
     pass->before_step();
     note(cluster.step());
+  }
+}
+
+// What each rank measured in its buffers, against what `memory` predicts by arithmetic.
+void judge_state_bytes(const Scenario& scenario, const Execution& execution, ScenarioResult& result) {
+  TrainingSpec last = scenario.training;
+  for (const ScriptEvent& event : scenario.events) {
+    last.zero.ranks = event.ranks.value_or(last.zero.ranks);
+    last.zero.stage = event.stage.value_or(last.zero.stage);
+  }
+  const optimized::MemoryPlan plan = optimized::plan_memory(last);
+  for (const RankMemory& rank : execution.ranks) {
+    for (const Comparison& comparison :
+         {compare_numbers("state bytes on the device", static_cast<double>(rank.device_state_bytes), plan.device_state, 0),
+          compare_numbers("state bytes on the host", static_cast<double>(rank.host_state_bytes), plan.host_state, 0)}) {
+      if (!comparison.passes()) return result.diverge(last.steps, comparison);
+    }
   }
 }
 
@@ -74,6 +93,7 @@ TensorMap judge_run(const Job& job, Cluster& cluster, const Judging& judging,
   result.not_checked = judge.not_checked();
   result.weights_sha256 = sha256_of(weights);
   result.execution = cluster.describe();
+  if (judge.progress().steps == job.scenario.training.steps) judge_state_bytes(job.scenario, *result.execution, result);
   return weights;
 }
 

@@ -1,5 +1,6 @@
 // From a step's documents to its summed gradient: the packer, and the stream of micro-batches.
 
+#include "harness/spec/families/model_config.h"
 #include "harness/testing/benchmarks.h"
 #include "optimized/accumulation/micro_batch_stream.h"
 #include "optimized/flops/flop_counter.h"
@@ -55,12 +56,13 @@ void packer(benchmark::State& state, bool textbook) {
 /// 32 short documents on a Llama of 4M parameters.
 struct Step {
   Step() {
-    spec.model = {.vocab_size = 4096,
-                  .hidden_size = 256,
-                  .intermediate_size = 704,
-                  .layers = 4,
-                  .head_dim = 64,
-                  .tied_head = true};
+    spec.model = model_from({{"vocab_size", 4096},
+                             {"hidden_size", 256},
+                             {"intermediate_size", 704},
+                             {"num_hidden_layers", 4},
+                             {"num_attention_heads", 4},
+                             {"num_key_value_heads", 2},
+                             {"tie_word_embeddings", true}});
     weights = all_weights(spec.model,
                           [](const Parameter& each) { return at::randn(each.shape).mul_(0.02); });
     const FlopCounter counter(spec.model);
@@ -100,7 +102,7 @@ void accumulation(benchmark::State& state, const BackendPtr& backend) {
 void reference_accumulation(benchmark::State& state) {
   const Step step;
   measure(state, step.work, [&] {
-    reference::loss_and_gradient(step.spec.model, step.weights, step.documents, Weighting::token,
+    reference::loss_and_gradient(step.spec.model, step.weights, step.documents, step.spec.objective,
                                  {.dtype = at::kFloat});
   });
 }

@@ -12,9 +12,9 @@ namespace twinstep::optimized {
 class LossScaler {
  public:
   explicit LossScaler(const TrainingSpec& spec)
-      : enabled_(spec.precision == Precision::fp16), spec_(spec.loss) {}
+      : enabled_(spec.precision == Precision::fp16), spec_(spec.loss_scale) {}
 
-  double first_scale() const { return enabled_ ? spec_.initial_scale : 1; }
+  double first_scale() const { return enabled_ ? spec_.initial : 1; }
 
   /// What the summed loss is multiplied by for backward. The scale is meant for the mean loss, so
   /// it is divided by the denominator, rounded up to a power of two so that nothing is rounded.
@@ -35,7 +35,7 @@ class LossScaler {
 
  private:
   bool enabled_;
-  LossSpec spec_;
+  LossScaleSpec spec_;
 };
 
 }  // namespace twinstep::optimized

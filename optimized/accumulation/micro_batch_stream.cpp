@@ -27,7 +27,7 @@ std::vector<Pack> packs_of_rank(std::span<const Document> documents, const Train
 }
 
 Collator standard_collator(const TrainingSpec& spec) {
-  return [weighting = spec.loss.weighting, padded = !spec.batch.packing](
+  return [weighting = spec.objective.weighting, padded = !spec.batch.packing](
              std::span<const Document> documents, const Pack& pack) {
     return make_micro_batch(documents, pack, weighting, padded);
   };
@@ -36,7 +36,7 @@ Collator standard_collator(const TrainingSpec& spec) {
 MicroBatchStream::MicroBatchStream(const std::vector<Document>& documents, const TrainingSpec& spec,
                                    int rank)
     : MicroBatchStream(documents, packs_of_rank(documents, spec, rank), standard_collator(spec),
-                       spec.loss.weighting) {}
+                       spec.objective.weighting) {}
 
 MicroBatchStream::MicroBatchStream(std::vector<Document> documents, std::vector<Pack> packs,
                                    Collator collator, Weighting weighting)

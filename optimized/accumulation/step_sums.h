@@ -1,9 +1,9 @@
 #pragma once
 
 #include "harness/spec/step_record.h"
+#include "optimized/collectives/group.h"
 #include "optimized/flops/flop_counter.h"
 #include "optimized/packing/micro_batch.h"
-#include "optimized/collectives/group.h"
 
 namespace twinstep::optimized {
 

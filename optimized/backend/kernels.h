@@ -1,6 +1,8 @@
 #pragma once
 
 #include "harness/spec/flop_count.h"
+#include "harness/spec/layer_spec.h"
+#include "harness/spec/objective_spec.h"
 
 #include <ATen/core/Tensor.h>
 
@@ -22,6 +24,8 @@ struct HeadShape {
 /// Attention over the documents of a micro-batch.
 struct Attention {
   HeadShape shape;
+  double scale = 1;                 // of the scores
+  int64_t window = INT64_MAX;       // a token attends to this many, itself included
   std::span<const int64_t> bounds;  // [documents + 1], on the host
   at::ScalarType working;           // the kernel may round its operands to this
   at::Tensor qkv;                   // [rows, qkv_width]
@@ -31,17 +35,21 @@ struct Attention {
   std::vector<at::Tensor> kept;
 };
 
-/// The tensors of a norm: LayerNorm where there is a bias, RMSNorm where it is undefined.
+/// A norm over the last dimension: LayerNorm where there is a bias, else RMSNorm.
 struct Norm {
-  at::Tensor input;       // [rows, width]
-  at::Tensor statistics;  // [rows, 2]: the mean (0 for RMSNorm) and 1 / deviation
-  at::Tensor gain;        // [width]
+  at::Tensor input;  // [rows, width], or a view [rows, heads, width]
+  at::Tensor
+      statistics;   // [rows, 2] or [rows, heads, 2]: the mean (0 for RMSNorm) and 1 / deviation
+  at::Tensor gain;  // [width]
   at::Tensor bias;
 };
 
-enum class Activation : uint8_t {
-  swiglu,     // [rows, 2 * width], gate then up -> [rows, width]
-  gelu_tanh,  // [rows, width] -> [rows, width]
+struct NormGradients {
+  at::Tensor out;
+  at::Tensor input;  // may be `out` itself, unless it accumulates
+  bool accumulate;   // whether `input` is added to, as `gain` and `bias` always are
+  at::Tensor gain;
+  at::Tensor bias;  // undefined for RMSNorm
 };
 
 /// The model's operations on one device. One rule gives the dtypes: what a matrix product reads is
@@ -58,14 +66,13 @@ class Kernels {
   virtual void add_rows(const at::Tensor& table, const at::Tensor& indices,
                         const at::Tensor& rows) = 0;
 
-  /// Fills `norm.statistics` and `out_w`.
-  virtual void norm(const Norm& norm, double eps, const at::Tensor& out_w) = 0;
-  /// Adds to the three gradients. `d_bias` is undefined for RMSNorm.
-  virtual void norm_backward(const Norm& norm, const at::Tensor& d_out, const at::Tensor& d_input,
-                             const at::Tensor& d_gain, const at::Tensor& d_bias) = 0;
+  /// Fills `norm.statistics` and `out`, which may be in any precision.
+  virtual void norm(const Norm& norm, double eps, const at::Tensor& out) = 0;
+  virtual void norm_backward(const Norm& norm, const NormGradients& d) = 0;
 
-  /// Turns the queries and keys in place. `cos_sin` is [rows, head_dim]: the cosines of a row's
-  /// angles, then the sines. The gradient is the same turn with `backward` set.
+  /// Turns the queries and keys in place. `cos_sin` is [rows, width]: the cosines of a row's
+  /// angles, then the sines. A head's elements after the first `width` stay as they are. The
+  /// gradient is the same turn with `backward` set.
   virtual void rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
                       bool backward) = 0;
 
@@ -74,15 +81,16 @@ class Kernels {
   virtual void attend_backward(const Attention& attention, const at::Tensor& d_output,
                                const at::Tensor& d_qkv) = 0;
 
+  /// [rows, width] -> [rows, width]. An input of [rows, 2 * width] is gated: the gate, then up.
   virtual void activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) = 0;
   virtual void activate_backward(Activation kind, const at::Tensor& input, const at::Tensor& d_out,
                                  const at::Tensor& d_input_w) = 0;
 
-  /// losses[i] = -log softmax(logits[i])[targets[i]]; d_logits_w[i] is the gradient of
+  /// losses[i] is the objective's loss of targets[i], and d_logits_w[i] the gradient of
   /// weights[i] * losses[i]. Destroys `logits`, which `d_logits_w` may be.
-  virtual void cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
-                             const at::Tensor& weights, const at::Tensor& losses,
-                             const at::Tensor& d_logits_w) = 0;
+  virtual void cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
+                             const at::Tensor& targets, const at::Tensor& weights,
+                             const at::Tensor& losses, const at::Tensor& d_logits_w) = 0;
 
   /// The library that multiplies matrices of this dtype.
   virtual std::string matmul_library(at::ScalarType dtype) const = 0;

@@ -47,12 +47,13 @@ void attention(benchmark::State& state, const BackendPtr& backend, at::ScalarTyp
   const int64_t rows = std::max(kRows, length);
   std::vector<int64_t> bounds;
   for (int64_t row = 0; row <= rows; row += length) bounds.push_back(row);
-  Attention tensors{shape,
-                    bounds,
-                    dtype,
-                    random_matrix(*backend, rows, shape.qkv_width()),
-                    random_matrix(*backend, rows, shape.query_width()),
-                    random_matrix(*backend, shape.heads, rows)};
+  Attention tensors{.shape = shape,
+                    .scale = 0.125,
+                    .bounds = bounds,
+                    .working = dtype,
+                    .qkv = random_matrix(*backend, rows, shape.qkv_width()),
+                    .output = random_matrix(*backend, rows, shape.query_width()),
+                    .log_sums = random_matrix(*backend, shape.heads, rows)};
   const at::Tensor d_output = random_matrix(*backend, rows, shape.query_width());
   const at::Tensor d_qkv = random_matrix(*backend, rows, shape.qkv_width());
   const auto both_ways = [&] {
@@ -65,7 +66,7 @@ void attention(benchmark::State& state, const BackendPtr& backend, at::ScalarTyp
 
 void rms_norm(benchmark::State& state, const BackendPtr& backend, at::ScalarType dtype) {
   const Norm norm{random_matrix(*backend, kRows, kHidden), random_matrix(*backend, kRows, 2),
-                  random_matrix(*backend, 1, kHidden, dtype).flatten()};
+                  random_matrix(*backend, 1, kHidden).flatten()};
   const at::Tensor out = random_matrix(*backend, kRows, kHidden, dtype);
   measure(
       state, moving(norm.input, out), [&] { backend->kernels().norm(norm, 1e-6, out); },
@@ -76,8 +77,8 @@ void swiglu(benchmark::State& state, const BackendPtr& backend, at::ScalarType d
   const at::Tensor input = random_matrix(*backend, kRows, 2 * kInner);
   const at::Tensor out = random_matrix(*backend, kRows, kInner, dtype);
   measure(
-      state, moving(input, out),
-      [&] { backend->kernels().activate(Activation::swiglu, input, out); }, backend.get());
+      state, moving(input, out), [&] { backend->kernels().activate(Activation::silu, input, out); },
+      backend.get());
 }
 
 // With its gradient.
@@ -89,7 +90,7 @@ void loss(benchmark::State& state, const BackendPtr& backend, at::ScalarType dty
   const at::Tensor targets = weights.mul(kVocabulary - 1).to(at::kLong);
   measure(
       state, moving(logits, d_logits),
-      [&] { backend->kernels().cross_entropy(logits, targets, weights, losses, d_logits); },
+      [&] { backend->kernels().cross_entropy({}, logits, targets, weights, losses, d_logits); },
       backend.get());
 }
 

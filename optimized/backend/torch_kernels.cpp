@@ -1,31 +1,38 @@
 #include "optimized/backend/torch_kernels.h"
 
+#include "optimized/flops/flop_counter.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 
 namespace twinstep::optimized {
 namespace {
 
-at::Tensor row_means(const at::Tensor& x) { return x.mean(1, /*keepdim=*/true); }
+at::Tensor row_means(const at::Tensor& x) { return x.mean(-1, /*keepdim=*/true); }
 
 at::Tensor standardized(const Norm& norm) {
-  return (norm.input - norm.statistics.narrow(1, 0, 1)) * norm.statistics.narrow(1, 1, 1);
+  return (norm.input - norm.statistics.narrow(-1, 0, 1)) * norm.statistics.narrow(-1, 1, 1);
 }
 
 // Of one product over the pairs that are not masked. A fused operator does not tell its tiles.
 FlopCount causal_multiply_adds(const Attention& attention) {
   int64_t pairs = 0;
   for (size_t i = 1; i < attention.bounds.size(); ++i) {
-    const int64_t length = attention.bounds[i] - attention.bounds[i - 1];
-    pairs += length * (length + 1) / 2;
+    pairs += attended_pairs(attention.bounds[i] - attention.bounds[i - 1], attention.window);
   }
   return FlopCount(pairs) * attention.shape.query_width();
+}
+
+at::Tensor activated(Activation kind, const at::Tensor& x) {
+  return kind == Activation::silu ? at::silu(x) : at::gelu(x, "tanh");
 }
 
 }  // namespace
@@ -36,32 +43,33 @@ void TorchKernels::add_rows(const at::Tensor& table, const at::Tensor& indices,
   table.index_put_(c10::List<std::optional<at::Tensor>>({indices}), rows, /*accumulate=*/true);
 }
 
-void TorchKernels::norm(const Norm& norm, double eps, const at::Tensor& out_w) {
-  const at::Tensor mean = norm.statistics.narrow(1, 0, 1).zero_();
+void TorchKernels::norm(const Norm& norm, double eps, const at::Tensor& out) {
+  const at::Tensor mean = norm.statistics.narrow(-1, 0, 1).zero_();
   if (norm.bias.defined()) mean.copy_(row_means(norm.input));
-  norm.statistics.narrow(1, 1, 1).copy_((row_means((norm.input - mean).square()) + eps).rsqrt());
+  norm.statistics.narrow(-1, 1, 1).copy_((row_means((norm.input - mean).square()) + eps).rsqrt());
   const at::Tensor scaled = standardized(norm) * norm.gain;
-  out_w.copy_(norm.bias.defined() ? scaled + norm.bias : scaled);
+  out.copy_(norm.bias.defined() ? scaled + norm.bias : scaled);
 }
 
-void TorchKernels::norm_backward(const Norm& norm, const at::Tensor& d_out,
-                                 const at::Tensor& d_input, const at::Tensor& d_gain,
-                                 const at::Tensor& d_bias) {
+void TorchKernels::norm_backward(const Norm& norm, const NormGradients& d) {
+  const auto over_rows = [](const at::Tensor& x) { return x.flatten(0, -2).sum(0); };
   const at::Tensor z = standardized(norm);
-  const at::Tensor dz = d_out * norm.gain;
+  const at::Tensor dz = d.out * norm.gain;
   const at::Tensor across = dz - z * row_means(dz * z);
-  if (d_bias.defined()) {
+  if (d.bias.defined()) {
     across.sub_(row_means(dz));
-    d_bias.add_(d_out.sum(0));
+    d.bias.add_(over_rows(d.out));
   }
-  d_gain.add_((d_out * z).sum(0));
-  d_input.addcmul_(across, norm.statistics.narrow(1, 1, 1));
+  d.gain.add_(over_rows(d.out * z));
+  if (!d.accumulate) d.input.zero_();
+  d.input.addcmul_(across, norm.statistics.narrow(-1, 1, 1));
 }
 
 void TorchKernels::rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
                           bool backward) {
   const at::Tensor heads = qkv.narrow(1, 0, shape.query_width() + shape.key_width())
-                               .unflatten(1, {shape.heads + shape.kv_heads, shape.head_dim});
+                               .unflatten(1, {shape.heads + shape.kv_heads, shape.head_dim})
+                               .narrow(2, 0, cos_sin.size(1));
   const auto halves = heads.chunk(2, 2);
   const auto angles = cos_sin.unsqueeze(1).chunk(2, 2);
   const at::Tensor& cos = angles[0];
@@ -85,14 +93,32 @@ void TorchKernels::attend(Attention& attention) {
         .contiguous();
   };
   const at::Tensor output =
-      fused_attention(heads(0, shape.heads), heads(shape.query_width(), shape.kv_heads),
-                      heads(shape.query_width() + shape.key_width(), shape.kv_heads),
-                      attention.bounds, 1 / std::sqrt(shape.head_dim))
+      fused_attention(attention, heads(0, shape.heads), heads(shape.query_width(), shape.kv_heads),
+                      heads(shape.query_width() + shape.key_width(), shape.kv_heads))
           .narrow(2, 0, shape.head_dim)
           .flatten(1);
   attention.output.copy_(output.detach());
   attention.kept = {qkv, output};
   tally(2 * causal_multiply_adds(attention));
+}
+
+at::Tensor TorchKernels::fused_attention(const Attention& spec, const at::Tensor& q,
+                                         const at::Tensor& k, const at::Tensor& v) {
+  std::vector<at::Tensor> documents;
+  for (size_t i = 1; i < spec.bounds.size(); ++i) {
+    const int64_t length = spec.bounds[i] - spec.bounds[i - 1];
+    const auto own = [&](const at::Tensor& x) {  // [1, heads, length, d]
+      return x.narrow(0, spec.bounds[i - 1], length).transpose(0, 1).unsqueeze(0);
+    };
+    std::optional<at::Tensor> mask;
+    if (spec.window < length) {
+      mask = at::ones({length, length}, q.options().dtype(at::kBool)).tril().triu(1 - spec.window);
+    }
+    const at::Tensor mixed = at::scaled_dot_product_attention(
+        own(q), own(k), own(v), mask, /*dropout_p=*/0, /*is_causal=*/!mask, spec.scale);
+    documents.push_back(mixed[0].transpose(0, 1));
+  }
+  return at::cat(documents);
 }
 
 void TorchKernels::attend_backward(const Attention& attention, const at::Tensor& d_output,
@@ -105,36 +131,45 @@ void TorchKernels::attend_backward(const Attention& attention, const at::Tensor&
 }
 
 void TorchKernels::activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) {
-  if (kind == Activation::gelu_tanh) {
-    out_w.copy_(at::gelu(input, "tanh"));
-    return;
-  }
-  const auto gate_up = input.chunk(2, 1);
-  out_w.copy_(at::silu(gate_up[0]) * gate_up[1]);
+  const auto gate_up = input.split(out_w.size(1), 1);
+  const at::Tensor gate = activated(kind, gate_up[0]);
+  out_w.copy_(gate_up.size() == 2 ? gate * gate_up[1] : gate);
 }
 
 void TorchKernels::activate_backward(Activation kind, const at::Tensor& input,
                                      const at::Tensor& d_out, const at::Tensor& d_input_w) {
-  if (kind == Activation::gelu_tanh) {
-    d_input_w.copy_(at::gelu_backward(d_out, input, "tanh"));
-    return;
-  }
-  const auto gate_up = input.chunk(2, 1);
-  const auto d_gate_up = d_input_w.chunk(2, 1);
-  d_gate_up[0].copy_(at::silu_backward(d_out * gate_up[1], gate_up[0]));
-  d_gate_up[1].copy_(d_out * at::silu(gate_up[0]));
+  const auto gate_up = input.split(d_out.size(1), 1);
+  const auto d_gate_up = d_input_w.split(d_out.size(1), 1);
+  const bool gated = gate_up.size() == 2;
+  const at::Tensor d_activated = gated ? d_out * gate_up[1] : d_out;
+  d_gate_up[0].copy_(kind == Activation::silu ? at::silu_backward(d_activated, gate_up[0])
+                                              : at::gelu_backward(d_activated, gate_up[0], "tanh"));
+  if (gated) d_gate_up[1].copy_(d_out * activated(kind, gate_up[0]));
 }
 
-void TorchKernels::cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
-                                 const at::Tensor& weights, const at::Tensor& losses,
-                                 const at::Tensor& d_logits_w) {
+void TorchKernels::cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
+                                 const at::Tensor& targets, const at::Tensor& weights,
+                                 const at::Tensor& losses, const at::Tensor& d_logits_w) {
+  const double smoothing = objective.label_smoothing;
   const at::Tensor columns = targets.unsqueeze(1);
   const at::Tensor log_probabilities = logits.log_softmax(1);
   const at::Tensor of_targets = log_probabilities.gather(1, columns);
-  losses.copy_(-of_targets.squeeze(1));
-  const at::Tensor softmax_minus_one_hot =
-      log_probabilities.exp_().scatter_(1, columns, of_targets.expm1());
-  d_logits_w.copy_(softmax_minus_one_hot.mul_(weights.unsqueeze(1)));
+  at::Tensor loss = -of_targets;
+  if (smoothing > 0) loss = loss.lerp(-row_means(log_probabilities), smoothing);
+
+  const at::Tensor gradient = log_probabilities.exp_();  // in place: it begins as the softmax
+  at::Tensor at_targets = of_targets.expm1() + smoothing;
+  if (objective.z_loss > 0) {
+    const at::Tensor log_sums = logits.gather(1, columns) - of_targets;
+    const at::Tensor slope = 2 * objective.z_loss * log_sums;
+    loss = loss + objective.z_loss * log_sums.square();
+    at_targets = at_targets + slope * of_targets.exp();
+    gradient.mul_(1 + slope);
+  }
+  gradient.scatter_(1, columns, at_targets);
+  if (smoothing > 0) gradient.sub_(smoothing / static_cast<double>(logits.size(1)));
+  losses.copy_(loss.squeeze(1));
+  d_logits_w.copy_(gradient.mul_(weights.unsqueeze(1)));
 }
 
 }  // namespace twinstep::optimized

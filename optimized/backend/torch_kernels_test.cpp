@@ -29,6 +29,7 @@ class BlasKernels final : public PlainKernels {
 
   void matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
               bool accumulate) override {
+    tally(FlopCount(out.numel()) * a_w.size(1));
     if (!accumulate) out.zero_();
     if (a_w.numel() == 0 || b_w.numel() == 0) return;
     const BlasCall call = blas_call_for(out, a_w, b_w);
@@ -70,10 +71,13 @@ class CudaLikeBackend final : public CpuBackend {
 TEST(TorchKernels, PassTheJudge) {
   const ThreadRanks::Parts parts{
       .backend = [](int) { return std::make_unique<CudaLikeBackend>(); }};
-  for (int i = 0; i < 12; ++i) {
-    TrainingSpec spec = small_training(static_cast<Family>(i % 2), static_cast<Precision>(i % 3));
+  const std::vector<std::string> families = trained_families();
+  for (int i = 0; i < 16; ++i) {
+    TrainingSpec spec =
+        small_training(families[i % families.size()], static_cast<Precision>(i % 3));
+    spec.objective = {.label_smoothing = i % 2 * 0.1, .z_loss = i % 5 * 0.01};
     spec.recompute = i >= 6;
-    spec.optimizer.variant = static_cast<LambVariant>(i / 3);
+    spec.optimizer.variant = static_cast<LambVariant>(i / 4);
     spec.zero = {.ranks = i < 6 ? 1 : 3, .stage = i % 4};
     // The last step has one document, so that ranks are idle.
     EXPECT_EQ(judge_optimized(spec, DocumentList(random_documents(15, 40, 53, i)), parts), "") << i;

@@ -54,12 +54,8 @@ void write_checkpoint(const Path& folder, RankTrainer& trainer, const Json& iden
                 {"files", Json::object()}};
   trainer.for_each_bucket([&](const OptimizerState& state) {
     if (!writer) return;
-    TensorMap tensors;
-    add_with_prefix(tensors, "weights/", state.weights);
-    add_with_prefix(tensors, "m/", state.m);
-    add_with_prefix(tensors, "v/", state.v);
     const std::string name = fmt::format("state-{:04}.safetensors", manifest["files"].size());
-    write_safetensors(folder / name, tensors);
+    write_safetensors(folder / name, state.flattened());
     manifest["files"][name] = sha256_of_file(folder / name);
     if (on_file) on_file();
   });
@@ -100,16 +96,14 @@ Start Checkpoint::start() const {
   const auto files = std::make_shared<std::vector<SafetensorsFile>>();
   for (const auto& [name, checksum] : manifest_.at("files").items())
     files->emplace_back(folder_ / name);
-  const auto source = [&](const std::string& prefix) -> WeightSource {
-    return [files, prefix, folder = folder_](const Parameter& parameter) {
-      const std::string name = prefix + parameter.name;
-      for (const SafetensorsFile& file : *files) {
-        if (file.contains(name)) return file.read(name);
-      }
-      throw InputError("{}: holds no {}; it is another model's checkpoint", folder.string(), name);
-    };
+  const auto read = [files, folder = folder_](const std::string& part, const Parameter& parameter) {
+    const std::string name = part + "/" + parameter.name;
+    for (const SafetensorsFile& file : *files) {
+      if (file.contains(name)) return file.read(name);
+    }
+    throw InputError("{}: holds no {}; it is another model's checkpoint", folder.string(), name);
   };
-  return {{source("weights/"), source("m/"), source("v/")}, progress()};
+  return {{.weights = std::bind_front(read, "weights"), .slots = read}, progress()};
 }
 
 }  // namespace twinstep::optimized

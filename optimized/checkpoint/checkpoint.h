@@ -5,7 +5,7 @@
 // stage can read them. docs/training.md has the format.
 
 #include "harness/io/files.h"
-#include "harness/io/json.h"
+#include "harness/spec/step_record_json.h"
 #include "optimized/trainer.h"
 
 namespace twinstep::optimized {

@@ -24,6 +24,16 @@ void set_aside(const Path& checkpoint) {
   fs::rename(checkpoint, target);
 }
 
+// The options of a model or a loss are written only when they are on. Any other key that one
+// identity lacks was added by a later version, and says nothing of the run.
+bool differ_at(const std::string& pointer, const Json& stored, const Json& wanted) {
+  if (stored.contains(pointer) && wanted.contains(pointer))
+    return stored[pointer] != wanted[pointer];
+  if (!pointer.starts_with("/model/") && !pointer.starts_with("/loss/")) return false;
+  const Json& value = (stored.contains(pointer) ? stored : wanted)[pointer];
+  return !value.is_null() && value != false && value != "unset";
+}
+
 }  // namespace
 
 CheckpointStore::CheckpointStore(Path folder, Json identity)
@@ -72,15 +82,17 @@ void CheckpointStore::save(RankTrainer& trainer, bool writer, int64_t keep,
 void CheckpointStore::require_same_run(const Checkpoint& checkpoint) const {
   const Json stored = checkpoint.identity().flatten();
   const Json wanted = identity_.flatten();
-  // Only the keys of both: a later version may add some.
-  for (const auto& [pointer, value] : wanted.items()) {
-    if (!stored.contains(pointer) || stored[pointer] == value) continue;
+  Json either = wanted;
+  either.update(stored);
+  for (const auto& [pointer, value] : either.items()) {
+    if (!differ_at(pointer, stored, wanted)) continue;
     std::string key = pointer.substr(1);
     std::ranges::replace(key, '/', '.');
     const InputError error(
         "{}: this is another scenario's checkpoint: {} is {} there, and {} here; use "
         "another folder, or that scenario",
-        checkpoint.folder().string(), key, to_text(stored[pointer]), to_text(value));
+        checkpoint.folder().string(), key, to_text(stored.value(pointer, Json("unset"))),
+        to_text(wanted.value(pointer, Json("unset"))));
     throw ForeignCheckpoint(error, key);
   }
 }

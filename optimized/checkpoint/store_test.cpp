@@ -15,7 +15,7 @@ class Checkpoints : public ::testing::Test {
   Checkpoints() {
     spec.steps = 6;
     spec.shuffle = true;
-    spec.loss.growth_interval = 2;
+    spec.loss_scale.growth_interval = 2;
     spec.optimizer.schedule = Schedule::cosine;
   }
 
@@ -39,7 +39,7 @@ class Checkpoints : public ::testing::Test {
     return all;
   }
 
-  TrainingSpec spec = small_training(Family::llama, Precision::fp16);
+  TrainingSpec spec = small_training("llama", Precision::fp16);
   DocumentList corpus{random_documents(17, 40, 53)};
   TensorMap weights = random_weights(spec.model);
   Scratch scratch;

@@ -1,7 +1,7 @@
 #include "optimized/collectives/c10d_group.h"
 
+#include "optimized/backend/host_sum.h"
 #include "optimized/backend/span.h"
-#include "optimized/zero/staging.h"
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 

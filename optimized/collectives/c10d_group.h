@@ -25,7 +25,8 @@ struct Rendezvous {
 /// A Group over a connected c10d process group.
 std::unique_ptr<Group> make_c10d_group(Backend& backend, c10::intrusive_ptr<c10d::Backend> peers);
 
-/// Blocks until all ranks are there.
+/// Both block until all ranks are there. NCCL binds to the current GPU.
 c10::intrusive_ptr<c10d::Backend> connect_gloo(const Rendezvous& rendezvous);
+c10::intrusive_ptr<c10d::Backend> connect_nccl(const Rendezvous& rendezvous);
 
 }  // namespace twinstep::optimized

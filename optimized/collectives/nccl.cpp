@@ -1,4 +1,4 @@
-#include "optimized/backend/cuda/cuda.h"
+#include "optimized/collectives/c10d_group.h"
 
 // Later PyTorch releases ship only a new implementation, with the same interface.
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)

@@ -11,8 +11,8 @@ namespace {
 using namespace twinstep::testing;
 
 TEST(FlopCounter, GivesThePublishedFiguresOfGpt2) {
-  const Flops flops = FlopCounter(kGpt2).of_document(1024, 1023);
-  EXPECT_EQ(parameter_count(kGpt2), 124'439'808);
+  const Flops flops = FlopCounter(gpt2_124m()).of_document(1024, 1023);
+  EXPECT_EQ(parameter_count(gpt2_124m()), 124'439'808);
   EXPECT_EQ(flops.needed.decimal(), "816787901952");
   EXPECT_EQ(flops.six_nd.decimal(), "522584064000");
   EXPECT_EQ(flops.megatron.decimal(), "1087545802752");
@@ -20,9 +20,20 @@ TEST(FlopCounter, GivesThePublishedFiguresOfGpt2) {
 }
 
 TEST(FlopCounter, TyingTheHeadChangesNoCount) {
-  ModelSpec untied = kGpt2;
+  ModelSpec untied = gpt2_124m();
   untied.tied_head = false;
-  EXPECT_EQ(FlopCounter(untied).of_document(100, 7), FlopCounter(kGpt2).of_document(100, 7));
+  EXPECT_EQ(FlopCounter(untied).of_document(100, 7), FlopCounter(gpt2_124m()).of_document(100, 7));
+}
+
+TEST(FlopCounter, CountsThePairsInsideAWindow) {
+  EXPECT_EQ(attended_pairs(5, 2), 1 + 2 + 2 + 2 + 2);
+  EXPECT_EQ(attended_pairs(3, 7), 1 + 2 + 3);
+  const auto needed = [](const char* window) {
+    return FlopCounter(small_model("mistral", window)).of_document(5, 4).needed;
+  };
+  // Of 15 pairs, 6 fall away in each of 2 layers, at 12 FLOPs for each of 60 query elements.
+  EXPECT_EQ(needed(R"({"sliding_window": 2})") + int64_t{6} * 2 * 12 * 60,
+            needed(R"({"sliding_window": null})"));
 }
 
 TEST(FlopCount, IsExactPastTwoToThe64AndNeverWraps) {
@@ -56,7 +67,7 @@ TEST(ExecutedFlops, EqualAnOutsideTallyOfTheProducts) {
         return nullptr;
       }).needsInputs(true));
 
-  TrainingSpec spec = small_training(Family::llama);
+  TrainingSpec spec = small_training("llama");
   spec.matmul = MatmulLibrary::libtorch;
   spec.batch.micro_batch_tokens = 160;
   const auto documents = random_documents(7, 150, spec.model.vocab_size);
@@ -70,15 +81,16 @@ TEST(ExecutedFlops, EqualAnOutsideTallyOfTheProducts) {
     spec.recompute = recompute;
     profiled_flops = 0;
     const Flops flops = flops_of_a_step(spec, documents);
-    const int64_t attention = (recompute ? 9 : 7) * pairs * 2 * spec.model.heads *
-                              spec.model.head_dim * spec.model.layers;
+    const AttentionSpec& each = spec.model.layers[0].attention;
+    const int64_t attention = (recompute ? 9 : 7) * pairs * 2 * each.heads * each.head_dim *
+                              std::ssize(spec.model.layers);
     EXPECT_EQ(flops.executed.decimal(), std::to_string(profiled_flops + attention));
   }
   at::removeCallback(hook);
 }
 
 TEST(ExecutedFlops, CountPaddingWhichNeededDoesNot) {
-  TrainingSpec spec = small_training(Family::gpt2);
+  TrainingSpec spec = small_training("gpt2");
   spec.batch.micro_batch_tokens = 160;
   const auto documents = random_documents(7, 40, spec.model.vocab_size);
   const Flops packed = flops_of_a_step(spec, documents);

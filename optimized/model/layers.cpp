@@ -3,14 +3,6 @@
 #include "optimized/backend/span.h"
 
 namespace twinstep::optimized {
-namespace {
-
-Norm norm_tensors(const Layer& layer, const BucketView& bucket, const Normed& normed) {
-  return {normed.input, normed.statistics, layer.weight.in(bucket.weights),
-          layer.bias.in(bucket.weights)};
-}
-
-}  // namespace
 
 void Layers::linear(const Layer& layer, const BucketView& bucket, const at::Tensor& x_w,
                     const at::Tensor& out, bool accumulate) {
@@ -37,18 +29,32 @@ at::Tensor Layers::linear_backward(const Layer& layer, const BucketView& bucket,
   return d_x;
 }
 
-Normed Layers::norm(const Layer& layer, const BucketView& bucket, const at::Tensor& x) {
+Normed Layers::norm(const Layer& layer, const BucketView& bucket, const at::Tensor& x,
+                    at::Tensor out) {
   const Span span("norm");
-  Normed normed{x, workspace.take(x.size(0), 2), workspace.take(x.size(0), x.size(1), working)};
-  kernels.norm(norm_tensors(layer, bucket, normed), norm_eps_, normed.output_w);
+  if (!out.defined()) out = workspace.take(x.size(0), x.size(1), working);
+  const at::Tensor statistics = workspace.take(x.numel() / x.size(-1), 2);
+  Normed normed{x, x.dim() == 3 ? statistics.view({x.size(0), x.size(1), 2}) : statistics, out};
+  kernels.norm(tensors_of(layer, bucket, normed), norm_.eps, out);
   return normed;
 }
 
 void Layers::norm_backward(const Layer& layer, const BucketView& bucket, const Normed& normed,
-                           const at::Tensor& d_out, const at::Tensor& d_x) {
+                           const at::Tensor& d_out, const at::Tensor& d_x, bool accumulate) {
   const Span span("norm");
-  kernels.norm_backward(norm_tensors(layer, bucket, normed), d_out, d_x,
-                        layer.weight.in(bucket.gradient), layer.bias.in(bucket.gradient));
+  kernels.norm_backward(tensors_of(layer, bucket, normed),
+                        {.out = d_out,
+                         .input = d_x,
+                         .accumulate = accumulate,
+                         .gain = layer.weight.in(bucket.gradient),
+                         .bias = layer.bias.in(bucket.gradient)});
+}
+
+Norm Layers::tensors_of(const Layer& layer, const BucketView& bucket, const Normed& normed) const {
+  Norm norm{normed.input, normed.statistics, layer.weight.in(bucket.weights).to(at::kFloat)};
+  if (norm_.gain_offset != 0) norm.gain = norm.gain.add(norm_.gain_offset);
+  if (norm_.centred) norm.bias = layer.bias.in(bucket.weights).to(at::kFloat);
+  return norm;
 }
 
 at::Tensor Layers::to_working(const at::Tensor& x) {

@@ -15,15 +15,15 @@ struct BucketView {
 struct Normed {
   at::Tensor input;
   at::Tensor statistics;
-  at::Tensor output_w;
+  at::Tensor output;
 };
 
 /// Linear layers and norms, forward and backward, with results in the workspace.
 /// As in `Kernels`, `_w` marks the working precision, and all else is fp32.
 class Layers {
  public:
-  Layers(Backend& backend, at::ScalarType working, double norm_eps)
-      : kernels(backend.kernels()), workspace(backend), working(working), norm_eps_(norm_eps) {}
+  Layers(Backend& backend, at::ScalarType working, const NormSpec& norm)
+      : kernels(backend.kernels()), workspace(backend), working(working), norm_(norm) {}
 
   /// out = or += x_w @ weight + bias
   void linear(const Layer& layer, const BucketView& bucket, const at::Tensor& x_w,
@@ -32,10 +32,12 @@ class Layers {
   at::Tensor linear_backward(const Layer& layer, const BucketView& bucket, const at::Tensor& x_w,
                              const at::Tensor& d_out);
 
-  Normed norm(const Layer& layer, const BucketView& bucket, const at::Tensor& x);
-  /// Adds to the layer's gradient and to `d_x`.
+  /// Into `out`, or without it into a new matrix in the working precision.
+  Normed norm(const Layer& layer, const BucketView& bucket, const at::Tensor& x,
+              at::Tensor out = {});
+  /// Adds to the layer's gradient. d_x = or += the gradient of x.
   void norm_backward(const Layer& layer, const BucketView& bucket, const Normed& normed,
-                     const at::Tensor& d_out, const at::Tensor& d_x);
+                     const at::Tensor& d_out, const at::Tensor& d_x, bool accumulate);
 
   /// `x` itself, or a copy rounded to the working precision.
   at::Tensor to_working(const at::Tensor& x);
@@ -45,7 +47,9 @@ class Layers {
   const at::ScalarType working;
 
  private:
-  double norm_eps_;
+  Norm tensors_of(const Layer& layer, const BucketView& bucket, const Normed& normed) const;
+
+  NormSpec norm_;
 };
 
 }  // namespace twinstep::optimized

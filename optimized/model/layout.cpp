@@ -19,7 +19,7 @@ class BucketBuilder {
     offset_ = 0;
   }
 
-  /// Appends that tensor of each module, as one tensor joined along the first dimension.
+  /// Appends `tensor` of each module that has it, as one tensor joined along the first dimension.
   Slot place(const Names& modules, const std::string& tensor) {
     Slot slot{.offset = offset_};
     for (const std::string& module : modules) {
@@ -41,7 +41,7 @@ class BucketBuilder {
 
   Layer linear(const Names& modules) {
     Layer linear = layer(modules);
-    if (model_.family == Family::llama) linear.weight = transposed(linear.weight);
+    if (!model_.names.inputs_first) linear.weight = transposed(linear.weight);
     return linear;
   }
 
@@ -60,44 +60,38 @@ class BucketBuilder {
   int64_t offset_ = 0;
 };
 
-BlockLayout llama_block(BucketBuilder& builder, int64_t layer) {
-  builder.begin_bucket("model.layers." + std::to_string(layer) + ".");
-  return {.attention_norm = builder.layer({"input_layernorm"}),
-          .qkv = builder.linear({"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}),
-          .attention_out = builder.linear({"self_attn.o_proj"}),
-          .mlp_norm = builder.layer({"post_attention_layernorm"}),
-          .mlp_in = builder.linear(Names{"mlp.gate_proj", "mlp.up_proj"}),
-          .mlp_out = builder.linear({"mlp.down_proj"})};
-}
-
-BlockLayout gpt2_block(BucketBuilder& builder, int64_t layer) {
-  builder.begin_bucket("transformer.h." + std::to_string(layer) + ".");
-  return {.attention_norm = builder.layer({"ln_1"}),
-          .qkv = builder.linear({"attn.c_attn"}),
-          .attention_out = builder.linear({"attn.c_proj"}),
-          .mlp_norm = builder.layer({"ln_2"}),
-          .mlp_in = builder.linear({"mlp.c_fc"}),
-          .mlp_out = builder.linear({"mlp.c_proj"})};
+BlockLayout place_block(BucketBuilder& builder, const ModuleNames& names) {
+  return {.attention_norm = builder.layer({names.attention_norm}),
+          .qkv = builder.linear(names.qkv),
+          .q_norm = builder.layer({names.q_norm}),
+          .k_norm = builder.layer({names.k_norm}),
+          .attention_out = builder.linear({names.attention_out}),
+          .attention_post_norm = builder.layer({names.attention_post_norm}),
+          .mlp_norm = builder.layer({names.mlp_norm}),
+          .mlp_in = builder.linear(names.mlp_in),
+          .mlp_out = builder.linear({names.mlp_out}),
+          .mlp_post_norm = builder.layer({names.mlp_post_norm})};
 }
 
 }  // namespace
 
 ModelLayout::ModelLayout(const ModelSpec& model) {
-  const bool llama = model.family == Family::llama;
+  const ModuleNames& names = model.names;
   BucketBuilder builder(model);
 
   builder.begin_bucket("");
-  token_embedding = builder.place({llama ? "model.embed_tokens" : "transformer.wte"}, ".weight");
-  position_embedding = builder.place({"transformer.wpe"}, ".weight");
+  token_embedding = builder.place({names.token_embedding}, ".weight");
+  position_embedding = builder.place({names.position_embedding}, ".weight");
 
-  for (int64_t layer = 0; layer < model.layers; ++layer) {
-    block = llama ? llama_block(builder, layer) : gpt2_block(builder, layer);
+  for (size_t layer = 0; layer < model.layers.size(); ++layer) {
+    builder.begin_bucket(names.layer(layer));
+    blocks.push_back(place_block(builder, names));
   }
 
   builder.begin_bucket("");
-  final_norm = builder.layer({llama ? "model.norm" : "transformer.ln_f"});
+  final_norm = builder.layer({names.final_norm});
   head.weight = BucketBuilder::transposed(model.tied_head ? token_embedding
-                                                          : builder.place({"lm_head"}, ".weight"));
+                                                          : builder.place({names.head}, ".weight"));
   buckets = builder.finish();
 }
 

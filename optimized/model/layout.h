@@ -28,25 +28,29 @@ struct Layer {
 struct BlockLayout {
   Layer attention_norm;
   Layer qkv;
+  Layer q_norm;
+  Layer k_norm;
   Layer attention_out;
+  Layer attention_post_norm;
   Layer mlp_norm;
   Layer mlp_in;
   Layer mlp_out;
+  Layer mlp_post_norm;
 };
 
 /// The parameters as flat buckets: the embeddings, each block, then the last norm and the head.
-/// Llama's q, k, v and its gate, up lie side by side, so that each group is one matrix.
+/// The matrices of q, k and v lie side by side, and so do gate and up: each group is one product.
 struct ModelLayout {
   explicit ModelLayout(const ModelSpec& model);
 
   static constexpr size_t kEmbeddingBucket = 0;
-  static size_t block_bucket(int64_t layer) { return layer + 1; }
+  static size_t block_bucket(size_t layer) { return layer + 1; }
   size_t output_bucket() const { return buckets.size() - 1; }
 
   std::vector<std::vector<Parameter>> buckets;
   Slot token_embedding;
   Slot position_embedding;
-  BlockLayout block;  // the same in every block's bucket
+  std::vector<BlockLayout> blocks;
   Layer final_norm;
   Layer head;  // in the embedding bucket if tied
 };

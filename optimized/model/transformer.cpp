@@ -1,46 +1,29 @@
 #include "optimized/model/transformer.h"
 
-#include "optimized/model/workspace_size.h"
 #include "optimized/backend/span.h"
+#include "optimized/model/workspace_size.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/index_select.h>
-#include <ATen/ops/pow.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <bit>
-#include <numbers>
 
 namespace twinstep::optimized {
-namespace {
-
-// Of each pair of a head's elements, in radians a position.
-std::vector<double> angular_speeds(const ModelSpec& model) {
-  const at::Tensor pairs = at::arange(model.head_dim / 2, at::kDouble);
-  const at::Tensor plain = at::pow(model.rope_theta, -2 * pairs / model.head_dim);
-  std::vector<double> speeds(plain.data_ptr<double>(), plain.data_ptr<double>() + plain.numel());
-  if (!model.rope_scaling) return speeds;
-  const auto& [factor, low, high, positions] = *model.rope_scaling;
-  for (double& speed : speeds) {
-    const double turns = speed * static_cast<double>(positions) / (2 * std::numbers::pi);
-    if (turns < high)
-      speed = std::lerp(speed / factor, speed, std::max(turns - low, 0.0) / (high - low));
-  }
-  return speeds;
-}
-
-}  // namespace
 
 Transformer::Transformer(const TrainingSpec& spec, Backend& backend)
     : model_(spec.model),
+      objective_(spec.objective),
       recompute_(spec.recompute),
       micro_batch_tokens_(spec.batch.micro_batch_tokens),
       layout_(spec.model),
-      layers_(backend, dtype_of(spec.precision), spec.model.norm_eps),
-      block_(spec.model, layout_.block, layers_) {}
+      layers_(backend, dtype_of(spec.precision), spec.model.norm) {
+  for (size_t i = 0; i < model_.layers.size(); ++i) {
+    blocks_.emplace_back(model_.layers[i], layout_.blocks[i], layers_);
+  }
+  for (const RopeSpec& rope : distinct_ropes(model_)) rotary_tables_.emplace_back(rope);
+}
 
 at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_factor,
                                          WeightStore& weights, GradientStore& gradients) {
@@ -53,21 +36,21 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
   };
   const at::Tensor tokens = upload(batch.tokens);
   const at::Tensor positions = upload(batch.positions);
-  const RowContext rows{batch.bounds, rotary_angles(batch, positions)};
+  const std::vector<RowContext> rows = row_contexts(batch, positions);
 
   // x[i] is the input of block i. With recomputation nothing else is kept for backward.
   std::vector<at::Tensor> x{
       embed(weights.acquire(ModelLayout::kEmbeddingBucket), tokens, positions)};
   std::vector<Block::Saved> saved;
-  for (int64_t i = 0; i < model_.layers; ++i) {
+  for (size_t i = 0; i < blocks_.size(); ++i) {
     const BucketView bucket{.weights = weights.acquire(ModelLayout::block_bucket(i))};
     weights.prefetch(ModelLayout::block_bucket(i) + 1);
     x.push_back(new_rows());
     if (recompute_) {
       const Workspace::Scope dropped(workspace);
-      block_.forward(bucket, rows, x[i], x[i + 1]);
+      blocks_[i].forward(bucket, rows[i], x[i], x[i + 1]);
     } else {
-      saved.push_back(block_.forward(bucket, rows, x[i], x[i + 1]));
+      saved.push_back(blocks_[i].forward(bucket, rows[i], x[i], x[i + 1]));
     }
   }
 
@@ -76,13 +59,13 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
   at::Tensor loss = loss_and_backward(batch, loss_factor, x.back(), d_x, weights, gradients);
 
   phase.emplace("backward");
-  for (int64_t i = model_.layers - 1; i >= 0; --i) {
+  for (size_t i = blocks_.size(); i-- > 0;) {
     const Workspace::Scope scope(workspace);
     const size_t index = ModelLayout::block_bucket(i);
     const BucketView bucket{weights.acquire(index), gradients.open(index)};
     if (i > 0) weights.prefetch(index - 1);
-    block_.backward(bucket, rows, recompute_ ? block_.forward(bucket, rows, x[i], {}) : saved[i],
-                    d_x);
+    blocks_[i].backward(bucket, rows[i],
+                        recompute_ ? blocks_[i].forward(bucket, rows[i], x[i], {}) : saved[i], d_x);
     gradients.close(index);
   }
   embed_backward(gradients.open(ModelLayout::kEmbeddingBucket), tokens, positions, d_x);
@@ -90,7 +73,7 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
   return loss;
 }
 
-// For up to twice the rows, so that it grows a few times at most.
+// The rows are rounded up to a power of two, so that the workspace grows a few times at most.
 void Transformer::reserve_workspace(int64_t rows) {
   const auto rounded = static_cast<int64_t>(std::bit_ceil<uint64_t>(rows));
   const int64_t planned = std::max(rows, std::min(rounded, micro_batch_tokens_));
@@ -128,19 +111,20 @@ at::Tensor Transformer::loss_and_backward(const MicroBatch& batch, double loss_f
     at::index_select_out(chosen, x, 0, chunk(target_rows));
     const Normed normed = layers_.norm(layout_.final_norm, output, chosen);
     const at::Tensor logits = workspace.take(count, model_.vocab_size);
-    layers_.linear(layout_.head, head, normed.output_w, logits);
+    layers_.linear(layout_.head, head, normed.output, logits);
 
     const at::Tensor d_logits_w = layers_.working == at::kFloat
                                       ? logits
                                       : workspace.take(count, model_.vocab_size, layers_.working);
     in_span("cross entropy", [&] {
-      layers_.kernels.cross_entropy(logits, chunk(target_ids), chunk(scaled_weights), chunk(losses),
-                                    d_logits_w);
+      layers_.kernels.cross_entropy(objective_, logits, chunk(target_ids), chunk(scaled_weights),
+                                    chunk(losses), d_logits_w);
     });
     const at::Tensor d_normed =
-        layers_.linear_backward(layout_.head, head, normed.output_w, d_logits_w);
-    const at::Tensor d_chosen = workspace.take(count, model_.hidden_size).zero_();
-    layers_.norm_backward(layout_.final_norm, output, normed, d_normed, d_chosen);
+        layers_.linear_backward(layout_.head, head, normed.output, d_logits_w);
+    const at::Tensor d_chosen = workspace.take(count, model_.hidden_size);
+    layers_.norm_backward(layout_.final_norm, output, normed, d_normed, d_chosen,
+                          /*accumulate=*/false);
     d_x.index_copy_(0, chunk(target_rows), d_chosen);
   }
   gradients.close(layout_.output_bucket());
@@ -160,7 +144,8 @@ at::Tensor Transformer::embed(const at::Tensor& bucket, const at::Tensor& tokens
   const Workspace::Scope scope(layers_.workspace);
   at::Tensor rows_w = layers_.workspace.take(x.size(0), x.size(1), layers_.working);
   x.copy_(at::index_select_out(rows_w, layout_.token_embedding.in(bucket), 0, tokens));
-  if (model_.family == Family::gpt2) {
+  if (model_.embedding_scale != 1) x.mul_(model_.embedding_scale);
+  if (model_.learned_positions) {
     x.add_(at::index_select_out(rows_w, layout_.position_embedding.in(bucket), 0, positions));
   }
   return x;
@@ -169,23 +154,27 @@ at::Tensor Transformer::embed(const at::Tensor& bucket, const at::Tensor& tokens
 void Transformer::embed_backward(const at::Tensor& gradient, const at::Tensor& tokens,
                                  const at::Tensor& positions, const at::Tensor& d_x) const {
   const Span span("embedding");
-  if (model_.family == Family::gpt2) {
+  if (model_.learned_positions) {
     layers_.kernels.add_rows(layout_.position_embedding.in(gradient), positions, d_x);
   }
+  if (model_.embedding_scale != 1) d_x.mul_(model_.embedding_scale);
   if (model_.padding_token) d_x.masked_fill_((tokens == *model_.padding_token).unsqueeze(1), 0);
   layers_.kernels.add_rows(layout_.token_embedding.in(gradient), tokens, d_x);
 }
 
-at::Tensor Transformer::rotary_angles(const MicroBatch& batch, const at::Tensor& positions) {
-  if (model_.family != Family::llama || batch.positions.empty()) return {};
-  const int64_t needed = std::ranges::max(batch.positions) + 1;
-  if (!rotary_table_.defined() || rotary_table_.size(0) < needed) {
-    const at::Tensor angles =
-        at::arange(needed, at::kDouble).outer(at::tensor(angular_speeds(model_)));
-    rotary_table_ = at::cat({angles.cos(), angles.sin()}, 1).to(positions.device(), at::kFloat);
+// One for each layer. Layers with the same rotary positions share their cosines and sines.
+std::vector<RowContext> Transformer::row_contexts(const MicroBatch& batch,
+                                                  const at::Tensor& positions) {
+  std::vector<RowContext> contexts(blocks_.size(), {.bounds = batch.bounds});
+  if (batch.positions.empty()) return contexts;
+  for (RotaryTable& table : rotary_tables_) {
+    const at::Tensor cos_sin = layers_.workspace.take(positions.size(0), table.spec().width);
+    table.look_up(positions, std::ranges::max(batch.positions) + 1, cos_sin);
+    for (size_t i = 0; i < contexts.size(); ++i) {
+      if (model_.layers[i].attention.rope == table.spec()) contexts[i].cos_sin = cos_sin;
+    }
   }
-  at::Tensor cos_sin = layers_.workspace.take(positions.size(0), model_.head_dim);
-  return at::index_select_out(cos_sin, rotary_table_, 0, positions);
+  return contexts;
 }
 
 }  // namespace twinstep::optimized

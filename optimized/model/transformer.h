@@ -2,12 +2,13 @@
 
 #include "harness/spec/training_spec.h"
 #include "optimized/model/block.h"
+#include "optimized/model/rotary_table.h"
 #include "optimized/model/stores.h"
 #include "optimized/packing/micro_batch.h"
 
 namespace twinstep::optimized {
 
-/// GPT-2 or Llama on packed rows, without autograd. The residual stream stays in fp32.
+/// The model on packed rows, without autograd. The residual stream stays in fp32.
 class Transformer {
  public:
   Transformer(const TrainingSpec& spec, Backend& backend);
@@ -27,18 +28,19 @@ class Transformer {
   at::Tensor embed(const at::Tensor& bucket, const at::Tensor& tokens, const at::Tensor& positions);
   void embed_backward(const at::Tensor& gradient, const at::Tensor& tokens,
                       const at::Tensor& positions, const at::Tensor& d_x) const;
-  at::Tensor rotary_angles(const MicroBatch& batch, const at::Tensor& positions);
+  std::vector<RowContext> row_contexts(const MicroBatch& batch, const at::Tensor& positions);
   at::Tensor loss_and_backward(const MicroBatch& batch, double loss_factor, const at::Tensor& x,
                                const at::Tensor& d_x, WeightStore& weights,
                                GradientStore& gradients);
 
   ModelSpec model_;
+  ObjectiveSpec objective_;
   bool recompute_;
   int64_t micro_batch_tokens_;
   ModelLayout layout_;
   Layers layers_;
-  Block block_;
-  at::Tensor rotary_table_;  // [positions seen so far, head_dim]
+  std::vector<Block> blocks_;
+  std::vector<RotaryTable> rotary_tables_;
 };
 
 }  // namespace twinstep::optimized

@@ -1,5 +1,6 @@
 #include "optimized/model/workspace_size.h"
 
+#include "optimized/model/rotary_table.h"
 #include "optimized/model/workspace.h"
 
 #include <algorithm>
@@ -8,8 +9,9 @@ namespace twinstep::optimized {
 namespace {
 
 constexpr int64_t kFloat = sizeof(float);
+constexpr int64_t kStatistics = 2 * kFloat;  // of a norm
 constexpr int64_t kIndex = sizeof(int64_t);
-constexpr int64_t kMatricesPerLayer = 16;  // at most; the rest of the model takes two layers' worth
+constexpr int64_t kMatricesPerLayer = 24;  // at most; the rest of the model takes two layers' worth
 
 int64_t head_rows_limit(int64_t vocab_size) {
   constexpr int64_t kLogitsAtOnce = 8 << 20;
@@ -18,6 +20,36 @@ int64_t head_rows_limit(int64_t vocab_size) {
 }
 
 double product(int64_t a, int64_t b) { return static_cast<double>(a) * static_cast<double>(b); }
+
+/// Bytes a row.
+struct BlockBytes {
+  int64_t saved;     // by forward, for backward
+  int64_t backward;  // held for a moment
+};
+
+// `copy` is what an element costs in Layers::to_working.
+BlockBytes block_bytes(const LayerSpec& layer, int64_t hidden, int64_t working, int64_t copy) {
+  const HeadShape heads{layer.attention.heads, layer.attention.kv_heads, layer.attention.head_dim};
+  const std::optional<ExpertsSpec>& experts = layer.mlp.experts;
+  const int64_t inner = layer.mlp.size * (experts ? experts->chosen + experts->shared : 1);
+  const int64_t preactivation = layer.mlp.gated ? 2 * inner : inner;
+
+  BlockBytes bytes{
+      .saved = 2 * (kStatistics + working * hidden) +
+               kFloat * (heads.qkv_width() + heads.heads + hidden + preactivation) +
+               (kFloat + copy) * heads.query_width() + working * inner,
+      .backward = (kFloat + copy) * hidden +
+                  std::max(kFloat * inner + working * preactivation,
+                           kFloat * heads.query_width() + (kFloat + copy) * heads.qkv_width())};
+  if (layer.attention.qk_norm) {
+    bytes.saved += (heads.heads + heads.kv_heads) * (kStatistics + kFloat * heads.head_dim);
+  }
+  if (layer.post_norms) {
+    bytes.saved += 2 * (kStatistics + kFloat * hidden);
+    bytes.backward += 2 * kFloat * hidden;  // a post norm's gradient, and the recomputed output
+  }
+  return bytes;
+}
 
 }  // namespace
 
@@ -28,30 +60,26 @@ int64_t head_rows_at_once(int64_t targets, int64_t vocab_size) {
 }
 
 double workspace_bytes(const ModelSpec& model, Precision precision, bool recompute, int64_t rows) {
-  const HeadShape heads{model.heads, model.kv_heads, model.head_dim};
   const int64_t hidden = model.hidden_size;
-  const int64_t inner = model.intermediate_size;
-  const int64_t preactivation = model.family == Family::llama ? 2 * inner : inner;
+  const int64_t layers = std::ssize(model.layers);
   const int64_t working = bytes_per_element(precision);
-  const int64_t copy = precision == Precision::fp32 ? 0 : working;  // of Layers::to_working
+  const int64_t copy = precision == Precision::fp32 ? 0 : working;
 
-  // Bytes a row.
-  const int64_t normed = 2 * kFloat + working * hidden;
-  const int64_t saved = 2 * normed +
-                        kFloat * (heads.qkv_width() + heads.heads + hidden + preactivation) +
-                        (kFloat + copy) * heads.query_width() + working * inner;
-  const int64_t backward =
-      (kFloat + copy) * hidden +
-      std::max(kFloat * inner + working * preactivation,
-               kFloat * heads.query_width() + (kFloat + copy) * heads.qkv_width());
-  const int64_t stream = 2 * kIndex + kFloat * (model.head_dim + hidden * (model.layers + 2));
-  const int64_t in_head = normed + 3 * kFloat * hidden + (kFloat + copy) * model.vocab_size;
-
+  // Bytes a row: those kept through the whole pass, and the most that one block adds to them.
+  int64_t kept = 2 * kIndex + kFloat * hidden * (layers + 2);
+  for (const RopeSpec& rope : distinct_ropes(model)) kept += kFloat * rope.width;
+  int64_t passing = 0;
+  for (const LayerSpec& layer : model.layers) {
+    const auto [saved, backward] = block_bytes(layer, hidden, working, copy);
+    kept += recompute ? 0 : saved;
+    passing = std::max(passing, backward + (recompute ? saved : 0));
+  }
+  const int64_t in_head =
+      kStatistics + (working + 3 * kFloat) * hidden + (kFloat + copy) * model.vocab_size;
   const double head = product(rows, 2 * kIndex + 2 * kFloat) +
                       product(std::min(rows, head_rows_limit(model.vocab_size)), in_head);
-  const double kept = product(rows, stream + (recompute ? 0 : saved * model.layers));
-  const double passing = std::max(head, product(rows, backward + (recompute ? saved : 0)));
-  return kept + passing + product(kMatricesPerLayer * (model.layers + 2), Workspace::kAlignment);
+  return product(rows, kept) + std::max(head, product(rows, passing)) +
+         product(kMatricesPerLayer * (layers + 2), Workspace::kAlignment);
 }
 
 }  // namespace twinstep::optimized

@@ -1,5 +1,6 @@
 #include <twinstep/accumulator.h>
 
+#include "optimized/accumulation/accumulate.h"
 #include "optimized/public/require.h"
 #include "optimized/public/shards.h"
 
@@ -9,9 +10,8 @@ namespace twinstep {
 namespace {
 
 // `gradients` has one for each parameter in the plan's order, undefined where there is none.
-void add_micro_batch(const std::vector<at::Tensor>& gradients, bool last,
-                     const optimized::ShardPlan& plan, optimized::GradientReducer& sums) {
-  sums.begin_micro_batch(last);
+void add_gradients(const std::vector<at::Tensor>& gradients, const optimized::ShardPlan& plan,
+                   optimized::GradientReducer& sums) {
   auto gradient = gradients.begin();
   for (size_t bucket = 0; bucket < plan.buckets(); ++bucket) {
     const at::Tensor sum = sums.open(bucket);
@@ -24,7 +24,6 @@ void add_micro_batch(const std::vector<at::Tensor>& gradients, bool last,
     }
     sums.close(bucket);
   }
-  sums.end_micro_batch();
 }
 
 // From stage 2 every micro-batch has collectives, so a rank that runs out joins with empty ones.
@@ -43,27 +42,25 @@ std::optional<double> Accumulator::run(std::span<const PackedBatch> batches,
   size_t rounds = std::max<size_t>(batches.size(), 1);
   if (shards.partition->stage >= 2) rounds = most_of_any_rank(rounds, *shards.group);
 
-  shards.optimizer->gradients().begin_step();
-  at::Tensor loss;  // stays on the device, so that no micro-batch waits to read it
+  optimized::GradientReducer& reducer = shards.optimizer->gradients();
   double targets = 0;
-  for (size_t i = 0; i < rounds; ++i) {
+  const double loss = optimized::accumulate(reducer, rounds, [&](size_t i) {
     std::vector<at::Tensor> gradients(shards.parameters.size());
+    at::Tensor term;
     if (i < batches.size() && batches[i].target_ids.numel() > 0) {
-      const at::Tensor term = summed_loss(batches[i]);
+      term = summed_loss(batches[i]);
       require(term.defined() && term.dim() == 0 && term.requires_grad(),
               "Accumulator: the loss must be a scalar that depends on the parameters");
       gradients = torch::autograd::grad({term}, shards.parameters, {}, /*retain_graph=*/false,
                                         /*create_graph=*/false, /*allow_unused=*/true);
-      const at::Tensor value = term.detach().to(at::kDouble);
-      loss = loss.defined() ? loss.add(value) : value;
+      term = term.detach().to(at::kDouble);
       targets += static_cast<double>(batches[i].target_ids.numel());
     }
-    add_micro_batch(gradients, i + 1 == rounds, shards.partition->plan,
-                    shards.optimizer->gradients());
-  }
+    add_gradients(gradients, shards.partition->plan, reducer);
+    return term;
+  });
 
-  const std::vector<double> sums =
-      shards.group->sum({loss.defined() ? loss.item<double>() : 0, targets});
+  const std::vector<double> sums = shards.group->sum({loss, targets});
   shards.summed_targets = sums[1];
   if (sums[1] == 0) return std::nullopt;
   return sums[0] / sums[1];

@@ -12,9 +12,12 @@ FlopCounter::FlopCounter(const TransformerShape& shape) : shape_(shape) {
 }
 
 void FlopCounter::add(const PackedBatch& batch) {
-  const optimized::FlopCounter counter(optimized::FlopShape{shape_.layers, shape_.hidden_size,
-                                                            shape_.query_size, shape_.vocab_size,
-                                                            shape_.block_matrices});
+  const optimized::FlopCounter counter(optimized::FlopShape{
+      .layers = shape_.layers,
+      .hidden_size = shape_.hidden_size,
+      .vocab_size = shape_.vocab_size,
+      .block_matrices = shape_.block_matrices,
+      .per_pair = {{INT64_MAX, FlopCount(2) * shape_.layers * shape_.query_size}}});
   // The head's share depends on the number of targets, and not on their documents.
   FlopCount total =
       FlopCount::parse(total_) + counter.of_document(0, batch.target_ids.numel()).needed;

@@ -86,9 +86,9 @@ TensorMap plainly_trained(int steps) {
     for (const auto& [name, tensor] : model.tensors) gradient[name] = tensor.grad().div(targets);
     const double clip = reference::clip_factor(spec, reference::global_norm(gradient));
     for (auto& [name, w] : model.tensors) {
-      if (step == 1) last[name] = {at::zeros_like(w), at::zeros_like(w)};
+      if (step == 1) last[name] = {reference::first_slots(spec, w)};
       last[name] = reference::step_tensor(spec, name, step, spec.lr, w.detach(),
-                                          gradient[name].mul(clip), last[name].m, last[name].v);
+                                          gradient[name].mul(clip), last[name].slots);
       w = w.detach().add(last[name].change).requires_grad_();
     }
   }

@@ -1,5 +1,6 @@
 #include "optimized/backend/cpu/cpu_backend.h"
 #include "optimized/backend/cuda/cuda.h"
+#include "optimized/collectives/c10d_group.h"
 #include "optimized/public/require.h"
 #include "optimized/public/shards.h"
 
@@ -107,7 +108,9 @@ ZeroLamb::ZeroLamb(const NamedParameters& parameters, const ZeroLambOptions& opt
   Shards& own = *shards_;
   if (resume != nullptr) {
     require_fit(*resume, trained);
-    source = {source_of(resume->weights), source_of(resume->m), source_of(resume->v)};
+    source = {source_of(resume->weights), [resume](const std::string& slot, const Parameter& each) {
+                return (slot == "m" ? resume->m : resume->v).at(each.name);
+              }};
     own.updates = resume->updates;
   }
 
@@ -149,14 +152,11 @@ std::optional<double> ZeroLamb::step(std::optional<double> lr) {
 }
 
 ZeroLambState ZeroLamb::state() {
-  using Part = optimized::ZeroOptimizer::Part;
-  ZeroLambState state{.updates = shards_->updates};
+  OptimizerState state;
   for (size_t bucket = 0; bucket < shards_->partition->plan.buckets(); ++bucket) {
-    state.weights.merge(shards_->optimizer->gather(Part::weights, bucket));
-    state.m.merge(shards_->optimizer->gather(Part::m, bucket));
-    state.v.merge(shards_->optimizer->gather(Part::v, bucket));
+    state.merge(shards_->optimizer->gather_state(bucket));
   }
-  return state;
+  return {state.weights, state.slot("m"), state.slot("v"), shards_->updates};
 }
 
 }  // namespace twinstep

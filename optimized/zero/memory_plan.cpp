@@ -1,6 +1,5 @@
 #include "optimized/zero/memory_plan.h"
 
-#include "optimized/model/layout.h"
 #include "optimized/model/workspace_size.h"
 #include "optimized/zero/gradient_reducer.h"
 
@@ -19,7 +18,7 @@ MemoryPlan plan_memory(const TrainingSpec& spec) {
   std::vector<double> sizes;  // of the buckets, in elements, with padding
   int64_t largest_piece = 0;
   double whole = 0;
-  for (const std::vector<Parameter>& bucket : ModelLayout(spec.model).buckets) {
+  for (const std::vector<Parameter>& bucket : parameter_groups(spec.model)) {
     const int64_t piece = ShardPlan::piece_size_of(bucket, shards);
     largest_piece = std::max(largest_piece, piece);
     whole += sizes.emplace_back(static_cast<double>(piece * shards));
@@ -32,7 +31,8 @@ MemoryPlan plan_memory(const TrainingSpec& spec) {
   plan.working_weights = working * (stage == 3 ? own : whole);
   plan.device_gradients = kFloat * (stage < 2 ? whole : offload ? 0 : own);
   plan.host_gradients = offload ? kFloat * own : 0;
-  plan.optimizer_state = kFloat * own * (master_is_working ? 2 : 3);
+  const auto slots = static_cast<double>(spec.optimizer.slots().size());
+  plan.optimizer_state = kFloat * own * (master_is_working ? slots : slots + 1);
   plan.device_state =
       plan.working_weights + plan.device_gradients + (offload ? 0 : plan.optimizer_state);
   plan.host_state = offload ? plan.host_gradients + plan.optimizer_state : 0;
@@ -41,8 +41,9 @@ MemoryPlan plan_memory(const TrainingSpec& spec) {
 
   // An upper bound: both ends of the model, and as many blocks as can be under way.
   const double ends = sizes.front() + sizes.back();
-  const auto blocks = [&](int64_t count) {
-    return sizes[1] * static_cast<double>(std::min(count, spec.model.layers));
+  const double largest_block = *std::max_element(sizes.begin() + 1, sizes.end() - 1);
+  const auto blocks = [&](size_t count) {
+    return largest_block * static_cast<double>(std::min(count, spec.model.layers.size()));
   };
   plan.activations =
       workspace_bytes(spec.model, spec.precision, spec.recompute, spec.batch.micro_batch_tokens);

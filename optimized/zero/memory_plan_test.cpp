@@ -20,7 +20,7 @@ StateBytes measured(const TrainingSpec& spec) {
 TEST(MemoryPlan, PredictsWhatTheRanksHoldToTheByte) {
   for (const Precision precision : {Precision::fp32, Precision::bf16}) {
     for (int combination = 0; combination < 16; ++combination) {
-      TrainingSpec spec = small_training(Family::llama, precision);
+      TrainingSpec spec = small_training("llama", precision);
       spec.zero = {.ranks = combination < 8 ? 1 : 3,
                    .stage = combination % 4,
                    .offload = combination % 8 >= 4};
@@ -34,7 +34,7 @@ TEST(MemoryPlan, PredictsWhatTheRanksHoldToTheByte) {
 
 // The figures of the ZeRO paper, with fp32 gradients: 2 + 4 + 12 bytes a parameter.
 TEST(MemoryPlan, EachStageShardsOneMorePart) {
-  TrainingSpec spec = small_training(Family::llama, Precision::bf16);
+  TrainingSpec spec = small_training("llama", Precision::bf16);
   const auto parameters = static_cast<double>(parameter_count(spec.model));
   const std::array expected{18.0, 6 + 12.0 / 4, 2 + 16.0 / 4, 18.0 / 4};
   for (int stage = 0; stage < 4; ++stage) {

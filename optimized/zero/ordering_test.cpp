@@ -123,7 +123,7 @@ ThreadRanks::Parts lazy_parts(Waits& waits) {
 }
 
 std::string last_weights(const ZeroSpec& zero, const ThreadRanks::Parts& parts) {
-  TrainingSpec spec = small_training(Family::llama, Precision::bf16);
+  TrainingSpec spec = small_training("llama", Precision::bf16);
   spec.steps = 2;
   spec.zero = zero;
   const DocumentList corpus(random_documents(14, 30, spec.model.vocab_size));
@@ -175,7 +175,7 @@ TEST(Ordering, HoldsUnderTheWorstDelaysAndNeedsEveryWait) {
 TEST(Ordering, CollectivesGetDeviceBuffersOnlyAlsoWhileRecording) {
   Waits waits;
   for (int stage = 0; stage <= 3; ++stage) {
-    TrainingSpec spec = small_training(Family::gpt2);
+    TrainingSpec spec = small_training("gpt2");
     spec.zero = {.ranks = 2, .stage = stage, .offload = true};
     EXPECT_EQ(judge_optimized(spec, DocumentList(random_documents(14, 30, 53)), lazy_parts(waits)),
               "");

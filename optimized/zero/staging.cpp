@@ -1,5 +1,6 @@
 #include "optimized/zero/staging.h"
 
+#include "optimized/backend/host_sum.h"
 #include "optimized/backend/span.h"
 
 #include <algorithm>
@@ -8,14 +9,6 @@ namespace twinstep::optimized {
 
 int64_t staging_size(int64_t largest_piece) {
   return std::clamp<int64_t>(largest_piece / 4, 1, 1 << 20);
-}
-
-void add_on_this_thread(const at::Tensor& sum, const at::Tensor& terms) {
-  auto* total = sum.data_ptr<float>();
-  const auto* term = terms.const_data_ptr<float>();
-  const int64_t size = terms.numel();
-#pragma omp simd
-  for (int64_t i = 0; i < size; ++i) total[i] += term[i];
 }
 
 Downloader::Downloader(Backend& backend, int64_t buffer_size)

@@ -12,9 +12,6 @@ namespace twinstep::optimized {
 /// The elements of a staging buffer: at most 2^20, and at most a quarter of the largest piece.
 int64_t staging_size(int64_t largest_piece);
 
-/// sum += terms, both flat fp32 on the host. It wakes no other thread: they are busy with backward.
-void add_on_this_thread(const at::Tensor& sum, const at::Tensor& terms);
-
 /// Brings gradients to the host, on a thread of its own, while backward goes on.
 class Downloader {
  public:

@@ -23,13 +23,13 @@ at::Tensor filled(const Parameter& parameter) { return at::full(parameter.shape,
 
 // The least that any Adam moves: it reads w, m, v and the gradient, and writes the first three.
 Work step_work() {
-  return {.bytes = 7.0 * sizeof(float) * static_cast<double>(parameter_count(kGpt2))};
+  return {.bytes = 7.0 * sizeof(float) * static_cast<double>(parameter_count(gpt2_124m()))};
 }
 
 // On GPT-2's 124M parameters. With `clipping` it takes the gradient's norm first.
 void lamb(benchmark::State& state, const BackendPtr& backend, Precision precision, bool clipping) {
   SoloGroup group(*backend);
-  const Partition partition(ModelLayout(kGpt2).buckets, {}, precision, *backend, group);
+  const Partition partition(ModelLayout(gpt2_124m()).buckets, {}, precision, *backend, group);
   ZeroOptimizer optimizer(partition, lamb_with_decay(), {filled});
   for (size_t bucket = 0; bucket < partition.plan.buckets(); ++bucket) {
     optimizer.gradients().piece(bucket).fill_(0.01);
@@ -43,19 +43,17 @@ void lamb(benchmark::State& state, const BackendPtr& backend, Precision precisio
 }
 
 void reference_lamb(benchmark::State& state) {
-  const auto tensors = [] { return all_weights(kGpt2, filled); };
-  OptimizerState own{tensors(), tensors(), tensors()};
+  const auto tensors = [] { return all_weights(gpt2_124m(), filled); };
+  OptimizerState own{tensors(), {{"m", tensors()}, {"v", tensors()}}};
   const TensorMap gradient = tensors();
   int64_t updates = 0;
   measure(state, step_work(), [&] {
     ++updates;
     for (auto& [name, weight] : own.weights) {
-      const reference::TensorStep step =
-          reference::step_tensor(lamb_with_decay(), name, updates, 1e-3, weight, gradient.at(name),
-                                 own.m[name], own.v[name]);
+      const reference::TensorStep step = reference::step_tensor(
+          lamb_with_decay(), name, updates, 1e-3, weight, gradient.at(name), own.slots_of(name));
       weight = weight + step.change;
-      own.m[name] = step.m;
-      own.v[name] = step.v;
+      own.set_slots_of(name, step.slots);
     }
   });
 }

@@ -32,23 +32,25 @@ ZeroOptimizer::Piece ZeroOptimizer::load_piece(size_t bucket, const OptimizerSpe
   };
   const at::Tensor working = working_.piece(bucket);
   const bool master_is_working = partition_.precision == Precision::fp32 && !partition_.offload;
-  Piece piece{
-      .master = master_is_working ? working.zero_() : allocate(), .m = allocate(), .v = allocate()};
+  Piece piece{.master = master_is_working ? working.zero_() : allocate()};
+  for (const std::string& slot : spec.slots()) piece.slots[slot] = allocate();
 
   for (const Slice& slice : partition_.own_slices(bucket)) {
     const auto own = [&](const at::Tensor& all) {
       return all.narrow(0, slice.in_piece, slice.size);
     };
-    const auto load = [&](const at::Tensor& all, const WeightSource& values) {
-      if (values)
-        own(all).copy_(values(*slice.parameter).flatten().narrow(0, slice.in_tensor, slice.size));
-      return own(all).data_ptr<float>();
+    const auto load = [&](const at::Tensor& all, const at::Tensor& whole) {
+      own(all).copy_(whole.flatten().narrow(0, slice.in_tensor, slice.size));
     };
+    load(piece.master, source.weights(*slice.parameter));
+    for (const auto& [slot, all] : piece.slots) {
+      if (source.slots) load(all, source.slots(slot, *slice.parameter));
+    }
     // With offload the working weights are written to a staging buffer, chosen in `apply`.
     const bool writes_working = !master_is_working && !partition_.offload;
-    piece.slices.push_back({.w = load(piece.master, source.weights),
-                            .m = load(piece.m, source.m),
-                            .v = load(piece.v, source.v),
+    piece.slices.push_back({.w = own(piece.master).data_ptr<float>(),
+                            .m = own(piece.slots.at("m")).data_ptr<float>(),
+                            .v = own(piece.slots.at("v")).data_ptr<float>(),
                             .gradient = own(gradients_.piece(bucket)).data_ptr<float>(),
                             .working = writes_working ? own(working).data_ptr() : nullptr,
                             .size = slice.size,
@@ -157,9 +159,19 @@ std::vector<double> ZeroOptimizer::sum_over_shards(std::vector<double> values) {
 
 TensorMap ZeroOptimizer::gather(Part part, size_t bucket) {
   if (part == Part::working_weights) return partition_.by_name(bucket, working_.acquire(bucket));
-  const Piece& own = pieces_[bucket];
-  const std::array by_part{own.master, own.m, own.v, gradients_.piece(bucket)};
-  const auto [whole, gathered] = partition_.gather(by_part.at(static_cast<size_t>(part)));
+  return gather_pieces(bucket,
+                       part == Part::weights ? pieces_[bucket].master : gradients_.piece(bucket));
+}
+
+OptimizerState ZeroOptimizer::gather_state(size_t bucket) {
+  OptimizerState state{.weights = gather(Part::weights, bucket)};
+  for (const auto& [slot, own] : pieces_[bucket].slots)
+    state.slots[slot] = gather_pieces(bucket, own);
+  return state;
+}
+
+TensorMap ZeroOptimizer::gather_pieces(size_t bucket, const at::Tensor& own) {
+  const auto [whole, gathered] = partition_.gather(own);
   partition_.backend.compute().wait(gathered);
   return partition_.by_name(bucket, whole);
 }
@@ -167,7 +179,10 @@ TensorMap ZeroOptimizer::gather(Part part, size_t bucket) {
 StateBytes ZeroOptimizer::held_bytes() const {
   std::vector<at::Tensor> held = working_.held_tensors();
   std::ranges::copy(gradients_.held_tensors(), std::back_inserter(held));
-  for (const Piece& piece : pieces_) held.insert(held.end(), {piece.master, piece.m, piece.v});
+  for (const Piece& piece : pieces_) {
+    held.push_back(piece.master);
+    for (const auto& [slot, tensor] : piece.slots) held.push_back(tensor);
+  }
 
   StateBytes bytes;
   std::set<const void*> counted;

@@ -7,11 +7,10 @@
 
 namespace twinstep::optimized {
 
-/// Where the optimizer's first state comes from. Without `m` and `v`, the moments are zero.
+/// Where the optimizer's first state comes from. Without `slots`, they start at zero.
 struct StateSource {
   WeightSource weights;
-  WeightSource m;
-  WeightSource v;
+  std::function<at::Tensor(const std::string& slot, const Parameter&)> slots;
 };
 
 /// Memory for weights, gradients and optimizer state.
@@ -27,7 +26,7 @@ struct StateBytes {
 /// All but the accessors are collective: every rank must make the same calls in the same order.
 class ZeroOptimizer {
  public:
-  enum class Part : uint8_t { weights, m, v, gradient, working_weights };
+  enum class Part : uint8_t { weights, gradient, working_weights };
 
   ZeroOptimizer(const Partition& partition, const OptimizerSpec& spec, const StateSource& source);
   virtual ~ZeroOptimizer() = default;
@@ -42,6 +41,7 @@ class ZeroOptimizer {
 
   /// A host copy of the whole tensors of one bucket.
   TensorMap gather(Part part, size_t bucket);
+  OptimizerState gather_state(size_t bucket);
 
   /// Measured from the buffers that are alive now; a shared one counts once.
   StateBytes held_bytes() const;
@@ -69,12 +69,12 @@ class ZeroOptimizer {
   /// This rank's piece of one bucket.
   struct Piece {
     at::Tensor master;
-    at::Tensor m;
-    at::Tensor v;
+    TensorMap slots;
     std::vector<StepSlice> slices;
   };
 
   Piece load_piece(size_t bucket, const OptimizerSpec& spec, const StateSource& source);
+  TensorMap gather_pieces(size_t bucket, const at::Tensor& own);
 
   const Partition& partition_;
   StepKernels& kernels_;

@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
 #include <cmath>
@@ -48,12 +49,18 @@ double learning_rate(const OptimizerSpec& spec, int64_t updates, int64_t total_s
   return spec.lr;
 }
 
+TensorMap first_slots(const OptimizerSpec& spec, const at::Tensor& w) {
+  TensorMap slots;
+  for (const std::string& slot : spec.slots()) slots[slot] = at::zeros_like(w);
+  return slots;
+}
+
 TensorStep step_tensor(const OptimizerSpec& spec, const std::string& name, int64_t t, double lr,
-                       const at::Tensor& w, const at::Tensor& clipped_gradient, const at::Tensor& m,
-                       const at::Tensor& v) {
-  TensorStep step;
-  step.m = spec.beta1 * m + (1 - spec.beta1) * clipped_gradient;
-  step.v = spec.beta2 * v + (1 - spec.beta2) * clipped_gradient.square();
+                       const at::Tensor& w, const at::Tensor& clipped_gradient,
+                       const TensorMap& slots) {
+  const at::Tensor m = spec.beta1 * slots.at("m") + (1 - spec.beta1) * clipped_gradient;
+  const at::Tensor v = spec.beta2 * slots.at("v") + (1 - spec.beta2) * clipped_gradient.square();
+  TensorStep step{.slots = {{"m", m}, {"v", v}}};
 
   // The moments start at zero. Their bias is corrected in them, or in the rate.
   const double m_correction = 1 - std::pow(spec.beta1, t);
@@ -61,10 +68,10 @@ TensorStep step_tensor(const OptimizerSpec& spec, const std::string& name, int64
   const bool lamb = spec.algorithm == Algorithm::lamb;
   at::Tensor adam;
   if (lamb && (spec.variant == LambVariant::colossalai || spec.variant == LambVariant::deepspeed)) {
-    adam = step.m / (step.v.sqrt() + spec.eps);
+    adam = m / (v.sqrt() + spec.eps);
     lr *= std::sqrt(v_correction) / m_correction;
   } else {
-    adam = (step.m / m_correction) / ((step.v / v_correction).sqrt() + spec.eps);
+    adam = (m / m_correction) / ((v / v_correction).sqrt() + spec.eps);
   }
 
   const double decay = spec.decay_of(name);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "harness/io/tensor_map.h"
-#include "harness/spec/training_spec.h"
+#include "harness/spec/optimizer_spec.h"
 
 namespace twinstep::reference {
 
@@ -16,16 +16,18 @@ double clip_factor(const OptimizerSpec& spec, double gradient_norm);
 double learning_rate(const OptimizerSpec& spec, int64_t updates, int64_t total_steps);
 
 struct TensorStep {
-  at::Tensor m;
-  at::Tensor v;
+  TensorMap slots;
   at::Tensor direction;  // u: Adam's step plus the decay
   at::Tensor change;     // to add to the weights
   double trust = 1;
 };
 
+/// The slots of a tensor like `w` before its first update.
+TensorMap first_slots(const OptimizerSpec& spec, const at::Tensor& w);
+
 /// Update number `t` (from 1) of one tensor by LAMB or AdamW, in the dtype of its arguments.
 TensorStep step_tensor(const OptimizerSpec& spec, const std::string& name, int64_t t, double lr,
-                       const at::Tensor& w, const at::Tensor& clipped_gradient, const at::Tensor& m,
-                       const at::Tensor& v);
+                       const at::Tensor& w, const at::Tensor& clipped_gradient,
+                       const TensorMap& slots);
 
 }  // namespace twinstep::reference

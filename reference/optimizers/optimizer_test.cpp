@@ -13,8 +13,8 @@ TensorStep first_step(OptimizerSpec spec, const std::vector<double>& w) {
   spec.eps = 1e-30;
   spec.beta1 = 0.5;
   spec.beta2 = 0.99;
-  const at::Tensor zeros = at::tensor({0.0, 0.0});
-  return step_tensor(spec, "w", 1, 0.1, at::tensor(w), at::tensor({2.0, -7.0}), zeros, zeros);
+  return step_tensor(spec, "w", 1, 0.1, at::tensor(w), at::tensor({2.0, -7.0}),
+                     first_slots(spec, at::tensor(w)));
 }
 
 double first_change(const TensorStep& step) { return step.change[0].item<double>(); }

@@ -28,16 +28,30 @@ function(twinstep_compile_together target folder)
   endforeach()
 endfunction()
 
+# -Og compiles a third faster than -O2. GCC takes the precompiled header only with the machine
+# flags that it was made with, and -O2 implies these.
+set(twinstep_light_optimization -Og)
+include(CheckCXXCompilerFlag)
+foreach(flag -mvzeroupper -munroll-only-small-loops)
+  string(MAKE_C_IDENTIFIER "TWINSTEP_HAS${flag}" known)
+  check_cxx_compiler_flag(${flag} ${known})
+  if(${known})
+    list(APPEND twinstep_light_optimization ${flag})
+  endif()
+endforeach()
+
+# A target of its own, since whatever reuses a precompiled header waits for all of its target.
+file(CONFIGURE OUTPUT pch.cpp CONTENT "")
+add_library(twinstep_pch OBJECT ${PROJECT_BINARY_DIR}/pch.cpp)
+target_link_libraries(twinstep_pch PRIVATE twinstep_base)
+# In angle brackets it has no absolute path, so that ccache serves other checkouts too.
+target_precompile_headers(twinstep_pch PRIVATE <ci/setup/cmake/pch.h>)
+
 function(twinstep_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXCEPT" "FOLDERS;USES")
   twinstep_sources(sources FOLDERS ${arg_FOLDERS} EXCEPT "${arg_EXCEPT}")
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC twinstep_base ${arg_USES})
   twinstep_compile_together(${name} "harness/[a-z]+|optimized/(backend|collectives|zero)|[a-z]+")
-  if(name STREQUAL "twinstep_core")
-    # In angle brackets it has no absolute path, so that ccache serves other checkouts too.
-    target_precompile_headers(${name} PRIVATE <ci/setup/cmake/pch.h>)
-  else()
-    target_precompile_headers(${name} REUSE_FROM twinstep_core)
-  endif()
+  target_precompile_headers(${name} REUSE_FROM twinstep_pch)
 endfunction()

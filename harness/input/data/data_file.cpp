@@ -1,9 +1,9 @@
-#include "harness/io/errors.h"
-#include "harness/io/sha256.h"
 #include "harness/input/data/dataset.h"
 #include "harness/input/data/record.h"
 #include "harness/input/data/record_file.h"
+#include "harness/io/errors.h"
 #include "harness/io/process/python.h"
+#include "harness/io/sha256.h"
 
 #include <fcntl.h>
 #include <unistd.h>

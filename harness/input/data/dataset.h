@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/spec/document.h"
 #include "harness/input/data/data_spec.h"
+#include "harness/spec/document.h"
 
 #include <functional>
 #include <memory>

@@ -1,8 +1,8 @@
 #include "harness/input/data/lengths.h"
 #include "harness/input/data/csv.h"
 
-#include "harness/io/errors.h"
 #include "harness/input/data/dataset.h"
+#include "harness/io/errors.h"
 
 #include <algorithm>
 #include <charconv>

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "harness/spec/document.h"
-#include "harness/io/json.h"
 #include "harness/input/data/data_spec.h"
+#include "harness/io/json.h"
+#include "harness/spec/document.h"
 
 namespace twinstep {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/io/json.h"
 #include "harness/input/data/csv.h"
+#include "harness/io/json.h"
 
 namespace twinstep {
 

@@ -1,5 +1,5 @@
-#include "harness/spec/random.h"
 #include "harness/input/data/dataset.h"
+#include "harness/spec/random.h"
 
 #include <fmt/format.h>
 

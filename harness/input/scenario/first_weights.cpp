@@ -1,8 +1,8 @@
 #include "harness/input/scenario/first_weights.h"
 
 #include "harness/io/errors.h"
-#include "harness/spec/random.h"
 #include "harness/io/safetensors.h"
+#include "harness/spec/random.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
@@ -35,10 +35,11 @@ WeightSource seeded_weights(const ModelSpec& model, int64_t seed) {
   }
   return [=](const Parameter& parameter) {
     if (parameter.role == ParameterRole::bias) return at::full(parameter.shape, 0, at::kFloat);
-    if (parameter.role == ParameterRole::gain) return at::full(parameter.shape, 1, at::kFloat);
-    double deviation = model.initializer_range;
-    // GPT-2 scales down the layers that write to the residual stream.
-    if (parameter.name.ends_with("c_proj.weight")) deviation /= std::sqrt(2 * model.layers);
+    if (parameter.role == ParameterRole::gain)
+      return at::full(parameter.shape, 1 - model.norm.gain_offset, at::kFloat);
+    const bool is_output = parameter.name.ends_with(model.names.attention_out + ".weight") ||
+                           parameter.name.ends_with(model.names.mlp_out + ".weight");
+    const double deviation = is_output ? model.output_initializer_range : model.initializer_range;
     at::Tensor values = normal(parameter, deviation,
                                random_stream(seed, RandomUse::weights, numbers.at(parameter.name)));
     if (parameter.role == ParameterRole::embedding && model.padding_token) {
@@ -48,7 +49,8 @@ WeightSource seeded_weights(const ModelSpec& model, int64_t seed) {
   };
 }
 
-at::Tensor read_weight(const std::vector<SafetensorsFile>& files, const Parameter& parameter) {
+// In fp32. Undefined if no file has it.
+at::Tensor find_weight(const std::vector<SafetensorsFile>& files, const Parameter& parameter) {
   // A checkpoint of the model without its head, as GPT-2's is, lacks the first part of each name.
   for (const std::string& name :
        {parameter.name, parameter.name.substr(parameter.name.find('.') + 1)}) {
@@ -62,9 +64,29 @@ at::Tensor read_weight(const std::vector<SafetensorsFile>& files, const Paramete
       return weight.to(at::kFloat);
     }
   }
+  return {};
+}
+
+at::Tensor read_weight(const std::vector<SafetensorsFile>& files, const ModelSpec& model,
+                       const Parameter& parameter) {
+  const std::string folder = files.front().path().parent_path().string();
+  at::Tensor weight = find_weight(files, parameter);
+  if (model.tied_head && parameter.name == model.names.token_embedding + ".weight") {
+    // A tied tensor may be stored under either of its names, or under both.
+    const Parameter head{model.names.head + ".weight", parameter.shape, ParameterRole::head};
+    const at::Tensor as_head = find_weight(files, head);
+    if (!weight.defined()) weight = as_head;
+    if (as_head.defined() && !as_head.equal(weight)) {
+      throw InputError(
+          "{}: {} differs from {}, although the config ties them; set tie_word_embeddings to "
+          "false, or remove it from the weights",
+          folder, head.name, parameter.name);
+    }
+  }
+  if (weight.defined()) return weight;
   throw InputError(
-      "{}: no file there holds {}; check that the weights are whole and match the config",
-      files.front().path().parent_path().string(), parameter.name);
+      "{}: no file there holds {}; check that the weights are whole and match the config", folder,
+      parameter.name);
 }
 
 }  // namespace
@@ -90,8 +112,10 @@ WeightSource first_weights(const Scenario& scenario) {
       stored.contains(whole))
     stored = {whole};
   if (stored.empty()) return seeded_weights(scenario.training.model, scenario.training.seed);
-  return [files = std::vector<SafetensorsFile>(stored.begin(), stored.end())](
-             const Parameter& parameter) { return read_weight(files, parameter); };
+  return [files = std::vector<SafetensorsFile>(stored.begin(), stored.end()),
+          model = scenario.training.model](const Parameter& parameter) {
+    return read_weight(files, model, parameter);
+  };
 }
 
 }  // namespace twinstep

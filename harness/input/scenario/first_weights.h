@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/spec/trainer.h"
 #include "harness/input/scenario/scenario.h"
+#include "harness/spec/trainer.h"
 
 namespace twinstep {
 

@@ -1,11 +1,11 @@
 #include "harness/input/scenario/scenario.h"
+#include "harness/input/scenario/model_folder.h"
 #include "harness/io/errors.h"
 #include "harness/io/process/places.h"
-#include "harness/io/process/python.h"
 
-#include "harness/spec/families/model_config.h"
 #include "harness/input/scenario/toml_settings.h"
 #include "harness/input/scenario/training_config.h"
+#include "harness/spec/families/model_config.h"
 
 #include <fmt/format.h>
 
@@ -38,20 +38,27 @@ std::optional<Path> read_path(Settings& table, const Path& folder, const char* k
   return path;
 }
 
-void read_model(Settings table, const Path& folder, Scenario& scenario) {
+// The model of a scenario that names none.
+Json tiny_llama() {
+  return {{"model_type", "llama"},    {"vocab_size", 320},
+          {"hidden_size", 64},        {"intermediate_size", 176},
+          {"num_hidden_layers", 2},   {"num_attention_heads", 4},
+          {"num_key_value_heads", 2}, {"max_position_embeddings", 1024}};
+}
+
+void read_model(Settings table, const Path& folder, ConfigUse use, Scenario& scenario) {
   scenario.model_path = read_path(table, folder);
   if (const auto name = table.text("name")) {
     if (scenario.model_path) table.fail("name", "and model.path both name a model; set only one");
-    const Json request{{"download", *name}, {"revision", table.text("revision").value_or("main")}};
     scenario.model_path =
-        ModelHelper().ask(request, table.locate("name")).at("folder").get<std::string>();
+        download_model(*name, table.text("revision").value_or("main"), use, table.locate("name"));
   }
   if (scenario.model_path) {
     const Path file = *scenario.model_path / "config.json";
     const Settings config(parse_json(read_text(file), file.string()), file.string());
     table = table.over(config.json(), file.string());
   }
-  scenario.training.model = read_model_config(table, ConfigUse::train, scenario.notices);
+  scenario.training.model = read_model_config(table, use, scenario.notices);
 }
 
 void read_batch(Settings& table, BatchSpec& batch) {
@@ -93,16 +100,17 @@ void read_data(Settings& table, const Path& folder, Scenario& scenario) {
 
   const int64_t positions = training.model.max_positions;
   const int64_t tokens = training.batch.micro_batch_tokens;
-  const int64_t window = training.model.sliding_window.value_or(positions);
-  data.max_length =
-      table.integer("max_length", 1, kMaxCount).value_or(std::min({positions, window, tokens}));
+  const int64_t limit = training.model.length_limit.value_or(positions);
+  const int64_t usual = training.model.default_length.value_or(positions);
+  data.max_length = table.integer("max_length", 1, kMaxCount)
+                        .value_or(std::min({positions, limit, usual, tokens}));
   if (data.max_length > positions) {
     table.expect("max_length", fmt::format("at most the model's {} positions", positions));
   }
-  if (data.max_length > window) {
-    table.expect("max_length", fmt::format("at most the model's sliding_window of {}, since the "
-                                           "optimized trainer attends to whole documents",
-                                           window));
+  if (data.max_length > limit) {
+    table.expect("max_length", fmt::format("at most {}: beyond that, this model's rotary positions "
+                                           "depend on the other documents of a batch",
+                                           limit));
   }
   if (data.max_length > tokens) {
     table.expect("max_length",
@@ -203,7 +211,7 @@ void note_idle_globs(Scenario& scenario) {
   }
 }
 
-Scenario read_scenario(Settings root, const std::string& name, const Path& folder) {
+Scenario read_scenario(Settings root, const std::string& name, const Path& folder, ConfigUse use) {
   Scenario scenario{.name = name};
   TrainingSpec& training = scenario.training;
   scenario.description = root.text("description").value_or("");
@@ -222,7 +230,11 @@ Scenario read_scenario(Settings root, const std::string& name, const Path& folde
   scenario.fault_size = root.number("fault_size", kPositive).value_or(scenario.fault_size);
   if (Settings bug = root.table("bug"); !bug.json().empty()) scenario.bug = read_bug(bug);
 
-  if (!root.raw("model").is_null()) read_model(root.table("model"), folder, scenario);
+  if (root.raw("model").is_null()) {
+    training.model = model_from(tiny_llama());
+  } else {
+    read_model(root.table("model"), folder, use, scenario);
+  }
   std::array tables{root.table("batch"),     root.table("data"), root.table("loss"),
                     root.table("optimizer"), root.table("zero"), root.table("checkpoint"),
                     root.table("expect")};
@@ -230,13 +242,17 @@ Scenario read_scenario(Settings root, const std::string& name, const Path& folde
   const Settings events = root.array("events");
   read_batch(batch, training.batch);
   read_data(data, folder, scenario);
-  training.loss = read_loss(loss);
+  training.objective = read_objective(loss);
+  training.loss_scale = read_loss_scale(loss);
   training.optimizer = read_optimizer(optimizer);
   read_zero(zero, scenario);
   scenario.checkpoint_every = checkpoint.integer("every", 1, kMaxCount);
   scenario.checkpoints_kept =
       checkpoint.integer("keep", 2, kMaxCount).value_or(scenario.checkpoints_kept);
   scenario.min_speedup = expect.number("min_speedup", kPositive);
+  scenario.timed = root.boolean("timed").value_or(scenario.timed);
+  if (scenario.min_speedup && !scenario.timed)
+    expect.fail("min_speedup", "needs a timing, and timed is false; remove one of them");
 
   // Only now are all keys known, so that one in the wrong table can be pointed to its own.
   root.refuse_unknown_keys();
@@ -255,9 +271,7 @@ void spell_out_tiny_model(Json& root, const std::vector<std::string>& overrides)
             assignment.find("llama") == std::string::npos);
   };
   if (root.contains("model") || std::ranges::any_of(overrides, names_another)) return;
-  root["model"] = model_config_json(ModelSpec{});
-  root["model"].erase("head_dim");  // it follows from the others
-  root["model"].erase("rope_theta");
+  root["model"] = tiny_llama();
 }
 
 }  // namespace
@@ -268,12 +282,22 @@ bool Scenario::overflows_in(int64_t step) const {
   });
 }
 
-Scenario load_scenario(const Path& file, const std::vector<std::string>& overrides) {
+Scenario load_scenario(const Path& file, const std::vector<std::string>& overrides, ConfigUse use) {
   const auto amend = [&](Json& root) { spell_out_tiny_model(root, overrides); };
   Scenario scenario =
-      read_scenario(read_toml(file, overrides, amend), file.stem(), file.parent_path());
+      read_scenario(read_toml(file, overrides, amend), file.stem(), file.parent_path(), use);
   scenario.file = file;
   return scenario;
+}
+
+Scenario scenario_of_config(const Path& config, const std::vector<std::string>& overrides) {
+  const std::string file = config.string();
+  Json root{{"model", read_config_file(config).json()}};
+  Settings::Origins origins;
+  for (const std::string& each : overrides) origins[apply_override(root, each)] = "--set";
+  const Path folder = std::filesystem::canonical(std::filesystem::absolute(config).parent_path());
+  const std::string name = config.stem() == "config" ? folder.filename() : config.stem();
+  return read_scenario({root, file, origins}, name, {}, ConfigUse::count);
 }
 
 Path builtin_scenarios(const std::string& purpose) {
@@ -291,7 +315,7 @@ std::vector<Path> scenarios_in(const Path& folder) {
 }
 
 Scenario scenario_from_json(const Json& json, const std::string& name) {
-  return read_scenario({json, name}, name, {});
+  return read_scenario({json, name}, name, {}, ConfigUse::train);
 }
 
 }  // namespace twinstep

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "harness/io/files.h"
-#include "harness/spec/training_spec.h"
 #include "harness/input/data/data_spec.h"
-#include "harness/spec/comparison.h"
+#include "harness/io/files.h"
 #include "harness/io/settings.h"
+#include "harness/spec/comparison.h"
+#include "harness/spec/families/config.h"
+#include "harness/spec/training_spec.h"
 
 namespace twinstep {
 
@@ -49,6 +50,7 @@ struct Scenario {
   std::optional<int64_t> checkpoint_every;
   int64_t checkpoints_kept = 2;
   std::vector<ScriptEvent> events;  // in the order of their steps
+  bool timed = true;                // else `run` and `gate` only judge it
   std::optional<double> min_speedup;
   std::string fault;  // a broken part to put into the optimized trainer
   double fault_size = 0.02;
@@ -61,7 +63,10 @@ struct Scenario {
 };
 
 /// `overrides` are the KEY=VALUE of --set. Throws InputError.
-Scenario load_scenario(const Path& file, const std::vector<std::string>& overrides = {});
+Scenario load_scenario(const Path& file, const std::vector<std::string>& overrides = {},
+                       ConfigUse use = ConfigUse::train);
+/// To be counted, not run: the model of a config.json, with every other key at its default.
+Scenario scenario_of_config(const Path& config, const std::vector<std::string>& overrides);
 
 /// Every key with its value, and paths absolute. `scenario_from_json` reads it back.
 Json scenario_json(const Scenario& scenario);

@@ -1,6 +1,6 @@
-#include "harness/spec/families/model_config.h"
 #include "harness/input/scenario/scenario.h"
 #include "harness/input/scenario/training_config.h"
+#include "harness/spec/families/model_config.h"
 
 namespace twinstep {
 namespace {
@@ -47,7 +47,7 @@ Json scenario_json(const Scenario& scenario) {
              {{"documents", training.batch.documents},
               {"micro_batch_tokens", training.batch.micro_batch_tokens},
               {"packing", training.batch.packing}}},
-            {"loss", loss_json(training.loss)},
+            {"loss", loss_json(training)},
             {"optimizer", optimizer_json(training.optimizer)},
             {"zero",
              {{"ranks", training.zero.ranks},
@@ -60,6 +60,7 @@ Json scenario_json(const Scenario& scenario) {
             {"events", Json::array()},
             {"expect", Json::object()}};
   set_if(json, "threads", scenario.threads);
+  if (!scenario.timed) json["timed"] = false;
   if (training.earlier_flops != 0) json["earlier_flops"] = training.earlier_flops.decimal();
   if (!scenario.fault.empty())
     json.update({{"fault", scenario.fault}, {"fault_size", scenario.fault_size}});

@@ -1,8 +1,8 @@
 #include "harness/input/scenario/scenario.h"
 
+#include "harness/input/scenario/first_weights.h"
 #include "harness/io/safetensors.h"
 #include "harness/io/sha256.h"
-#include "harness/input/scenario/first_weights.h"
 #include "harness/spec/families/model_config.h"
 #include "harness/testing/fixtures.h"
 
@@ -67,7 +67,7 @@ TEST_F(Scenarios, SetTakesTomlValuesAndBareStrings) {
   EXPECT_EQ(training.optimizer.beta2, 0);
   EXPECT_EQ(training.optimizer.lr, 1);
   EXPECT_EQ(training.zero.ranks, 3);
-  EXPECT_EQ(training.model.layers, 5);
+  EXPECT_EQ(training.model.layers.size(), 5);
   EXPECT_EQ(training.model.hidden_size, 64) << "still the tiny Llama";
 }
 
@@ -102,7 +102,15 @@ TEST_F(Scenarios, AnErrorNamesTheFileTheLineTheKeyAndTheFix) {
       {"model.hiden_size = 8", "did you mean model.hidden_size?"},
       {"model.model_type = 'mamba'", "model.model_type is \"mamba\""},
       {"model.hidden_act = 'gelu'", "model.hidden_act is \"gelu\", which is not implemented"},
-      {"model.rope_scaling = {rope_type = 'yarn'}", "model.rope_scaling.rope_type is \"yarn\""},
+      {"model.rope_scaling = {rope_type = 'dynamic'}",
+       "model.rope_scaling.rope_type is \"dynamic\""},
+      {"model.rope_scaling = {rope_type = 'yarn'}", "model.rope_scaling.factor is missing"},
+      {"model.is_causal = false", "model.is_causal is false"},
+      {"model.model_type = 'mixtral'", "\"mixtral\", a mixture of experts"},
+      {"model = {model_type = 'gemma3_text', final_logit_softcapping = 30}",
+       "final_logit_softcapping is 30"},
+      {"loss.label_smoothing = 1", "below 1"},
+      {"timed = false\nexpect.min_speedup = 2", "needs a timing"},
       {"model.sliding_window = 8", "model.sliding_window is not implemented"},
       {"model.num_key_value_heads = 5", "a divisor of num_attention_heads"},
       {"model = {model_type = 'gpt2', scale_attn_weights = false}",
@@ -120,7 +128,7 @@ TEST_F(Scenarios, DropoutAndIdleGlobsGetANotice) {
 }
 
 TEST_F(Scenarios, AModelFolderGivesTheConfigAndTheWeights) {
-  const ModelSpec model = small_model(Family::gpt2);
+  const ModelSpec model = small_model("gpt2");
   Json config = model_config_json(model);
   config.update(
       {{"architectures", {"GPT2LMHeadModel"}}, {"n_ctx", 1024}, {"rope_interleaved", false}});
@@ -135,9 +143,29 @@ TEST_F(Scenarios, AModelFolderGivesTheConfigAndTheWeights) {
               HasSubstr("c_fc.weight has shape [36, 45]"));
 }
 
+TEST_F(Scenarios, AStoredHeadMustEqualTheEmbeddingThatItIsTiedTo) {
+  const ModelSpec model = small_model("llama", R"({"tie_word_embeddings": true})");
+  scratch.write("m/config.json", model.config);
+  const TensorMap weights = random_weights(model);
+  const auto read_back = [&](const TensorMap& stored) {
+    write_safetensors(scratch.path() / "m/model.safetensors", stored);
+    return sha256_of(all_weights(model, first_weights(load("model.path = 'm'"))));
+  };
+  TensorMap stored = weights;
+  stored["lm_head.weight"] = weights.at("model.embed_tokens.weight").clone();
+  EXPECT_EQ(read_back(stored), sha256_of(weights));
+
+  TensorMap head_only = stored;
+  head_only.erase("model.embed_tokens.weight");
+  EXPECT_EQ(read_back(head_only), sha256_of(weights));
+
+  stored["lm_head.weight"][3][4] = 7;
+  EXPECT_THAT(input_error([&] { read_back(stored); }), HasSubstr("lm_head.weight differs from"));
+}
+
 TEST_F(Scenarios, SeededWeightsFollowTheSeedAndTheInitializerRange) {
   const auto weights = [&](const std::string& text) {
-    return all_weights(ModelSpec{}, first_weights(load(text)));
+    return all_weights(load(text).training.model, first_weights(load(text)));
   };
   EXPECT_EQ(sha256_of(weights("")), sha256_of(weights("zero.ranks = 2")));
   EXPECT_NE(sha256_of(weights("")), sha256_of(weights("seed = 2")));

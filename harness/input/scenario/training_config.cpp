@@ -2,13 +2,18 @@
 
 namespace twinstep {
 
-LossSpec read_loss(Settings& table) {
-  LossSpec loss;
-  loss.weighting = table.choice<Weighting>("weighting").value_or(loss.weighting);
-  loss.initial_scale = table.number("initial_scale", kPositive).value_or(loss.initial_scale);
-  loss.growth_interval =
-      table.integer("growth_interval", 1, kMaxCount).value_or(loss.growth_interval);
-  return loss;
+ObjectiveSpec read_objective(Settings& table) {
+  return {.weighting = table.choice<Weighting>("weighting").value_or(Weighting::token),
+          .label_smoothing = table.number("label_smoothing", kBelowOne).value_or(0),
+          .z_loss = table.number("z_loss", kNotNegative).value_or(0)};
+}
+
+LossScaleSpec read_loss_scale(Settings& table) {
+  LossScaleSpec scale;
+  scale.initial = table.number("initial_scale", kPositive).value_or(scale.initial);
+  scale.growth_interval =
+      table.integer("growth_interval", 1, kMaxCount).value_or(scale.growth_interval);
+  return scale;
 }
 
 OptimizerSpec read_optimizer(Settings& table) {
@@ -32,10 +37,18 @@ OptimizerSpec read_optimizer(Settings& table) {
   return spec;
 }
 
-Json loss_json(const LossSpec& loss) {
-  return {{"weighting", name_of(loss.weighting)},
-          {"initial_scale", loss.initial_scale},
-          {"growth_interval", loss.growth_interval}};
+Json objective_json(const ObjectiveSpec& objective) {
+  Json json{{"weighting", name_of(objective.weighting)}};
+  if (objective.label_smoothing > 0) json["label_smoothing"] = objective.label_smoothing;
+  if (objective.z_loss > 0) json["z_loss"] = objective.z_loss;
+  return json;
+}
+
+Json loss_json(const TrainingSpec& training) {
+  Json json = objective_json(training.objective);
+  json["initial_scale"] = training.loss_scale.initial;
+  json["growth_interval"] = training.loss_scale.growth_interval;
+  return json;
 }
 
 Json optimizer_json(const OptimizerSpec& optimizer) {

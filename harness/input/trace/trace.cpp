@@ -1,10 +1,10 @@
 #include "harness/input/trace/trace.h"
 
+#include "harness/input/data/dataset.h"
+#include "harness/input/scenario/training_config.h"
 #include "harness/io/errors.h"
 #include "harness/io/safetensors.h"
-#include "harness/input/data/dataset.h"
 #include "harness/spec/families/model_config.h"
-#include "harness/input/scenario/training_config.h"
 
 namespace twinstep {
 namespace {
@@ -58,24 +58,46 @@ void Trace::read_header() {
 
   subject_.tf32 = precision == TracePrecision::tf32;
   subject_.precision = subject_.tf32 ? Precision::fp32 : static_cast<Precision>(*precision);
-  subject_.weighting = read_loss(loss).weighting;
+  subject_.objective = read_objective(loss);
+  read_loss_scale(loss);  // allowed as in a scenario, but each step has its own scale
   loss.refuse_unknown_keys();
   subject_.knows_model = model.raw("model_type") != "other";
   if (subject_.knows_model) subject_.model = read_model_config(model, ConfigUse::train, notices_);
-  if (!notices_.empty()) notices_.emplace_back("a trainer that really used dropout cannot pass");
+  const auto is_about_dropout = [](const std::string& notice) {
+    return notice.starts_with("dropout");
+  };
+  if (std::ranges::any_of(notices_, is_about_dropout))
+    notices_.emplace_back("a trainer that really used dropout cannot pass");
   subject_.knows_optimizer = optimizer.raw("name") != "other";
   if (!subject_.knows_optimizer) optimizer.accept("name");  // its schedule may still be declared
   subject_.optimizer = read_optimizer(optimizer);
   optimizer.refuse_unknown_keys();
   optimizer_ = optimizer.json();
 
-  // Read after the check for slips, so that no field that older traces may have becomes one.
+  // These keys are newer than the format. Were they known to refuse_slips, it could take an older
+  // trace's own field for a misspelling of one.
   header = read_trace_settings(folder_ / "trace.json");
   frozen_ = header.texts("frozen");
   declared_.steps_before = header.integer("first_step", 1, kMaxCount).value_or(1) - 1;
   declared_.updates_before =
       header.integer("updates_before", 0, declared_.steps_before).value_or(declared_.steps_before);
   declared_.schedule_steps = header.integer("schedule_steps", 1, kMaxCount);
+  if (Settings config = header.table("maybe_model");
+      !subject_.knows_model && !config.json().empty())
+    try_model(config);
+}
+
+void Trace::try_model(Settings config) {
+  try {
+    const Json classes = config.raw("architectures");
+    std::vector<std::string> unused_notices;
+    const ModelSpec model = read_model_config(config, ConfigUse::train, unused_notices);
+    if (!classes.is_null() && classes != Json::array({model.architecture})) return;
+    subject_.model = model;
+    subject_.knows_model = prefers_reference_ = true;
+  } catch (const InputError& error) {
+    notices_.push_back(fmt::format("the reference lacks this model ({})", error.what()));
+  }
 }
 
 Declared Trace::declared() const {
@@ -107,7 +129,7 @@ void Trace::find_steps() {
   }
 }
 
-// Of a model that we do not know, they are those of the first step.
+// For a model of type "other", the parameters are the weights of the first step.
 void Trace::find_parameters() {
   if (subject_.knows_model) {
     for (const Parameter& each : parameters_of(subject_.model)) shapes_[each.name] = each.shape;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "harness/io/files.h"
-#include "harness/judge/judge.h"
 #include "harness/io/settings.h"
+#include "harness/judge/judge.h"
 
 namespace twinstep {
 
@@ -30,12 +30,14 @@ class Trace {
  private:
   Path step_file(int64_t step, const char* extension) const;
   void read_header();
+  void try_model(Settings config);
   void find_steps();
   void find_parameters();
   void read_step_json(StepRecord& record) const;
   void read_documents(Settings& step, StepRecord& record) const;
   void read_groups(Settings groups, StepRecord& record) const;
   void read_step_tensors(StepRecord& record) const;
+  void choose_oracle(StepRecord& record) const;
   void check_plain_runs(const StepRecord& record, const Path& file) const;
   int64_t vocab_size() const {
     return subject_.knows_model ? subject_.model.vocab_size : INT32_MAX;
@@ -49,6 +51,8 @@ class Trace {
   std::map<std::string, std::vector<int64_t>> shapes_;
   std::string producer_;
   std::vector<std::string> notices_;
+  bool prefers_reference_ =
+      false;  // to the plain runs, which were stored in case it lacked the model
   int64_t last_step_ = 0;
   double largest_step_bytes_ = 0;
 };

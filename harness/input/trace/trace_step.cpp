@@ -1,10 +1,10 @@
 // The two files of one step.
 
-#include "harness/io/errors.h"
-#include "harness/io/safetensors.h"
 #include "harness/input/data/record.h"
 #include "harness/input/scenario/training_config.h"
 #include "harness/input/trace/trace.h"
+#include "harness/io/errors.h"
+#include "harness/io/safetensors.h"
 
 #include <fmt/ranges.h>
 
@@ -29,7 +29,22 @@ StepRecord Trace::read_step(int64_t step) const {
   StepRecord record{.summary = {.step = step}};
   read_step_json(record);
   read_step_tensors(record);
+  choose_oracle(record);
   return record;
+}
+
+void Trace::choose_oracle(StepRecord& record) const {
+  const int64_t limit = subject_.model.length_limit.value_or(INT64_MAX);
+  const auto overlong = std::ranges::find_if(
+      record.documents, [&](const Document& each) { return each.length() > limit; });
+  if (overlong == record.documents.end()) {
+    if (prefers_reference_) record.plain_runs.clear();
+  } else if (record.plain_runs.empty()) {
+    throw InputError(
+        "{}: documents[{}]: has {} tokens, and the model {} positions; record documents unpacked",
+        step_file(record.summary.step, "json").string(), overlong - record.documents.begin(),
+        overlong->length(), limit);
+  }
 }
 
 void Trace::read_step_json(StepRecord& record) const {
@@ -56,17 +71,11 @@ void Trace::read_documents(Settings& step, StepRecord& record) const {
   if (!documents.is_null() && (!documents.is_array() || documents.empty())) {
     step.expect("documents", "an array of objects with input_ids and labels");
   }
-  const ModelSpec& model = subject_.model;
   for (const Json& entry : documents) {
     const std::string where =
         fmt::format("{}[{}]", step.locate("documents"), record.documents.size());
     if (!entry.contains("input_ids")) throw InputError("{}: has no input_ids; record them", where);
-    const Document& document =
-        record.documents.emplace_back(document_of(entry, {}, vocab_size(), where));
-    if (model.family == Family::gpt2 && document.length() > model.max_positions) {
-      throw InputError("{}: has {} tokens, and the model {} positions; record documents unpacked",
-                       where, document.length(), model.max_positions);
-    }
+    record.documents.push_back(document_of(entry, {}, vocab_size(), where));
   }
 }
 
@@ -92,11 +101,12 @@ void Trace::read_step_tensors(StepRecord& record) const {
   TensorMap tensors = file.read_all();
   std::map<std::string, TensorMap*> kinds{{"weights", &record.before.weights},
                                           {"grad", &record.gradient},
-                                          {"updated", &record.after.weights},
-                                          {"m", &record.after.m},
-                                          {"v", &record.after.v},
-                                          {"m_before", &record.before.m},
-                                          {"v_before", &record.before.v}};
+                                          {"updated", &record.after.weights}};
+  const std::vector<std::string> slots = subject_.optimizer.slots();
+  for (const std::string& slot : slots) {
+    kinds[slot] = &record.after.slots[slot];
+    kinds[slot + "_before"] = &record.before.slots[slot];
+  }
   record.plain_runs.reserve(kMostPlainRuns);  // `kinds` points into it
   for (int run = 0; run < kMostPlainRuns; ++run) {
     const auto terms = tensors.extract(fmt::format("plain{}_loss_terms", run));
@@ -111,8 +121,8 @@ void Trace::read_step_tensors(StepRecord& record) const {
     if (kind == kinds.end() || shape == shapes_.end()) {
       throw InputError(
           "{}: {} is not a tensor of the model in trace.json; write weights/, grad/, "
-          "updated/, m/ or v/ and a name of named_parameters(), a tied tensor once",
-          file.path().string(), key);
+          "updated/, {}/ and a name of named_parameters(), a tied tensor once",
+          file.path().string(), key, fmt::join(slots, "/ or "));
     }
     if (tensor.sizes() != shape->second) {
       throw InputError("{}: {} has shape {}, and the model in trace.json has {}; make them agree",
@@ -122,14 +132,14 @@ void Trace::read_step_tensors(StepRecord& record) const {
   }
   check_plain_runs(record, file.path());
 
-  const bool needs_moments = record.summary.step == first_step() && declared_.updates_before > 0;
+  const bool needs_slots = record.summary.step == first_step() && declared_.updates_before > 0;
+  if (!needs_slots || !subject_.knows_optimizer) return;
   for (const Parameter& parameter : subject_.trained) {
-    if (!needs_moments || !subject_.knows_optimizer) break;
-    if (record.before.m.contains(parameter.name) && record.before.v.contains(parameter.name))
-      continue;
-    throw InputError(
-        "{}: lacks m_before/{} or v_before/{}, which a trace that begins after update 1 needs",
-        file.path().string(), parameter.name, parameter.name);
+    for (const std::string& slot : slots) {
+      if (record.before.slot(slot).contains(parameter.name)) continue;
+      throw InputError("{}: lacks {}_before/{}, which a trace that begins after update 1 needs",
+                       file.path().string(), slot, parameter.name);
+    }
   }
 }
 

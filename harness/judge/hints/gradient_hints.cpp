@@ -18,8 +18,19 @@ constexpr int64_t kSampleBudget = 1 << 25;  // elements of all documents' gradie
 constexpr int64_t kSamplesPerUnknown = 16;
 constexpr double kSameWeight = 0.03;
 
-// Whether the gradient would pass if the truth were `expected`, whose noise is `size` times as
-// large.
+struct WrongGradient {
+  const Subject& subject;
+  const StepRecord& record;
+  const TensorMap& weights;
+  const std::vector<Document>& documents;
+  const TensorMap& truth;
+  const Comparisons& comparisons;  // for their allowances
+  double loss_scale;
+  double scale;        // the multiple of the truth that is nearest to the gradient,
+  double scale_doubt;  // and how far rounding may have moved that, relatively
+};
+
+// Whether the gradient would pass against `expected`, with allowances `size` times as large.
 bool would_pass(const WrongGradient& wrong, const TensorMap& expected, double size) {
   return std::ranges::all_of(wrong.comparisons, [&](const Comparison& comparison) {
     const std::string& name = comparison.tensor;
@@ -67,7 +78,7 @@ std::vector<Candidate> candidates_for(const WrongGradient& wrong) {
     all.push_back(
         {count / targets, fmt::format("the {} {} over the {} targets", count, what, targets)});
   };
-  if (wrong.subject.weighting == Weighting::token) {
+  if (wrong.subject.objective.weighting == Weighting::token) {
     add_count(labels, "labels before the shift");
     if (tokens != labels) add_count(tokens, "tokens, masked ones too,");
     add_count(tokens - documents, "tokens after the shift, masked ones too,");
@@ -121,14 +132,15 @@ class DocumentWeights {
 
  private:
   double share_of(const Document& document) const {
-    return wrong_.subject.weighting == Weighting::token ? static_cast<double>(document.targets())
-                                                        : 1;
+    return wrong_.subject.objective.weighting == Weighting::token
+               ? static_cast<double>(document.targets())
+               : 1;
   }
 
   // What the document adds to the true gradient.
   TensorMap term_of(const Document& document) const {
     return times(reference::loss_and_gradient(wrong_.subject.model, wrong_.weights, {document},
-                                              Weighting::token, {.dtype = at::kDouble})
+                                              wrong_.subject.objective, {.dtype = at::kDouble})
                      .gradient,
                  share_of(document) / denominator_);
   }
@@ -146,13 +158,13 @@ class DocumentWeights {
     samples.reserve(documents_.size());
     for (const Document* document : documents_) samples.push_back(sample(term_of(*document)));
     const at::Tensor terms = at::stack(samples);  // [documents, sampled elements]
-    // For the change from 1, so that documents that cannot be told apart keep their weight.
+    // The unknowns are the changes from 1, so documents with equal gradients stay at 1.
     const at::Tensor error = sample(wrong_.record.gradient) - terms.sum(0);
     const at::Tensor weights = 1 + at::linalg_pinv(terms.mm(terms.t()), 1e-12).mv(terms.mv(error));
     return {weights.data_ptr<double>(), weights.data_ptr<double>() + weights.numel()};
   }
 
-  // So many free numbers always take up some of an error. They must take up most of it.
+  // A weight for each document can fit a part of any error, so the fit must remove most of it.
   bool explains(const std::vector<double>& weights) const {
     TensorMap sum = times(wrong_.truth, 0);
     for (size_t i = 0; i < documents_.size(); ++i) {
@@ -174,7 +186,7 @@ class DocumentWeights {
       return fmt::format("{} of the {} documents add nothing to the gradient", near(0),
                          weights.size());
     }
-    const bool by_token = wrong_.subject.weighting == Weighting::token;
+    const bool by_token = wrong_.subject.objective.weighting == Weighting::token;
     std::vector<double> in_other_weighting;
     for (size_t i = 0; i < weights.size(); ++i) {
       const auto targets = static_cast<double>(documents_[i]->targets());
@@ -195,8 +207,18 @@ class DocumentWeights {
 
 }  // namespace
 
-std::string gradient_hint(const WrongGradient& wrong) {
-  if (reference::global_norm(wrong.record.gradient) == 0) return "the gradient is zero";
+std::string gradient_hint(const GradientCheck& check, const StepRecord& record,
+                          const Comparisons& comparisons) {
+  if (reference::global_norm(record.gradient) == 0) return "the gradient is zero";
+  const WrongGradient wrong{.subject = check.subject(),
+                            .record = record,
+                            .weights = check.weights(),
+                            .documents = check.documents(),
+                            .truth = check.truth(),
+                            .comparisons = comparisons,
+                            .loss_scale = check.loss_scale(),
+                            .scale = check.scale_of(record.gradient),
+                            .scale_doubt = check.scale_doubt()};
   const std::string hint = scale_hint(wrong);
   return hint.empty() && wrong.subject.knows_model ? DocumentWeights(wrong).hint() : hint;
 }

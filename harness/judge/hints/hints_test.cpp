@@ -23,11 +23,12 @@ class Hints : public ::testing::Test {
   std::string hint(const Tamper& tamper) {
     reference::PlainTrainer trainer(actual, corpus, random_weights(spec.model),
                                     dtype_of(spec.precision));
-    Judge judge(Subject{spec.model, spec.precision, spec.loss.weighting, spec.optimizer});
+    Judge judge(Subject{spec.model, spec.precision, spec.objective, spec.optimizer});
     for (int step = 1; step <= 2; ++step) {
       StepRecord record = trainer.recorded_step();
       if (tamper && step == 2) tamper(record);
-      record.before.m = record.before.v = record.after.m = record.after.v = {};
+      record.before.slots["m"] = record.before.slots["v"] = record.after.slots["m"] =
+          record.after.slots["v"] = {};
       const Comparisons comparisons = judge.judge(record);
       if (!all_pass(comparisons)) return worst_of(comparisons)->hint;
     }
@@ -45,7 +46,7 @@ class Hints : public ::testing::Test {
         .gradient;
   }
 
-  TrainingSpec spec = small_training(Family::llama);
+  TrainingSpec spec = small_training("llama");
   TrainingSpec actual = spec;
   DocumentList corpus{random_documents(21, 40, 53)};
 };
@@ -101,11 +102,11 @@ TEST_F(Hints, InBf16AFactorWithinTheNoiseOfManyIsNotNamed) {
 TEST_F(Hints, UnequalWeightsAreFoundInBothPrecisions) {
   for (const Precision precision : {Precision::fp32, Precision::bf16}) {
     spec.precision = precision;
-    EXPECT_THAT(hint_if([](TrainingSpec& s) { s.loss.weighting = Weighting::sequence; }),
+    EXPECT_THAT(hint_if([](TrainingSpec& s) { s.objective.weighting = Weighting::sequence; }),
                 HasSubstr("documents are weighted unequally"));
   }
   spec.precision = Precision::fp32;
-  EXPECT_THAT(hint_if([](TrainingSpec& s) { s.loss.weighting = Weighting::sequence; }),
+  EXPECT_THAT(hint_if([](TrainingSpec& s) { s.objective.weighting = Weighting::sequence; }),
               EndsWith("each document counts the same, whatever its length"));
 }
 

@@ -45,9 +45,8 @@ std::vector<Rival> rivals_of(const WrongUpdate& wrong) {
   });
   add("no weight decay was applied", [](auto& other) { other.weight_decay = 0; });
   add("the gradient was not clipped", [](auto& other) { other.clip_norm.reset(); });
-  rivals.push_back({"the moments were reset to zero", wrong.check.without_moments(), wrong.number});
-  rivals.push_back(
-      {"the moments and their step count were reset", wrong.check.without_moments(), 1});
+  rivals.push_back({"the moments were reset to zero", wrong.check.without_slots(), wrong.number});
+  rivals.push_back({"the moments and their step count were reset", wrong.check.without_slots(), 1});
   for (const int64_t number : std::set{int64_t{1}, wrong.number - 1, wrong.number + 1}) {
     if (number < 1) continue;
     rivals.push_back({fmt::format("the bias correction is that of update {}, and this is update {}",
@@ -78,8 +77,8 @@ struct Piece {
   double factor;
 };
 
-// Cuts where that lowers the squared error most, until it is within `allowed`. Empty if it never
-// is.
+// Cuts the tensor into pieces with a factor each, always where that lowers the squared error most,
+// until the error is within `allowed`. Empty if too many pieces would be needed.
 std::vector<Piece> fit_pieces(const at::Tensor& change, const at::Tensor& truth, double allowed) {
   const auto part = [](const at::Tensor& all, const Piece& piece) {
     return all.slice(0, piece.begin, piece.end);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/spec/document.h"
 #include "harness/spec/comparison.h"
+#include "harness/spec/document.h"
 
 #include <unordered_map>
 #include <unordered_set>

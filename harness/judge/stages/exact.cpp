@@ -24,7 +24,7 @@ std::optional<Comparison> find_unusable(Stage stage, const std::string& quantity
     } else {
       continue;
     }
-    return Comparison{stage, parameter.name, quantity, INFINITY, 0, 0, hint};
+    return unusable(stage, quantity, hint, parameter.name);
   }
   return std::nullopt;
 }
@@ -44,7 +44,7 @@ Comparison compare_exactly(Stage stage, const std::string& quantity, const Tenso
   for (const auto& [name, twin] : expected) {
     const auto tensor = found.find(name);
     if (tensor == found.end() || tensor->second.sizes() != twin.sizes()) {
-      return {stage, name, quantity, INFINITY, 0, 0, "the tensor is missing"};
+      return unusable(stage, quantity, "the tensor is missing", name);
     }
     if (tensor->second.dtype() == twin.dtype() && tensor->second.equal(twin)) continue;
     const double error = distance(tensor->second, twin);
@@ -61,18 +61,6 @@ Comparison compare_counts(Stage stage, const std::string& quantity, FlopCount fo
       .quantity = quantity,
       .error = std::max(std::abs(found.approximate() - expected.approximate()), 1.0),
       .hint = fmt::format("counted {}, and the reference {}", found.decimal(), expected.decimal())};
-}
-
-Comparison compare_flops(FlopCount found, FlopCount earlier, FlopCount of_step) {
-  Comparison comparison = compare_counts(Stage::counters, "needed FLOPs", found, earlier + of_step);
-  if (comparison.passes() || earlier == 0) return comparison;
-  const int64_t times = std::llround(
-      std::clamp((found.approximate() - of_step.approximate()) / earlier.approximate(), 0.0, 1e9));
-  if (found == earlier * times + of_step) {
-    comparison.hint += times == 0 ? ": the total of the earlier steps was lost"
-                                  : fmt::format(": the earlier steps count {} times", times);
-  }
-  return comparison;
 }
 
 Comparison compare_documents(std::vector<Document> found, std::vector<Document> expected) {

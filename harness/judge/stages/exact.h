@@ -2,9 +2,9 @@
 
 // The comparisons that leave no room for rounding.
 
+#include "harness/spec/comparison.h"
 #include "harness/spec/model_spec.h"
 #include "harness/spec/step_record.h"
-#include "harness/spec/comparison.h"
 
 namespace twinstep {
 
@@ -23,9 +23,6 @@ Comparison compare_exactly(Stage stage, const std::string& quantity, const Tenso
 
 Comparison compare_counts(Stage stage, const std::string& quantity, FlopCount found,
                           FlopCount expected);
-
-/// The running total of `needed`, against the earlier one and this step's.
-Comparison compare_flops(FlopCount found, FlopCount earlier, FlopCount of_step);
 
 /// The same documents, each as often, in any order. The error is the number without a twin.
 Comparison compare_documents(std::vector<Document> found, std::vector<Document> expected);

@@ -1,10 +1,10 @@
 #include "harness/judge/stages/gradient_check.h"
-#include "harness/judge/stages/exact.h"
-#include "harness/judge/hints/gradient_hints.h"
 
 #include "harness/io/errors.h"
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/noise/narrow_sums.h"
+#include "harness/judge/noise/noise_runs.h"
+#include "harness/judge/stages/exact.h"
 #include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
@@ -14,18 +14,6 @@
 
 namespace twinstep {
 namespace {
-
-// In a step of a few tokens a few roundings decide the error, and one sample of it says little. So
-// runs differ in their operators, and in a factor on the loss that makes backward round elsewhere.
-// The last keeps its activations wide, as mixed precision does: in the others their rounding may by
-// chance cancel that of the weights, which every trainer shares.
-struct NoiseRun {
-  bool fused;
-  double loss_factor;
-  bool wide_activations = false;
-};
-constexpr std::array<NoiseRun, 5> kNoiseRuns{
-    {{false, 1}, {true, 1}, {false, 0.7}, {true, 0.85}, {true, 1, true}}};
 
 constexpr double kAmpleHeadroom = 16;
 constexpr int kMaxHalvings = 64;
@@ -58,7 +46,7 @@ GradientCheck::GradientCheck(const Subject& subject, TensorMap weights,
       roundoff_(unit_roundoff(subject.tf32 ? at::kHalf : dtype_)),
       truth_(plain_runs.empty()
                  ? reference::loss_and_gradient(subject.model, weights_, documents,
-                                                subject.weighting, {.dtype = at::kDouble})
+                                                subject.objective, {.dtype = at::kDouble})
                  : from_record(plain_runs[0])) {
   if (!subject.trained.empty()) truth_.gradient = only(truth_.gradient, subject.trained);
   true_norm_ = reference::global_norm(truth_.gradient);
@@ -73,7 +61,7 @@ reference::LossAndGradient GradientCheck::run_at_precision(reference::Arithmetic
   arithmetic.dtype = wide ? at::kFloat : dtype_;
   arithmetic.device = subject_.device;
   return reference::loss_and_gradient(subject_.model, wide ? copy_as(weights_, dtype_) : weights_,
-                                      documents_, subject_.weighting, arithmetic, scale);
+                                      documents_, subject_.objective, arithmetic, scale);
 }
 
 bool GradientCheck::has_ample_headroom() const {
@@ -82,12 +70,12 @@ bool GradientCheck::has_ample_headroom() const {
 
 size_t GradientCheck::noise_runs_available() const {
   if (!plain_runs_.empty()) return plain_runs_.size() - 1;
-  return kNoiseRuns.size() - (dtype_ == at::kFloat ? 1 : 0);  // in fp32 all activations are wide
+  return noise_runs(subject_.precision).size();
 }
 
 reference::LossAndGradient GradientCheck::run_for_noise(size_t number) const {
   NarrowSums narrow_sums;
-  const NoiseRun& kind = kNoiseRuns.at(number);
+  const NoiseRun kind = noise_runs(subject_.precision)[number];
   reference::Arithmetic arithmetic{.fused = kind.fused};
   if (subject_.tf32) arithmetic.round_operand = to_tf32;
   if (kind.wide_activations) {
@@ -95,9 +83,7 @@ reference::LossAndGradient GradientCheck::run_for_noise(size_t number) const {
   }
   if (!subject_.sums_widely) {
     arithmetic.observe_terms = [&](const std::string& name, const auto& rows, const auto& terms) {
-      // RMSNorm is built from sums that PyTorch does take in fp32.
-      const bool rms_gain = subject_.model.family == Family::llama && name.ends_with("norm.weight");
-      if (!rms_gain) narrow_sums.add(name, rows, terms);
+      narrow_sums.add(name, rows, terms);
     };
   }
 
@@ -148,15 +134,17 @@ Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& comp
 
 Comparisons GradientCheck::compare_loss(double loss) {
   if (!std::isfinite(loss)) {
-    return {{Stage::loss, "", "loss", INFINITY, 0, truth_.loss, "the loss is not finite"}};
+    return {unusable(Stage::loss, "loss", "the loss is not finite")};
   }
   // A target's loss is a difference of numbers of size 1 or more, however small it is itself.
   const double floor = chain_roundoff(at::kFloat) +
                        chain_roundoff(subject_.sums_widely ? at::kFloat : dtype_) * truth_.loss;
   return within_noise([&] {
-    Comparison comparison{
-        Stage::loss, "", "loss", std::abs(loss - truth_.loss), kNoiseMultiple * noise_.loss + floor,
-        truth_.loss};
+    Comparison comparison{.stage = Stage::loss,
+                          .quantity = "loss",
+                          .error = std::abs(loss - truth_.loss),
+                          .allowed = kNoiseMultiple * noise_.loss + floor,
+                          .size = truth_.loss};
     if (!comparison.passes()) {
       comparison.hint =
           fmt::format("the loss is {:.7g}, and the reference's {:.7g}", loss, truth_.loss);
@@ -165,12 +153,11 @@ Comparisons GradientCheck::compare_loss(double loss) {
   });
 }
 
-Comparisons GradientCheck::compare_gradient(const StepRecord& record) {
-  const TensorMap& gradient = record.gradient;
+Comparisons GradientCheck::compare_gradient(const TensorMap& gradient) {
   double parameters = 0;
   for (const auto& [name, truth] : truth_.gradient)
     parameters += static_cast<double>(truth.numel());
-  Comparisons comparisons = within_noise([&] {
+  return within_noise([&] {
     Comparisons all;
     for (const auto& [name, truth] : truth_.gradient) {
       // A gradient that is zero in theory is left with the rounding of the terms that cancel in it.
@@ -180,19 +167,17 @@ Comparisons GradientCheck::compare_gradient(const StepRecord& record) {
       all.push_back({Stage::gradient, name, "values", distance(gradient.at(name), truth),
                      kNoiseMultiple * noise_.tensors.at(name) + floor, reference::l2_norm(truth)});
     }
-    if (roundoff_ > unit_roundoff(at::kFloat) && true_norm_ > 0)
-      all.push_back(compare_scale(gradient));
+    if (roundoff_ > unit_roundoff(at::kFloat) && true_norm_ > 0) {
+      all.push_back({.stage = Stage::gradient,
+                     .quantity = "scale",
+                     .error = std::abs(scale_of(gradient) - 1),
+                     .allowed = scale_allowance(),
+                     .size = 1});
+    }
     return all;
   });
-  if (all_pass(comparisons)) return comparisons;
-  const double doubt =
-      true_norm_ > 0 ? compare_scale(gradient).allowed + chain_roundoff(at::kFloat) : 1;
-  add_hint(comparisons, gradient_hint({subject_, record, weights_, documents_, truth_.gradient,
-                                       comparisons, loss_scale_, scale_of(gradient), doubt}));
-  return comparisons;
 }
 
-// The multiple of the true gradient that is nearest to `gradient`.
 double GradientCheck::scale_of(const TensorMap& gradient) const {
   if (true_norm_ == 0) return 1;
   double product = 0;
@@ -204,17 +189,16 @@ double GradientCheck::scale_of(const TensorMap& gradient) const {
 // In 16 bits an error of 2% in scale hides in a tensor's noise. But noise points every way, and
 // averages out over the targets when the whole gradient is projected on the truth. What does not
 // average out is the rounding of a factor that all targets share, such as 1 / their number.
-Comparison GradientCheck::compare_scale(const TensorMap& gradient) const {
+double GradientCheck::scale_allowance() const {
   double squares = 0;
   for (const auto& [name, noise] : noise_.tensors) squares += noise * noise;
   const double averaged =
       std::sqrt(squares / static_cast<double>(truth_.loss_terms.numel())) / true_norm_;
-  return {Stage::gradient,
-          "",
-          "scale",
-          std::abs(scale_of(gradient) - 1),
-          kNoiseMultiple * std::max(noise_.scale, averaged) + 2 * roundoff_,
-          1};
+  return kNoiseMultiple * std::max(noise_.scale, averaged) + 2 * roundoff_;
+}
+
+double GradientCheck::scale_doubt() const {
+  return true_norm_ > 0 ? scale_allowance() + chain_roundoff(at::kFloat) : 1;
 }
 
 }  // namespace twinstep

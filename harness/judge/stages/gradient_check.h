@@ -1,10 +1,11 @@
 #pragma once
 
-#include <span>
-#include "harness/spec/step_record.h"
 #include "harness/spec/comparison.h"
+#include "harness/spec/step_record.h"
 #include "harness/spec/subject.h"
 #include "reference/gradient.h"
+
+#include <span>
 
 namespace twinstep {
 
@@ -17,13 +18,24 @@ class GradientCheck {
                 double loss_scale, std::span<const PlainRun> plain_runs = {});
 
   Comparisons compare_loss(double loss);
-  /// The record's gradient must have every parameter.
-  Comparisons compare_gradient(const StepRecord& record);
+  /// It must have every parameter.
+  Comparisons compare_gradient(const TensorMap& gradient);
 
   /// Whether fp16 would not overflow even at a much larger loss scale.
   bool has_ample_headroom() const;
 
   FlopCount needed_flops() const { return truth_.needed_flops; }
+
+  // For hints.
+  const Subject& subject() const { return subject_; }
+  const TensorMap& weights() const { return weights_; }
+  const std::vector<Document>& documents() const { return documents_; }
+  double loss_scale() const { return loss_scale_; }
+  const TensorMap& truth() const { return truth_.gradient; }
+  /// The multiple of the true gradient that is nearest to `gradient`.
+  double scale_of(const TensorMap& gradient) const;
+  /// How far rounding may move that multiple, relatively.
+  double scale_doubt() const;
 
  private:
   /// The largest distances from the truth over the runs at the subject's precision so far.
@@ -39,8 +51,7 @@ class GradientCheck {
   size_t noise_runs_available() const;
   void sample_noise();
   Comparisons within_noise(const std::function<Comparisons()>& compare);
-  double scale_of(const TensorMap& gradient) const;
-  Comparison compare_scale(const TensorMap& gradient) const;
+  double scale_allowance() const;
 
   const Subject& subject_;
   TensorMap weights_;  // frozen ones too

@@ -1,12 +1,10 @@
 #include "harness/judge/stages/update_check.h"
-#include "harness/judge/stages/exact.h"
-#include "harness/judge/hints/update_hints.h"
 
 #include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/exact.h"
 #include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/zeros_like.h>
 #include <fmt/format.h>
 
 #include <cmath>
@@ -25,8 +23,8 @@ double beta_error(const OptimizerSpec& spec) {
   return kFloatRoundoff / (1 - spec.beta1) + kFloatRoundoff / (1 - spec.beta2);
 }
 
-// The constants as another library may hold them. Scaling eps and the decay stands for an Adam
-// step that is off by `beta_error`, up to the update's length, which is judged apart.
+// The constants as another library may hold them. Rounded betas scale Adam's step by up to
+// `beta_error`. That turns the update's direction as much as scaling eps and the decay does.
 OptimizerSpec with_rounded_constants(OptimizerSpec spec) {
   const double factor = 1 + beta_error(spec);
   spec.eps *= factor;
@@ -50,15 +48,15 @@ struct ChangeError {
   double across;
 };
 
-Comparison compare_moment(const std::string& name, const char* quantity, const at::Tensor& found,
-                          const at::Tensor& truth, const at::Tensor& noisy,
-                          const at::Tensor& earlier) {
-  // Relative to the earlier moment too, since the new gradient may cancel it.
+Comparison compare_slot(const std::string& name, const std::string& slot, const at::Tensor& found,
+                        const at::Tensor& truth, const at::Tensor& noisy,
+                        const at::Tensor& earlier) {
+  // Relative to the earlier value too, since the new gradient may cancel it.
   const double rounding = chain_roundoff(found.scalar_type()) * (l2_norm(truth) + l2_norm(earlier));
   const double underflow = std::numeric_limits<float>::min() * std::sqrt(truth.numel());
   return {Stage::update,
           name,
-          quantity,
+          slot,
           distance(found, truth),
           kNoiseMultiple * distance(noisy, truth) + rounding + underflow,
           l2_norm(truth)};
@@ -66,9 +64,13 @@ Comparison compare_moment(const std::string& name, const char* quantity, const a
 
 }  // namespace
 
-void UpdateCheck::start_from(const TensorMap& m, const TensorMap& v) {
-  for (const auto& [name, first] : m) {
-    if (v.contains(name)) true_moments_[name] = noisy_moments_[name] = {first, v.at(name)};
+void UpdateCheck::start_from(const OptimizerState& state) {
+  for (const auto& [slot, tensors] : state.slots) {
+    for (const auto& [name, tensor] : tensors) {
+      const TensorMap own = state.slots_of(name);
+      if (own.size() == subject_.optimizer.slots().size())
+        true_slots_[name] = noisy_slots_[name] = own;
+    }
   }
 }
 
@@ -95,16 +97,11 @@ double UpdateCheck::norm_error(const TensorMap& gradient, double total) const {
 
 Comparison UpdateCheck::compare_norm(const TensorMap& gradient, double reported_norm) const {
   const double truth = reference::global_norm(gradient);
-  Comparison comparison{Stage::grad_norm,
-                        "",
-                        "norm",
-                        std::abs(reported_norm - truth),
-                        norm_error(gradient, truth),
-                        truth};
-  if (!comparison.passes()) {
-    comparison.hint = norm_hint(gradient, reported_norm, comparison.allowed);
-  }
-  return comparison;
+  return {.stage = Stage::grad_norm,
+          .quantity = "norm",
+          .error = std::abs(reported_norm - truth),
+          .allowed = norm_error(gradient, truth),
+          .size = truth};
 }
 
 UpdateCheck::Clip UpdateCheck::clip_of(const StepRecord& record) const {
@@ -132,7 +129,9 @@ Comparisons UpdateCheck::compare_update(const StepRecord& record, const TensorMa
                                             record.after.weights, {{name, weight}}));
     }
   }
-  const bool recorded = !record.after.m.empty() && !record.after.v.empty();
+  const bool recorded = std::ranges::none_of(subject_.optimizer.slots(), [&](const auto& slot) {
+    return record.after.slot(slot).empty();
+  });
   carried_doubt_ = recorded ? 0 : std::max(carried_doubt_, clip.doubt);
   return comparisons;
 }
@@ -145,12 +144,12 @@ UpdateCheck UpdateCheck::with(std::function<void(OptimizerSpec&)> change) const 
 
 at::Tensor UpdateCheck::true_change(const StepRecord& record, const std::string& name,
                                     const at::Tensor& weight, int64_t update) const {
-  const at::Tensor zero = at::zeros_like(weight);
-  const auto [m, v] = true_moments_.contains(name) ? true_moments_.at(name) : Moments{zero, zero};
   const at::Tensor clipped = record.gradient.at(name).to(at::kDouble) * clip_of(record).factor;
   const auto [spec, number] = settings_of(record, name, update);
-  return reference::step_tensor(spec, name, number, spec.lr, weight, clipped, m.to(at::kDouble),
-                                v.to(at::kDouble))
+  const TensorMap slots =
+      true_slots_.contains(name) ? true_slots_.at(name) : reference::first_slots(spec, weight);
+  return reference::step_tensor(spec, name, number, spec.lr, weight, clipped,
+                                copy_as(slots, at::kDouble))
       .change;
 }
 
@@ -160,32 +159,31 @@ void UpdateCheck::compare_tensor(const StepRecord& record, const std::string& na
   const auto [spec, update] = settings_of(record, name, number);
   const at::Tensor& updated = record.after.weights.at(name);
   const auto step_in = [&](at::ScalarType dtype, const OptimizerSpec& constants, double factor,
-                           Moments& moments) {
-    if (!moments.m.defined()) moments.m = moments.v = at::zeros_like(weight);
+                           TensorMap slots) {
+    for (auto& [slot, tensor] : slots) tensor = tensor.to(dtype);
     return reference::step_tensor(constants, name, update, constants.lr, weight.to(dtype),
-                                  record.gradient.at(name).to(dtype) * factor, moments.m.to(dtype),
-                                  moments.v.to(dtype));
+                                  record.gradient.at(name).to(dtype) * factor, slots);
   };
   // The master weights are stored in the format that the optimizer computed in.
   const at::ScalarType master = updated.dtype() == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
-  Moments& true_moments = true_moments_[name];
-  Moments& noisy_moments = noisy_moments_[name];
-  const auto truth = step_in(at::kDouble, spec, clip.factor, true_moments);
+  TensorMap& true_slots = true_slots_[name];
+  TensorMap& noisy_slots = noisy_slots_[name];
+  if (true_slots.empty()) true_slots = noisy_slots = reference::first_slots(spec, weight);
+  const auto truth = step_in(at::kDouble, spec, clip.factor, true_slots);
   const auto noisy =
-      step_in(master, with_rounded_constants(spec), clip.factor * (1 - clip.doubt), noisy_moments);
+      step_in(master, with_rounded_constants(spec), clip.factor * (1 - clip.doubt), noisy_slots);
 
-  const auto settle_moment = [&](const char* quantity, const TensorMap& recorded,
-                                 at::Tensor Moments::* moment, const at::Tensor& true_value,
-                                 const at::Tensor& noisy_value) {
+  // A recorded slot is judged, and is then the next update's input.
+  for (const auto& [slot, true_value] : truth.slots) {
+    const TensorMap& recorded = record.after.slot(slot);
+    const at::Tensor& noisy_value = noisy.slots.at(slot);
     if (!recorded.empty()) {
-      comparisons.push_back(compare_moment(name, quantity, recorded.at(name), true_value,
-                                           noisy_value, true_moments.*moment));
+      comparisons.push_back(compare_slot(name, slot, recorded.at(name), true_value, noisy_value,
+                                         true_slots.at(slot)));
     }
-    true_moments.*moment = recorded.empty() ? true_value : recorded.at(name);
-    noisy_moments.*moment = recorded.empty() ? noisy_value : recorded.at(name);
-  };
-  settle_moment("m", record.after.m, &Moments::m, truth.m, noisy.m);
-  settle_moment("v", record.after.v, &Moments::v, truth.v, noisy.v);
+    true_slots[slot] = recorded.empty() ? true_value : recorded.at(name);
+    noisy_slots[slot] = recorded.empty() ? noisy_value : recorded.at(name);
+  }
 
   // Direction and length are judged apart. The length takes up every error in a scalar, such as a
   // narrowly summed norm in the trust ratio, and would hide a wrong direction behind that.

@@ -1,47 +1,44 @@
 #pragma once
 
-#include "harness/spec/step_record.h"
 #include "harness/spec/comparison.h"
+#include "harness/spec/step_record.h"
 #include "harness/spec/subject.h"
 #include "reference/optimizers/optimizer.h"
 
 namespace twinstep {
 
-/// Judges the optimizer from the subject's own gradient, weights and earlier moments. Where the
-/// records hold no moments, it carries its own from their gradients.
+/// Judges the optimizer from the subject's own gradient, weights and earlier slots. Where the
+/// records lack a slot, it carries its own from their gradients.
 class UpdateCheck {
  public:
   explicit UpdateCheck(Subject subject) : subject_(std::move(subject)) {}
 
-  /// Where the first record does not begin from moments of zero.
-  void start_from(const TensorMap& m, const TensorMap& v);
+  /// Where the first record does not begin from slots of zero.
+  void start_from(const OptimizerState& state);
 
   Comparison compare_norm(const TensorMap& gradient, double reported_norm) const;
 
   /// Update number `update`, from 1, of `weights`. The record must have every parameter's gradient
-  /// and new weights, and either all of a moment or none.
+  /// and new weights, and either all of a slot or none.
   Comparisons compare_update(const StepRecord& record, const TensorMap& weights, int64_t update);
 
   // For hints, which try other explanations.
   const OptimizerSpec& optimizer() const { return subject_.optimizer; }
   UpdateCheck with(std::function<void(OptimizerSpec&)> change) const;
-  UpdateCheck without_moments() const { return UpdateCheck(subject_); }
+  UpdateCheck without_slots() const { return UpdateCheck(subject_); }
   /// What that update should add to one tensor, in fp64.
   at::Tensor true_change(const StepRecord& record, const std::string& name,
                          const at::Tensor& weight, int64_t update) const;
 
  private:
-  struct Moments {
-    at::Tensor m;
-    at::Tensor v;
-  };
   /// What clipping multiplied the gradient by, and how far off the subject's factor may be.
   struct Clip {
     double factor = 1;
     double doubt = 0;
   };
 
-  /// A tensor's settings in this step, with its rate as `lr`, and its number for the update.
+  /// A tensor's settings in this step, with the step's rate as `lr`, and which update of that
+  /// tensor this is. That is `update`, unless earlier steps gave the tensor no gradient.
   std::pair<OptimizerSpec, int64_t> settings_of(const StepRecord& record, const std::string& name,
                                                 int64_t update) const;
   double norm_error(const TensorMap& gradient, double total) const;
@@ -51,9 +48,10 @@ class UpdateCheck {
 
   Subject subject_;
   std::function<void(OptimizerSpec&)> change_;
-  std::map<std::string, Moments> true_moments_;
-  std::map<std::string, Moments> noisy_moments_;
-  double carried_doubt_ = 0;  // of the clip factors inside moments that were not recorded
+  // By parameter, then by slot: in fp64, and as the subject's precision would have them.
+  std::map<std::string, TensorMap> true_slots_;
+  std::map<std::string, TensorMap> noisy_slots_;
+  double carried_doubt_ = 0;  // of the clip factors inside slots that were not recorded
 };
 
 }  // namespace twinstep

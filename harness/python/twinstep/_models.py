@@ -17,11 +17,11 @@ class BadInput(Exception):
     pass
 
 
-def download(name: str, revision: str) -> str:
+def download(name: str, revision: str, config_only: bool) -> str:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        patterns = [*_FILES, "chat_template.jinja"]
+        patterns = ["config.json"] if config_only else [*_FILES, "chat_template.jinja"]
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except (
         errors.HFValidationError,
@@ -32,7 +32,9 @@ def download(name: str, revision: str) -> str:
         raise BadInput(
             f'cannot get "{name}" ({reason}); check the name, or set HF_TOKEN'
         ) from error
-    if not (folder / "config.json").exists() or not any(folder.glob("model*.safetensors")):
+    if not (folder / "config.json").exists() or not (
+        config_only or any(folder.glob("model*.safetensors"))
+    ):
         raise BadInput(f'"{name}" has no config.json or no safetensors weights; name another model')
     return str(folder)
 
@@ -166,7 +168,9 @@ def main() -> None:
         answer: dict[str, Any] = {}
         try:
             if "download" in request:
-                answer["folder"] = download(request["download"], request["revision"])
+                answer["folder"] = download(
+                    request["download"], request["revision"], request["config_only"]
+                )
             elif encoder is None:
                 encoder = Encoder(Path(request["tokenizer"]))
             else:

@@ -1,51 +1,62 @@
-"""Tells whether the program's own reference implements a module."""
+"""Finds out whether the program's reference implements a module. The program decides."""
 
+import json
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-_LLAMA = (
-    "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads "
-    "head_dim max_position_embeddings rms_norm_eps pad_token_id rope_theta"
-)
-_KEYS = {
-    "GPT2LMHeadModel": "n_embd n_inner n_layer n_head n_positions layer_norm_epsilon",
-    "LlamaForCausalLM": f"{_LLAMA} attention_bias mlp_bias",
-    "MistralForCausalLM": f"{_LLAMA} sliding_window",
-    "Qwen2ForCausalLM": _LLAMA,
-}
-_IMPLEMENTED = {
-    "hidden_act": ("silu", "swish"),
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "add_cross_attention": (False,),
-    "use_sliding_window": (False,),
-    "partial_rotary_factor": (1, None),
-    "rope_type": ("default", "llama3"),
-    "type": ("default", "llama3"),
-    "quantization_config": (None,),
-}
+from .verdict import ProgramError, find_program
 
 
-def known_config(model: Any) -> dict[str, Any] | None:
-    """Its config.json, if it is transformers' own model of a family that the program has."""
+@dataclass(frozen=True)
+class Architecture:
+    #: Its config.json, unless the reference is known to lack the model.
+    config: dict[str, Any] | None = None
+    #: Whether the program said that it has it. Without a program to ask, `check` decides later.
+    confirmed: bool = False
+    length_limit: int | None = None
+
+    def needs_plain_runs(self, longest_document: int) -> bool:
+        return not self.confirmed or longest_document > (self.length_limit or longest_document)
+
+
+def architecture_of(model: Any) -> Architecture:
     libraries = ("transformers.", "torch.nn.modules.")
     stock = all(type(module).__module__.startswith(libraries) for module in model.modules())
-    if not stock or type(model).__name__ not in _KEYS:
-        return None
-    config = model.config.to_dict()
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    settings = config | rope
-    if any(settings.get(key, values[0]) not in values for key, values in _IMPLEMENTED.items()):
-        return None
+    if not stock or not hasattr(model, "config") or model.get_output_embeddings() is None:
+        return Architecture()
+    config = _config_of(model)
+    try:
+        facts = _ask_program(config)
+    except ProgramError:
+        return Architecture(config)
+    if facts.get("architecture") != type(model).__name__ or not facts["trainable"]:
+        return Architecture()
+    return Architecture(config, confirmed=True, length_limit=facts.get("length_limit"))
 
-    keys = ["model_type", "vocab_size", *_KEYS[type(model).__name__].split()]
-    known = {key: settings[key] for key in keys if key in settings}
+
+def _config_of(model: Any) -> dict[str, Any]:
+    """Where the module and its config may differ, the module is right."""
+    config: dict[str, Any] = json.loads(model.config.to_json_string(use_diff=False))
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    known["tie_word_embeddings"] = head.weight is embedding.weight
-    if known["model_type"] == "gpt2":  # the recorder makes sure that there is no dropout
-        return known | {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
-    # A trainer may set the config's padding token after the embedding was made.
-    known["pad_token_id"] = embedding.padding_idx
-    if "llama3" in (rope.get("rope_type"), rope.get("type")):
-        known["rope_scaling"] = rope
-    return known
+    # The recorder refuses a step that really used dropout.
+    config |= {key: 0 for key in config if key.endswith(("_pdrop", "_dropout"))}
+    return config | {
+        "architectures": [type(model).__name__],
+        "tie_word_embeddings": head.weight is embedding.weight,
+        "pad_token_id": embedding.padding_idx,
+    }
+
+
+def _ask_program(config: dict[str, Any]) -> dict[str, Any]:
+    """What `flops` says of the config; nothing if it refuses it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file, answer = Path(scratch, "config.json"), Path(scratch, "answer.json")
+        file.write_text(json.dumps(config))
+        words = [find_program(), "flops", str(file), "--json", str(answer)]
+        done = subprocess.run(words, capture_output=True, check=False)
+        if done.returncode not in (0, 2):
+            raise ProgramError(f"twinstep exited with {done.returncode}")
+        return json.loads(answer.read_bytes()) if done.returncode == 0 else {}

@@ -1,8 +1,10 @@
 """Runs the user's own module plainly, one document at a time, in place of the reference."""
 
 import inspect
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib import resources
 from typing import Any
 
 import torch
@@ -13,8 +15,8 @@ from .writer import Document, PlainRun
 #: From the module and ids [rows, n], the logits [rows, n, vocabulary].
 Logits = Callable[[Any, Any], Any]
 
-# Each makes backward round in other places, and so gives another sample of the noise.
-_LOSS_FACTORS = (1.0, 0.7, 0.85)
+# The judge's own list; harness/judge/noise/noise_runs.h explains it.
+_NOISE_RUNS = json.loads((resources.files("twinstep") / "noise_runs.json").read_bytes())
 _NARROW = (torch.bfloat16, torch.float16)
 
 
@@ -62,10 +64,14 @@ class PlainRunner:
         self, documents: Sequence[Document], working: Any, scale: float, batch_size: int
     ) -> list[PlainRun]:
         """The truth, then samples of the noise where products read the dtype `working`."""
-        ways = [_Way(working=working, scale=scale * factor) for factor in _LOSS_FACTORS]
-        if working != torch.float32:
-            # Autocast rounds in places of its own, which may by chance cancel the weights' error.
-            ways.append(_Way(torch.float64, round_to=working))
+        ways = [
+            _Way(torch.float64, round_to=working)
+            if run["wide_activations"]
+            else _Way(working=working, scale=scale * run["loss_factor"])
+            for run in _NOISE_RUNS
+            if not (run["wide_activations"] and working == torch.float32)
+        ]
+        ways = list(dict.fromkeys(ways))  # `fused` is the module's own choice, so some are alike
         if batch_size > 1 and any(each.dtype in _NARROW for each in self._model.parameters()):
             # PyTorch sums some gradients token by token in the weights' dtype, over a whole batch.
             ways.append(_Way(working=working, scale=scale, together=batch_size))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from . import interception, optimizers
-from .architectures import known_config
+from .architectures import Architecture, architecture_of
 from .documents import split_batch
 from .forward_watch import ForwardWatch
 from .plain_runs import Logits, PlainRunner, default_logits
@@ -67,7 +67,10 @@ class Recorder:
         self._folder, self._steps_left = folder, steps
         self._options: dict[str, Any] = {"dataset": dataset, "schedule": schedule}
         self._options |= {"weighting": weighting, "replace": replace}
-        self._config = None if logits else known_config(self._model)
+        writes = not dist.is_initialized() or dist.get_rank() == 0
+        self._architecture = (
+            architecture_of(self._model) if writes and not logits else Architecture()
+        )
         self._runner = PlainRunner(self._model, self._trained, weighting, logits or default_logits)
         self._writer: TraceWriter | None = None
         self._step = _Step()
@@ -190,7 +193,8 @@ class Recorder:
         if skipped:
             return
         fields |= {"gradient": step.gradient, "groups": self._groups_of_this_update()}
-        if self._config is None and fields["documents"]:
+        lengths = [len(each["input_ids"]) for each in fields["documents"]]
+        if lengths and self._architecture.needs_plain_runs(max(lengths)):
             fields["plain_runs"] = self._run_plainly(fields)
 
     def _after_update(self, *_: Any) -> None:
@@ -255,7 +259,8 @@ class Recorder:
         frozen = {
             name: each for name, each in self._model.named_parameters() if name not in self._trained
         }
-        if self._config is not None:
+        config, confirmed = self._architecture.config, self._architecture.confirmed
+        if config is not None:
             fields["weights"] |= frozen
         settings = self._settings()
         if settings is not None and self._updates_before > 0:
@@ -264,10 +269,11 @@ class Recorder:
         clip = {} if self._step.clip_norm is None else {"clip_norm": self._step.clip_norm}
         self._writer = TraceWriter(
             self._folder,
-            model=self._config,
+            model=config if confirmed else None,
+            maybe_model=None if confirmed else config,
             optimizer=settings[0] | clip if settings else None,
             precision=self._forward.precision(),
-            frozen=list(frozen) if self._config is not None else [],
+            frozen=list(frozen) if config is not None else [],
             first_step=self._updates_before + 1,
             producer=f"{type(self._model).__name__} with {type(self._optimizer).__name__}, "
             f"PyTorch {torch.__version__}",
@@ -283,6 +289,8 @@ class Recorder:
                 documents, self._forward.product_dtype, self._step.loss_scale, batch_size
             )
         except Exception as error:
+            if self._architecture.config is not None and not self._architecture.confirmed:
+                return ()  # the reference may have the model; if not, `check` says what it left out
             self._stop()
             raise CannotRecord(
                 f"the model could not be run plainly, on one document and in fp64: {error}. Give "

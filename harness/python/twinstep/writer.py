@@ -36,6 +36,7 @@ class TraceWriter:
 
     `model` is a config.json of a family that Twinstep knows; for any other, leave it out and give
     each step `plain_runs`. `optimizer` has a scenario's keys; without it no update is judged.
+    `maybe_model` is a config.json that the judge uses in place of the plain runs if it knows it.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class TraceWriter:
         first_step: int = 1,
         producer: str = "twinstep.TraceWriter",
         replace: bool = False,
+        maybe_model: Mapping[str, Any] | None = None,
     ) -> None:
         self.folder = Path(folder)
         self._next_step = first_step
@@ -65,6 +67,8 @@ class TraceWriter:
             "frozen": list(frozen),
             "first_step": first_step,
         }
+        if maybe_model is not None:
+            header["maybe_model"] = dict(maybe_model)
         if schedule is not None:
             settings.update(
                 lr=schedule.lr, schedule=schedule.name, warmup_steps=schedule.warmup_steps

@@ -1,3 +1,4 @@
+#include "harness/spec/step_record_json.h"
 #include "harness/timing/ceiling.h"
 #include "harness/cli/commands.h"
 #include "harness/workflows/train/train_folder.h"

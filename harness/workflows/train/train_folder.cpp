@@ -42,7 +42,7 @@ Json identity_of(const Job& job) {
       {"first_weights", job.scenario.model_path ? first_weights.finish() : "seeded"},
       {"data", {{"fingerprint", job.dataset->fingerprint()}, {"shuffle", training.shuffle}}},
       {"batch", {{"documents", training.batch.documents}}},
-      {"loss", loss_json(training.loss)},
+      {"loss", loss_json(training)},
       {"optimizer", optimizer}};
   if (job.scenario.data.tokenizer) identity["data"]["tokenized"] = true;
   return identity;

@@ -14,20 +14,26 @@ namespace {
 
 constexpr int64_t kElementsPerThread = 16384;  // fewer are done before a thread wakes
 
-/// The rows of a matrix, as pointers.
+/// The rows of a matrix, as pointers. In [rows, heads, width] each head counts as a row.
 class Rows {
  public:
   explicit Rows(const at::Tensor& matrix)
       : data_(static_cast<char*>(matrix.data_ptr())),
+        heads_(matrix.dim() == 3 ? matrix.size(1) : 1),
         row_bytes_(matrix.stride(0) * matrix.element_size()),
+        head_bytes_(matrix.stride(1) * matrix.element_size()),
         precision_(precision_of(matrix.scalar_type())) {}
 
   float* operator[](int64_t row) const { return static_cast<float*>(working(row).data); }
-  simd::WorkingRow working(int64_t row) const { return {data_ + row * row_bytes_, precision_}; }
+  simd::WorkingRow working(int64_t row) const {
+    return {data_ + row / heads_ * row_bytes_ + row % heads_ * head_bytes_, precision_};
+  }
 
  private:
   char* data_;
+  int64_t heads_;
   int64_t row_bytes_;
+  int64_t head_bytes_;
   Precision precision_;
 };
 
@@ -41,15 +47,15 @@ void for_each_index(int64_t count, int64_t elements_each, const Body& body) {
 
 template <typename Body>
 void for_each_row(const at::Tensor& matrix, const Body& body) {
-  for_each_index(matrix.size(0), matrix.size(1), body);
+  for_each_index(matrix.numel() / matrix.size(-1), matrix.size(-1), body);
 }
 
 /// Returns a function from a row's index to its NormRow.
 auto norm_rows(const Norm& norm) {
-  const simd::NormRow shared{.gain = norm.gain.const_data_ptr(),
-                             .bias = norm.bias.defined() ? norm.bias.const_data_ptr() : nullptr,
-                             .precision = precision_of(norm.gain.scalar_type()),
-                             .width = norm.input.size(1)};
+  const simd::NormRow shared{
+      .gain = norm.gain.const_data_ptr<float>(),
+      .bias = norm.bias.defined() ? norm.bias.const_data_ptr<float>() : nullptr,
+      .width = norm.input.size(-1)};
   return [shared, input = Rows(norm.input), statistics = Rows(norm.statistics)](int64_t i) {
     simd::NormRow row = shared;
     row.input = input[i];
@@ -71,6 +77,8 @@ std::vector<simd::AttentionTask> attention_tasks(const Attention& attention) {
       tasks.push_back({.length = attention.bounds[document + 1] - row,
                        .group = group,
                        .head_dim = shape.head_dim,
+                       .window = attention.window,
+                       .scale = static_cast<float>(attention.scale),
                        .q = qkv[row] + head * group * shape.head_dim,
                        .k = keys,
                        .v = keys + shape.key_width(),
@@ -119,31 +127,30 @@ void CpuKernels::add_rows(const at::Tensor& table, const at::Tensor& indices,
   }
 }
 
-void CpuKernels::norm(const Norm& norm, double eps, const at::Tensor& out_w) {
+void CpuKernels::norm(const Norm& norm, double eps, const at::Tensor& out) {
   const auto row = norm_rows(norm);
-  const Rows out(out_w);
-  for_each_row(norm.input, [&](int64_t i) {
-    simd::norm(row(i), static_cast<float>(eps), out.working(i).data);
-  });
+  const Rows y(out);
+  for_each_row(norm.input,
+               [&](int64_t i) { simd::norm(row(i), static_cast<float>(eps), y.working(i)); });
 }
 
-void CpuKernels::norm_backward(const Norm& norm, const at::Tensor& d_out, const at::Tensor& d_input,
-                               const at::Tensor& d_gain, const at::Tensor& d_bias) {
+void CpuKernels::norm_backward(const Norm& norm, const NormGradients& d) {
   // The parameters' gradients are summed by blocks of rows, then over the blocks in order.
   constexpr int64_t kBlock = 64;
-  const int64_t rows = norm.input.size(0);
-  const int64_t width = norm.input.size(1);
+  const int64_t width = norm.input.size(-1);
+  const int64_t rows = norm.input.numel() / width;
   const int64_t blocks = at::divup(rows, kBlock);
-  const bool has_bias = d_bias.defined();
+  const bool has_bias = d.bias.defined();
   partial_sums_.assign(blocks * 2 * width, 0);
 
   const auto row = norm_rows(norm);
-  const Rows dy(d_out);
-  const Rows dx(d_input);
+  const Rows dy(d.out);
+  const Rows dx(d.input);
   for_each_index(blocks, kBlock * width, [&](int64_t block) {
     float* sums = &partial_sums_[block * 2 * width];
     for (int64_t i = block * kBlock; i < std::min(rows, (block + 1) * kBlock); ++i) {
-      simd::norm_backward(row(i), dy[i], dx[i], sums, has_bias ? sums + width : nullptr);
+      simd::norm_backward(row(i), dy[i], dx[i], d.accumulate, sums,
+                          has_bias ? sums + width : nullptr);
     }
   });
   const auto add_sums = [&](const at::Tensor& gradient, int64_t first) {
@@ -153,16 +160,17 @@ void CpuKernels::norm_backward(const Norm& norm, const at::Tensor& d_out, const 
       std::transform(sums, sums + width, total, total, std::plus());
     }
   };
-  add_sums(d_gain, 0);
-  if (has_bias) add_sums(d_bias, width);
+  add_sums(d.gain, 0);
+  if (has_bias) add_sums(d.bias, width);
 }
 
 void CpuKernels::rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
                         bool backward) {
   const Rows heads(qkv);
   const Rows angles(cos_sin);
+  const int64_t pairs = cos_sin.size(1) / 2;
   for_each_row(qkv, [&](int64_t i) {
-    simd::rotate(heads[i], shape.heads + shape.kv_heads, shape.head_dim, angles[i],
+    simd::rotate(heads[i], shape.heads + shape.kv_heads, shape.head_dim, pairs, angles[i],
                  backward ? -1 : 1);
   });
 }
@@ -184,26 +192,25 @@ void CpuKernels::attend_backward(const Attention& attention, const at::Tensor& d
 }
 
 void CpuKernels::activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) {
-  const auto activation = kind == Activation::swiglu ? simd::swiglu : simd::gelu;
-  const int64_t width = out_w.size(1);
+  const simd::ActivationShape shape{kind, out_w.size(1), input.size(1) > out_w.size(1)};
   const Rows x(input);
   const Rows y(out_w);
-  for_each_row(input, [&](int64_t i) { activation(x[i], width, y.working(i)); });
+  for_each_row(input, [&](int64_t i) { simd::activate(shape, x[i], y.working(i)); });
 }
 
 void CpuKernels::activate_backward(Activation kind, const at::Tensor& input,
                                    const at::Tensor& d_out, const at::Tensor& d_input_w) {
-  const auto backward = kind == Activation::swiglu ? simd::swiglu_backward : simd::gelu_backward;
-  const int64_t width = d_out.size(1);
+  const simd::ActivationShape shape{kind, d_out.size(1), input.size(1) > d_out.size(1)};
   const Rows x(input);
   const Rows dy(d_out);
   const Rows dx(d_input_w);
-  for_each_row(input, [&](int64_t i) { backward(x[i], dy[i], width, dx.working(i)); });
+  for_each_row(input,
+               [&](int64_t i) { simd::activate_backward(shape, x[i], dy[i], dx.working(i)); });
 }
 
-void CpuKernels::cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
-                               const at::Tensor& weights, const at::Tensor& losses,
-                               const at::Tensor& d_logits_w) {
+void CpuKernels::cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
+                               const at::Tensor& targets, const at::Tensor& weights,
+                               const at::Tensor& losses, const at::Tensor& d_logits_w) {
   const int64_t width = logits.size(1);
   const Rows x(logits);
   const Rows dx(d_logits_w);
@@ -211,7 +218,7 @@ void CpuKernels::cross_entropy(const at::Tensor& logits, const at::Tensor& targe
   const auto* weight = weights.const_data_ptr<float>();
   auto* loss = losses.data_ptr<float>();
   for_each_row(logits, [&](int64_t i) {
-    loss[i] = simd::cross_entropy(x[i], width, target[i], weight[i], dx.working(i));
+    loss[i] = simd::cross_entropy(objective, x[i], width, target[i], weight[i], dx.working(i));
   });
 }
 

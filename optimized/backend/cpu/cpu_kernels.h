@@ -14,9 +14,8 @@ class CpuKernels final : public Kernels {
               bool accumulate) override;
   void add_rows(const at::Tensor& table, const at::Tensor& indices,
                 const at::Tensor& rows) override;
-  void norm(const Norm& norm, double eps, const at::Tensor& out_w) override;
-  void norm_backward(const Norm& norm, const at::Tensor& d_out, const at::Tensor& d_input,
-                     const at::Tensor& d_gain, const at::Tensor& d_bias) override;
+  void norm(const Norm& norm, double eps, const at::Tensor& out) override;
+  void norm_backward(const Norm& norm, const NormGradients& d) override;
   void rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
               bool backward) override;
   void attend(Attention& attention) override;
@@ -25,8 +24,9 @@ class CpuKernels final : public Kernels {
   void activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) override;
   void activate_backward(Activation kind, const at::Tensor& input, const at::Tensor& d_out,
                          const at::Tensor& d_input_w) override;
-  void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& weights,
-                     const at::Tensor& losses, const at::Tensor& d_logits_w) override;
+  void cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
+                     const at::Tensor& targets, const at::Tensor& weights, const at::Tensor& losses,
+                     const at::Tensor& d_logits_w) override;
   std::string matmul_library(at::ScalarType dtype) const override;
 
  private:

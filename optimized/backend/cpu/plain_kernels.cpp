@@ -2,10 +2,8 @@
 
 #include "optimized/backend/cpu/matmul.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 
 namespace twinstep::optimized {
 namespace {
@@ -26,22 +24,12 @@ std::string PlainKernels::matmul_library(at::ScalarType dtype) const {
   return name_of(choose_matmul(library_, dtype));
 }
 
-at::Tensor PlainKernels::fused_attention(const at::Tensor& q, const at::Tensor& k,
-                                         const at::Tensor& v, std::span<const int64_t> bounds,
-                                         double scale) {
+at::Tensor PlainKernels::fused_attention(const Attention& spec, const at::Tensor& q,
+                                         const at::Tensor& k, const at::Tensor& v) {
   TORCH_CHECK(q.size(2) % 8 == 0 && k.sizes() == q.sizes() && v.is_contiguous(),
               "fused_attention: a GPU's operator would refuse these operands");
   const at::ScalarType dtype = product_dtype(q.scalar_type());
-  std::vector<at::Tensor> documents;
-  for (size_t i = 1; i < bounds.size(); ++i) {
-    const auto own = [&](const at::Tensor& x) {  // [1, heads, length, d]
-      return x.slice(0, bounds[i - 1], bounds[i]).transpose(0, 1).unsqueeze(0).to(dtype);
-    };
-    const at::Tensor mixed = at::scaled_dot_product_attention(
-        own(q), own(k), own(v), {}, /*dropout_p=*/0, /*is_causal=*/true, scale);
-    documents.push_back(mixed[0].transpose(0, 1));
-  }
-  return at::cat(documents).to(q.dtype());
+  return TorchKernels::fused_attention(spec, q.to(dtype), k.to(dtype), v.to(dtype)).to(q.dtype());
 }
 
 void PlainStepKernels::run(Pass pass, std::span<const StepSlice> chunks,

@@ -4,8 +4,8 @@
 // what each kernel's benchmark stands beside.
 
 #include "harness/spec/training_spec.h"
-#include "optimized/backend/torch_kernels.h"
 #include "optimized/backend/step_kernels.h"
+#include "optimized/backend/torch_kernels.h"
 
 namespace twinstep::optimized {
 
@@ -18,8 +18,8 @@ class PlainKernels : public TorchKernels {
   std::string matmul_library(at::ScalarType dtype) const override;
 
  private:
-  at::Tensor fused_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                             std::span<const int64_t> bounds, double scale) override;
+  at::Tensor fused_attention(const Attention& spec, const at::Tensor& q, const at::Tensor& k,
+                             const at::Tensor& v) override;
 
   MatmulLibrary library_;
 };

@@ -3,7 +3,6 @@
 // The CUDA back end. The build defines these in this folder's sources, or in cuda_absent.cpp.
 
 #include "optimized/backend/backend.h"
-#include "optimized/collectives/c10d_group.h"
 
 namespace twinstep::optimized {
 
@@ -15,7 +14,5 @@ CudaDevices find_cuda_devices();
 
 /// Makes GPU `index` the current one.
 std::unique_ptr<Backend> make_cuda_backend(int index);
-
-c10::intrusive_ptr<c10d::Backend> connect_nccl(const Rendezvous& rendezvous);
 
 }  // namespace twinstep::optimized

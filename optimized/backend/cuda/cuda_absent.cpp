@@ -1,8 +1,6 @@
 #include "harness/io/errors.h"
 #include "optimized/backend/cuda/cuda.h"
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
 namespace twinstep::optimized {
 namespace {
 
@@ -13,7 +11,5 @@ constexpr const char* kReason = "this build has no CUDA back end (see docs/gpu.m
 CudaDevices find_cuda_devices() { return {.why_none = kReason}; }
 
 std::unique_ptr<Backend> make_cuda_backend(int) { throw RunError("{}", kReason); }
-
-c10::intrusive_ptr<c10d::Backend> connect_nccl(const Rendezvous&) { throw RunError("{}", kReason); }
 
 }  // namespace twinstep::optimized

@@ -51,33 +51,32 @@ class CollectiveEvent final : public DeviceEvent {
 
 class StreamQueue final : public Queue {
  public:
-  explicit StreamQueue(CUDAStream stream) : stream_(stream) {}
+  explicit StreamQueue(std::function<CUDAStream()> stream) : stream_(std::move(stream)) {}
 
   // The caller keeps both tensors alive until it has seen the copy end.
   void copy(const at::Tensor& target, const at::Tensor& source) override {
-    const c10::cuda::CUDAGuard device(stream_.device());  // a worker thread starts on device 0
+    const CUDAStream stream = stream_();
+    const c10::cuda::CUDAGuard device(stream.device());  // a worker thread starts on device 0
     C10_CUDA_CHECK(cudaMemcpyAsync(target.data_ptr(), source.const_data_ptr(), source.nbytes(),
-                                   cudaMemcpyDefault, stream_));
+                                   cudaMemcpyDefault, stream));
   }
   void wait(const EventPtr& event, WaitSite site) override {
     if (auto* on_device = dynamic_cast<DeviceEvent*>(event.get())) {
-      on_device->hold(stream_);
+      on_device->hold(stream_());
     } else {
       event->synchronize(site);
     }
   }
-  EventPtr record() override { return std::make_shared<StreamEvent>(stream_); }
+  EventPtr record() override { return std::make_shared<StreamEvent>(stream_()); }
 
  private:
-  CUDAStream stream_;
+  std::function<CUDAStream()> stream_;
 };
 
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(c10::DeviceIndex index)
-      : device_(at::kCUDA, index),
-        stream_(c10::cuda::getCurrentCUDAStream(index)),
-        compute_(stream_) {}
+      : device_(at::kCUDA, index), compute_([this] { return current_stream(); }) {}
 
   at::Tensor allocate(int64_t size, at::ScalarType dtype, Place place) override {
     const auto options = at::TensorOptions(dtype);
@@ -88,12 +87,12 @@ class CudaBackend final : public Backend {
 
   Queue& compute() override { return compute_; }
   std::unique_ptr<Queue> make_copy_queue() override {
-    return std::make_unique<StreamQueue>(
-        c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device_.index()));
+    const CUDAStream own = c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device_.index());
+    return std::make_unique<StreamQueue>([own] { return own; });
   }
   std::unique_ptr<HostQueue> make_host_queue() override { return std::make_unique<WorkerQueue>(); }
   EventPtr collective_event(std::function<void()> wait) override {
-    return std::make_shared<CollectiveEvent>(std::move(wait), stream_);
+    return std::make_shared<CollectiveEvent>(std::move(wait), current_stream());
   }
 
   Kernels& kernels() override { return kernels_; }
@@ -103,8 +102,10 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  // Kernels and ATen run on whichever stream the caller has made current, so events must follow it.
+  CUDAStream current_stream() const { return c10::cuda::getCurrentCUDAStream(device_.index()); }
+
   at::Device device_;
-  CUDAStream stream_;
   StreamQueue compute_;
   CudaKernels kernels_;
   CudaStepKernels device_step_;

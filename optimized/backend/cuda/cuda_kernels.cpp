@@ -51,9 +51,9 @@ void CudaKernels::matmul(const at::Tensor& out, const at::Tensor& a_w, const at:
   tally(FlopCount(out.numel()) * a_w.size(1));
 }
 
-at::Tensor CudaKernels::fused_attention(const at::Tensor& q, const at::Tensor& k,
-                                        const at::Tensor& v, std::span<const int64_t> bounds,
-                                        double scale) {
+at::Tensor CudaKernels::fused_attention(const Attention& spec, const at::Tensor& q,
+                                        const at::Tensor& k, const at::Tensor& v) {
+  const std::span<const int64_t> bounds = spec.bounds;
   if (!std::ranges::equal(bounds, bounds_)) {
     bounds_.assign(bounds.begin(), bounds.end());
     device_bounds_ = at::tensor(bounds_).to(q.device());
@@ -61,19 +61,25 @@ at::Tensor CudaKernels::fused_attention(const at::Tensor& q, const at::Tensor& k
   int64_t longest = 0;
   for (size_t i = 1; i < bounds.size(); ++i) longest = std::max(longest, bounds[i] - bounds[i - 1]);
 
+  const bool slides = spec.window < longest;
   const bool ampere = at::cuda::getCurrentDeviceProperties()->major >= 8;
   if (q.dtype() != at::kFloat && ampere && q.size(2) <= kLargestFlashHead) {
-    return std::get<0>(at::_flash_attention_forward(q, k, v, device_bounds_, device_bounds_,
-                                                    longest, longest,
-                                                    /*dropout_p=*/0, /*is_causal=*/true,
-                                                    /*return_debug_mask=*/false, scale));
+    // It counts the keys on either side of a query's own, and takes -1 for all of them.
+    const int64_t left = slides ? spec.window - 1 : -1;
+    const int64_t right = slides ? 0 : -1;
+    return std::get<0>(
+        at::_flash_attention_forward(q, k, v, device_bounds_, device_bounds_, longest, longest,
+                                     /*dropout_p=*/0, /*is_causal=*/true,
+                                     /*return_debug_mask=*/false, spec.scale, left, right));
   }
-  // This one takes the packed rows as a batch of one.
+  // Autograd does not pass a window on to the memory-efficient kernel's backward.
+  if (slides) return TorchKernels::fused_attention(spec, q, k, v);
+  // That kernel takes the packed rows as a batch of one.
   return std::get<0>(at::_efficient_attention_forward(q.unsqueeze(0), k.unsqueeze(0),
                                                       v.unsqueeze(0), /*bias=*/{}, device_bounds_,
                                                       device_bounds_, longest, longest,
                                                       /*dropout_p=*/0, kCausalFromTopLeft,
-                                                      /*compute_log_sumexp=*/true, scale))
+                                                      /*compute_log_sumexp=*/true, spec.scale))
       .squeeze(0);
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "optimized/backend/torch_kernels.h"
 #include "optimized/backend/step_kernels.h"
+#include "optimized/backend/torch_kernels.h"
 
 namespace twinstep::optimized {
 
@@ -13,8 +13,8 @@ class CudaKernels final : public TorchKernels {
   std::string matmul_library(at::ScalarType) const override { return "cublas"; }
 
  private:
-  at::Tensor fused_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                             std::span<const int64_t> bounds, double scale) override;
+  at::Tensor fused_attention(const Attention& spec, const at::Tensor& q, const at::Tensor& k,
+                             const at::Tensor& v) override;
 
   // The last micro-batch's bounds, uploaded once for all its layers.
   std::vector<int> bounds_;

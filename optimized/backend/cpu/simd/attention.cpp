@@ -17,8 +17,8 @@ HWY_BEFORE_NAMESPACE();
 namespace twinstep::optimized::simd::HWY_NAMESPACE {
 namespace {
 
-// A block of queries meets only the keys up to its last row, so the masked pairs that are computed
-// are one triangle of kQueries for each block.
+// A block of queries meets the keys from the tile where its window begins up to its own last row.
+// So without a window, the masked pairs that are computed are one triangle for each block.
 constexpr int64_t kQueries = 48;
 constexpr int64_t kKeys = 64;
 
@@ -42,6 +42,14 @@ class Scratch {
  private:
   float* next_;
 };
+
+int64_t first_key_of(int64_t query, const AttentionTask& task) {
+  return std::max<int64_t>(query + 1 - task.window, 0);
+}
+
+int64_t first_tile_of(int64_t query, const AttentionTask& task) {
+  return first_key_of(query, task) / kKeys * kKeys;
+}
 
 void copy_rows(const float* from, int64_t stride, Block to, int64_t rows, int64_t width) {
   for (int64_t i = 0; i < rows; ++i) convert(from + i * stride, to.row(i), width);
@@ -69,7 +77,6 @@ int64_t add_transposed_product(Block a, Block b, Block c, int64_t m, int64_t n, 
 int64_t run_attend(const AttentionTask& task) {
   const int64_t d = task.head_dim;
   const auto padded = static_cast<int64_t>(hwy::RoundUpTo(task.length, kKeys));
-  const float scale = 1 / std::sqrt(static_cast<float>(d));
   const int64_t score_stride = padded + 16;  // not a power of two, for the cache's sake
   Scratch scratch(2 * (padded + kQueries) * d + kQueries * score_stride);
   const Block keys_t = scratch.take(padded, d);
@@ -84,24 +91,28 @@ int64_t run_attend(const AttentionTask& task) {
   for (int64_t head = 0; head < task.group; ++head) {
     for (int64_t first = 0; first < task.length; first += kQueries) {
       const int64_t rows = std::min(kQueries, task.length - first);
+      const int64_t begin = first_tile_of(first, task);
       const int64_t visible = first + rows;
       copy_rows(task.q + first * task.qkv_stride + head * d, task.qkv_stride, queries, rows, d);
-      for (int64_t j = 0; j < visible; j += kKeys) {
+      for (int64_t j = begin; j < visible; j += kKeys) {
         work += multiply(queries, {keys_t.row(j), kKeys}, scores.from(0, j), rows,
                          std::min(kKeys, visible - j), d, false);
       }
 
       std::array<float, kQueries> sums{};
       for (int64_t i = 0; i < rows; ++i) {
-        const auto [largest, sum] = exponentiate(scores.row(i), first + i + 1, scale);
-        std::fill(scores.row(i) + first + i + 1, scores.row(i) + visible, 0.0F);
+        const int64_t from = first_key_of(first + i, task);
+        const int64_t to = first + i + 1;
+        const auto [largest, sum] = exponentiate(scores.row(i) + from, to - from, task.scale);
+        std::fill(scores.row(i) + begin, scores.row(i) + from, 0.0F);
+        std::fill(scores.row(i) + to, scores.row(i) + visible, 0.0F);
         task.log_sums[head * task.log_sums_stride + first + i] = largest + std::log(sum);
         sums[i] = sum;
       }
 
-      for (int64_t j = 0; j < visible; j += kKeys) {
+      for (int64_t j = begin; j < visible; j += kKeys) {
         work += multiply(scores.from(0, j), values.from(j), mixed, rows, d,
-                         std::min(kKeys, visible - j), j > 0);
+                         std::min(kKeys, visible - j), j > begin);
       }
       for (int64_t i = 0; i < rows; ++i) {
         const float* in = mixed.row(i);
@@ -123,25 +134,27 @@ float dot(const float* a, const float* b, int64_t size) {
   return sum_of_lanes(sum);
 }
 
-// One row of a tile, of which the first `seen` of `width` keys are not in the future. Turns the
+// One row of a tile of `width` keys, of which the query meets those in [from, to). Turns the
 // scores s into p = exp(scale * s - log_sum), and dp into ds = scale * p * (dp - mean), where
 // mean = sum_j p_j dp_j = d_output . output.
-void softmax_backward(float* s, float* dp, int64_t seen, int64_t width, float scale, float log_sum,
-                      float mean) {
-  for_each_vector(seen, [&](int64_t j, auto lanes) {
+void softmax_backward(float* s, float* dp, int64_t from, int64_t to, int64_t width, float scale,
+                      float log_sum, float mean) {
+  for_each_vector(to - from, [&](int64_t offset, auto lanes) {
+    const int64_t j = from + offset;
     const Vec p = exp(hn::MulSub(load(s + j, lanes), splat(scale), splat(log_sum)));
     store(p, s + j, lanes);
     store(p * (load(dp + j, lanes) - splat(mean)) * splat(scale), dp + j, lanes);
   });
-  std::fill(s + seen, s + width, 0.0F);
-  std::fill(dp + seen, dp + width, 0.0F);
+  for (float* row : {s, dp}) {
+    std::fill(row, row + from, 0.0F);
+    std::fill(row + to, row + width, 0.0F);
+  }
 }
 
 int64_t run_attend_backward(const AttentionTask& task, const AttentionGradients& gradients) {
   const int64_t d = task.head_dim;
   const int64_t stride = task.qkv_stride;
   const auto padded = static_cast<int64_t>(hwy::RoundUpTo(task.length, kKeys));
-  const float scale = 1 / std::sqrt(static_cast<float>(d));
   Scratch scratch((5 * padded + 3 * kQueries) * d + 2 * kQueries * kKeys);
   const Block keys_t = scratch.take(padded, d);
   const Block values_t = scratch.take(padded, d);
@@ -174,17 +187,20 @@ int64_t run_attend_backward(const AttentionTask& task, const AttentionGradients&
         means[i] = dot(d_mixed.row(i), task.output + in_output + i * task.output_stride, d);
       }
 
-      for (int64_t j = 0; j < first + rows; j += kKeys) {
+      const int64_t begin = first_tile_of(first, task);
+      for (int64_t j = begin; j < first + rows; j += kKeys) {
         const int64_t width = std::min(kKeys, first + rows - j);
         work += multiply(queries, {keys_t.row(j), kKeys}, p, rows, width, d, false);
         work += multiply(d_mixed, {values_t.row(j), kKeys}, d_scores, rows, width, d, false);
         for (int64_t i = 0; i < rows; ++i) {
-          const int64_t seen = std::clamp<int64_t>(first + i + 1 - j, 0, width);
-          softmax_backward(p.row(i), d_scores.row(i), seen, width, scale, log_sums[i], means[i]);
+          const int64_t from = std::clamp<int64_t>(first_key_of(first + i, task) - j, 0, width);
+          const int64_t to = std::clamp<int64_t>(first + i + 1 - j, 0, width);
+          softmax_backward(p.row(i), d_scores.row(i), from, to, width, task.scale, log_sums[i],
+                           means[i]);
         }
         work += add_transposed_product(p, d_mixed, d_values.from(j), width, d, rows);
         work += add_transposed_product(d_scores, queries, d_keys.from(j), width, d, rows);
-        work += multiply(d_scores, keys.from(j), d_queries, rows, d, width, j > 0);
+        work += multiply(d_scores, keys.from(j), d_queries, rows, d, width, j > begin);
       }
       copy_rows(d_queries.data, d, {gradients.d_q + in_qkv, stride}, rows, d);
     }

@@ -10,6 +10,8 @@ struct AttentionTask {
   int64_t length;
   int64_t group;
   int64_t head_dim;
+  int64_t window;  // a query meets this many keys, its own included
+  float scale;     // of the scores
   const float* q;
   const float* k;
   const float* v;

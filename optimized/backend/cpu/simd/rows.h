@@ -2,6 +2,8 @@
 
 // The model's operations on one row at a time. `Kernels` has their contracts.
 
+#include "harness/spec/layer_spec.h"
+#include "harness/spec/objective_spec.h"
 #include "harness/spec/precision.h"
 
 #include <cstdint>
@@ -14,30 +16,35 @@ struct WorkingRow {
   Precision precision;
 };
 
-/// `gain` and `bias` are in the working precision; a null `bias` means RMSNorm.
+/// A null `bias` means RMSNorm.
 struct NormRow {
   const float* input;
   float* statistics;
-  const void* gain;
-  const void* bias;
-  Precision precision;
+  const float* gain;
+  const float* bias;
   int64_t width;
 };
 
-void norm(const NormRow& row, float eps, void* out);
-void norm_backward(const NormRow& row, const float* d_out, float* d_input, float* d_gain,
-                   float* d_bias);
+void norm(const NormRow& row, float eps, WorkingRow out);
+void norm_backward(const NormRow& row, const float* d_out, float* d_input, bool accumulate,
+                   float* d_gain, float* d_bias);
 
 /// `sign` is 1 forward and -1 backward.
-void rotate(float* heads, int64_t count, int64_t head_dim, const float* cos_sin, float sign);
+void rotate(float* heads, int64_t count, int64_t head_dim, int64_t pairs, const float* cos_sin,
+            float sign);
 
-void swiglu(const float* gate_up, int64_t width, WorkingRow out);
-void swiglu_backward(const float* gate_up, const float* d_out, int64_t width, WorkingRow d_gate_up);
-void gelu(const float* input, int64_t width, WorkingRow out);
-void gelu_backward(const float* input, const float* d_out, int64_t width, WorkingRow d_input);
+struct ActivationShape {
+  Activation function;
+  int64_t width;  // of the output
+  bool gated;     // the input is twice as wide: the gate, then up
+};
+
+void activate(const ActivationShape& shape, const float* input, WorkingRow out);
+void activate_backward(const ActivationShape& shape, const float* input, const float* d_out,
+                       WorkingRow d_input);
 
 /// Returns the loss.
-float cross_entropy(float* logits, int64_t width, int64_t target, float weight,
-                    WorkingRow d_logits);
+float cross_entropy(const ObjectiveSpec& objective, float* logits, int64_t width, int64_t target,
+                    float weight, WorkingRow d_logits);
 
 }  // namespace twinstep::optimized::simd

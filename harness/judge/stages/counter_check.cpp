@@ -1,0 +1,140 @@
+#include "harness/judge/stages/counter_check.h"
+
+#include "harness/judge/stages/exact.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace twinstep {
+namespace {
+
+// Attention works in tiles, so a query may meet up to this many keys that are masked.
+constexpr int64_t kMostMaskedKeys = 128;
+
+Comparison compare_flops(const std::string& quantity, FlopCount found, FlopCount expected,
+                         FlopCount earlier) {
+  Comparison comparison = compare_counts(Stage::counters, quantity, found, expected);
+  if (comparison.passes() || earlier == 0) return comparison;
+  // Is it the step's own count, plus some other multiple of the earlier total than 1?
+  const double surplus = (found.approximate() - expected.approximate()) / earlier.approximate();
+  const int64_t times = std::llround(std::clamp(1 + surplus, 0.0, 1e9));
+  if (found + earlier == earlier * times + expected) {
+    comparison.hint += times == 0 ? ": the total of the earlier steps was lost"
+                                  : fmt::format(": the earlier steps count {} times", times);
+  }
+  return comparison;
+}
+
+/// Multiply-adds: the least that a trainer with a fused attention does, and the most.
+struct WorkBounds {
+  FlopCount least;
+  FlopCount most;
+};
+
+// A linear layer is one product forward and two backward. Attention is two forward, and five
+// backward, since it computes the scores again. Recomputation repeats the forward ones, though it
+// may leave out a layer's last.
+WorkBounds work_of_document(const TrainingSpec& spec, int64_t rows) {
+  const int64_t again = spec.recompute ? 1 : 0;
+  const int64_t hidden = spec.model.hidden_size;
+  WorkBounds work;
+  for (const LayerSpec& layer : spec.model.layers) {
+    const AttentionSpec& attention = layer.attention;
+    const int64_t last = layer.mlp.size * hidden;
+    const int64_t others =
+        2 * (attention.heads + attention.kv_heads) * attention.head_dim * hidden +
+        (layer.mlp.gated ? 2 : 1) * last;
+    work.least += FlopCount(rows) * ((3 + again) * others + 3 * last);
+    work.most += FlopCount(rows) * (3 + again) * (others + last);
+
+    int64_t visible = 0;
+    int64_t in_tiles = 0;
+    for (int64_t query = 1; query <= rows; ++query) {
+      const int64_t keys = std::min(query, attention.window.value_or(query));
+      visible += keys;
+      in_tiles += std::min(keys + kMostMaskedKeys, rows);
+    }
+    const FlopCount per_pair = (7 + 2 * again) * attention.heads * attention.head_dim;
+    work.least += per_pair * visible;
+    work.most += per_pair * in_tiles;
+  }
+  return work;
+}
+
+Comparison compare_executed(const TrainingSpec& spec, const StepRecord& record, FlopCount found,
+                            FlopCount earlier) {
+  FlopCount head;
+  for (const Document& document : record.documents) {
+    head += FlopCount(3 * document.targets()) * spec.model.hidden_size * spec.model.vocab_size;
+  }
+  FlopCount least = earlier + 2 * head;
+  FlopCount most = least;
+  for (const std::vector<int64_t>& micro_batch : record.rows) {
+    for (const int64_t rows : micro_batch) {
+      const WorkBounds work = work_of_document(spec, rows);
+      least += 2 * work.least;
+      most += 2 * work.most;
+    }
+  }
+  Comparison comparison =
+      compare_counts(Stage::counters, "executed FLOPs", found, std::clamp(found, least, most));
+  if (!comparison.passes()) {
+    comparison.hint = fmt::format("counted {}, and the products come to between {} and {}",
+                                  found.decimal(), least.decimal(), most.decimal());
+  }
+  return comparison;
+}
+
+}  // namespace
+
+Comparison compare_numbers(const std::string& quantity, double found, double expected,
+                           double allowed) {
+  Comparison comparison{.stage = Stage::counters,
+                        .quantity = quantity,
+                        .error = std::abs(found - expected),
+                        .allowed = allowed};
+  if (!comparison.passes()) {
+    comparison.hint = fmt::format("it is {}, and should be {}", found, expected);
+  }
+  return comparison;
+}
+
+Comparisons compare_totals(const Progress& found, const Progress& expected,
+                           const Progress& earlier) {
+  Comparisons all{
+      compare_counts(Stage::counters, "count of steps", found.steps, expected.steps),
+      compare_counts(Stage::counters, "count of updates", found.updates, expected.updates)};
+  for (const auto& [name, count] : kFlopConventions) {
+    if (count == &Flops::executed) continue;
+    all.push_back(compare_flops(fmt::format("{} FLOPs", name), found.flops.*count,
+                                expected.flops.*count, earlier.flops.*count));
+  }
+  all.push_back(compare_numbers("loss scale", found.loss_scale, expected.loss_scale, 0));
+  all.push_back(compare_counts(Stage::counters, "count of updates at this loss scale",
+                               found.steps_at_scale, expected.steps_at_scale));
+  return all;
+}
+
+Comparisons compare_work(const TrainingSpec& spec, const StepRecord& record, FlopCount executed,
+                         FlopCount earlier) {
+  int64_t largest = 0;
+  int64_t all_rows = 0;
+  for (const std::vector<int64_t>& micro_batch : record.rows) {
+    const int64_t rows = std::reduce(micro_batch.begin(), micro_batch.end());
+    largest = std::max(largest, rows);
+    all_rows += rows;
+  }
+  int64_t tokens = 0;
+  for (const Document& document : record.documents) tokens += document.length();
+
+  Comparisons all{compare_executed(spec, record, executed, earlier),
+                  compare_counts(Stage::counters, "rows of a micro-batch", largest,
+                                 std::min(largest, spec.batch.micro_batch_tokens))};
+  if (spec.batch.packing)
+    all.push_back(compare_counts(Stage::counters, "packed rows", all_rows, tokens));
+  return all;
+}
+
+}  // namespace twinstep
