@@ -147,7 +147,7 @@ TEST_F(Judging, ASkippedStepMayMoveNothingAndVouchesForNoGradient) {
 }
 
 TEST_F(Judging, ATensorWhoseGradientIsZeroInTheoryIsNotVouchedFor) {
-  spec.model.attention_bias = true;
+  spec.model = small_model("llama", R"({"attention_bias": true})");
   corpus = DocumentList({{{1, 1, 1}, {1, 1, 1}}});  // all values are equal, so no score matters
   EXPECT_EQ(where(spec), "nowhere");
   EXPECT_THAT(not_checked, Contains("gradient/model.layers.0.self_attn.q_proj.weight"));

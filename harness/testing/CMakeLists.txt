@@ -51,12 +51,10 @@ if(TWINSTEP_SANITIZERS STREQUAL "thread")
 elseif(TWINSTEP_SANITIZERS AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   # Coverage only of the readers, since it slows whatever has it.
   file(GLOB readers ../io/*.cpp ../input/data/*.cpp ../../optimized/checkpoint/*.cpp)
-  # The other targets reuse twinstep_core's precompiled header, so one source there must use it.
-  list(FILTER readers EXCLUDE REGEX "/flop_count.cpp$")
-  set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_core twinstep_optimized
-    APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
-  set_property(SOURCE ${readers} TARGET_DIRECTORY twinstep_core twinstep_optimized
-    PROPERTY SKIP_PRECOMPILE_HEADERS ON) # clang takes none that lacks that flag
+  set(owners TARGET_DIRECTORY twinstep_core twinstep_optimized)
+  set_property(SOURCE ${readers} ${owners} APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+  # clang takes no precompiled header that lacks that flag.
+  set_property(SOURCE ${readers} ${owners} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
   foreach(source harness/io/safetensors harness/input/data/data optimized/checkpoint/checkpoint)
     cmake_path(GET source FILENAME reader)
     add_executable(fuzz_${reader} ${PROJECT_SOURCE_DIR}/${source}_fuzz.cpp)

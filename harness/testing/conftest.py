@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-PROGRAM = os.environ.get("TWINSTEP_PROGRAM", ROOT / "build" / "cpu" / "twinstep")
+PROGRAM = os.environ.setdefault("TWINSTEP_PROGRAM", str(ROOT / "build" / "cpu" / "twinstep"))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 #include "harness/testing/benchmarks.h"
 #include "harness/testing/gpt2.h"
+#include "optimized/collectives/c10d_group.h"
 #include "optimized/model/layout.h"
 #include "optimized/zero/zero_optimizer.h"
 #include "reference/optimizers/optimizer.h"

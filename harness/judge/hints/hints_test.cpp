@@ -14,7 +14,7 @@ using namespace testing;
 using ::testing::EndsWith;
 using Tamper = std::function<void(StepRecord&)>;
 
-constexpr const char* kTensor = "model.layers.1.mlp.up_proj.weight";
+constexpr const char* kWrongTensor = "model.layers.1.mlp.up_proj.weight";
 
 class Hints : public ::testing::Test {
  protected:
@@ -42,7 +42,7 @@ class Hints : public ::testing::Test {
 
   TensorMap gradient_of(const StepRecord& record, const std::vector<Document>& documents) const {
     return reference::loss_and_gradient(spec.model, record.before.weights, documents,
-                                        Weighting::token, {.dtype = dtype_of(spec.precision)})
+                                        {}, {.dtype = dtype_of(spec.precision)})
         .gradient;
   }
 
@@ -120,7 +120,7 @@ TEST_F(Hints, AGradientOfOtherDataOrAnotherModelGetsNone) {
               }),
               "");
     EXPECT_EQ(
-        hint([](StepRecord& record) { record.gradient[kTensor] = -record.gradient[kTensor]; }), "");
+        hint([](StepRecord& record) { record.gradient[kWrongTensor] = -record.gradient[kWrongTensor]; }), "");
   }
 }
 
@@ -143,10 +143,9 @@ TEST_F(Hints, ResetMomentsAreFoundThoughNoneWereRecorded) {
       const double clip =
           reference::clip_factor(spec.optimizer, reference::global_norm(record.gradient));
       for (const auto& [name, weight] : record.before.weights) {
-        const at::Tensor zero = at::zeros_like(weight);
         record.after.weights[name] =
             weight + reference::step_tensor(spec.optimizer, name, number, record.summary.lr, weight,
-                                            record.gradient[name] * clip, zero, zero)
+                                            record.gradient[name] * clip, reference::first_slots(spec.optimizer, weight))
                          .change;
       }
     };
@@ -158,17 +157,17 @@ TEST_F(Hints, ResetMomentsAreFoundThoughNoneWereRecorded) {
 TEST_F(Hints, HalvesWithTheirOwnTrustRatiosAreFound) {
   const auto stretch = [](int64_t parts) {
     return [parts](StepRecord& record) {
-      const at::Tensor before = record.before.weights[kTensor];
-      const at::Tensor change = record.after.weights[kTensor] - before;
+      const at::Tensor before = record.before.weights[kWrongTensor];
+      const at::Tensor change = record.after.weights[kWrongTensor] - before;
       double factor = 1;
       for (const at::Tensor& part : change.view(-1).chunk(parts)) part.mul_(factor += 0.25);
-      record.after.weights[kTensor] = before + change;
+      record.after.weights[kWrongTensor] = before + change;
     };
   };
   EXPECT_THAT(hint(stretch(2)),
               HasSubstr(fmt::format("the halves of {} have different trust ratios: "
                                     "1.25 and 1.5 times",
-                                    kTensor)));
+                                    kWrongTensor)));
   EXPECT_THAT(hint(stretch(3)), HasSubstr("the 3 pieces of"));
   EXPECT_THAT(hint(stretch(1)), HasSubstr("moved the right way, but 1.25"));
   EXPECT_EQ(hint(stretch(100)), "");
