@@ -128,7 +128,7 @@ StepRecord RankTrainer::recorded_step() {
 
 void RankTrainer::for_each_bucket(const std::function<void(const OptimizerState&)>& visit) {
   for (size_t bucket = 0; bucket < partition_.plan.buckets(); ++bucket) {
-    visit(optimizer_->gather_state(bucket));
+    visit({optimizer_->gather(Part::weights, bucket), optimizer_->gather_slots(bucket)});
   }
 }
 
@@ -143,10 +143,11 @@ TensorMap RankTrainer::gather(Part part) {
 }
 
 OptimizerState RankTrainer::gather_state() {
-  OptimizerState state;
-  for_each_bucket([&](const OptimizerState& of_bucket) {
+  OptimizerState state{.weights = gather(Part::weights)};
+  for (size_t bucket = 0; bucket < partition_.plan.buckets(); ++bucket) {
+    const OptimizerState of_bucket{.slots = optimizer_->gather_slots(bucket)};
     if (partition_.group.rank() == 0) state.merge(of_bucket);
-  });
+  }
   return state;
 }
 

@@ -132,15 +132,15 @@ std::string last_weights(const ZeroSpec& zero, const ThreadRanks::Parts& parts) 
   return sha256_of(ranks.weights());
 }
 
-// The calls of wait() and synchronize() in this folder's sources, as "file:line".
+// The calls of wait() and synchronize() in this folder's sources and in Group's, as "file:line".
 std::set<std::string> waits_in_source() {
+  const Path optimized = Path(TWINSTEP_SOURCE_DIR) / "optimized";
+  std::vector<Path> files(std::filesystem::directory_iterator(optimized / "zero"), {});
+  files.push_back(optimized / "collectives/group.cpp");
   std::set<std::string> sites;
-  for (const Path& file :
-       std::filesystem::directory_iterator(Path(TWINSTEP_SOURCE_DIR) / "optimized/zero")) {
+  for (const Path& file : files) {
     const std::string name = file.filename();
-    if (glob_matches("*_test.cpp", name) || glob_matches("*_bench.cpp", name) ||
-        name == "c10d_group.cpp")
-      continue;
+    if (name.ends_with("_test.cpp") || name.ends_with("_bench.cpp")) continue;
     std::ifstream source(file);
     int number = 1;
     for (std::string line; std::getline(source, line); ++number) {

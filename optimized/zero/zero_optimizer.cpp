@@ -163,11 +163,10 @@ TensorMap ZeroOptimizer::gather(Part part, size_t bucket) {
                        part == Part::weights ? pieces_[bucket].master : gradients_.piece(bucket));
 }
 
-OptimizerState ZeroOptimizer::gather_state(size_t bucket) {
-  OptimizerState state{.weights = gather(Part::weights, bucket)};
-  for (const auto& [slot, own] : pieces_[bucket].slots)
-    state.slots[slot] = gather_pieces(bucket, own);
-  return state;
+std::map<std::string, TensorMap> ZeroOptimizer::gather_slots(size_t bucket) {
+  std::map<std::string, TensorMap> slots;
+  for (const auto& [slot, own] : pieces_[bucket].slots) slots[slot] = gather_pieces(bucket, own);
+  return slots;
 }
 
 TensorMap ZeroOptimizer::gather_pieces(size_t bucket, const at::Tensor& own) {

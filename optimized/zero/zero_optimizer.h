@@ -41,7 +41,7 @@ class ZeroOptimizer {
 
   /// A host copy of the whole tensors of one bucket.
   TensorMap gather(Part part, size_t bucket);
-  OptimizerState gather_state(size_t bucket);
+  std::map<std::string, TensorMap> gather_slots(size_t bucket);
 
   /// Measured from the buffers that are alive now; a shared one counts once.
   StateBytes held_bytes() const;

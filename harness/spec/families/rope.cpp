@@ -84,15 +84,15 @@ void read_longrope(Settings& table, int64_t max_positions, RopeSpec& rope) {
           .value_or(stretch <= 1 ? 1 : std::sqrt(1 + std::log(stretch) / std::log(original)));
 }
 
-// The table as transformers 4 and 5 both read it.
+// The table as transformers 4 and 5 both read it, with its keys in a fixed order.
 Json resolved_scaling(const Settings& table, const RopeSpec& rope) {
-  Json json{{"rope_type", name_of(rope.scaling)}};
+  std::map<std::string, Json> keys{{"rope_type", name_of(rope.scaling)}};
   for (const auto& [key, value] : table.json().items()) {
     const bool elsewhere = key.ends_with("type") || key == "rope_theta" || key == kPartialFactor;
-    if (!elsewhere && !value.is_null()) json[key] = value;
+    if (!elsewhere && !value.is_null()) keys[key] = value;
   }
-  if (rope.scaling != RopeScaling::linear) json[kOriginalPositions] = rope.original_positions;
-  return json;
+  if (rope.scaling != RopeScaling::linear) keys[kOriginalPositions] = rope.original_positions;
+  return keys;
 }
 
 }  // namespace

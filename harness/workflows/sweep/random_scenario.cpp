@@ -22,7 +22,7 @@ class Generator {
               {"fused_optimizer", !one_in(5)},
               {"recompute", one_in(3)},
               {"threads", one_of({1, 1, 1, 2, 3})},
-              {"model", one_in(2) ? llama() : gpt2()},
+              {"model", one_in(4) ? gpt2() : decoder()},
               {"loss", loss()},
               {"optimizer", optimizer()},
               {"zero", zero()}};
@@ -52,34 +52,55 @@ class Generator {
     return model;
   }
 
-  Json llama() {
+  Json decoder() {
+    const Json type = one_of({"llama", "llama", "qwen2", "qwen3", "mistral", "gemma3_text", "phi3"});
     const int64_t kv_heads = between(1, 3);
-    Json model = with_common_keys({{"model_type", "llama"},
+    Json model = with_common_keys({{"model_type", type},
                                    {"hidden_size", edgy(3, 48)},
                                    {"intermediate_size", edgy(1, 70)},
                                    {"num_hidden_layers", between(1, 3)},
                                    {"num_attention_heads", kv_heads * between(1, 3)},
                                    {"num_key_value_heads", kv_heads},
                                    {"head_dim", 2 * edgy(1, 10)},
-                                   {"attention_bias", one_in(3)},
-                                   {"mlp_bias", one_in(3)},
                                    {"rms_norm_eps", one_of({1e-6, 1e-5})},
                                    {"max_position_embeddings", one_of({160, 2048})},
                                    {"rope_theta", one_of({10000, 500000, 100})}});
     if (one_in(4)) model["pad_token_id"] = between(0, 1);
-    if (one_in(3)) {
-      model["model_type"] = one_of({"qwen2", "mistral"});
-      for (const char* key : {"attention_bias", "mlp_bias"}) model.erase(key);
-      model["sliding_window"] = one_of({160, 4096});
+    if (type != "llama") model["sliding_window"] = one_of({1, 2, 5, 17, 64, 100, 4096});
+    if (type != "phi3" && one_in(3)) model["rope_scaling"] = rope_scaling();
+
+    if (type == "llama" || type == "qwen3" || type == "gemma3_text") model["attention_bias"] = one_in(3);
+    if (type == "llama") model["mlp_bias"] = one_in(3);
+    if (type == "qwen2" || type == "qwen3") {
+      model.update({{"use_sliding_window", one_in(2)}, {"max_window_layers", between(0, 2)}});
     }
-    if (one_in(4)) {
-      model["rope_scaling"] = {{"rope_type", "llama3"},
-                               {"factor", one_of({8, 32})},
-                               {"low_freq_factor", one_of({1, 2})},
-                               {"high_freq_factor", one_of({4, 8})},
-                               {"original_max_position_embeddings", one_of({16, 64})}};
+    if (type == "gemma3_text") {
+      model.update({{"sliding_window_pattern", between(1, 3)}, {"query_pre_attn_scalar", one_of({4, 16, 256})}, {"rope_local_base_freq", one_of({10000, 50})}});
     }
+    if (type == "phi3") add_phi3_rope(model);
     return model;
+  }
+
+  Json rope_scaling() {
+    const Json type = one_of({"llama3", "yarn", "linear"});
+    Json keys{{"rope_type", type}, {"factor", one_of({2, 8, 32})}};
+    if (type != "linear") keys["original_max_position_embeddings"] = one_of({16, 64, 1024});
+    if (type == "llama3") keys.update({{"low_freq_factor", one_of({1, 2})}, {"high_freq_factor", one_of({4, 8})}});
+    if (type == "yarn") keys["beta_fast"] = one_of({1, 4, 32});
+    return keys;
+  }
+
+  void add_phi3_rope(Json& model) {
+    int64_t pairs = model["head_dim"].get<int64_t>() / 2;
+    if (pairs % 2 == 0 && one_in(2)) {
+      model["partial_rotary_factor"] = 0.5;
+      pairs /= 2;
+    }
+    model["original_max_position_embeddings"] = one_of({160, 512});
+    if (one_in(2)) return;
+    Json factors;
+    for (int64_t pair = 0; pair < pairs; ++pair) factors.push_back(one_of({1, 1.5, 4}));
+    model["rope_scaling"] = {{"rope_type", "longrope"}, {"short_factor", factors}, {"long_factor", factors}};
   }
 
   Json gpt2() {
@@ -98,6 +119,8 @@ class Generator {
 
   Json loss() {
     return {{"weighting", one_of({"token", "sequence"})},
+            {"label_smoothing", one_of({0, 0, 0, 0.1, 0.9})},
+            {"z_loss", one_of({0, 0, 0, 1e-4, 0.1})},
             {"initial_scale", one_of({65536, 65536, 1024, 1, 3, 16777216})},
             {"growth_interval", one_of({1, 2, 2000})}};
   }

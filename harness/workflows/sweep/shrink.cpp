@@ -9,8 +9,8 @@ namespace {
 
 using Pointer = Json::json_pointer;
 
-// Left out, these would stand for something larger: a 7B model, 1,024 tokens, a hang of 10 minutes.
-// Every other key's default is the simpler value.
+// These keys are never removed, since their defaults are large: a 7B model, 1,024 tokens, a hang of
+// 10 minutes. Every other key's default is the simpler value.
 constexpr std::array kSizes{"/steps",     "/batch/documents", "/data/max_length", "/model/*_size",
                             "/model/n_*", "/model/num_*",     "/model/head_dim"};
 constexpr std::array kKept{"/model/model_type", "/model/*_pdrop", "/zero/timeout_seconds",

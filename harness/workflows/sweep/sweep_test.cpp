@@ -24,9 +24,13 @@ TEST(Sweep, ItsScenariosAreValidSurviveTomlAndVaryEveryKey) {
   for (const auto& [key, seen] : values) {
     const bool varies_by_absence = key.starts_with("/events") ||
                                    key.starts_with("/optimizer/no_decay") ||
-                                   key.ends_with("rope_type");
+                                   key.ends_with("use_sliding_window") || key.find("_factor/") != std::string::npos;
     if (seen.size() == 1 && !varies_by_absence && !key.ends_with("_pdrop")) constant.push_back(key);
   }
+  for (const std::string& family : trained_families()) {
+    EXPECT_THAT(values["/model/model_type"], Contains(to_text(family)));
+  }
+  EXPECT_EQ(values["/model/rope_scaling/rope_type"].size(), 4);
   // Those of data files, and those that change no number.
   EXPECT_THAT(constant, ElementsAre("/data/completion_field", "/data/overlong",
                                     "/data/prompt_field", "/description", "/device", "/expect",
