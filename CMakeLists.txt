@@ -75,12 +75,17 @@ endif()
 find_package(ZLIB REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(CLI11 REQUIRED)
+# Only headers are used, and conda-forge's package of those has no CMake files.
+find_path(TWINSTEP_BOOST_INCLUDE_DIR boost/version.hpp REQUIRED)
+add_library(twinstep_boost INTERFACE)
+target_include_directories(twinstep_boost SYSTEM INTERFACE ${TWINSTEP_BOOST_INCLUDE_DIR})
 twinstep_library(twinstep_reference FOLDERS reference USES twinstep_core)
 twinstep_library(twinstep_harness
   FOLDERS harness/cli harness/faults harness/input harness/io/process harness/judge harness/ranks
           harness/result harness/timing harness/workflows
   EXCEPT "cli/main.cpp"
-  USES twinstep_optimized twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB CLI11::CLI11)
+  USES twinstep_optimized twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB CLI11::CLI11
+       twinstep_boost)
 # The harness spends its time in LibTorch and in the trainers, which are both fully optimized.
 target_compile_options(twinstep_harness PRIVATE "$<$<CONFIG:Release>:${twinstep_light_optimization}>")
 

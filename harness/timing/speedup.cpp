@@ -1,36 +1,18 @@
 #include "harness/timing/speedup.h"
 
+#include <boost/math/distributions/students_t.hpp>
+
 #include <cmath>
-#include <numbers>
 #include <stdexcept>
 
 namespace twinstep {
-namespace {
-
-// P(|T| < sqrt(dof) tan(angle)), by the finite series that holds for whole degrees of freedom.
-double central_probability(double angle, int64_t dof) {
-  const bool odd = dof % 2 == 1;
-  const double cos = std::cos(angle);
-  double term = odd ? cos : 1;
-  double sum = 0;
-  for (int64_t power = dof % 2; power <= dof - 2; power += 2) {
-    sum += term;
-    term *= cos * cos * static_cast<double>(power + 1) / static_cast<double>(power + 2);
-  }
-  sum *= std::sin(angle);
-  return odd ? (angle + sum) * 2 / std::numbers::pi : sum;
-}
-
-}  // namespace
 
 double student_t_975(int64_t degrees_of_freedom) {
-  double low = 0;
-  double high = std::numbers::pi / 2;
-  while (high - low > 1e-12) {
-    const double middle = (low + high) / 2;
-    (central_probability(middle, degrees_of_freedom) < 0.95 ? low : high) = middle;
-  }
-  return std::sqrt(degrees_of_freedom) * std::tan(low);
+  // By default Boost computes in long double, whose code is slow to compile.
+  using Policy = boost::math::policies::policy<boost::math::policies::promote_double<false>>;
+  const boost::math::students_t_distribution<double, Policy> distribution(
+      static_cast<double>(degrees_of_freedom));
+  return boost::math::quantile(distribution, 0.975);
 }
 
 // The ratio estimator, with the delta method on its logarithm. Whatever slows both halves of a pair
