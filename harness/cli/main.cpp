@@ -21,7 +21,7 @@ class Program {
     if (!launched_) return code;
     std::fflush(stdout);
     if (launched_->leads()) launched_->dismiss(code);
-    std::_Exit(code);  // tearing down a process group waits for peers that may be gone
+    std::quick_exit(code);  // tearing down a process group waits for peers that may be gone
   }
 
  private:
@@ -55,7 +55,7 @@ class Program {
 int main(int argc, char** argv) try {
   std::signal(SIGXFSZ, SIG_IGN);  // a file size limit becomes a write error, as a full disk is
   if (argc > 1 && std::string_view(argv[1]) == twinstep::ChildRanks::kChildCommand) {
-    return twinstep::serve_as_child({argv + 2, argv + argc});
+    twinstep::serve_as_child({argv + 2, argv + argc});
   }
   if (argc > 1 && std::string_view(argv[1]) == twinstep::kServeSteps) {
     twinstep::serve_steps({argv + 2, argv + argc});

@@ -19,7 +19,7 @@ std::unique_ptr<optimized::RankTrainer> assemble_trainer(const Scenario& scenari
                                                          const Corpus& corpus,
                                                          const std::optional<Path>& checkpoint,
                                                          optimized::Backend& backend,
-                                                         optimized::Group& group) {
+                                                         optimized::Group& group, std::function<void()> before_micro_batch) {
   const TrainingSpec& spec = scenario.training;
   const WeightSource first = first_weights(scenario);
   const optimized::Start start = checkpoint ? optimized::Checkpoint(*checkpoint).start()
@@ -35,6 +35,11 @@ std::unique_ptr<optimized::RankTrainer> assemble_trainer(const Scenario& scenari
       .size = scenario.fault_size};
   const faults::Fault* fault = faults::find_fault(scenario.fault);
   if (fault != nullptr && fault->install != nullptr) fault->install(assembly);
+  faults::wrap(assembly.parts.model,
+               [notify = std::move(before_micro_batch)](auto& model, auto&&... arguments) {
+                 notify();
+                 return model(std::forward<decltype(arguments)>(arguments)...);
+               });
   return std::make_unique<optimized::RankTrainer>(spec, std::move(assembly.parts), assembly.start,
                                                   backend, group);
 }

@@ -15,7 +15,7 @@ std::unique_ptr<optimized::RankTrainer> assemble_trainer(const Scenario& scenari
                                                          const Corpus& corpus,
                                                          const std::optional<Path>& checkpoint,
                                                          optimized::Backend& backend,
-                                                         optimized::Group& group);
+                                                         optimized::Group& group, std::function<void()> before_micro_batch);
 
 std::unique_ptr<optimized::CheckpointStore> assemble_store(const Scenario& scenario, Path folder,
                                                            Json identity);

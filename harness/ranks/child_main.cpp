@@ -3,58 +3,53 @@
 
 #include <fmt/format.h>
 #include <sys/prctl.h>
-#include <unistd.h>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 
 #include <atomic>
-#include <csignal>
+#include <cstdlib>
 #include <mutex>
 #include <thread>
 
 namespace twinstep {
-namespace {
 
-constexpr auto kHeartbeat = std::chrono::milliseconds(250);
-
-}  // namespace
-
-// Never returns normally: the parent kills its children, and so does its death.
-int serve_as_child(const std::vector<std::string>& arguments) {
+void serve_as_child(const std::vector<std::string>& arguments) {
   const int rank = std::stoi(arguments.at(0));
   const int size = std::stoi(arguments.at(1));
-  SocketWire wire(std::stoi(arguments.at(2)));
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != std::stoi(arguments.at(4))) return 1;  // it died before we could ask for that
+  SocketWire wire(Descriptor(std::stoi(arguments.at(2))));
   prctl(PR_SET_NAME, fmt::format("twinstep-rank{}", rank).c_str());
 
   const auto store = c10::make_intrusive<c10d::FileStore>("/proc/self/fd/" + arguments.at(3), size);
-  RankServer server({.rendezvous = {store, rank, size}, .local_rank = rank, .local_size = size});
+  RankServer server({.rendezvous = {.store = store, .rank = rank, .size = size},
+                     .local_rank = rank,
+                     .local_size = size});
 
   std::mutex sending;
   std::atomic<bool> busy = false;
-  const auto until_the_parent_is_gone = [](const auto& body) {
+  const auto repeat_while_parent_lives = [](const auto& body) {
     try {
       while (true) body();
     } catch (const WireClosed&) {
-      std::_Exit(1);
+      std::_Exit(EXIT_FAILURE);
     }
   };
   std::thread([&] {
-    until_the_parent_is_gone([&] {
-      std::this_thread::sleep_for(kHeartbeat);
+    repeat_while_parent_lives([&] {
+      std::this_thread::sleep_for(kHeartbeatInterval);
       const std::scoped_lock lock(sending);
-      if (busy) wire.send({{{"heartbeat", true}}});
+      if (busy) wire.send(server.heartbeat());
     });
   }).detach();
-  until_the_parent_is_gone([&] {
+  repeat_while_parent_lives([&] {
     const Message command = wire.receive();
+    // Without destructors: that of a process group may wait for peers that have left.
+    if (command.body.contains("exit")) std::quick_exit(command.body["exit"].get<int>());
     busy = true;
     const Message reply = server.handle(command);
     const std::scoped_lock lock(sending);
     busy = false;
     wire.send(reply);
   });
-  return 1;
+  std::abort();  // the loop above ends only with the process
 }
 
 }  // namespace twinstep

@@ -1,216 +1,163 @@
 #include "harness/ranks/child_ranks.h"
 
 #include "harness/io/errors.h"
+#include "harness/io/stopwatch.h"
 
-#include <fmt/ranges.h>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstring>
-#include <thread>
 
 namespace twinstep {
 namespace {
 
-// A poll counts as silence for at most twice its timeout, whatever the clock says, so that a job
-// that was suspended as a whole does not wake up to find its ranks stalled.
 constexpr int kPollMilliseconds = 100;
-constexpr double kSecondsToLoad = 60;  // before a child's first word
+// A poll counts for no more than this, whatever the clock says, so that a job that was suspended
+// as a whole does not wake up to find its ranks stalled.
+constexpr double kLongestPollSeconds = 2e-3 * kPollMilliseconds;
+constexpr double kSecondsToLoad = 60;  // before a child's first message
+constexpr double kSecondsToDie = 2;    // after its socket has closed
+constexpr double kSecondsToExit = 5;   // after it was told to
 constexpr int kPollsAfterFailure = 10;
-
-void require(bool succeeded) {
-  if (!succeeded) throw RunError("cannot start a rank: {}", std::strerror(errno));
-}
-
-pid_t spawn_child(int rank, int size, int socket, int meeting_place) {
-  std::vector<std::string> words{"twinstep", ChildRanks::kChildCommand};
-  for (const int number : {rank, size, socket, meeting_place, getpid()}) {
-    words.push_back(std::to_string(number));
-  }
-  std::vector<char*> argv;
-  argv.reserve(words.size() + 1);
-  for (std::string& word : words) argv.push_back(word.data());
-  argv.push_back(nullptr);
-
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  // Onto itself: this only keeps the descriptor open across exec.
-  for (const int kept : {socket, meeting_place})
-    posix_spawn_file_actions_adddup2(&actions, kept, kept);
-  // Ctrl-C reaches the whole process group, and the parent decides what it means.
-  sigset_t blocked;
-  sigemptyset(&blocked);
-  sigaddset(&blocked, SIGINT);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setsigmask(&attributes, &blocked);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-
-  pid_t pid = 0;
-  const int error =
-      posix_spawn(&pid, "/proc/self/exe", &actions, &attributes, argv.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-  errno = error;
-  require(error == 0);
-  return pid;
-}
 
 }  // namespace
 
-ChildRanks::ChildRanks(int size, double stall_seconds) : stall_seconds_(stall_seconds) {
-  const int meeting_place = memfd_create("twinstep-rendezvous", MFD_CLOEXEC);
-  require(meeting_place >= 0);
-  try {
-    for (int rank = 0; rank < size; ++rank) {
-      std::array<int, 2> ends{};
-      require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0);
-      const SocketWire childs_end(ends[1]);
-      Child& child = children_.emplace_back(Child{.wire = std::make_unique<SocketWire>(ends[0])});
-      // For a rank that stalls in the middle of a message.
-      const timeval limit{.tv_sec = static_cast<time_t>(std::ceil(stall_seconds))};
-      for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-        setsockopt(ends[0], SOL_SOCKET, option, &limit, sizeof limit);
-      }
-      child.pid = spawn_child(rank, size, ends[1], meeting_place);
+ChildRanks::ChildRanks(const ChildRanksSpec& spec, const Path& program) : spec_(spec) {
+  const Descriptor rendezvous(memfd_create("twinstep-rendezvous", MFD_CLOEXEC));
+  if (rendezvous.get() < 0) throw RunError("cannot start a rank: {}", std::strerror(errno));
+  for (int rank = 0; rank < spec.size; ++rank) {
+    // The timeout is for a rank that stalls in the middle of a message.
+    SocketPair sockets = open_socket_pair(spec.stall_seconds);
+    const int socket = sockets.theirs.get();
+    ChildSpec child{
+        .name = "a rank",
+        .program = program,
+        .arguments = {"twinstep", kChildCommand},
+        .descriptors = {{socket, socket}, {rendezvous.get(), rendezvous.get()}},
+        .on_parent_death = OnParentDeath::kill_child,
+        // Ctrl-C reaches the whole process group, and the parent decides what it means.
+        .blocks_sigint = true};
+    for (const int number : {rank, spec.size, socket, rendezvous.get()}) {
+      child.arguments.push_back(std::to_string(number));
     }
-  } catch (const RunError&) {
-    close(meeting_place);
-    kill_all();
-    throw;
+    children_.push_back({.wire = SocketWire(std::move(sockets.ours)),
+                         .process = std::make_unique<ChildProcess>(std::move(child))});
   }
-  close(meeting_place);
 }
 
-ChildRanks::~ChildRanks() { kill_all(); }
-
-void ChildRanks::kill(int rank) {
-  if (children_.at(rank).pid != 0) ::kill(children_[rank].pid, SIGKILL);
-}
-
-// Ranks hold nothing that must be flushed, so this is also how a good run ends.
-void ChildRanks::kill_all() {
-  for (int rank = 0; rank < size(); ++rank) kill(rank);
+ChildRanks::~ChildRanks() {
+  if (!alive_) return;
   for (Child& child : children_) {
-    while (child.pid != 0 && waitpid(child.pid, nullptr, 0) < 0 && errno == EINTR) {
+    try {
+      child.wire.send({.body = {{"exit", 0}}});
+    } catch (const std::exception&) {
+      child.process->kill();
     }
-    child.pid = 0;
   }
+  const Stopwatch waiting;
+  for (Child& child : children_) child.process->wait_for(kSecondsToExit - waiting.seconds());
 }
 
 std::vector<Message> ChildRanks::call(const Message& command) {
-  for (Child& child : children_) {
-    child.reply.reset();
-    child.failure.clear();
-    child.silent_seconds = 0;
+  statuses_.assign(size(), {});
+  for (int rank = 0; rank < size(); ++rank) {
+    Child& child = children_[rank];
+    child.silent_seconds = child.still_seconds = 0;
+    child.heartbeat = Json::object();
     try {
-      child.wire->send(command);
+      child.wire.send(command);
     } catch (const WireClosed& error) {
-      describe_loss(child, error);
+      note_loss(rank, error);
     }
   }
-  const auto failed = [](const Child& child) {
-    return !child.failure.empty() || (child.reply && is_error(*child.reply));
-  };
-  // After a failure, listen a little longer: the first to speak may be a victim, not the cause.
-  int polls_left = kPollsAfterFailure;
-  while (std::ranges::any_of(children_, &Child::pending) && polls_left > 0) {
-    if (std::ranges::any_of(children_, failed)) --polls_left;
+  const auto any_is = [this](auto state) { return std::ranges::any_of(statuses_, state); };
+  // After a failure, listen a little longer: the first to report one may not be its cause.
+  for (int polls_left = kPollsAfterFailure; any_is(&RankStatus::pending) && polls_left > 0;) {
+    if (any_is(&RankStatus::failed)) --polls_left;
     listen();
   }
-  if (std::ranges::any_of(children_, failed)) {
-    kill_all();
-    blame();
+  if (any_is(&RankStatus::failed)) {
+    alive_ = false;
+    for (Child& child : children_) child.process->kill();
+    for (Child& child : children_) child.process->wait();
+    throw_cause(statuses_);
   }
   std::vector<Message> replies;
-  replies.reserve(children_.size());
-  for (Child& child : children_)
-    replies.push_back(std::exchange(child.reply, {}).value_or(Message{}));
+  replies.reserve(statuses_.size());
+  for (RankStatus& status : statuses_) {
+    replies.push_back(std::exchange(status.reply, {}).value_or(Message{}));
+  }
   return replies;
 }
 
 void ChildRanks::listen() {
   std::vector<pollfd> sockets;
   sockets.reserve(children_.size());
-  for (const Child& child : children_) {
-    sockets.push_back({.fd = child.pending() ? child.wire->descriptor() : -1, .events = POLLIN});
+  for (int rank = 0; rank < size(); ++rank) {
+    sockets.push_back({.fd = statuses_[rank].pending() ? children_[rank].wire.descriptor() : -1,
+                       .events = POLLIN});
   }
-  const auto before = std::chrono::steady_clock::now();
+  const Stopwatch polling;
   poll(sockets.data(), sockets.size(), kPollMilliseconds);
-  const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - before;
+  const double seconds = std::min(polling.seconds(), kLongestPollSeconds);
 
-  for (size_t rank = 0; rank < children_.size(); ++rank) {
-    Child& child = children_[rank];
-    if (!child.pending()) continue;
-    if (sockets[rank].revents == 0) {
-      child.silent_seconds += std::min(waited.count(), 2e-3 * kPollMilliseconds);
-      const double limit =
-          child.heard_from ? stall_seconds_ : std::max(stall_seconds_, kSecondsToLoad);
-      if (child.silent_seconds > limit)
-        child.failure = fmt::format("stalled: no sign of life for {} s", limit);
-      continue;
-    }
-    try {
-      Message message = child.wire->receive();
-      child.heard_from = true;
-      child.silent_seconds = 0;
-      if (!message.body.contains("heartbeat")) child.reply = std::move(message);
-    } catch (const WireClosed& error) {
-      describe_loss(child, error);
-    }
+  for (int rank = 0; rank < size(); ++rank) {
+    if (!statuses_[rank].pending()) continue;
+    children_[rank].silent_seconds += seconds;
+    children_[rank].still_seconds += seconds;
+    if (sockets[rank].revents != 0) receive_from(rank);
+    if (statuses_[rank].pending()) check_limits(rank);
   }
 }
 
-void ChildRanks::describe_loss(Child& child, const WireClosed& error) {
-  child.failure = fmt::format("stalled in the middle of a message ({})", error.what());
-  // A process closes its sockets a moment before it can be reaped.
-  for (int attempt = 0; attempt < 200 && child.pid != 0; ++attempt) {
-    if (int status = 0; waitpid(child.pid, &status, WNOHANG) == child.pid) {
-      child.pid = 0;
-      child.failure =
-          WIFSIGNALED(status)
-              ? fmt::format("died of signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)))
-              : fmt::format("exited with status {}", WEXITSTATUS(status));
+void ChildRanks::receive_from(int rank) {
+  Child& child = children_[rank];
+  try {
+    Message message = child.wire.receive();
+    child.heard_from = true;
+    child.silent_seconds = 0;
+    if (message.body.contains("heartbeat")) {
+      if (message.body.value("micro_batches", -1) != child.heartbeat.value("micro_batches", -1)) {
+        child.still_seconds = 0;
+      }
+      child.heartbeat = std::move(message.body);
     } else {
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      statuses_[rank].timed_out = is_error(message) && message.body.value("timed_out", false);
+      statuses_[rank].reply = std::move(message);
     }
+  } catch (const WireClosed& error) {
+    note_loss(rank, error);
   }
 }
 
-void ChildRanks::blame() const {
-  std::vector<int> silent;
-  std::optional<int> first_error;
-  for (int rank = 0; rank < size(); ++rank) {
-    const Child& child = children_[rank];
-    if (!child.failure.empty()) throw RankFailure("rank {} {}", rank, child.failure);
-    if (!child.reply) silent.push_back(rank);
-    if (child.reply && is_error(*child.reply) && !first_error) first_error = rank;
+void ChildRanks::check_limits(int rank) {
+  const Child& child = children_[rank];
+  const double longest_silence =
+      child.heard_from ? spec_.stall_seconds : std::max(spec_.stall_seconds, kSecondsToLoad);
+  // Longer than a collective's timeout, whose error says more.
+  const double longest_stillness = spec_.timeout_seconds + spec_.stall_seconds;
+  if (child.silent_seconds > longest_silence) {
+    statuses_[rank].loss = fmt::format("stalled: no sign of life for {} s", longest_silence);
+  } else if (child.heartbeat.contains("micro_batches") && child.still_seconds > longest_stillness) {
+    statuses_[rank].stuck_seconds = longest_stillness;
   }
-  for (const Child& child : children_) {
-    if (child.reply) throw_if_own_error(*child.reply);
+}
+
+void ChildRanks::note_loss(int rank, const WireClosed& error) {
+  const Child& child = children_[rank];
+  RankStatus& status = statuses_[rank];
+  const std::optional<ExitStatus> exit = child.process->wait_for(kSecondsToDie);
+  if (!exit) {
+    status.loss = fmt::format("stalled in the middle of a message ({})", error.what());
+  } else if (exit->signal == SIGABRT && child.heartbeat.value("timed_out", false)) {
+    status.timed_out = true;  // with NCCL, a timeout aborts the process instead of throwing
+  } else if (exit->signal != 0) {
+    status.loss = fmt::format("died of signal {} ({})", exit->signal, strsignal(exit->signal));
+  } else {
+    status.loss = fmt::format("exited with status {}", exit->code);
   }
-  const auto error_of = [&](int rank) {
-    return children_[rank].reply.value_or(Message{}).body.value("error", "");
-  };
-  for (int rank = 0; rank < size(); ++rank) {
-    if (error_of(rank).find("Timed out") == std::string::npos) continue;
-    if (!silent.empty()) {
-      throw RankFailure("rank {} stalled: rank {} waited for it longer than zero.timeout_seconds",
-                        fmt::join(silent, " or "), rank);
-    }
-    throw RankFailure(
-        "the ranks hang: rank {} waited longer than zero.timeout_seconds in a "
-        "collective that another never joined",
-        rank);
-  }
-  throw RankFailure("rank {} failed: {}", first_error.value_or(0),
-                    error_of(first_error.value_or(0)));
 }
 
 }  // namespace twinstep

@@ -15,9 +15,10 @@ void Cluster::start(const ZeroSpec& zero, const std::optional<Path>& checkpoint)
   scenario_.events.clear();  // they are played from here, and need not fit the ranks of the moment
   if (launched_ == nullptr && (!children_ || children_->size() != zero.ranks)) {
     stop();
-    children_ = pool_ != nullptr
-                    ? pool_->take(kind(zero.ranks))
-                    : std::make_unique<ChildRanks>(zero.ranks, scenario_.stall_seconds);
+    const ChildRanksSpec spec{.size = zero.ranks,
+                              .stall_seconds = scenario_.stall_seconds,
+                              .timeout_seconds = scenario_.timeout_seconds};
+    children_ = pool_ != nullptr ? pool_->take(spec) : std::make_unique<ChildRanks>(spec);
   }
   Json arguments{{"scenario", scenario_json(scenario_)}};
   if (scenario_.prepared_data && launched_ == nullptr) {
@@ -28,10 +29,7 @@ void Cluster::start(const ZeroSpec& zero, const std::optional<Path>& checkpoint)
 }
 
 void Cluster::stop() {
-  if (pool_ != nullptr && children_) {
-    const RankPool::Kind idle = kind(children_->size());
-    pool_->give_back(idle, std::move(children_));
-  }
+  if (pool_ != nullptr && children_) pool_->give_back(std::move(children_));
   children_.reset();
 }
 

@@ -50,9 +50,6 @@ class Cluster final : public Trainer {
 
   Json save_arguments(const optimized::CheckpointStore& store) const;
   void expect_loss(int rank, const std::function<void()>& action);
-  RankPool::Kind kind(int size) const {
-    return {size, scenario_.stall_seconds, scenario_.timeout_seconds};
-  }
 
   Scenario scenario_;
   Ranks* launched_ = nullptr;

@@ -5,7 +5,6 @@
 
 #include <ATen/ops/empty.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
@@ -57,16 +56,14 @@ Message Wire::receive() {
   return message;
 }
 
-SocketWire::~SocketWire() { close(descriptor_); }
-
 void SocketWire::write(std::span<const char> bytes) {
   transfer_all(bytes, [&](auto rest) {
-    return ::send(descriptor_, rest.data(), rest.size(), MSG_NOSIGNAL);
+    return ::send(descriptor(), rest.data(), rest.size(), MSG_NOSIGNAL);
   });
 }
 
 void SocketWire::read(std::span<char> bytes) {
-  transfer_all(bytes, [&](auto rest) { return recv(descriptor_, rest.data(), rest.size(), 0); });
+  transfer_all(bytes, [&](auto rest) { return recv(descriptor(), rest.data(), rest.size(), 0); });
 }
 
 Message error_reply(const std::exception& error) {

@@ -1,11 +1,16 @@
 #pragma once
 
 #include "harness/io/json.h"
+#include "harness/io/process/descriptor.h"
 #include "harness/io/tensor_map.h"
 
+#include <chrono>
 #include <span>
 
 namespace twinstep {
+
+/// How often a rank shows that it lives.
+inline constexpr auto kHeartbeatInterval = std::chrono::milliseconds(250);
 
 /// A command to a rank, or its reply.
 struct Message {
@@ -34,18 +39,15 @@ class Wire {
 /// Owns a connected socket.
 class SocketWire final : public Wire {
  public:
-  explicit SocketWire(int descriptor) : descriptor_(descriptor) {}
-  SocketWire(const SocketWire&) = delete;
-  SocketWire& operator=(const SocketWire&) = delete;
-  ~SocketWire() override;
+  explicit SocketWire(Descriptor socket) : socket_(std::move(socket)) {}
 
-  int descriptor() const { return descriptor_; }
+  int descriptor() const { return socket_.get(); }
 
  private:
   void write(std::span<const char> bytes) override;
   void read(std::span<char> bytes) override;
 
-  int descriptor_;
+  Descriptor socket_;
 };
 
 /// Sends every rank the same command, and returns their replies by rank. If a rank fails, it throws
@@ -57,10 +59,11 @@ class Ranks {
   virtual std::vector<Message> call(const Message& command) = 0;
 };
 
-/// A reply that carries an exception, and the way back. `throw_if_own_error` throws only for errors
-/// that began on that rank for certain; a failed collective may be the echo of another's death.
+/// A reply that carries an exception.
 Message error_reply(const std::exception& error);
 bool is_error(const Message& reply);
+/// Rethrows an InputError or a RunError, which certainly began on that rank. It ignores a library's
+/// error, since a collective also fails when another rank dies.
 void throw_if_own_error(const Message& reply);
 
 }  // namespace twinstep

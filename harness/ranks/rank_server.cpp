@@ -34,6 +34,7 @@ Message RankServer::handle(const Message& command) {
   try {
     const Json& body = command.body;
     const auto verb = body.at("do").get<std::string>();
+    watch_.begin_command(/*takes_step=*/verb.ends_with("step") || verb == "warm_up");
     if (verb == "start") return start(body);
     if (verb == "step") return step();
     if (verb == "recorded_step") return recorded_step();
@@ -54,8 +55,16 @@ Message RankServer::handle(const Message& command) {
     }
     return {};
   } catch (const std::exception& error) {
-    return error_reply(error);
+    Message reply = error_reply(error);
+    reply.body.update(watch_.report());
+    return reply;
   }
+}
+
+Message RankServer::heartbeat() const {
+  Message message{.body = watch_.report()};
+  message.body["heartbeat"] = true;
+  return message;
 }
 
 Message RankServer::start(const Json& command) {
@@ -75,7 +84,8 @@ Message RankServer::start(const Json& command) {
   }
   std::optional<Path> checkpoint;
   if (command.contains("checkpoint")) checkpoint = command["checkpoint"].get<std::string>();
-  trainer_ = assemble_trainer(scenario_, *dataset_, checkpoint, *backend_, *group_);
+  trainer_ = assemble_trainer(scenario_, *dataset_, checkpoint, *backend_, *group_,
+                              [this] { watch_.begin_micro_batch(); });
   return {};
 }
 
@@ -116,6 +126,7 @@ std::unique_ptr<optimized::Group> RankServer::join_group(bool nccl) {
     rendezvous.store =
         c10::make_intrusive<c10d::PrefixStore>(nccl ? "nccl" : "gloo", rendezvous.store);
     rendezvous.timeout = std::chrono::milliseconds(std::llround(scenario_.timeout_seconds * 1000));
+    if (rendezvous.size > 1) watch_.set_timeout(scenario_.timeout_seconds);
     peers_[nccl] = nccl ? optimized::connect_nccl(rendezvous) : optimized::connect_gloo(rendezvous);
   }
   return optimized::make_c10d_group(*backend_, peers_[nccl]);

@@ -2,6 +2,7 @@
 
 #include "harness/input/data/dataset.h"
 #include "harness/ranks/message.h"
+#include "harness/ranks/step_watch.h"
 #include "harness/input/scenario/scenario.h"
 #include "optimized/checkpoint/checkpoint.h"
 #include "optimized/collectives/c10d_group.h"
@@ -23,6 +24,8 @@ class RankServer {
 
   /// Never throws: an exception becomes an error reply.
   Message handle(const Message& command);
+  /// For another thread to send while `handle` runs.
+  Message heartbeat() const;
 
  private:
   Message start(const Json& command);
@@ -32,6 +35,7 @@ class RankServer {
   Message save(const Json& command, const optimized::OnFile& on_file);
   Message describe() const;
 
+  /// Waits for the work queued on the device.
   void settle();
   void choose_device();
   std::unique_ptr<optimized::Group> join_group(bool nccl);
@@ -39,7 +43,8 @@ class RankServer {
 
   Placement placement_;
   std::map<bool, c10::intrusive_ptr<c10d::Backend>> peers_;  // by whether it is NCCL
-  Json resolved_;
+  StepWatch watch_;
+  Json resolved_;  // the last scenario, whose data set is open
   Scenario scenario_;
   std::string device_name_;
   std::unique_ptr<Dataset> dataset_;

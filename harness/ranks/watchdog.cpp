@@ -1,6 +1,7 @@
 #include "harness/ranks/watchdog.h"
 
 #include "harness/io/stopwatch.h"
+#include "harness/ranks/message.h"
 
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
@@ -12,7 +13,6 @@
 namespace twinstep {
 namespace {
 
-constexpr auto kBeatInterval = std::chrono::milliseconds(250);
 constexpr auto kMoment = std::chrono::seconds(1);
 
 }  // namespace
@@ -39,7 +39,7 @@ std::string Watchdog::watch() {
   const bool leads = peers_->getRank() == 0;
   std::vector<at::Tensor> beat{at::zeros({1})};
   while (true) {
-    std::this_thread::sleep_for(kBeatInterval);
+    std::this_thread::sleep_for(kHeartbeatInterval);
     for (int peer = leads ? 1 : 0; peer < (leads ? peers_->getSize() : 1); ++peer) {
       // The others wait longer, since rank 0 does not answer while it waits for a stalled one.
       const double limit = (leads ? 1 : 3) * stall_seconds_;

@@ -2,78 +2,32 @@
 
 #include "harness/io/errors.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
-
-#include <csignal>
-#include <cstring>
 
 namespace twinstep {
 namespace {
 
 constexpr size_t kLongestAnswer = size_t{1} << 30;
 
-// Runs $1 beside a watcher that kills the whole process group when descriptor 3 closes, as it does
-// however this process ends.
-constexpr const char* kWatched =
-    R"((read -r _; kill -KILL 0) <&3 >/dev/null 2>&1 & exec sh -c "$1" 3<&-)";
-constexpr int kLifeline = 3;
-
-// In a process group of its own, with `socket` as stdin and stdout. Returns 0 or an errno.
-int spawn_shell(std::string command, int socket, int lifeline, pid_t& pid) {
-  std::array<std::string, 3> words{"sh", "-c", kWatched};
-  const std::array<char*, 6> argv{words[0].data(), words[1].data(), words[2].data(),
-                                  words[0].data(), command.data(),  nullptr};
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, socket, STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, socket, STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, lifeline, kLifeline);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  const int error = posix_spawn(&pid, "/bin/sh", &actions, &attributes, argv.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-  return error;
-}
-
 }  // namespace
 
 LineProcess::LineProcess(std::string name, const std::string& command, double timeout_seconds)
-    : name_(std::move(name)), timeout_seconds_(timeout_seconds) {
-  std::array<int, 2> ends{-1, -1};
-  std::array<int, 2> lifeline{-1, -1};
-  const bool opened = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0 &&
-                      pipe2(lifeline.data(), O_CLOEXEC) == 0;
-  const int error = opened ? spawn_shell(command, ends[1], lifeline[0], pid_) : errno;
-  close(ends[1]);
-  close(lifeline[0]);
-  if (error != 0) {
-    close(ends[0]);
-    close(lifeline[1]);
-    throw RunError("cannot start {}: {}", name_, std::strerror(error));
-  }
-  socket_ = ends[0];
-  lifeline_ = lifeline[1];
-  const timeval timeout{.tv_sec = std::lround(timeout_seconds)};
-  for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-    setsockopt(socket_, SOL_SOCKET, option, &timeout, sizeof timeout);
-  }
-}
+    : LineProcess(std::move(name), command, timeout_seconds, open_socket_pair(timeout_seconds)) {}
 
-LineProcess::~LineProcess() {
-  close(socket_);
-  close(lifeline_);
-  kill(-pid_, SIGKILL);
-  waitpid(pid_, nullptr, 0);
-}
+LineProcess::LineProcess(std::string name, const std::string& command, double timeout_seconds,
+                         SocketPair sockets)
+    : name_(std::move(name)),
+      timeout_seconds_(timeout_seconds),
+      socket_(std::move(sockets.ours)),
+      shell_({.name = name_,
+              .arguments = {"sh", "-c", command},
+              .descriptors = {{STDIN_FILENO, sockets.theirs.get()},
+                              {STDOUT_FILENO, sockets.theirs.get()}},
+              .on_parent_death = OnParentDeath::kill_group}) {}
 
-size_t LineProcess::moved(ssize_t bytes) const {
+size_t LineProcess::bytes_moved(ssize_t bytes) const {
   if (bytes > 0 || (bytes < 0 && errno == EINTR)) return std::max<ssize_t>(bytes, 0);
   if (bytes < 0 && errno == EAGAIN) {
     throw RunError("{} gave no answer within zero.timeout_seconds, which is {}", name_,
@@ -89,7 +43,7 @@ Json LineProcess::exchange(const Json& request) {
 
 std::optional<Json> LineProcess::exchange_within(const Json& request, double seconds) {
   send_line(request);
-  pollfd answer{.fd = socket_, .events = POLLIN};
+  pollfd answer{.fd = socket_.get(), .events = POLLIN};
   const auto milliseconds = static_cast<int>(std::min<double>(1000 * seconds, INT32_MAX));
   if (received_.empty() && poll(&answer, 1, milliseconds) == 0) return std::nullopt;
   return receive_line();
@@ -98,7 +52,7 @@ std::optional<Json> LineProcess::exchange_within(const Json& request, double sec
 void LineProcess::send_line(const Json& request) {
   const std::string line = to_text(request) + "\n";
   for (size_t sent = 0; sent < line.size();) {
-    sent += moved(send(socket_, &line[sent], line.size() - sent, MSG_NOSIGNAL));
+    sent += bytes_moved(send(socket_.get(), &line[sent], line.size() - sent, MSG_NOSIGNAL));
   }
 }
 
@@ -107,7 +61,7 @@ Json LineProcess::receive_line() {
   while (end == std::string::npos && received_.size() < kLongestAnswer) {
     std::array<char, 4096> block;
     const size_t searched = received_.size();
-    received_.append(block.data(), moved(recv(socket_, block.data(), block.size(), 0)));
+    received_.append(block.data(), bytes_moved(recv(socket_.get(), block.data(), block.size(), 0)));
     end = received_.find('\n', searched);
   }
   const std::string text = received_.substr(0, end);

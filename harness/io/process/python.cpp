@@ -13,7 +13,7 @@ std::string python_command(const std::string& module) {
   } else if (const auto checkout = own_checkout()) {
     python = *checkout / "ci" / "setup" / "python";
   }
-  // A safe path keeps the working folder's files from standing in for modules.
+  // PYTHONSAFEPATH keeps the working folder's files from standing in for modules.
   return fmt::format(
       R"(env PYTHONSAFEPATH=1 PYTHONPATH={}"${{PYTHONPATH:+:$PYTHONPATH}}" {} -B -m {})",
       shell_word(shipped_python_path()), shell_word(python), module);

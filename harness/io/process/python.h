@@ -13,7 +13,7 @@ class ModelHelper {
  public:
   ModelHelper();
 
-  /// What it refuses is thrown as an InputError, whose message begins with `where`.
+  /// A request that it refuses is thrown as an InputError, whose message begins with `where`.
   Json ask(const Json& request, const std::string& where);
 
  private:

@@ -1,12 +1,13 @@
 #include "harness/io/process/shell.h"
 
-#include "harness/io/errors.h"
+#include "harness/io/process/child_process.h"
+#include "harness/io/process/descriptor.h"
 
-#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <cerrno>
 
 namespace twinstep {
 
@@ -28,15 +29,20 @@ std::string shell_words(const std::vector<std::string>& words) {
 }
 
 ShellEnding run_shell(const std::string& command) {
-  // NOLINTNEXTLINE(bugprone-command-processor): running a shell is the job
-  FILE* pipe = popen(("exec </dev/null; " + command).c_str(), "re");
-  if (pipe == nullptr) throw RunError("cannot start a shell: {}", std::strerror(errno));
+  Pipe output = open_pipe();
+  ChildProcess shell({.name = "a shell",
+                      .arguments = {"sh", "-c", "exec </dev/null; " + command},
+                      .descriptors = {{STDOUT_FILENO, output.write_end.get()}},
+                      .on_parent_death = OnParentDeath::keep_running});
+  output.write_end = {};
   ShellEnding ending;
   std::array<char, 4096> block;
-  while (std::fgets(block.data(), block.size(), pipe) != nullptr) ending.output += block.data();
+  while (const ssize_t bytes = read(output.read_end.get(), block.data(), block.size())) {
+    if (bytes < 0 && errno != EINTR) break;
+    if (bytes > 0) ending.output.append(block.data(), bytes);
+  }
   if (ending.output.ends_with('\n')) ending.output.pop_back();
-  const int status = pclose(pipe);
-  ending.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+  ending.exit_code = shell.wait().code;
   return ending;
 }
 

@@ -7,7 +7,7 @@ namespace twinstep {
 
 /// The word in quotes, if a shell needs them.
 std::string shell_word(const std::string& word);
-/// Each of them so, with spaces between.
+/// The words, each quoted if need be, with spaces between.
 std::string shell_words(const std::vector<std::string>& words);
 
 struct ShellEnding {

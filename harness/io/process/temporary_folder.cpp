@@ -11,7 +11,8 @@
 namespace twinstep {
 namespace {
 
-// It outlives a signal to the whole process group, and tries again if a dying rank still wrote.
+// Waits for its input to close, and ignores the signals that a terminal sends to the whole process
+// group. The second try is for a dying rank that was still writing.
 constexpr const char* kRemover =
     "trap '' HUP INT QUIT TERM; read -r _; rm -rf -- {0} 2>/dev/null || (sleep 1; rm -rf -- {0})";
 
@@ -22,14 +23,22 @@ TemporaryFolder::TemporaryFolder() {
   if (mkdtemp(name.data()) == nullptr)
     throw RunError("cannot create {}: {}", name, std::strerror(errno));
   path_ = name;
-  // NOLINTNEXTLINE(bugprone-command-processor): a process that is killed cannot clean up itself
-  remover_ = popen(fmt::format(kRemover, shell_word(name)).c_str(), "we");
-  if (remover_ != nullptr) return;
-  const int error = errno;
-  rmdir(name.c_str());
-  throw RunError("cannot start a shell: {}", std::strerror(error));
+  try {
+    Pipe input = open_pipe();
+    remover_.emplace(ChildSpec{.name = "a shell",
+                               .arguments = {"sh", "-c", fmt::format(kRemover, shell_word(name))},
+                               .descriptors = {{STDIN_FILENO, input.read_end.get()}},
+                               .on_parent_death = OnParentDeath::keep_running});
+    remover_input_ = std::move(input.write_end);
+  } catch (const RunError&) {
+    rmdir(name.c_str());
+    throw;
+  }
 }
 
-TemporaryFolder::~TemporaryFolder() { pclose(remover_); }
+TemporaryFolder::~TemporaryFolder() {
+  remover_input_ = {};
+  if (remover_) remover_->wait();
+}
 
 }  // namespace twinstep

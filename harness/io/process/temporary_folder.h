@@ -1,13 +1,13 @@
 #pragma once
 
 #include "harness/io/files.h"
-
-#include <cstdio>
+#include "harness/io/process/child_process.h"
+#include "harness/io/process/descriptor.h"
 
 namespace twinstep {
 
-/// A new, empty folder. It is removed with all that is in it when this goes, or when the process
-/// ends without unwinding, as on Ctrl-C.
+/// A new, empty folder. It is removed with all that is in it when this is destroyed, or when
+/// the process ends without unwinding, as on Ctrl-C.
 class TemporaryFolder {
  public:
   TemporaryFolder();
@@ -19,7 +19,9 @@ class TemporaryFolder {
 
  private:
   Path path_;
-  FILE* remover_ = nullptr;  // the input of a shell, which removes the folder when that closes
+  // A shell removes the folder when its input closes, since a killed process cannot.
+  std::optional<ChildProcess> remover_;
+  Descriptor remover_input_;
 };
 
 }  // namespace twinstep
