@@ -4,7 +4,7 @@
 // and returns what --json writes.
 
 #include "harness/input/data/data_spec.h"
-#include "harness/timing/paired_sampling.h"
+#include "harness/workflows/gate/paired_sampling.h"
 #include "harness/result/result_json.h"
 
 namespace twinstep {

@@ -3,7 +3,7 @@
 #include "harness/io/errors.h"
 #include "harness/io/process/temporary_folder.h"
 #include "harness/result/ci_formats.h"
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/result/result_json.h"
 
 namespace twinstep {

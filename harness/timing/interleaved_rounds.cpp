@@ -1,6 +1,6 @@
 #include "harness/timing/interleaved_rounds.h"
 
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/io/stopwatch.h"
 
 #include <fmt/format.h>

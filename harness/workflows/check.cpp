@@ -1,6 +1,6 @@
 #include "harness/cli/commands.h"
 #include "harness/workflows/memory_need.h"
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/result/verdict_text.h"
 #include "harness/spec/families/model_config.h"
 #include "harness/input/scenario/training_config.h"

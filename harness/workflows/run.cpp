@@ -2,7 +2,7 @@
 
 #include "harness/workflows/twin_run.h"
 #include "harness/io/errors.h"
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/result/verdict_text.h"
 
 namespace twinstep {

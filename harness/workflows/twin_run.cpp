@@ -4,7 +4,7 @@
 #include "harness/workflows/judged_run.h"
 #include "harness/workflows/pack_fill.h"
 #include "harness/judge/noise/allowance.h"
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/timing/device.h"
 #include "harness/io/stopwatch.h"
 #include "harness/timing/threads.h"

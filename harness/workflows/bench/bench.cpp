@@ -5,7 +5,7 @@
 #include "harness/workflows/job.h"
 #include "harness/io/errors.h"
 #include "harness/io/process/temporary_folder.h"
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/result/provenance.h"
 #include "harness/result/terminal.h"
 #include "harness/input/scenario/model_folder.h"

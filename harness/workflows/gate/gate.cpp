@@ -2,7 +2,7 @@
 #include "harness/io/errors.h"
 #include "harness/workflows/gate/base.h"
 #include "harness/io/process/places.h"
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/result/result_json.h"
 #include "harness/result/verdict_text.h"
 #include "harness/io/stopwatch.h"

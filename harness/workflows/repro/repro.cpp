@@ -1,7 +1,7 @@
 #include "harness/workflows/judged_run.h"
 #include "harness/workflows/repro/reproduction.h"
 #include "harness/io/errors.h"
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/result/verdict_text.h"
 #include "harness/io/spelling.h"
 

@@ -1,6 +1,6 @@
 #include "harness/workflows/judged_run.h"
 #include "harness/io/errors.h"
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/result/verdict_text.h"
 #include "harness/input/scenario/toml_settings.h"
 #include "harness/workflows/sweep/random_scenario.h"

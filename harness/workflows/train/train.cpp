@@ -5,7 +5,7 @@
 #include "harness/io/errors.h"
 #include "harness/io/sha256.h"
 #include "harness/ranks/script_player.h"
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/result/terminal.h"
 #include "harness/input/scenario/model_folder.h"
 #include "harness/io/stopwatch.h"

@@ -1,4 +1,4 @@
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 
 #include <fmt/format.h>
 #include <sys/ioctl.h>

@@ -1,4 +1,4 @@
-#include "harness/timing/paired_sampling.h"
+#include "harness/workflows/gate/paired_sampling.h"
 
 #include "harness/testing/fixtures.h"
 

@@ -1,7 +1,7 @@
-#include "harness/timing/paired_sampling.h"
+#include "harness/workflows/gate/paired_sampling.h"
 
 #include "harness/io/errors.h"
-#include "harness/io/progress_line.h"
+#include "harness/cli/terminal_observer.h"
 #include "harness/result/terminal.h"
 #include "harness/io/stopwatch.h"
 
