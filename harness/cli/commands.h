@@ -101,7 +101,7 @@ struct GateOptions : RunOptions {
   std::vector<std::string> repeat_words(std::vector<std::string> words) const;
 };
 CommandResult gate_command(const GateOptions& options);
-/// The other end of a gate's `step_side`. The arguments: a scenario, then its KEY=VALUE.
+/// The other end of a gate's `timed_step`. The arguments: a scenario, then its KEY=VALUE.
 void serve_steps(const std::vector<std::string>& arguments);
 
 struct ReportOptions {

@@ -17,7 +17,7 @@ Json speedup_json(const Speedup& speedup) {
 }
 
 Json entry_json(const BenchEntry& entry) {
-  const Lap total = total_of(entry.laps);
+  const StepTime total = total_of(entry.times);
   Json json{{"name", entry.name}, {"kind", name_of(entry.kind)}, {"set", entry.overrides}};
   if (entry.against_reference) json.update(speedup_json(*entry.against_reference));
   if (entry.against_scenario) json["against_scenario"] = speedup_json(*entry.against_scenario);
@@ -25,7 +25,7 @@ Json entry_json(const BenchEntry& entry) {
   json["needed_flops_per_second"] = total.flops / total.seconds;
   json["ceiling_fraction"] = total.flops / total.seconds / entry.ceiling;
   if (entry.peak_resident_bytes) json["peak_resident_bytes"] = *entry.peak_resident_bytes;
-  for (const Lap& lap : entry.laps) json["seconds"].push_back(lap.seconds);
+  for (const StepTime& time : entry.times) json["seconds"].push_back(time.seconds);
   for (const std::optional<double>& loss : entry.losses) {
     json["losses"].push_back(loss ? number_to_json(*loss) : Json());
   }
@@ -47,11 +47,11 @@ std::string format_entries(const Benchmark& benchmark) {
     rows[0].emplace_back("speed / the scenario's");
   }
   for (const BenchEntry& entry : benchmark.entries) {
-    const Lap total = total_of(entry.laps);
+    const StepTime total = total_of(entry.times);
     const std::optional<double>& loss = entry.losses.at(0);
     const std::optional<int64_t>& bytes = entry.peak_resident_bytes;
     rows.push_back({entry.name,
-                    format_seconds(total.seconds / static_cast<double>(entry.laps.size())),
+                    format_seconds(total.seconds / static_cast<double>(entry.times.size())),
                     with_commas(std::llround(total.tokens / total.seconds)),
                     fmt::format("{:.2f}", total.flops / total.seconds / entry.ceiling),
                     bytes ? in_units(static_cast<double>(*bytes), "B") : "-",
@@ -65,7 +65,7 @@ std::string format_entries(const Benchmark& benchmark) {
   return format_table(rows, {1, 2, 3, 4, 5});
 }
 
-// Side by side.
+// TimedCommand by side.
 std::string format_shares(const TimeShares& phases, const TimeShares& operations) {
   double step = 0;
   for (const auto& [name, seconds] : phases) step += seconds;
@@ -109,7 +109,7 @@ std::vector<std::string> caveats_of(const BenchEntry& entry, const BenchEntry& o
         "its first loss is {:.4f}, not {:.4f}, so it does other work than it is credited with",
         loss, own_loss));
   }
-  if (total_of(entry.laps).flops != total_of(own.laps).flops) {
+  if (total_of(entry.times).flops != total_of(own.times).flops) {
     say("its steps are of another size, so its ratios are of time per needed FLOP");
   }
   return caveats;
@@ -135,7 +135,7 @@ Json benchmark_json(const Benchmark& benchmark) {
 
 std::string format_benchmark(const Benchmark& benchmark) {
   return fmt::format("{} rounds; ceilings: matrix product {}, memory {}\n\n{}\n{}",
-                     benchmark.entries.at(0).laps.size(),
+                     benchmark.entries.at(0).times.size(),
                      in_units(benchmark.matmul_ceiling, "FLOP/s"),
                      in_units(benchmark.memory_ceiling, "B/s"), format_entries(benchmark),
                      format_shares(benchmark.phases, benchmark.operations));

@@ -69,7 +69,7 @@ Json gate_json(const GateResult& gate) {
             {"base_seconds", Json::array()},
             {"head_seconds", Json::array()},
             {"changes", Json::array()}};
-  for (const DuelSample& sample : gate.samples) {
+  for (const PairedSample& sample : gate.samples) {
     json["base_seconds"].push_back(sample.base);
     json["head_seconds"].push_back(sample.head);
   }

@@ -17,7 +17,7 @@ struct Change {
 struct GateResult {
   Answer answer = Answer::inconclusive;
   double max_slowdown = 0;
-  std::vector<DuelSample> samples;
+  std::vector<PairedSample> samples;
   TimeRatio ratio;
   std::optional<std::vector<Change>> changes;  // nothing if the two were not compared so
 };

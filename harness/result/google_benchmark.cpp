@@ -42,11 +42,11 @@ Json google_benchmark_json(const std::vector<ScenarioResult>& results) {
   Benchmarks benchmarks;
   for (const ScenarioResult& result : results) {
     if (result.gate) {
-      benchmarks.add(result.name + "/base", result.gate->samples, &DuelSample::base);
-      benchmarks.add(result.name + "/head", result.gate->samples, &DuelSample::head);
+      benchmarks.add(result.name + "/base", result.gate->samples, &PairedSample::base);
+      benchmarks.add(result.name + "/head", result.gate->samples, &PairedSample::head);
     } else if (result.benchmark) {
       for (const BenchEntry& entry : result.benchmark->entries) {
-        benchmarks.add(result.name + "/" + entry.name, entry.laps, &Lap::seconds);
+        benchmarks.add(result.name + "/" + entry.name, entry.times, &StepTime::seconds);
       }
     } else if (result.speed) {
       benchmarks.add(result.name + "/reference", result.speed->samples, &TimedPair::reference);

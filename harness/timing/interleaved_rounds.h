@@ -12,14 +12,14 @@ struct RoundLimits {
 };
 
 /// The trainers of one benchmark, which take steps in turn.
-class Field {
+class InterleavedRounds {
  public:
   /// The first is the scenario itself. Peers, which count nothing, are credited with its work.
   template <typename T>
-  T& add(BenchEntry entry, std::unique_ptr<T> contestant) {
-    T& added = *contestant;
+  T& add(BenchEntry entry, std::unique_ptr<T> trainer) {
+    T& added = *trainer;
     entries_.push_back(std::move(entry));
-    contestants_.push_back(std::move(contestant));
+    trainers_.push_back(std::move(trainer));
     return added;
   }
 
@@ -27,7 +27,7 @@ class Field {
 
   /// In each round every trainer takes one step, and the order is the last round's reversed, so
   /// that a machine that speeds up or slows down favours none. Returns the first one's totals.
-  Progress race(const RoundLimits& limits);
+  Progress run(const RoundLimits& limits);
 
   /// In the order in which they were added.
   std::vector<BenchEntry> results();
@@ -36,7 +36,7 @@ class Field {
   void take_round(size_t round);
 
   std::vector<BenchEntry> entries_;
-  std::vector<std::unique_ptr<Contestant>> contestants_;
+  std::vector<std::unique_ptr<TimedTrainer>> trainers_;
   std::vector<Progress> totals_;
 };
 

@@ -5,33 +5,33 @@
 
 namespace twinstep {
 
-Lap total_of(std::span<const Lap> laps) {
-  Lap total;
-  for (const Lap& lap : laps) {
-    total.seconds += lap.seconds;
-    total.flops += lap.flops;
-    total.tokens += lap.tokens;
+StepTime total_of(std::span<const StepTime> times) {
+  StepTime total;
+  for (const StepTime& time : times) {
+    total.seconds += time.seconds;
+    total.flops += time.flops;
+    total.tokens += time.tokens;
   }
   return total;
 }
 
 // A randomized block design: log(seconds / flops) = the trainer's term + the round's + noise.
 // Whatever slows a whole round, be it longer documents or a busy machine, is in the round's term.
-Speedup relative_speed(const Rounds& laps, size_t a, size_t b) {
-  if (laps.size() < 2 || laps[0].size() < 2) {
+Speedup relative_speed(const Rounds& times, size_t a, size_t b) {
+  if (times.size() < 2 || times[0].size() < 2) {
     throw std::invalid_argument("relative_speed: needs two trainers and two rounds");
   }
-  const auto trainers = static_cast<double>(laps.size());
-  const auto rounds = static_cast<double>(laps[0].size());
+  const auto trainers = static_cast<double>(times.size());
+  const auto rounds = static_cast<double>(times[0].size());
   const auto for_each_cost = [&](const auto& visit) {
-    for (size_t i = 0; i < laps.size(); ++i) {
-      for (size_t j = 0; j < laps[0].size(); ++j) {
-        visit(i, j, std::log(laps[i].at(j).seconds / laps[i][j].flops));
+    for (size_t i = 0; i < times.size(); ++i) {
+      for (size_t j = 0; j < times[0].size(); ++j) {
+        visit(i, j, std::log(times[i].at(j).seconds / times[i][j].flops));
       }
     }
   };
-  std::vector<double> of_trainer(laps.size());
-  std::vector<double> of_round(laps[0].size());
+  std::vector<double> of_trainer(times.size());
+  std::vector<double> of_round(times[0].size());
   double mean = 0;
   for_each_cost([&](size_t i, size_t j, double cost) {
     of_trainer[i] += cost / rounds;
@@ -47,7 +47,7 @@ Speedup relative_speed(const Rounds& laps, size_t a, size_t b) {
   const double margin =
       a == b ? 0 : student_t_975(std::llround(freedom)) * std::sqrt(2 * squares / freedom / rounds);
   const auto rate = [&](size_t i) {
-    const Lap total = total_of(laps.at(i));
+    const StepTime total = total_of(times.at(i));
     return total.flops / total.seconds;
   };
   const double ratio = rate(a) / rate(b);

@@ -8,19 +8,19 @@
 namespace twinstep {
 
 /// One step of one trainer.
-struct Lap {
+struct StepTime {
   double seconds = 0;
   double flops = 0;  // needed
   double tokens = 0;
 };
 
-Lap total_of(std::span<const Lap> laps);
+StepTime total_of(std::span<const StepTime> times);
 
-/// laps[trainer][round], where every trainer took one step in each round.
-using Rounds = std::vector<std::vector<Lap>>;
+/// times[trainer][round], where every trainer took one step in each round.
+using Rounds = std::vector<std::vector<StepTime>>;
 
 /// The needed FLOP/s of trainer `a` over those of trainer `b`. Needs two trainers and two rounds.
 /// The noise is estimated from all the trainers together, so that a few long rounds are enough.
-Speedup relative_speed(const Rounds& laps, size_t a, size_t b);
+Speedup relative_speed(const Rounds& times, size_t a, size_t b);
 
 }  // namespace twinstep

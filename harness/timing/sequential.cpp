@@ -13,14 +13,14 @@ constexpr double kEffectVariance = 9;
 // that is d from the samples', with x = n d^2 / squares and g = n * kEffectVariance,
 //   evidence = ((1 + x) / (1 + x / (1 + g)))^(n/2) / sqrt(1 + g)
 // is a martingale at the true mean, so it ever passes 1 / risk with probability at most `risk`.
-TimeRatio estimate_time_ratio(std::span<const DuelSample> samples, double risk) {
+TimeRatio estimate_time_ratio(std::span<const PairedSample> samples, double risk) {
   const auto n = static_cast<double>(samples.size());
   double mean = 0;
-  for (const DuelSample& sample : samples) mean += std::log(sample.head / sample.base) / n;
+  for (const PairedSample& sample : samples) mean += std::log(sample.head / sample.base) / n;
   if (samples.size() < kFewestSamples) return {.value = std::exp(mean)};
 
   double squares = 0;
-  for (const DuelSample& sample : samples) {
+  for (const PairedSample& sample : samples) {
     squares += std::pow(std::log(sample.head / sample.base) - mean, 2);
   }
   const double g = n * kEffectVariance;

@@ -11,7 +11,7 @@
 namespace twinstep {
 
 /// The seconds that each side took for the same work, interleaved.
-struct DuelSample {
+struct PairedSample {
   double base = 0;
   double head = 0;
 };
@@ -27,7 +27,7 @@ inline constexpr size_t kFewestSamples = 4;
 
 /// The interval misses the truth with probability at most `risk`, however often it is looked at
 /// and whenever sampling stops. It is unbounded with fewer than kFewestSamples.
-TimeRatio estimate_time_ratio(std::span<const DuelSample> samples, double risk);
+TimeRatio estimate_time_ratio(std::span<const PairedSample> samples, double risk);
 
 enum class Answer : uint8_t { faster, same, inconclusive, slower };
 constexpr auto names_of(Answer) { return names("faster", "same", "inconclusive", "slower"); }

@@ -11,7 +11,7 @@ constexpr int kTrials = 400;
 constexpr size_t kMostSamples = 100;
 
 // Both sides share a machine whose speed varies threefold; each has 4% of noise of its own.
-DuelSample draw(std::mt19937& random, double ratio) {
+PairedSample draw(std::mt19937& random, double ratio) {
   const double machine = std::uniform_real_distribution(1.0, 3.0)(random);
   std::lognormal_distribution noise(0.0, 0.04);
   return {machine * noise(random), machine * ratio * noise(random)};
@@ -21,7 +21,7 @@ int trials_that_answer(Answer answer, double ratio) {
   std::mt19937 random(1);
   int count = 0;
   for (int trial = 0; trial < kTrials; ++trial) {
-    std::vector<DuelSample> samples;
+    std::vector<PairedSample> samples;
     Decision decision;
     while (!decision.settled && samples.size() < kMostSamples) {
       samples.push_back(draw(random, ratio));
@@ -36,7 +36,7 @@ TEST(Sequential, TheIntervalHoldsTheTruthAtEveryLook) {
   std::mt19937 random(2);
   int missed = 0;
   for (int trial = 0; trial < kTrials; ++trial) {
-    std::vector<DuelSample> samples;
+    std::vector<PairedSample> samples;
     for (TimeRatio ratio; samples.size() < kMostSamples;) {
       samples.push_back(draw(random, 1.3));
       ratio = estimate_time_ratio(samples, 0.05);
@@ -59,13 +59,13 @@ TEST(Sequential, AnswersByTheTrueRatio) {
 
 TEST(Sequential, MoreComparisonsWidenTheInterval) {
   std::mt19937 random(3);
-  std::vector<DuelSample> samples(10);
-  for (DuelSample& sample : samples) sample = draw(random, 1);
+  std::vector<PairedSample> samples(10);
+  for (PairedSample& sample : samples) sample = draw(random, 1);
   EXPECT_GT(estimate_time_ratio(samples, 0.005).high, estimate_time_ratio(samples, 0.05).high);
 }
 
 TEST(Sequential, FewSamplesDecideNothingHoweverAlikeTheyAre) {
-  for (std::vector<DuelSample> samples; samples.size() < 4; samples.push_back({1, 2})) {
+  for (std::vector<PairedSample> samples; samples.size() < 4; samples.push_back({1, 2})) {
     EXPECT_EQ(decide(estimate_time_ratio(samples, 0.05), 0.05).answer, Answer::inconclusive);
   }
 }

@@ -13,18 +13,18 @@ constexpr int kNotExecutable = 126;  // as a shell exits
 constexpr int kNotFound = 127;
 
 // A shell that stays, so that whatever the command leaves running ends with the side.
-class CommandSide final : public Side {
+class TimedShellCommand final : public TimedCommand {
  public:
-  CommandSide(std::string name, const std::string& command)
+  TimedShellCommand(std::string name, const std::string& command)
       : name_(std::move(name)),
         shell_(name_, fmt::format("while read -r _; do sh -c {} </dev/null >{} 2>&1; echo $?; done",
                                   shell_word(command), shell_word(log()))) {}
 
-  std::optional<Turn> take_turn(double patience) override {
+  std::optional<Measurement> measure(double patience) override {
     const Stopwatch stopwatch;
     const std::optional<Json> status = shell_.exchange_within({}, patience);
     if (!status) return std::nullopt;
-    if (*status == 0) return Turn{stopwatch.seconds()};
+    if (*status == 0) return Measurement{stopwatch.seconds()};
     const std::string tail = run_shell("tail -c 1000 " + shell_word(log())).output;
     const std::string message = fmt::format("{} exited with {}{}", name_, to_text(*status),
                                             tail.empty() ? "" : ", after writing:\n" + tail);
@@ -40,55 +40,55 @@ class CommandSide final : public Side {
   LineProcess shell_;
 };
 
-class StepSide final : public Side {
+class TimedStep final : public TimedCommand {
  public:
-  explicit StepSide(const Entrant& trainer)
+  explicit TimedStep(const ProgramOnScenario& trainer)
       : server_(trainer.name,
                 fmt::format("exec {} {} {} {}", shell_word(trainer.program), kServeSteps,
                             shell_word(trainer.scenario), shell_words(trainer.overrides))) {}
 
-  std::optional<Turn> take_turn(double patience) override {
+  std::optional<Measurement> measure(double patience) override {
     const std::optional<Json> answer = server_.exchange_within({}, patience);
     if (!answer) return std::nullopt;
-    return Turn{answer->at("seconds").get<double>(), answer->at("work")};
+    return Measurement{answer->at("seconds").get<double>(), answer->at("work")};
   }
 
  private:
   LineProcess server_;
 };
 
-class TrainSide final : public Side {
+class TimedTraining final : public TimedCommand {
  public:
   // With a peak given, `train` does not measure one.
-  explicit TrainSide(const Entrant& trainer)
+  explicit TimedTraining(const ProgramOnScenario& trainer)
       : command_(trainer.name,
                  trainer.command("train", {"--out", folder_.path() / "run", "--json",
                                            folder_.path() / "result.json", "--peak-tflops", "1"})) {
   }
 
-  std::optional<Turn> take_turn(double patience) override {
+  std::optional<Measurement> measure(double patience) override {
     std::filesystem::remove_all(folder_.path() / "run");
-    if (!command_.take_turn(patience)) return std::nullopt;
+    if (!command_.measure(patience)) return std::nullopt;
     const Path file = folder_.path() / "result.json";
     const Json result = parse_json(read_text(file), file).at("scenarios").at(0);
     const Json& counts = result.at("counts");
-    return Turn{counts.at("tokens").get<double>() /
+    return Measurement{counts.at("tokens").get<double>() /
                     result.at("speed").at("tokens_per_second").get<double>(),
                 {{"tokens", counts.at("tokens")}, {"targets", counts.at("targets")}}};
   }
 
  private:
   TemporaryFolder folder_;
-  CommandSide command_;
+  TimedShellCommand command_;
 };
 
 }  // namespace
 
-std::unique_ptr<Side> command_side(const std::string& name, const std::string& command) {
-  return std::make_unique<CommandSide>(name, command);
+std::unique_ptr<TimedCommand> timed_shell_command(const std::string& name, const std::string& command) {
+  return std::make_unique<TimedShellCommand>(name, command);
 }
 
-std::string Entrant::command(const std::string& verb, const std::vector<std::string>& more) const {
+std::string ProgramOnScenario::command(const std::string& verb, const std::vector<std::string>& more) const {
   std::vector<std::string> words{program, verb, scenario};
   for (const std::string& assignment : overrides) words.insert(words.end(), {"--set", assignment});
   words.insert(words.end(), more.begin(), more.end());
@@ -99,12 +99,12 @@ bool serves_steps(const Path& program) {
   return run_shell(shell_words({program, kServeSteps}) + " 2>&1").exit_code == 0;
 }
 
-std::unique_ptr<Side> step_side(const Entrant& trainer) {
-  return std::make_unique<StepSide>(trainer);
+std::unique_ptr<TimedCommand> timed_step(const ProgramOnScenario& trainer) {
+  return std::make_unique<TimedStep>(trainer);
 }
 
-std::unique_ptr<Side> train_side(const Entrant& trainer) {
-  return std::make_unique<TrainSide>(trainer);
+std::unique_ptr<TimedCommand> timed_training(const ProgramOnScenario& trainer) {
+  return std::make_unique<TimedTraining>(trainer);
 }
 
 }  // namespace twinstep

@@ -10,23 +10,23 @@
 namespace twinstep {
 
 /// One piece of timed work.
-struct Turn {
+struct Measurement {
   double seconds = 0;
   Json work;  // the sides are comparable only while they say the same here
 };
 
-class Side {
+class TimedCommand {
  public:
-  virtual ~Side() = default;
+  virtual ~TimedCommand() = default;
   /// Nothing if it has not ended within `patience` seconds. Throws if it fails.
-  virtual std::optional<Turn> take_turn(double patience) = 0;
+  virtual std::optional<Measurement> measure(double patience) = 0;
 };
 
 /// Each turn runs a shell command.
-std::unique_ptr<Side> command_side(const std::string& name, const std::string& command);
+std::unique_ptr<TimedCommand> timed_shell_command(const std::string& name, const std::string& command);
 
 /// A scenario, and the twinstep program that is to train it.
-struct Entrant {
+struct ProgramOnScenario {
   std::string name;
   Path program;
   Path scenario;
@@ -42,8 +42,8 @@ inline constexpr const char* kServeSteps = "--serve-steps";
 bool serves_steps(const Path& program);
 
 /// Each turn is one step of the optimized trainer.
-std::unique_ptr<Side> step_side(const Entrant& trainer);
+std::unique_ptr<TimedCommand> timed_step(const ProgramOnScenario& trainer);
 /// Each turn is the steps of a whole `train`: coarser, for a program that does not serve steps.
-std::unique_ptr<Side> train_side(const Entrant& trainer);
+std::unique_ptr<TimedCommand> timed_training(const ProgramOnScenario& trainer);
 
 }  // namespace twinstep

@@ -10,9 +10,9 @@
 namespace twinstep {
 namespace {
 
-class ReferenceContestant final : public Contestant {
+class TimedReference final : public TimedTrainer {
  public:
-  ReferenceContestant(const TrainingSpec& training, const Corpus& corpus,
+  TimedReference(const TrainingSpec& training, const Corpus& corpus,
                       const TensorMap& first_weights, int threads)
       : training_(training),
         first_document_(corpus.document(0)),
@@ -45,25 +45,25 @@ class ReferenceContestant final : public Contestant {
 
 }  // namespace
 
-OptimizedContestant::OptimizedContestant(const Scenario& scenario) : cluster_(scenario, nullptr) {
+TimedOptimizedTrainer::TimedOptimizedTrainer(const Scenario& scenario) : cluster_(scenario, nullptr) {
   cluster_.start(scenario.training.zero);
 }
 
-StepReport OptimizedContestant::step() {
+StepReport TimedOptimizedTrainer::step() {
   const StepSummary summary = cluster_.step();
   return {summary.loss, summary.progress};
 }
 
-std::optional<int64_t> OptimizedContestant::peak_resident_bytes() {
+std::optional<int64_t> TimedOptimizedTrainer::peak_resident_bytes() {
   int64_t bytes = 0;
   for (const RankMemory& rank : cluster_.describe().ranks) bytes += rank.peak_resident_bytes;
   return bytes;
 }
 
-std::unique_ptr<Contestant> make_reference_contestant(const TrainingSpec& training,
+std::unique_ptr<TimedTrainer> make_timed_reference(const TrainingSpec& training,
                                                       const Corpus& corpus,
                                                       const TensorMap& first_weights, int threads) {
-  return std::make_unique<ReferenceContestant>(training, corpus, first_weights, threads);
+  return std::make_unique<TimedReference>(training, corpus, first_weights, threads);
 }
 
 }  // namespace twinstep

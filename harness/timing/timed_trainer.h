@@ -13,9 +13,9 @@ struct StepReport {
   std::optional<Progress> totals;  // unless it is another's trainer, which counts nothing
 };
 
-class Contestant {
+class TimedTrainer {
  public:
-  virtual ~Contestant() = default;
+  virtual ~TimedTrainer() = default;
 
   /// Does what only a first step would: touches memory, generates kernels. Changes no weight.
   virtual void warm_up() = 0;
@@ -29,9 +29,9 @@ class Contestant {
 };
 
 /// The optimized trainer, on ranks of its own.
-class OptimizedContestant final : public Contestant {
+class TimedOptimizedTrainer final : public TimedTrainer {
  public:
-  explicit OptimizedContestant(const Scenario& scenario);
+  explicit TimedOptimizedTrainer(const Scenario& scenario);
 
   void warm_up() override { cluster_.warm_up(); }
   StepReport step() override;
@@ -45,7 +45,7 @@ class OptimizedContestant final : public Contestant {
 };
 
 /// The reference, in this process.
-std::unique_ptr<Contestant> make_reference_contestant(const TrainingSpec& training,
+std::unique_ptr<TimedTrainer> make_timed_reference(const TrainingSpec& training,
                                                       const Corpus& corpus,
                                                       const TensorMap& first_weights, int threads);
 

@@ -90,11 +90,11 @@ class Bench {
 
   void run(ScenarioResult& result) {
     require_resources(result.notices);
-    Field field;
+    InterleavedRounds rounds;
     Cluster& cluster =
-        field.add({top_}, std::make_unique<OptimizedContestant>(job_.scenario)).cluster();
-    const std::vector<const Peer*> peers = enter_the_others(field);
-    field.warm_up();
+        rounds.add({top_}, std::make_unique<TimedOptimizedTrainer>(job_.scenario)).cluster();
+    const std::vector<const Peer*> peers = enter_the_others(rounds);
+    rounds.warm_up();
     peers_model_.reset();
 
     // On both sides of the rounds, so that a machine that is busy for a while cannot flatter them.
@@ -103,11 +103,11 @@ class Bench {
     measure_ceilings(benchmark);
     const double afterwards = 2 * measuring.seconds();  // the ceilings again, and the profile
     result.totals =
-        field.race({options_.budget - started_.seconds() - afterwards, options_.rounds});
+        rounds.run({options_.budget - started_.seconds() - afterwards, options_.rounds});
     measure_ceilings(benchmark);
     result.execution = cluster.describe();
 
-    benchmark.entries = field.results();
+    benchmark.entries = rounds.results();
     for (size_t i = 0; i < peers.size(); ++i) {
       benchmark.entries[benchmark.entries.size() - peers.size() + i].about = peers[i]->about();
     }
@@ -170,24 +170,24 @@ class Bench {
     job_.require_memory(others_bytes());
   }
 
-  std::vector<const Peer*> enter_the_others(Field& field) {
+  std::vector<const Peer*> enter_the_others(InterleavedRounds& rounds) {
     const TrainingSpec& training = job_.scenario.training;
     const auto weights = [&] { return all_weights(training.model, job_.first_weights); };
     if (options_.reference) {
-      field.add(
+      rounds.add(
           {"reference", EntryKind::reference},
-          make_reference_contestant(training, *job_.dataset, weights(), job_.total_threads()));
+          make_timed_reference(training, *job_.dataset, weights(), job_.total_threads()));
     }
     for (const Variant& variant : variants_) {
       show_progress(fmt::format("starting: {}", variant.entry.name));
-      field.add(variant.entry, std::make_unique<OptimizedContestant>(variant.job.scenario));
+      rounds.add(variant.entry, std::make_unique<TimedOptimizedTrainer>(variant.job.scenario));
     }
     std::vector<const Peer*> peers;
     if (peers_.empty()) return peers;
     const Path& model = peers_model_.emplace().path();
     write_model_folder(model, training.model, weights());
     for (const auto& [name, command] : peers_) {
-      peers.push_back(&field.add({name, EntryKind::peer},
+      peers.push_back(&rounds.add({name, EntryKind::peer},
                                  std::make_unique<Peer>(name, command, job_.scenario, *job_.dataset,
                                                         model, job_.total_threads())));
     }
@@ -203,14 +203,14 @@ class Bench {
 
   Speed speed_of(const Benchmark& benchmark) const {
     const BenchEntry& own = benchmark.entries[0];
-    const Lap total = total_of(own.laps);
+    const StepTime total = total_of(own.times);
     Speed speed{.speedup = own.against_reference,
                 .tokens_per_second = total.tokens / total.seconds,
                 .needed_flops_per_second = total.flops / total.seconds,
                 .ceiling_flops_per_second = benchmark.matmul_ceiling,
                 .reference_threads = job_.total_threads()};
-    for (size_t i = 0; options_.reference && i < own.laps.size(); ++i) {
-      speed.samples.push_back({benchmark.entries[1].laps[i].seconds, own.laps[i].seconds});
+    for (size_t i = 0; options_.reference && i < own.times.size(); ++i) {
+      speed.samples.push_back({benchmark.entries[1].times[i].seconds, own.times[i].seconds});
     }
     return speed;
   }

@@ -40,12 +40,12 @@ std::string version_of(const Path& program) {
                    program.string());
 }
 
-Json run_result_of(const Entrant& trainer, double patience) {
+Json run_result_of(const ProgramOnScenario& trainer, double patience) {
   const TemporaryFolder folder;
   const Path file = folder.path() / "result.json";
   const std::string command = trainer.command("run", {"--min-time", "0", "--json", file});
   const bool ended =
-      command_side(trainer.name, command + " || true")->take_turn(patience).has_value();
+      timed_shell_command(trainer.name, command + " || true")->measure(patience).has_value();
   if (ended && std::filesystem::exists(file)) return parse_json(read_text(file), file);
   return {{"verdict", "error"},
           {"reason", ended ? "it ended without a result"

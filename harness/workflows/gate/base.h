@@ -15,6 +15,6 @@ std::string version_of(const Path& program);
 
 /// That program's own result of `run` on the scenario: the whole document, whatever the verdict.
 /// It is an error's if there is none after `patience` seconds.
-Json run_result_of(const Entrant& trainer, double patience);
+Json run_result_of(const ProgramOnScenario& trainer, double patience);
 
 }  // namespace twinstep

@@ -35,8 +35,8 @@ CommandResult gate_commands(const GateOptions& options) {
                                            {"--base-command", base, "--head-command", head})),
                                        .resolved = {{"base_command", base}, {"head_command", head}},
                                        .not_checked = unjudged_stages()}};
-  hold_duels({{.start_base = [&] { return command_side("the base command", base); },
-               .start_head = [&] { return command_side("the head command", head); },
+  sample_until_decided({{.start_base = [&] { return timed_shell_command("the base command", base); },
+               .start_head = [&] { return timed_shell_command("the head command", head); },
                .sample_seconds = kSecondsOfCommands,
                .result = results.data()}},
              options.rules);
@@ -45,7 +45,7 @@ CommandResult gate_commands(const GateOptions& options) {
 
 // Notes what changed. False if base cannot be timed on this scenario: a change that adds a key, or
 // mends a wrong result, must not be held up by its base.
-bool compare_results(const Entrant& base, double patience, const GateRules& rules,
+bool compare_results(const ProgramOnScenario& base, double patience, const GateRules& rules,
                      ScenarioResult& result) {
   show_progress(result.name + ": running it on base");
   const Json document = run_result_of(base, patience);
@@ -67,19 +67,19 @@ bool compare_results(const Entrant& base, double patience, const GateRules& rule
 
 void time_against(const Path& program, const RunSet& set, double patience,
                   const GateOptions& options, std::vector<ScenarioResult>& results) {
-  const auto side = serves_steps(program) ? step_side : train_side;
-  std::vector<Duel> duels;
+  const auto timed = serves_steps(program) ? timed_step : timed_training;
+  std::vector<PairedTiming> timings;
   for (size_t i = 0; i < results.size(); ++i) {
-    const Entrant base{"base", program, set.file(i), options.overrides};
-    const Entrant head{"head", own_program(), set.file(i), options.overrides};
+    const ProgramOnScenario base{"base", program, set.file(i), options.overrides};
+    const ProgramOnScenario head{"head", own_program(), set.file(i), options.overrides};
     if (!results[i].speed || !compare_results(base, patience, options.rules, results[i])) continue;
-    duels.push_back({.start_base = [=] { return side(base); },
-                     .start_head = [=] { return side(head); },
-                     .fresh_sides = side == step_side,
-                     .sample_seconds = side == step_side ? kSecondsOfSteps : 0,
+    timings.push_back({.start_base = [=] { return timed(base); },
+                     .start_head = [=] { return timed(head); },
+                     .fresh_processes = timed == timed_step,
+                     .sample_seconds = timed == timed_step ? kSecondsOfSteps : 0,
                      .result = &results[i]});
   }
-  hold_duels(duels, options.rules);
+  sample_until_decided(timings, options.rules);
 }
 
 }  // namespace

@@ -9,11 +9,11 @@ namespace twinstep {
 namespace {
 
 constexpr double kRisk = 0.05;  // of a wrong interval anywhere in one gate
-// Once the budget is spent, a turn has hung if it takes this many times the longest one so far.
+// Once the budget is spent, a run has hung if it takes this many times the longest one so far.
 constexpr double kHangFactor = 10;
 constexpr double kHangSeconds = 2;
 
-/// Ends a duel without an answer, and is nobody's failure.
+/// Ends a timing without an answer, and is nobody's failure.
 struct Undecided : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -26,12 +26,12 @@ GateResult& gate_of(ScenarioResult& result, const GateRules& rules) {
 
 class Sampler {
  public:
-  Sampler(const Duel& duel, const GateRules& rules, double risk, const Stopwatch& clock)
-      : duel_(duel),
+  Sampler(const PairedTiming& timing, const GateRules& rules, double risk, const Stopwatch& clock)
+      : timing_(timing),
         rules_(rules),
         risk_(risk),
         clock_(clock),
-        result_(*duel.result),
+        result_(*timing.result),
         gate_(gate_of(result_, rules)) {}
 
   /// False once it is over.
@@ -53,20 +53,20 @@ class Sampler {
   Decision take_sample() {
     Stopwatch stopwatch;
     if (!base_) {
-      base_ = duel_.start_base();
-      head_ = duel_.start_head();
-      take_turns(/*base_first=*/true);         // fills caches, and waits until both have started
-      if (!duel_.fresh_sides) stopwatch = {};  // later samples will not pay for that
+      base_ = timing_.start_base();
+      head_ = timing_.start_head();
+      measure_pair(/*base_first=*/true);         // fills caches, and waits until both have started
+      if (!timing_.fresh_processes) stopwatch = {};  // later samples will not pay for that
     }
-    DuelSample sum;
+    PairedSample sum;
     double count = 0;
     // The order swaps every time, so that a machine that speeds up or slows down favours neither.
-    while (count == 0 || sum.base + sum.head < duel_.sample_seconds) {
-      const DuelSample turns = take_turns(pairs_++ % 2 == 0);
-      sum = {sum.base + turns.base, sum.head + turns.head};
+    while (count == 0 || sum.base + sum.head < timing_.sample_seconds) {
+      const PairedSample pair = measure_pair(pairs_++ % 2 == 0);
+      sum = {sum.base + pair.base, sum.head + pair.head};
       count += 1;
     }
-    if (duel_.fresh_sides) base_ = head_ = nullptr;
+    if (timing_.fresh_processes) base_ = head_ = nullptr;
     last_sample_seconds_ = stopwatch.seconds();
 
     gate_.samples.push_back({sum.base / count, sum.head / count});
@@ -76,31 +76,31 @@ class Sampler {
     return decide(gate_.ratio, rules_.max_slowdown);
   }
 
-  DuelSample take_turns(bool base_first) {
-    const Turn first = base_first ? turn_of(*base_, "base") : turn_of(*head_, "head");
-    const Turn second = base_first ? turn_of(*head_, "head") : turn_of(*base_, "base");
+  PairedSample measure_pair(bool base_first) {
+    const Measurement first = base_first ? measure(*base_, "base") : measure(*head_, "head");
+    const Measurement second = base_first ? measure(*head_, "head") : measure(*base_, "base");
     if (first.work != second.work) {
       throw Undecided(fmt::format("the two do different work, {} and {}", to_text(first.work),
                                   to_text(second.work)));
     }
-    return base_first ? DuelSample{first.seconds, second.seconds}
-                      : DuelSample{second.seconds, first.seconds};
+    return base_first ? PairedSample{first.seconds, second.seconds}
+                      : PairedSample{second.seconds, first.seconds};
   }
 
-  Turn turn_of(Side& side, const char* name) {
+  Measurement measure(TimedCommand& command, const char* name) {
     const double patience =
-        std::max(rules_.budget - clock_.seconds(), kHangSeconds + kHangFactor * longest_turn_);
+        std::max(rules_.budget - clock_.seconds(), kHangSeconds + kHangFactor * longest_run_);
     const Stopwatch stopwatch;
-    const std::optional<Turn> turn = side.take_turn(patience);
-    if (!turn && longest_turn_ == 0) {
+    const std::optional<Measurement> run = command.measure(patience);
+    if (!run && longest_run_ == 0) {
       throw Undecided(fmt::format("{} did not end once within the budget; raise --budget", name));
     }
-    if (!turn) {
+    if (!run) {
       throw RunError("{} had not ended after {}, though nothing before took more than {}", name,
-                     format_seconds(patience), format_seconds(longest_turn_));
+                     format_seconds(patience), format_seconds(longest_run_));
     }
-    longest_turn_ = std::max(longest_turn_, stopwatch.seconds());
-    return *turn;
+    longest_run_ = std::max(longest_run_, stopwatch.seconds());
+    return *run;
   }
 
   std::string samples_needed() const {
@@ -124,16 +124,16 @@ class Sampler {
     }
   }
 
-  const Duel& duel_;
+  const PairedTiming& timing_;
   const GateRules& rules_;
   double risk_;
   const Stopwatch& clock_;
   ScenarioResult& result_;
   GateResult& gate_;
-  std::shared_ptr<Side> base_;
-  std::shared_ptr<Side> head_;
+  std::shared_ptr<TimedCommand> base_;
+  std::shared_ptr<TimedCommand> head_;
   int64_t pairs_ = 0;
-  double longest_turn_ = 0;
+  double longest_run_ = 0;
   double last_sample_seconds_ = 0;
   bool over_ = false;
   ProgressLine progress_;
@@ -141,12 +141,12 @@ class Sampler {
 
 }  // namespace
 
-void hold_duels(const std::vector<Duel>& duels, const GateRules& rules) {
+void sample_until_decided(const std::vector<PairedTiming>& timings, const GateRules& rules) {
   const Stopwatch clock;
   std::vector<Sampler> samplers;
-  samplers.reserve(duels.size());
-  for (const Duel& duel : duels) {
-    samplers.emplace_back(duel, rules, kRisk / static_cast<double>(duels.size()), clock);
+  samplers.reserve(timings.size());
+  for (const PairedTiming& timing : timings) {
+    samplers.emplace_back(timing, rules, kRisk / static_cast<double>(timings.size()), clock);
   }
   for (bool any_open = true; any_open;) {
     any_open = false;

@@ -8,25 +8,25 @@
 namespace twinstep {
 
 /// One comparison of head with base.
-struct Duel {
-  std::function<std::unique_ptr<Side>()> start_base;
-  std::function<std::unique_ptr<Side>()> start_head;
+struct PairedTiming {
+  std::function<std::unique_ptr<TimedCommand>()> start_base;
+  std::function<std::unique_ptr<TimedCommand>()> start_head;
   /// Whether every sample starts its sides anew. A process keeps its luck with memory layout for
   /// life, so that samples of one pair of processes would agree more than they should.
-  bool fresh_sides = false;
+  bool fresh_processes = false;
   double sample_seconds = 0;  // a sample has turns until they add up to this
   ScenarioResult* result = nullptr;
 };
 
 struct GateRules {
   double max_slowdown = 0.05;
-  double budget = 300;  // seconds of timing, for all duels together
+  double budget = 300;  // seconds of timing, for all timings together
   bool strict = false;  // an inconclusive answer fails
 };
 
-/// Samples the duels in turn, until each is settled or the budget is spent, and gives each result
+/// Samples the timings in turn, until each is settled or the budget is spent, and gives each result
 /// its answer.
-void hold_duels(const std::vector<Duel>& duels, const GateRules& rules);
+void sample_until_decided(const std::vector<PairedTiming>& timings, const GateRules& rules);
 
 /// Answers "inconclusive", for this reason.
 void leave_undecided(ScenarioResult& result, const GateRules& rules, const std::string& why);

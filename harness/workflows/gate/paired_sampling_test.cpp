@@ -8,37 +8,37 @@ namespace {
 using namespace testing;
 
 // Takes no time, and says what it is told to.
-class ScriptedSide final : public Side {
+class ScriptedCommand final : public TimedCommand {
  public:
-  explicit ScriptedSide(std::function<std::optional<Turn>()> script) : script_(std::move(script)) {}
-  std::optional<Turn> take_turn(double) override { return script_(); }
+  explicit ScriptedCommand(std::function<std::optional<Measurement>()> script) : script_(std::move(script)) {}
+  std::optional<Measurement> measure(double) override { return script_(); }
 
  private:
-  std::function<std::optional<Turn>()> script_;
+  std::function<std::optional<Measurement>()> script_;
 };
 
-using Script = std::function<std::optional<Turn>()>;
+using Script = std::function<std::optional<Measurement>()>;
 
-Duel duel_of(const Script& base, const Script& head, ScenarioResult& result) {
-  return {.start_base = [base] { return std::make_unique<ScriptedSide>(base); },
-          .start_head = [head] { return std::make_unique<ScriptedSide>(head); },
+PairedTiming timing_of(const Script& base, const Script& head, ScenarioResult& result) {
+  return {.start_base = [base] { return std::make_unique<ScriptedCommand>(base); },
+          .start_head = [head] { return std::make_unique<ScriptedCommand>(head); },
           .sample_seconds = 10,
           .result = &result};
 }
 
 ScenarioResult outcome(const Script& base, const Script& head, const GateRules& rules = {}) {
   ScenarioResult result;
-  hold_duels({duel_of(base, head, result)}, rules);
+  sample_until_decided({timing_of(base, head, result)}, rules);
   return result;
 }
 
 Script takes(double seconds, const Json& work = {}) {
-  return [=] { return Turn{seconds, work}; };
+  return [=] { return Measurement{seconds, work}; };
 }
 
 Answer answer_of(const ScenarioResult& result) { return result.gate.value_or(GateResult{}).answer; }
 
-TEST(Duel, OnlyASlowdownPastTheLimitFails) {
+TEST(PairedTiming, OnlyASlowdownPastTheLimitFails) {
   for (const auto& [head, answer] :
        {std::pair{0.8, Answer::faster}, {1.04, Answer::same}, {1.06, Answer::slower}}) {
     const ScenarioResult result = outcome(takes(1), takes(head));
@@ -48,34 +48,34 @@ TEST(Duel, OnlyASlowdownPastTheLimitFails) {
   EXPECT_EQ(answer_of(outcome(takes(1), takes(1.06), {.max_slowdown = 0.1})), Answer::same);
 }
 
-TEST(Duel, GoingSecondIsNoHandicap) {
-  int turns = 0;
-  const Script side = [&] { return Turn{turns++ % 2 == 0 ? 1 : 1.5}; };
-  EXPECT_EQ(answer_of(outcome(side, side)), Answer::same);
+TEST(PairedTiming, GoingSecondIsNoHandicap) {
+  int runs = 0;
+  const Script command = [&] { return Measurement{runs++ % 2 == 0 ? 1 : 1.5}; };
+  EXPECT_EQ(answer_of(outcome(command, command)), Answer::same);
 }
 
-TEST(Duel, EachOfManyComparisonsNeedsMoreEvidence) {
+TEST(PairedTiming, EachOfManyComparisonsNeedsMoreEvidence) {
   const auto samples_of_first = [](size_t comparisons) {
     std::vector<ScenarioResult> results(comparisons);
-    std::vector<Duel> duels;
-    duels.reserve(comparisons);
+    std::vector<PairedTiming> timings;
+    timings.reserve(comparisons);
     for (ScenarioResult& result : results) {
-      const Script head = [turn = 0]() mutable { return Turn{1.15 + 0.3 * std::sin(++turn)}; };
-      duels.push_back(duel_of(takes(1), head, result));
+      const Script head = [run = 0]() mutable { return Measurement{1.15 + 0.3 * std::sin(++run)}; };
+      timings.push_back(timing_of(takes(1), head, result));
     }
-    hold_duels(duels, {});
+    sample_until_decided(timings, {});
     return results[0].gate.value_or(GateResult{}).samples.size();
   };
   EXPECT_GT(samples_of_first(50), samples_of_first(1));
 }
 
-TEST(Duel, DifferentWorkIsNotCompared) {
+TEST(PairedTiming, DifferentWorkIsNotCompared) {
   const ScenarioResult result = outcome(takes(1, 100), takes(2, 200));
   EXPECT_EQ(answer_of(result), Answer::inconclusive);
   EXPECT_THAT(result.reason, HasSubstr("different work"));
 }
 
-TEST(Duel, AHeadThatHangsIsAnErrorAndNotInconclusive) {
+TEST(PairedTiming, AHeadThatHangsIsAnErrorAndNotInconclusive) {
   EXPECT_EQ(outcome(takes(1), [] { return std::nullopt; }).exit_code, ExitCode::unfinished);
 }
 
