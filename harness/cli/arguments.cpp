@@ -11,7 +11,7 @@ constexpr const char* kExitCodes =
     "Exit codes: 0 all holds; 1 a numerical disagreement; 2 bad input or usage;\n"
     "3 right but too slow; 4 the run could not finish.";
 
-/// Holds the options that the commands are bound to.
+/// Holds the requests that the options are parsed into.
 class Parser {
  public:
   Parser() {
@@ -53,9 +53,10 @@ class Parser {
     invocation_.made_folder = train_.out;
     invocation_.inputs = run_.paths.empty() ? gate_.paths : run_.paths;
     invocation_.inputs.insert(invocation_.inputs.end(), repro_.names.begin(), repro_.names.end());
-    invocation_.inputs.insert(invocation_.inputs.end(),
-                              {train_.scenario, bench_.scenario, memory_.scenario, flops_.config,
-                               trace_, pack_.path.value_or(""), flops_.data.path.value_or("")});
+    invocation_.inputs.insert(
+        invocation_.inputs.end(),
+        {train_.scenario, bench_.scenario, memory_.scenario, flops_.config, check_.trace,
+         pack_.data.path.value_or(""), flops_.data.path.value_or("")});
     return invocation_;
   }
 
@@ -111,20 +112,21 @@ class Parser {
   void add_check() {
     CLI::App& check = add_command("check", "Judge steps recorded from any trainer",
                                   "check my-trace --json result.json",
-                                  [this](Ranks*) { return check_command(trace_); });
-    check.add_option("trace", trace_, "A folder with trace.json")->required();
+                                  [this](Ranks*) { return check_command(check_); });
+    check.add_option("trace", check_.trace, "A folder with trace.json")->required();
     add_verdict_outputs(check);
   }
 
   void add_repro() {
     CLI::App& repro = add_command("repro", "Reproduce known training bugs, broken beside fixed",
-                                  "repro missing-division --set precision=bf16",
-                                  [this](Ranks*) { return repro_command(repro_); });
+                                  "repro missing-division --set precision=bf16", [this](Ranks*) {
+                                    return list_bugs_ ? list_bugs_command() : repro_command(repro_);
+                                  });
     CLI::App& which = *repro.add_option_group("Which bugs")->require_option(1);
     which.add_option("names", repro_.names, "Bugs by name, or their scenario files")
         ->type_name("NAME");
     which.add_flag("--all", repro_.all, "Every bug of the catalogue");
-    CLI::Option* list = which.add_flag("--list", repro_.list, "Print the catalogue");
+    CLI::Option* list = which.add_flag("--list", list_bugs_, "Print the catalogue");
     add_verdict_outputs(repro);
     for (const Output kind : {Output::junit, Output::markdown, Output::report}) {
       repro.get_option(name_of(kind))->excludes(list);
@@ -256,11 +258,11 @@ class Parser {
     CLI::App& pack = add_command("pack", "Pack a data file, or a CSV of length,count, into rows",
                                  "pack scenarios/examples/train.jsonl --max-length 256",
                                  [this](Ranks*) { return pack_command(pack_); });
-    pack.add_option("file", pack_.path)->required();
-    pack.add_option("--max-length", pack_.max_length, "Tokens in a row")
+    pack.add_option("file", pack_.data.path)->required();
+    pack.add_option("--max-length", pack_.data.max_length, "Tokens in a row")
         ->required()
         ->check(count());
-    add_record_options(pack, pack_);
+    add_record_options(pack, pack_.data);
   }
 
   void add_flops() {
@@ -308,17 +310,18 @@ class Parser {
   CLI::App app_{
       "Twinstep: does the fast trainer compute the same thing, and how much faster is it?"};
   Invocation invocation_;
-  RunOptions run_;
-  Path trace_;
-  ReproOptions repro_;
-  SweepOptions sweep_;
-  TrainOptions train_;
-  BenchOptions bench_;
-  GateOptions gate_;
-  ReportOptions report_;
-  DataSpec pack_;
-  FlopsOptions flops_;
-  MemoryOptions memory_;
+  RunRequest run_;
+  CheckRequest check_;
+  ReproRequest repro_;
+  bool list_bugs_ = false;
+  SweepRequest sweep_;
+  TrainRequest train_;
+  BenchRequest bench_;
+  GateRequest gate_;
+  ReportRequest report_;
+  PackRequest pack_;
+  FlopsRequest flops_;
+  MemoryRequest memory_;
 };
 
 }  // namespace

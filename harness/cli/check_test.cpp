@@ -1,6 +1,6 @@
+#include "harness/input/scenario/training_config.h"
 #include "harness/io/safetensors.h"
 #include "harness/spec/families/model_config.h"
-#include "harness/input/scenario/training_config.h"
 #include "harness/testing/program.h"
 #include "reference/trainer.h"
 

@@ -55,8 +55,8 @@ inline CLI::Option* add_repeatable(CLI::App& command, const char* name,
   return command.add_option_function<std::string>(name, add, help)->trigger_on_parse();
 }
 
-inline void add_overrides(CLI::App& command, ScenarioOptions& options) {
-  add_repeatable(command, "--set", options.overrides,
+inline void add_overrides(CLI::App& command, ScenarioRequest& request) {
+  add_repeatable(command, "--set", request.overrides,
                  "Change a scenario key; repeatable. A TOML value, or a bare string")
       ->type_name("KEY=VALUE");
 }

@@ -1,10 +1,11 @@
 #include "harness/cli/outputs.h"
 
+#include "harness/cli/terminal_observer.h"
 #include "harness/io/errors.h"
 #include "harness/io/process/temporary_folder.h"
 #include "harness/result/ci_formats.h"
-#include "harness/cli/terminal_observer.h"
 #include "harness/result/result_json.h"
+#include "harness/workflows/command_line.h"
 
 namespace twinstep {
 namespace {
@@ -12,7 +13,9 @@ namespace {
 namespace fs = std::filesystem;
 
 CommandResult stopped(ExitCode code, const std::string& message) {
-  return {code, error_json(message), {{.name = "twinstep", .exit_code = code, .reason = message}}};
+  return {.exit_code = code,
+          .json = error_json(message),
+          .results = {{.name = "twinstep", .exit_code = code, .reason = message}}};
 }
 
 Path resolved(const Path& path) {
@@ -68,7 +71,7 @@ bool is_earlier_output(const Path& path) {
       kMarks, [&](const char* mark) { return start.find(mark) != std::string::npos; });
 }
 
-CommandResult draw_report(const Path& page, const Json& json) {
+CommandResult write_report(const Path& page, const Json& json) {
   const TemporaryFolder folder;
   const Path file = folder.path() / "result.json";
   write_atomically(file, {to_text(json)});
@@ -110,7 +113,7 @@ ExitCode Outputs::write(CommandResult result) const {
     const CommandResult written = guarded([&] {
       const auto& [kind, path] = file;
       if (was_input(path)) throw names_an_input(kind, path);
-      if (kind == Output::report) return draw_report(path, result.json);
+      if (kind == Output::report) return write_report(path, result.json);
       if (kind < Output::report) write_atomically(path, {contents(kind, result)});
       return CommandResult{};
     });
@@ -130,7 +133,7 @@ CommandResult guarded(const std::function<CommandResult()>& body) {
   try {
     return body();
   } catch (const std::exception& error) {
-    clear_progress();
+    TerminalObserver().end_progress();
     fmt::print(stderr, "twinstep: {}\n", message_of(error));
     const bool bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
     return stopped(bad_input ? ExitCode::bad_input : ExitCode::unfinished, message_of(error));

@@ -1,6 +1,6 @@
+#include "harness/faults/fault.h"
 #include "harness/input/scenario/scenario.h"
 #include "harness/testing/program.h"
-#include "harness/faults/fault.h"
 
 namespace twinstep {
 namespace {

@@ -6,7 +6,7 @@
 
 namespace twinstep {
 
-void show_progress(const std::string& text) {
+void TerminalObserver::progress(const std::string& text) {
   winsize size{};
   if (isatty(STDERR_FILENO) == 0 || ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 ||
       size.ws_col < 2) {
@@ -16,14 +16,13 @@ void show_progress(const std::string& text) {
   }
 }
 
-void clear_progress() {
+void TerminalObserver::end_progress() {
   if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\x1b[K");
 }
 
-void ProgressLine::update(const std::string& text) {
-  if (shown_ && shown_->seconds() < 1) return;
-  show_progress(text);
-  shown_.emplace();
+void TerminalObserver::notice(const std::string& text) {
+  end_progress();
+  fmt::print(stderr, "note: {}\n", text);
 }
 
 }  // namespace twinstep

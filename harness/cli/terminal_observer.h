@@ -1,24 +1,15 @@
 #pragma once
 
-#include "harness/io/stopwatch.h"
-
-#include <optional>
-#include <string>
+#include "harness/io/observer.h"
 
 namespace twinstep {
 
-/// Shows what is going on, on stderr: in place on a terminal, a line each elsewhere.
-void show_progress(const std::string& text);
-void clear_progress();
-
-/// The same for the steps of a loop. Quick ones would only flicker, or flood a log.
-class ProgressLine {
+/// Writes to stderr. On a terminal progress is shown in place, and elsewhere as a line each.
+class TerminalObserver final : public Observer {
  public:
-  /// Shows the first text, and then one a second at most.
-  void update(const std::string& text);
-
- private:
-  std::optional<Stopwatch> shown_;
+  void progress(const std::string& text) override;
+  void end_progress() override;
+  void notice(const std::string& text) override;
 };
 
 }  // namespace twinstep

@@ -1,9 +1,9 @@
 #include "harness/ranks/assembly.h"
 
-#include "harness/io/errors.h"
-#include "harness/input/scenario/first_weights.h"
-#include "harness/io/spelling.h"
 #include "harness/faults/fault.h"
+#include "harness/input/scenario/first_weights.h"
+#include "harness/io/errors.h"
+#include "harness/io/spelling.h"
 
 namespace twinstep {
 
@@ -19,7 +19,8 @@ std::unique_ptr<optimized::RankTrainer> assemble_trainer(const Scenario& scenari
                                                          const Corpus& corpus,
                                                          const std::optional<Path>& checkpoint,
                                                          optimized::Backend& backend,
-                                                         optimized::Group& group, std::function<void()> before_micro_batch) {
+                                                         optimized::Group& group,
+                                                         std::function<void()> before_micro_batch) {
   const TrainingSpec& spec = scenario.training;
   const WeightSource first = first_weights(scenario);
   const optimized::Start start = checkpoint ? optimized::Checkpoint(*checkpoint).start()

@@ -11,11 +11,9 @@ namespace twinstep {
 void require_known_fault(const Scenario& scenario);
 
 /// One rank of the scenario's trainer, from its first weights or from a checkpoint.
-std::unique_ptr<optimized::RankTrainer> assemble_trainer(const Scenario& scenario,
-                                                         const Corpus& corpus,
-                                                         const std::optional<Path>& checkpoint,
-                                                         optimized::Backend& backend,
-                                                         optimized::Group& group, std::function<void()> before_micro_batch);
+std::unique_ptr<optimized::RankTrainer> assemble_trainer(
+    const Scenario& scenario, const Corpus& corpus, const std::optional<Path>& checkpoint,
+    optimized::Backend& backend, optimized::Group& group, std::function<void()> before_micro_batch);
 
 std::unique_ptr<optimized::CheckpointStore> assemble_store(const Scenario& scenario, Path folder,
                                                            Json identity);

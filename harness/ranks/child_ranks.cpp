@@ -31,14 +31,13 @@ ChildRanks::ChildRanks(const ChildRanksSpec& spec, const Path& program) : spec_(
     // The timeout is for a rank that stalls in the middle of a message.
     SocketPair sockets = open_socket_pair(spec.stall_seconds);
     const int socket = sockets.theirs.get();
-    ChildSpec child{
-        .name = "a rank",
-        .program = program,
-        .arguments = {"twinstep", kChildCommand},
-        .descriptors = {{socket, socket}, {rendezvous.get(), rendezvous.get()}},
-        .on_parent_death = OnParentDeath::kill_child,
-        // Ctrl-C reaches the whole process group, and the parent decides what it means.
-        .blocks_sigint = true};
+    ChildSpec child{.name = "a rank",
+                    .program = program,
+                    .arguments = {"twinstep", kChildCommand},
+                    .descriptors = {{socket, socket}, {rendezvous.get(), rendezvous.get()}},
+                    .on_parent_death = OnParentDeath::kill_child,
+                    // Ctrl-C reaches the whole process group, and the parent decides what it means.
+                    .blocks_sigint = true};
     for (const int number : {rank, spec.size, socket, rendezvous.get()}) {
       child.arguments.push_back(std::to_string(number));
     }

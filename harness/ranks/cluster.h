@@ -1,9 +1,9 @@
 #pragma once
 
-#include "harness/spec/trainer.h"
+#include "harness/input/scenario/scenario.h"
 #include "harness/ranks/rank_pool.h"
 #include "harness/result/result.h"
-#include "harness/input/scenario/scenario.h"
+#include "harness/spec/trainer.h"
 #include "optimized/checkpoint/store.h"
 
 namespace twinstep {

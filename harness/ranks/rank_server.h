@@ -1,9 +1,9 @@
 #pragma once
 
 #include "harness/input/data/dataset.h"
+#include "harness/input/scenario/scenario.h"
 #include "harness/ranks/message.h"
 #include "harness/ranks/step_watch.h"
-#include "harness/input/scenario/scenario.h"
 #include "optimized/checkpoint/checkpoint.h"
 #include "optimized/collectives/c10d_group.h"
 

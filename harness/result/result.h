@@ -2,11 +2,11 @@
 
 // One record feeds every reporter: the terminal, the JSON file and the forms for CI.
 
-#include "harness/spec/step_record_json.h"
 #include "harness/input/data/data_spec.h"
-#include "harness/spec/comparison.h"
 #include "harness/result/benchmark.h"
 #include "harness/result/gate_result.h"
+#include "harness/spec/comparison.h"
+#include "harness/spec/step_record_json.h"
 
 #include <functional>
 

@@ -39,6 +39,12 @@ std::string wrapped(const std::string& text, const std::string& head) {
   return lines + line + "\n";
 }
 
+std::string format_notices(const std::vector<std::string>& notices) {
+  std::string text;
+  for (const std::string& notice : notices) text += fmt::format("note: {}\n", notice);
+  return text;
+}
+
 std::string with_commas(const std::string& digits) {
   std::string text = digits;
   for (auto at = std::ssize(text) - 3; at > 0; at -= 3) text.insert(at, 1, ',');

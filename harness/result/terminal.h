@@ -12,6 +12,9 @@ std::string format_table(const Table& rows, const std::vector<size_t>& right_ali
 /// Lines of at most 100 columns. The first begins with `head`, and the others with as many spaces.
 std::string wrapped(const std::string& text, const std::string& head);
 
+/// A line "note: ..." for each.
+std::string format_notices(const std::vector<std::string>& notices);
+
 /// 1234567 as "1,234,567".
 std::string with_commas(const std::string& digits);
 inline std::string with_commas(int64_t number) { return with_commas(std::to_string(number)); }

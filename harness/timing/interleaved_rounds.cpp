@@ -1,6 +1,5 @@
 #include "harness/timing/interleaved_rounds.h"
 
-#include "harness/cli/terminal_observer.h"
 #include "harness/io/stopwatch.h"
 
 #include <fmt/format.h>
@@ -16,7 +15,7 @@ constexpr size_t kRoundsToSpareOne = 4;
 
 void InterleavedRounds::warm_up() {
   for (size_t i = 0; i < trainers_.size(); ++i) {
-    show_progress(fmt::format("warming up: {}", entries_[i].name));
+    observer_.progress(fmt::format("warming up: {}", entries_[i].name));
     trainers_[i]->warm_up();
     trainers_[i]->rest();
   }
@@ -25,7 +24,7 @@ void InterleavedRounds::warm_up() {
 Progress InterleavedRounds::run(const RoundLimits& limits) {
   totals_.assign(trainers_.size(), {});
   const Stopwatch all;
-  ProgressLine progress;
+  LoopProgress progress(observer_);
   double longest = 0;
   size_t round = 0;
   for (; round < kFewestRounds ||

@@ -1,7 +1,8 @@
 #pragma once
 
+#include "harness/io/observer.h"
+#include "harness/timing/bench_entry.h"
 #include "harness/timing/timed_trainer.h"
-#include "harness/result/benchmark.h"
 
 namespace twinstep {
 
@@ -14,6 +15,8 @@ struct RoundLimits {
 /// The trainers of one benchmark, which take steps in turn.
 class InterleavedRounds {
  public:
+  explicit InterleavedRounds(Observer& observer) : observer_(observer) {}
+
   /// The first is the scenario itself. Peers, which count nothing, are credited with its work.
   template <typename T>
   T& add(BenchEntry entry, std::unique_ptr<T> trainer) {
@@ -35,6 +38,7 @@ class InterleavedRounds {
  private:
   void take_round(size_t round);
 
+  Observer& observer_;
   std::vector<BenchEntry> entries_;
   std::vector<std::unique_ptr<TimedTrainer>> trainers_;
   std::vector<Progress> totals_;

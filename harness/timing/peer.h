@@ -1,7 +1,8 @@
 #pragma once
 
-#include "harness/timing/timed_trainer.h"
+#include "harness/input/scenario/scenario.h"
 #include "harness/io/process/line_process.h"
+#include "harness/timing/timed_trainer.h"
 
 namespace twinstep {
 

@@ -73,8 +73,8 @@ class TimedTraining final : public TimedCommand {
     const Json result = parse_json(read_text(file), file).at("scenarios").at(0);
     const Json& counts = result.at("counts");
     return Measurement{counts.at("tokens").get<double>() /
-                    result.at("speed").at("tokens_per_second").get<double>(),
-                {{"tokens", counts.at("tokens")}, {"targets", counts.at("targets")}}};
+                           result.at("speed").at("tokens_per_second").get<double>(),
+                       {{"tokens", counts.at("tokens")}, {"targets", counts.at("targets")}}};
   }
 
  private:
@@ -84,11 +84,13 @@ class TimedTraining final : public TimedCommand {
 
 }  // namespace
 
-std::unique_ptr<TimedCommand> timed_shell_command(const std::string& name, const std::string& command) {
+std::unique_ptr<TimedCommand> timed_shell_command(const std::string& name,
+                                                  const std::string& command) {
   return std::make_unique<TimedShellCommand>(name, command);
 }
 
-std::string ProgramOnScenario::command(const std::string& verb, const std::vector<std::string>& more) const {
+std::string ProgramOnScenario::command(const std::string& verb,
+                                       const std::vector<std::string>& more) const {
   std::vector<std::string> words{program, verb, scenario};
   for (const std::string& assignment : overrides) words.insert(words.end(), {"--set", assignment});
   words.insert(words.end(), more.begin(), more.end());

@@ -23,7 +23,8 @@ class TimedCommand {
 };
 
 /// Each turn runs a shell command.
-std::unique_ptr<TimedCommand> timed_shell_command(const std::string& name, const std::string& command);
+std::unique_ptr<TimedCommand> timed_shell_command(const std::string& name,
+                                                  const std::string& command);
 
 /// A scenario, and the twinstep program that is to train it.
 struct ProgramOnScenario {

@@ -12,8 +12,8 @@ namespace {
 
 class TimedReference final : public TimedTrainer {
  public:
-  TimedReference(const TrainingSpec& training, const Corpus& corpus,
-                      const TensorMap& first_weights, int threads)
+  TimedReference(const TrainingSpec& training, const Corpus& corpus, const TensorMap& first_weights,
+                 int threads)
       : training_(training),
         first_document_(corpus.document(0)),
         arithmetic_{.dtype = dtype_of(training.precision),
@@ -45,24 +45,9 @@ class TimedReference final : public TimedTrainer {
 
 }  // namespace
 
-TimedOptimizedTrainer::TimedOptimizedTrainer(const Scenario& scenario) : cluster_(scenario, nullptr) {
-  cluster_.start(scenario.training.zero);
-}
-
-StepReport TimedOptimizedTrainer::step() {
-  const StepSummary summary = cluster_.step();
-  return {summary.loss, summary.progress};
-}
-
-std::optional<int64_t> TimedOptimizedTrainer::peak_resident_bytes() {
-  int64_t bytes = 0;
-  for (const RankMemory& rank : cluster_.describe().ranks) bytes += rank.peak_resident_bytes;
-  return bytes;
-}
-
 std::unique_ptr<TimedTrainer> make_timed_reference(const TrainingSpec& training,
-                                                      const Corpus& corpus,
-                                                      const TensorMap& first_weights, int threads) {
+                                                   const Corpus& corpus,
+                                                   const TensorMap& first_weights, int threads) {
   return std::make_unique<TimedReference>(training, corpus, first_weights, threads);
 }
 

@@ -3,7 +3,8 @@
 // The trainers that `bench` times against each other.
 
 #include "harness/input/data/dataset.h"
-#include "harness/ranks/cluster.h"
+#include "harness/spec/trainer.h"
+#include "harness/spec/training_spec.h"
 
 namespace twinstep {
 
@@ -28,25 +29,9 @@ class TimedTrainer {
   virtual std::optional<int64_t> peak_resident_bytes() = 0;
 };
 
-/// The optimized trainer, on ranks of its own.
-class TimedOptimizedTrainer final : public TimedTrainer {
- public:
-  explicit TimedOptimizedTrainer(const Scenario& scenario);
-
-  void warm_up() override { cluster_.warm_up(); }
-  StepReport step() override;
-  void rest() override { cluster_.rest(); }
-  std::optional<int64_t> peak_resident_bytes() override;
-
-  Cluster& cluster() { return cluster_; }
-
- private:
-  Cluster cluster_;
-};
-
 /// The reference, in this process.
 std::unique_ptr<TimedTrainer> make_timed_reference(const TrainingSpec& training,
-                                                      const Corpus& corpus,
-                                                      const TensorMap& first_weights, int threads);
+                                                   const Corpus& corpus,
+                                                   const TensorMap& first_weights, int threads);
 
 }  // namespace twinstep

@@ -1,11 +1,11 @@
-#include "harness/cli/commands.h"
-#include "harness/workflows/memory_need.h"
-#include "harness/cli/terminal_observer.h"
-#include "harness/result/verdict_text.h"
-#include "harness/spec/families/model_config.h"
+#include "harness/workflows/check.h"
+
 #include "harness/input/scenario/training_config.h"
-#include "harness/timing/threads.h"
 #include "harness/input/trace/trace.h"
+#include "harness/spec/families/model_config.h"
+#include "harness/timing/threads.h"
+#include "harness/workflows/command_line.h"
+#include "harness/workflows/memory_need.h"
 
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
@@ -60,14 +60,14 @@ void keep_the_worst_of_each_stage(Comparisons& comparisons) {
 
 }  // namespace
 
-CommandResult check_command(const Path& path) {
+ScenarioResult check_trace(const CheckRequest& request, Observer& observer) {
   at::set_num_threads(usable_cores());
-  const Trace trace(path);
-  ScenarioResult result = blank_result(trace, path);
+  const Trace trace(request.trace);
+  ScenarioResult result = blank_result(trace, request.trace);
   require_memory_for(trace, {.summary = {.step = trace.first_step()}});
 
   Judge judge(trace.subject(), trace.declared());
-  ProgressLine progress;
+  LoopProgress progress(observer);
   for (int64_t step = trace.first_step(); step <= trace.steps(); ++step) {
     // Steps after a divergence are still read: bad input comes before a disagreement.
     const StepRecord record = trace.read_step(step);
@@ -80,9 +80,7 @@ CommandResult check_command(const Path& path) {
   }
   result.totals = judge.progress();
   result.not_checked = judge.not_checked();
-  clear_progress();
-  fmt::print("{}", format_results({result}));
-  return verdicts({result});
+  return result;
 }
 
 }  // namespace twinstep

@@ -1,4 +1,5 @@
-#include "harness/cli/commands.h"
+#include "harness/workflows/command_line.h"
+
 #include "harness/io/process/shell.h"
 
 #include <cerrno>

@@ -1,13 +1,13 @@
 #include "harness/workflows/job.h"
 
-#include "harness/workflows/memory_need.h"
+#include "harness/input/scenario/first_weights.h"
 #include "harness/io/errors.h"
 #include "harness/ranks/assembly.h"
 #include "harness/ranks/message.h"
 #include "harness/result/terminal.h"
-#include "harness/input/scenario/first_weights.h"
 #include "harness/spec/families/model_config.h"
 #include "harness/timing/threads.h"
+#include "harness/workflows/memory_need.h"
 #include "optimized/backend/cuda/cuda.h"
 #include "optimized/zero/memory_plan.h"
 #include "reference/progress.h"
@@ -20,18 +20,18 @@ namespace {
 constexpr int64_t kStepsSearched = 32;      // for the longest document
 constexpr double kBytesPerProcess = 100e6;  // LibTorch, loaded and idle
 
-Scenario load_for_ranks(const Path& file, const ScenarioOptions& options) {
-  std::vector<std::string> overrides = options.overrides;
-  if (options.launched != nullptr) {
-    overrides.push_back(fmt::format("zero.ranks={}", options.launched->size()));
+Scenario load_for_ranks(const Path& file, const ScenarioRequest& request) {
+  std::vector<std::string> overrides = request.overrides;
+  if (request.launched != nullptr) {
+    overrides.push_back(fmt::format("zero.ranks={}", request.launched->size()));
   }
   return load_scenario(file, overrides);
 }
 
 }  // namespace
 
-Job::Job(const Path& file, const ScenarioOptions& options)
-    : Job(load_for_ranks(file, options), options.launched) {
+Job::Job(const Path& file, const ScenarioRequest& request)
+    : Job(load_for_ranks(file, request), request.launched) {
   if (launched != nullptr && interrupts_ranks()) {
     throw InputError(
         "{}: events restart or kill ranks, which here belong to a launcher; run it "

@@ -1,16 +1,17 @@
 #pragma once
 
-#include "harness/cli/commands.h"
-#include "harness/spec/trainer.h"
 #include "harness/input/data/dataset.h"
 #include "harness/input/scenario/scenario.h"
+#include "harness/result/result.h"
+#include "harness/spec/trainer.h"
+#include "harness/workflows/scenario_request.h"
 
 namespace twinstep {
 
 /// A scenario whose files have all been read and checked, so that bad input stops a command before
 /// anything runs.
 struct Job {
-  Job(const Path& file, const ScenarioOptions& options);
+  Job(const Path& file, const ScenarioRequest& request);
   explicit Job(Scenario loaded, Ranks* launched = nullptr);
 
   /// A result with what is known beforehand.

@@ -1,17 +1,23 @@
 #pragma once
 
+#include "harness/io/observer.h"
 #include "harness/workflows/job.h"
 
 namespace twinstep {
 
-/// The scenarios that the options name, read and checked.
+struct RunRequest : ScenarioRequest {
+  std::vector<Path> paths;  // files or folders; empty: the built-in quick set
+  double min_time = 1.5;    // seconds to go on timing each scenario
+};
+
+/// The scenarios that a request names, read and checked.
 class RunSet {
  public:
-  explicit RunSet(const RunOptions& options);
+  explicit RunSet(RunRequest request);
 
   const Path& file(size_t index) const { return files_[index].path; }
-  /// Judges and times each, as `run` does. Prints only progress.
-  std::vector<ScenarioResult> run() const;
+  /// Judges each scenario, and times those that pass.
+  std::vector<ScenarioResult> run(Observer& observer) const;
 
  private:
   struct File {
@@ -19,9 +25,13 @@ class RunSet {
     bool named;  // asked for by name, not found in a folder
   };
 
-  const RunOptions& options_;
+  RunRequest request_;
   std::vector<File> files_;
   std::vector<Job> jobs_;
 };
+
+inline std::vector<ScenarioResult> run_scenarios(const RunRequest& request, Observer& observer) {
+  return RunSet(request).run(observer);
+}
 
 }  // namespace twinstep

@@ -1,13 +1,12 @@
 #include "harness/workflows/twin_run.h"
 
+#include "harness/io/stopwatch.h"
+#include "harness/judge/noise/allowance.h"
 #include "harness/timing/ceiling.h"
+#include "harness/timing/device.h"
+#include "harness/timing/threads.h"
 #include "harness/workflows/judged_run.h"
 #include "harness/workflows/pack_fill.h"
-#include "harness/judge/noise/allowance.h"
-#include "harness/cli/terminal_observer.h"
-#include "harness/timing/device.h"
-#include "harness/io/stopwatch.h"
-#include "harness/timing/threads.h"
 #include "optimized/zero/memory_plan.h"
 #include "reference/optimizers/optimizer.h"
 #include "reference/trainer.h"
@@ -22,13 +21,14 @@ constexpr size_t kMinPairs = 4;
 
 class TwinRun {
  public:
-  TwinRun(const Job& job, std::string label, ScenarioResult& result)
+  TwinRun(const Job& job, std::string label, Observer& observer, ScenarioResult& result)
       : job_(job),
         training_(job.scenario.training),
         label_(std::move(label)),
         result_(result),
         device_(training_.device == Device::cuda ? at::kCUDA : at::kCPU),
-        cluster_(job.scenario, job.launched) {}
+        cluster_(job.scenario, job.launched),
+        progress_(observer) {}
 
   /// This also warms the reference up.
   bool judge() {
@@ -61,7 +61,7 @@ class TwinRun {
 
  private:
   void show(const char* phase, int64_t step) {
-    if (std::exchange(shown_phase_, phase) != phase) progress_ = {};
+    if (std::exchange(shown_phase_, phase) != phase) progress_.restart();
     progress_.update(fmt::format("{}: {} step {} of {}", label_, phase, step, training_.steps));
   }
 
@@ -129,7 +129,7 @@ class TwinRun {
   TensorMap judged_weights_;
   Cluster cluster_;
   std::string shown_phase_;
-  ProgressLine progress_;
+  LoopProgress progress_;
 };
 
 std::vector<double> state_bytes_by_stage(TrainingSpec training) {
@@ -143,8 +143,9 @@ std::vector<double> state_bytes_by_stage(TrainingSpec training) {
 
 }  // namespace
 
-void run_twins(const Job& job, double min_time, const std::string& label, ScenarioResult& result) {
-  TwinRun run(job, label, result);
+void run_twins(const Job& job, double min_time, const std::string& label, Observer& observer,
+               ScenarioResult& result) {
+  TwinRun run(job, label, observer, result);
   const bool agrees = run.judge();
   result.packs = pack_fill(job);
   if (!agrees) return;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/io/observer.h"
 #include "harness/workflows/job.h"
 
 namespace twinstep {
@@ -8,6 +9,7 @@ namespace twinstep {
 /// recorded and judged step by step. If it passes, it runs again unrecorded, step for step beside
 /// the reference, to be timed; that goes on for at least `min_time` seconds.
 /// Throws if the run cannot finish.
-void run_twins(const Job& job, double min_time, const std::string& label, ScenarioResult& result);
+void run_twins(const Job& job, double min_time, const std::string& label, Observer& observer,
+               ScenarioResult& result);
 
 }  // namespace twinstep

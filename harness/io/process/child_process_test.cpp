@@ -39,8 +39,8 @@ TEST(ChildProcess, GetsItsArgumentsAsTheyAreAndDescriptorsThatSwapNumbers) {
   const int b = second.write_end.get();
   const std::string script =
       fmt::format(R"(printf '[%s]' "$@" >/dev/fd/{}; printf other >/dev/fd/{})", a, b);
-  ChildProcess child({.arguments = {"sh", "-c", script, "sh", "", "\"a b\""},
-                      .descriptors = {{a, b}, {b, a}}});
+  ChildProcess child(
+      {.arguments = {"sh", "-c", script, "sh", "", "\"a b\""}, .descriptors = {{a, b}, {b, a}}});
   ASSERT_EQ(child.wait().code, 0);
   EXPECT_EQ(read_once(second), "[][\"a b\"]");
   EXPECT_EQ(read_once(first), "other");

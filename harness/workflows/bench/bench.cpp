@@ -1,15 +1,18 @@
-#include "harness/timing/ceiling.h"
-#include "harness/timing/interleaved_rounds.h"
-#include "harness/workflows/bench/ladder.h"
-#include "harness/timing/peer.h"
-#include "harness/workflows/job.h"
+#include "harness/workflows/bench/bench.h"
+
+#include "harness/input/scenario/model_folder.h"
 #include "harness/io/errors.h"
 #include "harness/io/process/temporary_folder.h"
-#include "harness/cli/terminal_observer.h"
+#include "harness/io/stopwatch.h"
 #include "harness/result/provenance.h"
 #include "harness/result/terminal.h"
-#include "harness/input/scenario/model_folder.h"
-#include "harness/io/stopwatch.h"
+#include "harness/timing/ceiling.h"
+#include "harness/timing/interleaved_rounds.h"
+#include "harness/timing/peer.h"
+#include "harness/workflows/bench/ladder.h"
+#include "harness/workflows/bench/timed_optimized_trainer.h"
+#include "harness/workflows/command_line.h"
+#include "harness/workflows/job.h"
 
 #include <ATen/Parallel.h>
 
@@ -35,19 +38,20 @@ struct Variant {
 class Bench {
  public:
   /// Reads everything, so that bad input stops the command before anything runs.
-  explicit Bench(const BenchOptions& options) : options_(options), job_(options.scenario, options) {
+  Bench(const BenchRequest& request, Observer& observer)
+      : request_(request), observer_(observer), job_(request.scenario, request) {
     stretch_schedule(job_);
-    if (options.ladder) {
+    if (request.ladder) {
       std::vector<Rung> rungs = ladder_of(job_.scenario, job_.total_threads());
       if (rungs.size() > 1) top_ = rungs.back().name;
       rungs.pop_back();
       for (const Rung& rung : rungs) add_variant({rung.name, EntryKind::ladder, rung.overrides});
     }
-    if (!options.reference && job_.scenario.min_speedup) {
+    if (!request.reference && job_.scenario.min_speedup) {
       throw InputError("--no-reference: {} has expect.min_speedup, which needs the reference",
-                       options.scenario.string());
+                       request.scenario.string());
     }
-    for (const std::string& assignments : options.versus) {
+    for (const std::string& assignments : request.versus) {
       std::istringstream text(assignments);
       const std::vector<std::string> words{std::istream_iterator<std::string>(text), {}};
       const auto assigns = [](const std::string& word) {
@@ -60,7 +64,7 @@ class Bench {
       }
       add_variant({assignments, EntryKind::versus, words});
     }
-    for (const std::string& peer : options.peers) {
+    for (const std::string& peer : request.peers) {
       const size_t equals = peer.find('=');
       if (equals == 0 || equals >= peer.size() - 1) {
         throw InputError("--peer {}: write it as NAME=COMMAND", peer);
@@ -70,19 +74,19 @@ class Bench {
   }
 
   ScenarioResult blank_result() const {
-    std::vector<std::string> words{"bench", options_.scenario};
-    if (!options_.ladder) words.emplace_back("--no-ladder");
-    if (!options_.reference) words.emplace_back("--no-reference");
-    for (const std::string& each : options_.versus) words.insert(words.end(), {"--versus", each});
-    for (const std::string& each : options_.peers) words.insert(words.end(), {"--peer", each});
-    const BenchOptions usual;
-    if (options_.budget != usual.budget) {
-      words.insert(words.end(), {"--budget", fmt::to_string(options_.budget)});
+    std::vector<std::string> words{"bench", request_.scenario};
+    if (!request_.ladder) words.emplace_back("--no-ladder");
+    if (!request_.reference) words.emplace_back("--no-reference");
+    for (const std::string& each : request_.versus) words.insert(words.end(), {"--versus", each});
+    for (const std::string& each : request_.peers) words.insert(words.end(), {"--peer", each});
+    const BenchRequest usual;
+    if (request_.budget != usual.budget) {
+      words.insert(words.end(), {"--budget", fmt::to_string(request_.budget)});
     }
-    if (options_.rounds != usual.rounds) {
-      words.insert(words.end(), {"--rounds", fmt::to_string(options_.rounds)});
+    if (request_.rounds != usual.rounds) {
+      words.insert(words.end(), {"--rounds", fmt::to_string(request_.rounds)});
     }
-    ScenarioResult result = job_.blank_result(command_line(words, options_.overrides));
+    ScenarioResult result = job_.blank_result(command_line(words, request_.overrides));
     result.not_checked = unjudged_stages();
     if (!job_.scenario.events.empty()) result.notices.emplace_back("bench plays no events");
     return result;
@@ -90,7 +94,7 @@ class Bench {
 
   void run(ScenarioResult& result) {
     require_resources(result.notices);
-    InterleavedRounds rounds;
+    InterleavedRounds rounds(observer_);
     Cluster& cluster =
         rounds.add({top_}, std::make_unique<TimedOptimizedTrainer>(job_.scenario)).cluster();
     const std::vector<const Peer*> peers = enter_the_others(rounds);
@@ -103,7 +107,7 @@ class Bench {
     measure_ceilings(benchmark);
     const double afterwards = 2 * measuring.seconds();  // the ceilings again, and the profile
     result.totals =
-        rounds.run({options_.budget - started_.seconds() - afterwards, options_.rounds});
+        rounds.run({request_.budget - started_.seconds() - afterwards, request_.rounds});
     measure_ceilings(benchmark);
     result.execution = cluster.describe();
 
@@ -129,21 +133,21 @@ class Bench {
     benchmark.phases = time_by_phase(timelines);
     benchmark.operations = time_by_operation(timelines);
     result.benchmark = std::move(benchmark);
-    if (options_.trace) write_atomically(*options_.trace, {to_text(chrome_trace(timelines)), "\n"});
+    if (request_.trace) write_atomically(*request_.trace, {to_text(chrome_trace(timelines)), "\n"});
   }
 
  private:
   void add_variant(BenchEntry entry) {
-    ScenarioOptions options{options_.overrides};
-    std::ranges::copy(entry.overrides, std::back_inserter(options.overrides));
-    options.overrides.emplace_back("events=[]");  // they may name ranks that it lacks
-    variants_.push_back({std::move(entry), Job(options_.scenario, options)});
+    ScenarioRequest request{request_.overrides};
+    std::ranges::copy(entry.overrides, std::back_inserter(request.overrides));
+    request.overrides.emplace_back("events=[]");  // they may name ranks that it lacks
+    variants_.push_back({std::move(entry), Job(request_.scenario, request)});
     stretch_schedule(variants_.back().job);
   }
 
   // A schedule says nothing of the rate after its last step.
   void stretch_schedule(Job& job) const {
-    job.scenario.training.steps = std::max(job.scenario.training.steps, options_.rounds);
+    job.scenario.training.steps = std::max(job.scenario.training.steps, request_.rounds);
   }
 
   // All the trainers are alive at once. The ladder is left out rather than the run refused.
@@ -152,7 +156,7 @@ class Bench {
     const auto others_bytes = [&] {
       const auto parameters = static_cast<double>(parameter_count(job_.scenario.training.model));
       double bytes = kPeerBytesPerParameter * parameters * static_cast<double>(peers_.size());
-      if (options_.reference) {
+      if (request_.reference) {
         bytes += kReferenceBytesPerParameter * parameters +
                  job_.reference_activation_bytes(sizeof(float));
       }
@@ -173,13 +177,12 @@ class Bench {
   std::vector<const Peer*> enter_the_others(InterleavedRounds& rounds) {
     const TrainingSpec& training = job_.scenario.training;
     const auto weights = [&] { return all_weights(training.model, job_.first_weights); };
-    if (options_.reference) {
-      rounds.add(
-          {"reference", EntryKind::reference},
-          make_timed_reference(training, *job_.dataset, weights(), job_.total_threads()));
+    if (request_.reference) {
+      rounds.add({"reference", EntryKind::reference},
+                 make_timed_reference(training, *job_.dataset, weights(), job_.total_threads()));
     }
     for (const Variant& variant : variants_) {
-      show_progress(fmt::format("starting: {}", variant.entry.name));
+      observer_.progress(fmt::format("starting: {}", variant.entry.name));
       rounds.add(variant.entry, std::make_unique<TimedOptimizedTrainer>(variant.job.scenario));
     }
     std::vector<const Peer*> peers;
@@ -187,15 +190,16 @@ class Bench {
     const Path& model = peers_model_.emplace().path();
     write_model_folder(model, training.model, weights());
     for (const auto& [name, command] : peers_) {
-      peers.push_back(&rounds.add({name, EntryKind::peer},
-                                 std::make_unique<Peer>(name, command, job_.scenario, *job_.dataset,
-                                                        model, job_.total_threads())));
+      peers.push_back(
+          &rounds.add({name, EntryKind::peer},
+                      std::make_unique<Peer>(name, command, job_.scenario, *job_.dataset, model,
+                                             job_.total_threads())));
     }
     return peers;
   }
 
   void measure_ceilings(Benchmark& benchmark) const {
-    show_progress("measuring the ceilings");
+    observer_.progress("measuring the ceilings");
     benchmark.matmul_ceiling = ceiling_of(job_, /*again=*/true);
     benchmark.memory_ceiling =
         std::max(benchmark.memory_ceiling, memory_ceiling(job_.scenario.training.device));
@@ -209,7 +213,7 @@ class Bench {
                 .needed_flops_per_second = total.flops / total.seconds,
                 .ceiling_flops_per_second = benchmark.matmul_ceiling,
                 .reference_threads = job_.total_threads()};
-    for (size_t i = 0; options_.reference && i < own.times.size(); ++i) {
+    for (size_t i = 0; request_.reference && i < own.times.size(); ++i) {
       speed.samples.push_back({benchmark.entries[1].times[i].seconds, own.times[i].seconds});
     }
     return speed;
@@ -218,7 +222,8 @@ class Bench {
   static constexpr const char* kAlone = "optimized";
 
   Stopwatch started_;
-  const BenchOptions& options_;
+  const BenchRequest& request_;
+  Observer& observer_;
   Job job_;
   std::string top_ = kAlone;  // the scenario's own name in the table
   std::vector<Variant> variants_;
@@ -228,17 +233,11 @@ class Bench {
 
 }  // namespace
 
-CommandResult bench_command(const BenchOptions& options) {
-  Bench bench(options);
+ScenarioResult run_bench(const BenchRequest& request, Observer& observer) {
+  Bench bench(request, observer);
   ScenarioResult result = bench.blank_result();
   result.attempt([&] { bench.run(result); });
-  clear_progress();
-  if (result.benchmark) {
-    fmt::print("{}: {}; {}", result.name, result.setup, format_benchmark(*result.benchmark));
-  }
-  for (const std::string& notice : result.notices) fmt::print("note: {}\n", notice);
-  if (!result.reason.empty()) fmt::print(stderr, "twinstep: {}\n", result.reason);
-  return verdicts({result});
+  return result;
 }
 
 }  // namespace twinstep

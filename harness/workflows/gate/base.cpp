@@ -21,14 +21,15 @@ Path repository() {
 std::string commit_of(const std::string& revision) {
   const ShellEnding git =
       run_shell(shell_words({"git", "-C", repository(), "rev-parse", "--verify", "--quiet",
-                             "--end-of-options", revision + "^{commit}"}));
+                             "--end-of-request", revision + "^{commit}"}));
   if (git.exit_code == 0 && !git.output.starts_with('^')) return git.output;
   throw InputError("--base {}: no such commit in {}; if the clone is shallow, fetch it first",
                    revision, repository().string());
 }
 
 Path build_commit(const std::string& commit) {
-  const ShellEnding build = run_shell(shell_words({repository() / "ci" / "setup" / "revision", commit}));
+  const ShellEnding build =
+      run_shell(shell_words({repository() / "ci" / "setup" / "revision", commit}));
   if (build.exit_code == 0) return build.output;
   throw RunError("the base, {:.12}, could not be built; see the messages above", commit);
 }

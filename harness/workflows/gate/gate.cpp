@@ -1,11 +1,11 @@
-#include "harness/workflows/run.h"
+#include "harness/workflows/gate/gate.h"
+
 #include "harness/io/errors.h"
-#include "harness/workflows/gate/base.h"
 #include "harness/io/process/places.h"
-#include "harness/cli/terminal_observer.h"
-#include "harness/result/result_json.h"
-#include "harness/result/verdict_text.h"
 #include "harness/io/stopwatch.h"
+#include "harness/result/result_json.h"
+#include "harness/workflows/command_line.h"
+#include "harness/workflows/gate/base.h"
 
 namespace twinstep {
 namespace {
@@ -16,38 +16,38 @@ constexpr double kSecondsOfCommands = 0.2;  // so that very short ones are timed
 constexpr double kPatienceSeconds = 10;
 constexpr double kPatienceFactor = 10;
 
-CommandResult conclude(std::vector<ScenarioResult> results, const Json& base) {
-  clear_progress();
-  fmt::print("{}", format_results(results));
-  const std::optional<Answer> answer = overall_answer(results);
-  CommandResult result = verdicts(std::move(results));
-  result.json["base"] = base;
-  result.json["answer"] = answer ? Json(name_of(*answer)) : Json();
-  return result;
+/// The command line that repeats a gate: these words, with the request's rules and overrides.
+std::string gate_command_line(const GateRequest& request, std::vector<std::string> words) {
+  const GateRules& rules = request.rules;
+  words.insert(words.begin(), "gate");
+  words.insert(words.end(), {"--max-slowdown", fmt::format("{:g}%", 100 * rules.max_slowdown),
+                             "--budget", fmt::format("{:g}", rules.budget)});
+  if (rules.strict) words.emplace_back("--strict");
+  return command_line(words, request.overrides);
 }
 
-CommandResult gate_commands(const GateOptions& options) {
-  const std::string base = options.base_command.value_or("");
-  const std::string head = options.head_command.value_or("");
-  std::vector<ScenarioResult> results{{.name = "commands",
-                                       .setup = "timing alone",
-                                       .command = command_line(options.repeat_words(
-                                           {"--base-command", base, "--head-command", head})),
-                                       .resolved = {{"base_command", base}, {"head_command", head}},
-                                       .not_checked = unjudged_stages()}};
-  sample_until_decided({{.start_base = [&] { return timed_shell_command("the base command", base); },
-               .start_head = [&] { return timed_shell_command("the head command", head); },
-               .sample_seconds = kSecondsOfCommands,
-               .result = results.data()}},
-             options.rules);
-  return conclude(std::move(results), {{"command", base}});
+GateOutcome gate_commands(const GateRequest& request, Observer& observer) {
+  const std::string base = request.base_command.value_or("");
+  const std::string head = request.head_command.value_or("");
+  std::vector<ScenarioResult> results{
+      {.name = "commands",
+       .setup = "timing alone",
+       .command = gate_command_line(request, {"--base-command", base, "--head-command", head}),
+       .resolved = {{"base_command", base}, {"head_command", head}},
+       .not_checked = unjudged_stages()}};
+  sample_until_decided(
+      {{.start_base = [&] { return timed_shell_command("the base command", base); },
+        .start_head = [&] { return timed_shell_command("the head command", head); },
+        .sample_seconds = kSecondsOfCommands,
+        .result = results.data()}},
+      request.rules, observer);
+  return {.scenarios = std::move(results), .base = {{"command", base}}};
 }
 
 // Notes what changed. False if base cannot be timed on this scenario: a change that adds a key, or
 // mends a wrong result, must not be held up by its base.
 bool compare_results(const ProgramOnScenario& base, double patience, const GateRules& rules,
                      ScenarioResult& result) {
-  show_progress(result.name + ": running it on base");
   const Json document = run_result_of(base, patience);
   const Json before = document.at("scenarios").empty() ? document : document["scenarios"][0];
   if (before.contains("speed")) {
@@ -66,67 +66,62 @@ bool compare_results(const ProgramOnScenario& base, double patience, const GateR
 }
 
 void time_against(const Path& program, const RunSet& set, double patience,
-                  const GateOptions& options, std::vector<ScenarioResult>& results) {
+                  const GateRequest& request, Observer& observer,
+                  std::vector<ScenarioResult>& results) {
   const auto timed = serves_steps(program) ? timed_step : timed_training;
   std::vector<PairedTiming> timings;
   for (size_t i = 0; i < results.size(); ++i) {
-    const ProgramOnScenario base{"base", program, set.file(i), options.overrides};
-    const ProgramOnScenario head{"head", own_program(), set.file(i), options.overrides};
-    if (!results[i].speed || !compare_results(base, patience, options.rules, results[i])) continue;
+    const ProgramOnScenario base{"base", program, set.file(i), request.overrides};
+    const ProgramOnScenario head{"head", own_program(), set.file(i), request.overrides};
+    if (!results[i].speed) continue;
+    observer.progress(results[i].name + ": running it on base");
+    if (!compare_results(base, patience, request.rules, results[i])) continue;
     timings.push_back({.start_base = [=] { return timed(base); },
-                     .start_head = [=] { return timed(head); },
-                     .fresh_processes = timed == timed_step,
-                     .sample_seconds = timed == timed_step ? kSecondsOfSteps : 0,
-                     .result = &results[i]});
+                       .start_head = [=] { return timed(head); },
+                       .fresh_processes = timed == timed_step,
+                       .sample_seconds = timed == timed_step ? kSecondsOfSteps : 0,
+                       .result = &results[i]});
   }
-  sample_until_decided(timings, options.rules);
+  sample_until_decided(timings, request.rules, observer);
 }
 
 }  // namespace
 
-std::vector<std::string> GateOptions::repeat_words(std::vector<std::string> words) const {
-  words.insert(words.begin(), "gate");
-  words.insert(words.end(), {"--max-slowdown", fmt::format("{:g}%", 100 * rules.max_slowdown),
-                             "--budget", fmt::format("{:g}", rules.budget)});
-  if (rules.strict) words.emplace_back("--strict");
-  return words;
-}
+GateOutcome run_gate(const GateRequest& request, Observer& observer) {
+  if (request.base_command) return gate_commands(request, observer);
 
-CommandResult gate_command(const GateOptions& options) {
-  if (options.base_command) return gate_commands(options);
-
-  const std::string revision = options.base.value_or("");
-  const Path given = options.base ? Path() : options.base_program.value_or("");
-  const std::string commit = options.base ? commit_of(revision) : "";
-  const Json base = options.base ? Json{{"revision", revision}, {"commit", commit.substr(0, 12)}}
+  const std::string revision = request.base.value_or("");
+  const Path given = request.base ? Path() : request.base_program.value_or("");
+  const std::string commit = request.base ? commit_of(revision) : "";
+  const Json base = request.base ? Json{{"revision", revision}, {"commit", commit.substr(0, 12)}}
                                  : Json{{"revision", version_of(given)}, {"program", given}};
-  const RunSet set(options);
+  const RunSet set(request);
   const Stopwatch judging;
-  std::vector<ScenarioResult> results = set.run();
+  std::vector<ScenarioResult> results = set.run(observer);
   const double patience = kPatienceSeconds + kPatienceFactor * judging.seconds();
   for (size_t i = 0; i < results.size(); ++i) {
     results[i].command =
-        command_line(options.repeat_words({set.file(i), options.base ? "--base" : "--base-program",
-                                           options.base ? commit.substr(0, 12) : given.string()}),
-                     options.overrides);
+        gate_command_line(request, {set.file(i), request.base ? "--base" : "--base-program",
+                                    request.base ? commit.substr(0, 12) : given.string()});
   }
   // Only what is right has been timed beside the reference, and only that is worth a base.
   const auto timed = [](const ScenarioResult& each) { return each.speed.has_value(); };
   if (std::ranges::none_of(results, timed)) {
     for (ScenarioResult& result : results) {
-      if (result.skipped) leave_undecided(result, options.rules, "nothing could be timed");
+      if (result.skipped) leave_undecided(result, request.rules, "nothing could be timed");
     }
-    return conclude(std::move(results), base);
+    return {.scenarios = std::move(results), .base = base};
   }
   try {
-    clear_progress();
-    time_against(options.base ? build_commit(commit) : given, set, patience, options, results);
+    observer.end_progress();  // building base writes to the terminal
+    time_against(request.base ? build_commit(commit) : given, set, patience, request, observer,
+                 results);
   } catch (const RunError& error) {
     for (ScenarioResult& result : results) {
       if (timed(result)) result.stop(error);
     }
   }
-  return conclude(std::move(results), base);
+  return {.scenarios = std::move(results), .base = base};
 }
 
 }  // namespace twinstep

@@ -1,9 +1,8 @@
 #include "harness/workflows/gate/paired_sampling.h"
 
 #include "harness/io/errors.h"
-#include "harness/cli/terminal_observer.h"
-#include "harness/result/terminal.h"
 #include "harness/io/stopwatch.h"
+#include "harness/result/terminal.h"
 
 namespace twinstep {
 namespace {
@@ -26,13 +25,15 @@ GateResult& gate_of(ScenarioResult& result, const GateRules& rules) {
 
 class Sampler {
  public:
-  Sampler(const PairedTiming& timing, const GateRules& rules, double risk, const Stopwatch& clock)
+  Sampler(const PairedTiming& timing, const GateRules& rules, double risk, const Stopwatch& clock,
+          Observer& observer)
       : timing_(timing),
         rules_(rules),
         risk_(risk),
         clock_(clock),
         result_(*timing.result),
-        gate_(gate_of(result_, rules)) {}
+        gate_(gate_of(result_, rules)),
+        progress_(observer) {}
 
   /// False once it is over.
   bool advance() {
@@ -55,7 +56,7 @@ class Sampler {
     if (!base_) {
       base_ = timing_.start_base();
       head_ = timing_.start_head();
-      measure_pair(/*base_first=*/true);         // fills caches, and waits until both have started
+      measure_pair(/*base_first=*/true);  // fills caches, and waits until both have started
       if (!timing_.fresh_processes) stopwatch = {};  // later samples will not pay for that
     }
     PairedSample sum;
@@ -136,17 +137,19 @@ class Sampler {
   double longest_run_ = 0;
   double last_sample_seconds_ = 0;
   bool over_ = false;
-  ProgressLine progress_;
+  LoopProgress progress_;
 };
 
 }  // namespace
 
-void sample_until_decided(const std::vector<PairedTiming>& timings, const GateRules& rules) {
+void sample_until_decided(const std::vector<PairedTiming>& timings, const GateRules& rules,
+                          Observer& observer) {
   const Stopwatch clock;
   std::vector<Sampler> samplers;
   samplers.reserve(timings.size());
   for (const PairedTiming& timing : timings) {
-    samplers.emplace_back(timing, rules, kRisk / static_cast<double>(timings.size()), clock);
+    samplers.emplace_back(timing, rules, kRisk / static_cast<double>(timings.size()), clock,
+                          observer);
   }
   for (bool any_open = true; any_open;) {
     any_open = false;

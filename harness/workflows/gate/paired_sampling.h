@@ -1,7 +1,8 @@
 #pragma once
 
-#include "harness/timing/timed_command.h"
+#include "harness/io/observer.h"
 #include "harness/result/result.h"
+#include "harness/timing/timed_command.h"
 
 #include <functional>
 
@@ -26,7 +27,8 @@ struct GateRules {
 
 /// Samples the timings in turn, until each is settled or the budget is spent, and gives each result
 /// its answer.
-void sample_until_decided(const std::vector<PairedTiming>& timings, const GateRules& rules);
+void sample_until_decided(const std::vector<PairedTiming>& timings, const GateRules& rules,
+                          Observer& observer);
 
 /// Answers "inconclusive", for this reason.
 void leave_undecided(ScenarioResult& result, const GateRules& rules, const std::string& why);

@@ -10,7 +10,8 @@ using namespace testing;
 // Takes no time, and says what it is told to.
 class ScriptedCommand final : public TimedCommand {
  public:
-  explicit ScriptedCommand(std::function<std::optional<Measurement>()> script) : script_(std::move(script)) {}
+  explicit ScriptedCommand(std::function<std::optional<Measurement>()> script)
+      : script_(std::move(script)) {}
   std::optional<Measurement> measure(double) override { return script_(); }
 
  private:
@@ -28,7 +29,8 @@ PairedTiming timing_of(const Script& base, const Script& head, ScenarioResult& r
 
 ScenarioResult outcome(const Script& base, const Script& head, const GateRules& rules = {}) {
   ScenarioResult result;
-  sample_until_decided({timing_of(base, head, result)}, rules);
+  Observer silent;
+  sample_until_decided({timing_of(base, head, result)}, rules, silent);
   return result;
 }
 
@@ -63,7 +65,8 @@ TEST(PairedTiming, EachOfManyComparisonsNeedsMoreEvidence) {
       const Script head = [run = 0]() mutable { return Measurement{1.15 + 0.3 * std::sin(++run)}; };
       timings.push_back(timing_of(takes(1), head, result));
     }
-    sample_until_decided(timings, {});
+    Observer silent;
+    sample_until_decided(timings, {}, silent);
     return results[0].gate.value_or(GateResult{}).samples.size();
   };
   EXPECT_GT(samples_of_first(50), samples_of_first(1));

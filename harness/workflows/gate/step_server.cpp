@@ -1,37 +1,33 @@
-#include "harness/workflows/job.h"
-#include "harness/ranks/cluster.h"
+#include "harness/workflows/gate/step_server.h"
+
 #include "harness/io/stopwatch.h"
-
-#include <fmt/format.h>
-
-#include <iostream>
 
 namespace twinstep {
 
-void serve_steps(const std::vector<std::string>& arguments) {
-  if (arguments.empty()) return;  // a gate only asks whether this program can
-  const Job job(arguments[0], {.overrides = {arguments.begin() + 1, arguments.end()}});
-  const TrainingSpec& training = job.scenario.training;
-  Cluster cluster(job.scenario, nullptr);
-  const auto start_over = [&] {
-    cluster.start(training.zero);
-    cluster.warm_up();
-  };
+StepServer::StepServer(const Path& scenario, const ScenarioRequest& request)
+    : job_(scenario, request), cluster_(job_.scenario, nullptr) {
   start_over();
-  int64_t steps = 0;
-  for (std::string request; std::getline(std::cin, request); ++steps) {
-    if (steps > 0 && steps % training.steps == 0) start_over();
-    cluster.rest();  // so that every step finds the threads asleep
-    const Stopwatch stopwatch;
-    const Progress totals = cluster.step().progress.value_or(Progress{});
-    const double seconds = stopwatch.seconds();
-    cluster.rest();
-    const Json work{{"parameters", parameter_count(training.model)},
-                    {"tokens", totals.tokens},
-                    {"targets", totals.targets}};
-    fmt::print("{}\n", to_text({{"seconds", seconds}, {"work", work}}));
-    std::fflush(stdout);
-  }
+}
+
+void StepServer::start_over() {
+  cluster_.start(job_.scenario.training.zero);
+  cluster_.warm_up();
+  steps_ = 0;
+}
+
+Json StepServer::take_step() {
+  const TrainingSpec& training = job_.scenario.training;
+  if (steps_ == training.steps) start_over();
+  steps_ += 1;
+  cluster_.rest();  // so that every step finds the threads asleep
+  const Stopwatch stopwatch;
+  const Progress totals = cluster_.step().progress.value_or(Progress{});
+  const double seconds = stopwatch.seconds();
+  cluster_.rest();
+  const Json work{{"parameters", parameter_count(training.model)},
+                  {"tokens", totals.tokens},
+                  {"targets", totals.targets}};
+  return {{"seconds", seconds}, {"work", work}};
 }
 
 }  // namespace twinstep

@@ -1,8 +1,9 @@
-#include "harness/workflows/judged_run.h"
-#include "harness/io/errors.h"
-#include "harness/cli/terminal_observer.h"
-#include "harness/result/verdict_text.h"
+#include "harness/workflows/sweep/sweep.h"
+
 #include "harness/input/scenario/toml_settings.h"
+#include "harness/io/errors.h"
+#include "harness/workflows/command_line.h"
+#include "harness/workflows/judged_run.h"
 #include "harness/workflows/sweep/random_scenario.h"
 #include "harness/workflows/sweep/shrink.h"
 
@@ -11,36 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// What the scenarios of one precision came to.
-struct Tally {
-  void add(const ScenarioResult& result) {
-    ++scenarios;
-    if (result.exit_code != ExitCode::ok) {
-      ++failed;
-      return;
-    }
-    with_not_checked += result.not_checked.empty() ? 0 : 1;
-    for (const StepResult& step : result.steps) {
-      comparisons += std::ssize(step.comparisons);
-      undecided += std::ranges::count_if(step.comparisons, &Comparison::undecided);
-    }
-    if (const Comparison* closest = result.closest()) worst = std::max(worst, closest->ratio());
-  }
-
-  int64_t scenarios = 0;
-  int64_t failed = 0;
-  // Of those that passed.
-  int64_t with_not_checked = 0;
-  int64_t comparisons = 0;
-  int64_t undecided = 0;
-  double worst = 0;  // error over allowance
-};
-
-std::string share(int64_t part, int64_t whole) {
-  if (whole == 0) return "-";
-  return fmt::format("{:.1f}%", 100 * static_cast<double>(part) / static_cast<double>(whole));
-}
-
 std::optional<Stage> failing_stage(const ScenarioResult& result) {
   if (!result.first_divergence) return std::nullopt;
   return result.first_divergence->comparison.stage;
@@ -48,39 +19,36 @@ std::optional<Stage> failing_stage(const ScenarioResult& result) {
 
 class Sweep {
  public:
-  explicit Sweep(const SweepOptions& options) : options_(options) {
+  Sweep(const SweepRequest& request, Observer& observer) : request_(request), progress_(observer) {
     if (std::error_code error;
-        fs::exists(options.out, error) && !fs::is_directory(options.out, error)) {
-      throw InputError("--out {}: that is a file; name a folder", options.out.string());
+        fs::exists(request.out, error) && !fs::is_directory(request.out, error)) {
+      throw InputError("--out {}: that is a file; name a folder", request.out.string());
     }
   }
 
-  CommandResult run() {
-    for (int64_t number = 1; number <= options_.count; ++number) {
-      name_ = fmt::format("sweep-{}-{}", options_.seed, number);
-      progress_.update(fmt::format("scenario {} of {}", number, options_.count));
+  SweepResult run() {
+    SweepResult sweep{.seed = request_.seed, .fault = request_.fault};
+    for (int64_t number = 1; number <= request_.count; ++number) {
+      name_ = fmt::format("sweep-{}-{}", request_.seed, number);
+      progress_.update(fmt::format("scenario {} of {}", number, request_.count));
       const Json keys = next_valid();
       ScenarioResult result = judge(keys);
-      tallies_[result.resolved["precision"]].add(result);
+      sweep.by_precision[result.resolved["precision"]].add(result);
       if (result.exit_code == ExitCode::ok) {
         result.steps = {};  // of thousands of scenarios, they would fill gigabytes
-        results_.push_back(std::move(result));
+        sweep.scenarios.push_back(std::move(result));
         continue;
       }
-      results_.push_back(shrink_and_save(keys, result));
-      if (!options_.fault.empty()) break;
+      sweep.scenarios.push_back(shrink_and_save(keys, result));
+      if (!request_.fault.empty()) break;
     }
-    clear_progress();
-    print();
-    CommandResult result = verdicts(results_);
-    result.json["sweep"] = summary();
-    return result;
+    return sweep;
   }
 
  private:
   Json pinned(Json keys) const {
-    for (const std::string& assignment : options_.overrides) apply_override(keys, assignment);
-    if (!options_.fault.empty()) keys["fault"] = options_.fault;
+    for (const std::string& assignment : request_.overrides) apply_override(keys, assignment);
+    if (!request_.fault.empty()) keys["fault"] = request_.fault;
     return keys;
   }
 
@@ -88,12 +56,12 @@ class Sweep {
   Json next_valid() {
     constexpr int kAttempts = 200;
     for (int attempt = 1;; ++attempt) {
-      Json keys = pinned(random_scenario(options_.seed, draws_++));
+      Json keys = pinned(random_scenario(request_.seed, draws_++));
       try {
         const Job checked(scenario_from_json(keys, "--set"));
         return keys;
       } catch (const InputError&) {
-        if (attempt == kAttempts || options_.overrides.empty()) throw;
+        if (attempt == kAttempts || request_.overrides.empty()) throw;
       }
     }
   }
@@ -136,8 +104,8 @@ class Sweep {
   // Never over a file that holds something else.
   Path save(const std::string& text) const {
     std::error_code ignored;  // writing then says why
-    fs::create_directories(options_.out, ignored);
-    Path file = options_.out / (name_ + ".toml");
+    fs::create_directories(request_.out, ignored);
+    Path file = request_.out / (name_ + ".toml");
     for (int copy = 2; fs::exists(file) && read_text(file) != text; ++copy) {
       file.replace_filename(fmt::format("{}.{}.toml", name_, copy));
     }
@@ -145,56 +113,17 @@ class Sweep {
     return file.lexically_normal();
   }
 
-  Json summary() const {
-    Json json{{"seed", options_.seed}, {"by_precision", Json::object()}};
-    for (const auto& [precision, tally] : tallies_) {
-      json["by_precision"][precision] = {{"scenarios", tally.scenarios},
-                                         {"failed", tally.failed},
-                                         {"with_not_checked", tally.with_not_checked},
-                                         {"comparisons", tally.comparisons},
-                                         {"comparisons_not_checked", tally.undecided},
-                                         {"worst_ratio", tally.worst}};
-    }
-    return json;
-  }
-
-  void print() const {
-    std::vector<std::vector<std::string>> rows{{"precision", "scenarios", "failed",
-                                                "worst error/allowed", "comparisons not checked",
-                                                "scenarios with any"}};
-    for (const auto& [precision, tally] : tallies_) {
-      rows.push_back({precision, with_commas(tally.scenarios), with_commas(tally.failed),
-                      fmt::format("{:.2f}", tally.worst), share(tally.undecided, tally.comparisons),
-                      share(tally.with_not_checked, tally.scenarios - tally.failed)});
-    }
-    fmt::print("{}", format_table(rows, {1, 2, 3, 4, 5}));
-    int64_t failed = 0;
-    for (const ScenarioResult& result : results_) {
-      if (result.exit_code == ExitCode::ok) continue;
-      ++failed;
-      fmt::print("\n{} ({}), shrunk: {}\n{}\n  repeat: {}\n", result.name, result.verdict(),
-                 result.setup,
-                 result.first_divergence ? format_divergence(*result.first_divergence)
-                                         : "  " + result.reason,
-                 result.command);
-    }
-    fmt::print("\n{} passed, {} failed\n", std::ssize(results_) - failed, failed);
-    if (failed == 0 && !options_.fault.empty()) {
-      fmt::print("none of them met the trigger of {}; raise --count\n", options_.fault);
-    }
-  }
-
-  const SweepOptions& options_;
+  const SweepRequest& request_;
   RankPool pool_;
   int64_t draws_ = 0;
   std::string name_;  // of the current scenario
-  std::vector<ScenarioResult> results_;
-  std::map<std::string, Tally> tallies_;
-  ProgressLine progress_;
+  LoopProgress progress_;
 };
 
 }  // namespace
 
-CommandResult sweep_command(const SweepOptions& options) { return Sweep(options).run(); }
+SweepResult run_sweep(const SweepRequest& request, Observer& observer) {
+  return Sweep(request, observer).run();
+}
 
 }  // namespace twinstep

@@ -1,8 +1,8 @@
 #include "harness/input/scenario/scenario.h"
 #include "harness/input/scenario/toml_settings.h"
+#include "harness/testing/program.h"
 #include "harness/workflows/sweep/random_scenario.h"
 #include "harness/workflows/sweep/shrink.h"
-#include "harness/testing/program.h"
 
 namespace twinstep {
 namespace {

@@ -1,53 +1,42 @@
-#include "harness/spec/step_record_json.h"
-#include "harness/timing/ceiling.h"
-#include "harness/cli/commands.h"
-#include "harness/workflows/train/train_folder.h"
+#include "harness/workflows/train/train.h"
+
+#include "harness/input/scenario/model_folder.h"
 #include "harness/io/errors.h"
 #include "harness/io/sha256.h"
-#include "harness/ranks/script_player.h"
-#include "harness/cli/terminal_observer.h"
-#include "harness/result/terminal.h"
-#include "harness/input/scenario/model_folder.h"
 #include "harness/io/stopwatch.h"
+#include "harness/ranks/script_player.h"
+#include "harness/result/terminal.h"
+#include "harness/spec/step_record_json.h"
+#include "harness/timing/ceiling.h"
+#include "harness/workflows/command_line.h"
+#include "harness/workflows/train/train_folder.h"
 
 #include <ATen/Parallel.h>
-
-#include <atomic>
-#include <csignal>
 
 namespace twinstep {
 namespace {
 
 constexpr size_t kStepsInResult = 1000;  // the last ones; the log has them all
 
-std::atomic<bool> stop_requested = false;
-
-// Launchers pass a signal on, so it may come twice. A kill is always safe for those who cannot
-// wait.
-void stop_at_signals() {
-  struct sigaction action{};
-  action.sa_handler = [](int) { stop_requested = true; };
-  action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
-}
-
 class Training {
  public:
-  Training(const Job& job, const TrainOptions& options, ScenarioResult& result)
+  Training(const Job& job, const TrainRequest& request, Observer& observer, ScenarioResult& result)
       : job_(job),
         training_(job.scenario.training),
+        observer_(observer),
         result_(result),
-        folder_(options.out, job),
-        cluster_(job.scenario, job.launched) {
-    if (options.peak_tflops) {
-      peak_ = *options.peak_tflops * 1e12 * training_.zero.ranks;
+        folder_(request.out, job),
+        cluster_(job.scenario, job.launched),
+        progress_(observer) {
+    if (request.peak_tflops) {
+      peak_ = *request.peak_tflops * 1e12 * training_.zero.ranks;
     } else if (job.launched == nullptr) {  // a launcher's machines cannot be measured from here
       at::set_num_threads(job.total_threads());
       peak_ = speed_.ceiling_flops_per_second = ceiling_of_run(training_);
     }
   }
 
-  void run() {
+  void run(const std::atomic<bool>& stop_requested) {
     ScriptPlayer player(job_.scenario, cluster_, &folder_.store(), result_.notices);
     if (player.steps() > training_.steps) {
       throw InputError(
@@ -73,8 +62,7 @@ class Training {
  private:
   void go_back_to(const ScriptPlayer& player) {
     for (; notices_shown_ < result_.notices.size(); ++notices_shown_) {
-      clear_progress();
-      fmt::print(stderr, "note: {}\n", result_.notices[notices_shown_]);
+      observer_.notice(result_.notices[notices_shown_]);
     }
     totals_ = player.resumed_from().value_or(Progress{});
     std::erase_if(result_.steps,
@@ -133,7 +121,7 @@ class Training {
     if (summary.outcome != Outcome::updated) {
       text += fmt::format("  skipped: {}", name_of(summary.outcome.value_or(Outcome{})));
     }
-    if (summary.step == training_.steps) progress_ = {};  // the last is always shown
+    if (summary.step == training_.steps) progress_.restart();  // the last is always shown
     progress_.update(text);
   }
 
@@ -150,25 +138,11 @@ class Training {
       speed_.needed_flops_per_second = flops_ / seconds_;
       result_.speed = speed_;
     }
-
-    clear_progress();
-    const std::string folder = folder_.store().folder().string();
-    if (!finished) {
-      fmt::print("{}: stopped and saved after step {} of {}\ngo on with: {}\n", result_.name,
-                 totals_.steps, training_.steps, result_.command);
-      return;
-    }
-    const std::optional<double> loss = result_.final_loss();
-    fmt::print("{}", format_table({{"steps", with_commas(totals_.steps)},
-                                   {"tokens", with_commas(totals_.tokens)},
-                                   {"needed FLOPs", with_commas(totals_.flops.needed.decimal())},
-                                   {"final loss", loss ? fmt::format("{:.4f}", *loss) : "-"},
-                                   {"weights_sha256", result_.weights_sha256},
-                                   {"model", folder}}));
   }
 
   const Job& job_;
   const TrainingSpec& training_;
+  Observer& observer_;
   ScenarioResult& result_;
   TrainFolder folder_;
   Cluster cluster_;
@@ -179,31 +153,32 @@ class Training {
   double tokens_ = 0;
   double flops_ = 0;
   size_t notices_shown_ = 0;
-  ProgressLine progress_;
+  LoopProgress progress_;
 };
 
-Job job_of(TrainOptions options) {
-  const bool bytes = TrainFolder::holds_run_on_bytes(options.out) &&
-                     load_scenario(options.scenario, options.overrides).data.tokenizer;
-  if (bytes) options.overrides.emplace_back("data.tokenizer=bytes");
-  Job job(options.scenario, options);
+Job job_of(TrainRequest request) {
+  const bool bytes = TrainFolder::holds_run_on_bytes(request.out) &&
+                     load_scenario(request.scenario, request.overrides).data.tokenizer;
+  if (bytes) request.overrides.emplace_back("data.tokenizer=bytes");
+  Job job(request.scenario, request);
   if (bytes) job.scenario.notices.emplace_back("text is read as bytes, as when this run was begun");
   return job;
 }
 
 }  // namespace
 
-CommandResult train_command(const TrainOptions& options) {
-  const Job job = job_of(options);
+TrainResult run_training(const TrainRequest& request, Observer& observer) {
+  const Job job = job_of(request);
   ScenarioResult result = job.blank_result(
-      command_line({"train", options.scenario, "--out", options.out}, options.overrides));
+      command_line({"train", request.scenario, "--out", request.out}, request.overrides));
   result.not_checked = unjudged_stages();
-  stop_at_signals();
-  const bool ended = result.attempt([&] {
+  const std::atomic<bool> never = false;
+  const std::atomic<bool>& stop = request.watch_for_stop ? request.watch_for_stop() : never;
+  result.attempt([&] {
     if (const auto missing = job.missing_device()) throw RunError("{}", *missing);
     job.require_memory(0);
     try {
-      Training(job, options, result).run();
+      Training(job, request, observer, result).run(stop);
     } catch (const optimized::ForeignCheckpoint& foreign) {
       if (foreign.key != "data.fingerprint") throw;
       throw InputError(
@@ -212,11 +187,9 @@ CommandResult train_command(const TrainOptions& options) {
           foreign.what(), job.scenario.data.max_length);
     }
   });
-  if (!ended) {
-    clear_progress();
-    fmt::print(stderr, "twinstep: {}\n", result.reason);
-  }
-  return verdicts({result});
+  return {.scenario = std::move(result),
+          .folder = request.out,
+          .planned_steps = job.scenario.training.steps};
 }
 
 }  // namespace twinstep

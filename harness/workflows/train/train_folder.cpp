@@ -1,11 +1,11 @@
 #include "harness/workflows/train/train_folder.h"
 #include "harness/ranks/assembly.h"
 
+#include "harness/input/scenario/training_config.h"
 #include "harness/io/errors.h"
 #include "harness/io/safetensors.h"
 #include "harness/io/sha256.h"
 #include "harness/spec/families/model_config.h"
-#include "harness/input/scenario/training_config.h"
 
 #include <fcntl.h>
 #include <sys/file.h>

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "harness/ranks/rank_pool.h"
-#include "harness/result/result.h"
 #include "harness/input/scenario/scenario.h"
+#include "harness/result/result.h"
 
 namespace twinstep {
 
@@ -28,10 +27,5 @@ struct Reproduction {
   /// A pass if it reproduced; its first divergence is the broken run's.
   ScenarioResult result() const;
 };
-
-/// On `seeds` seeds, from the scenario's own upwards. The scenario must have a bug.
-Reproduction reproduce(const Scenario& scenario, int64_t seeds, RankPool& pool);
-
-void to_json(Json& json, const Bug& bug);
 
 }  // namespace twinstep

@@ -1,0 +1,58 @@
+#include "harness/result/catalogue.h"
+
+#include "harness/result/terminal.h"
+
+#include <fmt/format.h>
+
+namespace twinstep {
+
+void to_json(Json& json, const Bug& bug) {
+  json = {
+      {"family", bug.family}, {"source", bug.source}, {"trigger", bug.trigger}, {"note", bug.note}};
+  if (!bug.not_applicable.empty()) {
+    json["not_applicable"] = bug.not_applicable;
+    return;
+  }
+  json.update({{"stage", name_of(bug.stage)},
+               {"step", bug.step ? Json(*bug.step) : Json()},
+               {"says", bug.says},
+               {"hidden_by", bug.hidden_by}});
+}
+
+Json catalogue_json(const std::vector<Scenario>& catalogue) {
+  Json json{{"bugs", Json::array()}, {"probes", Json::array()}};
+  for (const Scenario& scenario : catalogue) {
+    const Bug bug = scenario.bug.value_or(Bug{});
+    Json& entry = json[bug.family == "probes" ? "probes" : "bugs"].emplace_back(
+        Json{{"name", scenario.name}, {"mechanism", scenario.description}});
+    entry.update(Json(bug));
+  }
+  return json;
+}
+
+std::string format_bug(const Scenario& scenario) {
+  const Bug bug = scenario.bug.value_or(Bug{});
+  std::string text = scenario.name + "\n" + wrapped(scenario.description, "  ");
+  const auto add = [&](const std::string& label, const std::string& value) {
+    if (!value.empty()) text += wrapped(value, fmt::format("  {:<10}", label));
+  };
+  add("trigger", bug.trigger);
+  add("shows at", bug.not_applicable.empty() ? name_of(bug.stage) : "");
+  add("not run", bug.not_applicable);
+  add("source", bug.source);
+  add("note", bug.note);
+  return text;
+}
+
+std::string format_catalogue(const std::vector<Scenario>& catalogue) {
+  std::string text;
+  std::string family;
+  for (const Scenario& scenario : catalogue) {
+    const Bug bug = scenario.bug.value_or(Bug{});
+    if (std::exchange(family, bug.family) != family) text += fmt::format("== {} ==\n\n", family);
+    text += format_bug(scenario) + "\n";
+  }
+  return text;
+}
+
+}  // namespace twinstep

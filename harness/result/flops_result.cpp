@@ -1,0 +1,40 @@
+#include "harness/result/flops_result.h"
+
+#include "harness/result/terminal.h"
+
+#include <fmt/format.h>
+
+namespace twinstep {
+
+Json flops_json(const FlopsResult& result) {
+  Json json{{"format", "twinstep-flops/1"},       {"parameters", result.parameters},
+            {"documents", result.step.documents}, {"tokens", result.step.tokens},
+            {"targets", result.step.targets},     {"notices", result.notices}};
+  for (const ConventionCount& count : result.conventions) {
+    json["flops"][count.name] = count.flops.decimal();
+    if (count.flops_per_second) {
+      json["flops_per_second_per_device"][count.name] = *count.flops_per_second;
+    }
+    if (count.utilisation) json["utilisation"][count.name] = *count.utilisation;
+  }
+  return json;
+}
+
+std::string format_flops(const FlopsResult& result) {
+  const Table sizes{{"parameters", with_commas(result.parameters)},
+                    {"documents", with_commas(result.step.documents)},
+                    {"tokens", with_commas(result.step.tokens)},
+                    {"targets", with_commas(result.step.targets)}};
+  Table rows{{"convention", "FLOPs a step"}};
+  if (result.conventions.at(0).flops_per_second) rows[0].emplace_back("a device");
+  if (result.conventions.at(0).utilisation) rows[0].emplace_back("utilisation");
+  for (const ConventionCount& count : result.conventions) {
+    rows.push_back({count.name, with_commas(count.flops.decimal())});
+    if (count.flops_per_second) rows.back().push_back(in_units(*count.flops_per_second, "FLOP/s"));
+    if (count.utilisation) rows.back().push_back(fmt::format("{:.1f}%", 100 * *count.utilisation));
+  }
+  return format_table(sizes, {1}) + "\n" + format_table(rows, {1, 2, 3}) +
+         format_notices(result.notices);
+}
+
+}  // namespace twinstep

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "harness/io/json.h"
+#include "optimized/zero/memory_plan.h"
+
+namespace twinstep {
+
+struct MemoryResult {
+  std::string name;
+  std::string setup;
+  int64_t parameters = 0;
+  ZeroSpec zero;
+  int64_t micro_batches = 0;  // per rank and step
+  optimized::MemoryPlan plan;
+};
+
+/// The "twinstep-memory/1" document.
+Json memory_json(const MemoryResult& result);
+std::string format_memory(const MemoryResult& result);
+
+}  // namespace twinstep

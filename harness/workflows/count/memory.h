@@ -1,0 +1,17 @@
+#pragma once
+
+#include "harness/io/files.h"
+#include "harness/result/memory_result.h"
+#include "harness/workflows/scenario_request.h"
+
+namespace twinstep {
+
+struct MemoryRequest : ScenarioRequest {
+  Path scenario;
+  int64_t micro_batches = 1;  // per rank and step
+};
+
+/// What each rank would hold and move. Nothing is run, and no data is read.
+MemoryResult predict_memory(const MemoryRequest& request);
+
+}  // namespace twinstep

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "harness/ranks/rank_pool.h"
+#include "harness/result/reproduction.h"
+
+namespace twinstep {
+
+/// Runs a bug's scenario, broken and fixed, on `seeds` seeds from its own upwards.
+Reproduction reproduce(const Scenario& scenario, int64_t seeds, RankPool& pool);
+
+}  // namespace twinstep
