@@ -77,7 +77,7 @@ class Parser {
 
   void add_output(CLI::App& command, Output kind, const char* help) {
     const auto keep = [this, kind](const std::string& path) { invocation_.outputs[kind] = path; };
-    // At once, so that it is known even if the rest is refused.
+    // Kept as soon as it is parsed, so that a usage error can still void an earlier result there.
     command.add_option_function<std::string>(name_of(kind), keep, help)
         ->type_name("FILE")
         ->trigger_on_parse();
@@ -212,7 +212,7 @@ class Parser {
     CLI::App& gate = add_command("gate", "Fail if a change makes training wrong or slower",
                                  "gate --base main --max-slowdown 5% --markdown comment.md",
                                  [this](Ranks*) { return gate_command(gate_); });
-    gate_.min_time = 0;  // what counts is the time against base
+    gate_.min_time = 0;  // a gate times head against base, not against the reference
     CLI::Option* scenarios = gate.add_option("scenarios", gate_.paths,
                                              "Scenario files or folders (default: the quick set)")
                                  ->type_name("PATH");

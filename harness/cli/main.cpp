@@ -30,7 +30,7 @@ class Program {
       const auto on_loss = [this](const std::string& loss) { give_up(loss); };
       if (invocation_.uses_ranks) launched_ = LaunchedRanks::from_environment(on_loss);
     } catch (const std::exception&) {
-      outputs_.prepare(invocation_);  // no rank is known to lead, and the result must say why
+      outputs_.prepare(invocation_);  // without a leader, this rank writes the error
       throw;
     }
     if (launched_ && !launched_->leads()) return {static_cast<ExitCode>(launched_->follow())};

@@ -24,7 +24,7 @@ inline CLI::Validator number_from(double lowest) {
           ""};
 }
 
-/// As a variable that a CI system left unset would be.
+/// Refuses a blank value, which is what an unset variable of a CI system expands to.
 inline CLI::Validator not_blank() {
   return {[](const std::string& text) {
             return text.find_first_not_of(" \t\n") == std::string::npos ? "it is empty" : "";

@@ -19,7 +19,7 @@ CommandResult stopped(ExitCode code, const std::string& message) {
 }
 
 Path resolved(const Path& path) {
-  std::error_code error;  // as for a pipe behind /dev/stdout
+  std::error_code error;  // a pipe behind /dev/stdout has no canonical path
   const Path found = fs::weakly_canonical(fs::absolute(path), error);
   return error ? path : found;
 }
@@ -29,7 +29,7 @@ InputError names_an_input(Output kind, const Path& path) {
                     path.string());
 }
 
-// The input itself, or what a folder of scenarios or a trace would be read from.
+// Whether `file` is the input, or is read as part of an input folder of scenarios or of a trace.
 bool belongs_to(const Path& input, const Path& file) {
   std::error_code error;
   if (!fs::is_directory(input, error)) return fs::equivalent(file, input, error);
@@ -53,7 +53,7 @@ void require_fit(Output kind, const Path& path, const Invocation& invocation) {
   }
 }
 
-// Whether it is a file that this program wrote for such a flag.
+// Whether this program wrote the file, judging by its first bytes.
 bool is_earlier_output(const Path& path) {
   if (std::error_code error; !fs::is_regular_file(fs::symlink_status(path, error))) return false;
   std::string start(1024, '\0');
@@ -81,7 +81,7 @@ CommandResult write_report(const Path& page, const Json& json) {
 }  // namespace
 
 void Outputs::prepare(const Invocation& invocation) {
-  // A signal leaves no time to write.
+  // Done now, since a signal would leave no time for it.
   void_earlier(invocation, "the command was stopped, or is still running");
   for (const auto& [kind, path] : invocation.outputs) {
     require_fit(kind, path, invocation);

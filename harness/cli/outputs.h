@@ -7,15 +7,16 @@ namespace twinstep {
 /// The files that a command line asks for: --json, --junit and the like.
 class Outputs {
  public:
-  /// Before the work, so that a long run's result is not lost to a slip, nor an input to the
-  /// result. Throws InputError.
+  /// Checks the paths before the work, so that a typo cannot lose a long run's result or overwrite
+  /// an input. Throws InputError.
   void prepare(const Invocation& invocation);
 
-  /// Makes the files that an earlier command wrote say `reason`, so that none passes for this
-  /// one's.
+  /// Replaces what an earlier command wrote to these files by an error with `reason`, so that an
+  /// old pass is not taken for this command's.
   void void_earlier(const Invocation& invocation, const std::string& reason);
 
-  /// Writes those that were found fit. One that fails gets a message, and does not stop the rest.
+  /// Writes the files that `prepare` accepted. One that fails gets a message, and does not stop the
+  /// rest.
   ExitCode write(CommandResult result) const;
 
  private:

@@ -1,7 +1,7 @@
 #include "harness/ranks/cluster.h"
 
-#include "harness/spec/step_record_json.h"
 #include "harness/io/errors.h"
+#include "harness/spec/step_record_json.h"
 
 namespace twinstep {
 
@@ -12,7 +12,7 @@ std::vector<Message> Cluster::call(const char* verb, Json arguments) {
 
 void Cluster::start(const ZeroSpec& zero, const std::optional<Path>& checkpoint) {
   scenario_.training.zero = zero;
-  scenario_.events.clear();  // they are played from here, and need not fit the ranks of the moment
+  scenario_.events.clear();  // ranks play none, and would refuse one that names a missing rank
   if (launched_ == nullptr && (!children_ || children_->size() != zero.ranks)) {
     stop();
     const ChildRanksSpec spec{.size = zero.ranks,
@@ -113,8 +113,9 @@ Execution Cluster::describe() {
         scenario_.training.device == Device::cpu ? "host to host" : "device to host";
   }
   for (const Message& reply : replies) {
-    execution.ranks.push_back(
-        {reply.body.at("device_bytes"), reply.body.at("host_bytes"), reply.body.at("peak_bytes")});
+    execution.ranks.push_back({.device_state_bytes = reply.body.at("device_bytes"),
+                               .host_state_bytes = reply.body.at("host_bytes"),
+                               .peak_resident_bytes = reply.body.at("peak_bytes")});
   }
   return execution;
 }

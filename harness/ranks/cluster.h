@@ -26,7 +26,7 @@ class Cluster final : public Trainer {
   void stop();
   /// Kills one of those processes, and checks that its loss is noticed. The rest end too.
   void kill(int rank);
-  /// The same for rank 0, between two files of a checkpoint.
+  /// As `kill`, for rank 0 between two files of a checkpoint.
   void kill_in_save(const optimized::CheckpointStore& store);
 
   StepSummary step() override;

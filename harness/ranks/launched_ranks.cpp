@@ -16,7 +16,7 @@
 namespace twinstep {
 namespace {
 
-// Followers wait for their next command while rank 0 judges, which has no bound worth naming.
+// The other ranks wait for their next command while rank 0 judges, which may take any time.
 constexpr auto kControlTimeout = std::chrono::hours(24 * 7);
 
 class GlooWire final : public Wire {
@@ -67,7 +67,8 @@ int listen_on_loopback(uint16_t port) {
   const int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   const int on = 1;
   setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-  const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
+  const sockaddr_in address{
+      .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
   if (bind(descriptor, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       listen(descriptor, SOMAXCONN) != 0) {
     throw RunError("cannot listen on MASTER_PORT {}: {}", port, std::strerror(errno));
@@ -87,7 +88,8 @@ std::unique_ptr<LaunchedRanks> LaunchedRanks::from_environment(Watchdog::GiveUp 
 
   c10d::TCPStoreOptions options;
   options.port = number_in("MASTER_PORT", 1, UINT16_MAX);
-  options.isServer = rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";  // torchrun's
+  // With this variable set, torchrun itself serves the store.
+  options.isServer = rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
   options.waitWorkers = false;
   if (options.isServer && loopback) options.masterListenFd = listen_on_loopback(options.port);
   const auto store = c10::make_intrusive<c10d::PrefixStore>(
@@ -96,7 +98,7 @@ std::unique_ptr<LaunchedRanks> LaunchedRanks::from_environment(Watchdog::GiveUp 
 
   const int local_rank = number_in("LOCAL_RANK", 0, size - 1, rank);
   return std::make_unique<LaunchedRanks>(
-      Placement{.rendezvous = {store, rank, size, loopback},
+      Placement{.rendezvous = {.store = store, .rank = rank, .size = size, .loopback = loopback},
                 .local_rank = local_rank,
                 .local_size = number_in("LOCAL_WORLD_SIZE", 1, size, loopback ? size : 1)},
       std::move(give_up));
@@ -151,7 +153,7 @@ std::vector<Message> LaunchedRanks::call(const Message& command) {
 
 void LaunchedRanks::dismiss(int exit_code) {
   watchdog_.disarm();
-  // If the ranks are out of step, our exit closes their connections, and they follow.
+  // After a failed call the others may not be listening. They exit when our connections close.
   for (int peer = 1; peer < size_ && !broken_; ++peer) {
     try {
       GlooWire wire(*control_, peer);
@@ -174,8 +176,8 @@ int LaunchedRanks::follow() {
         return command.body["exit"];
       }
       const Message reply = serve(command);
-      // Rank 0 may be waiting for us in a collective, where it cannot read a reply. Leaving frees
-      // it.
+      // Rank 0 may be blocked in a collective with this rank, and cannot read a reply there.
+      // Exiting makes that collective fail.
       throw_if_own_error(reply);
       leader.send(reply);
     }

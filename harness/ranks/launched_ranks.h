@@ -19,7 +19,7 @@ class LaunchedRanks final : public Ranks {
   bool leads() const { return rank_ == 0; }
 
   std::vector<Message> call(const Message& command) override;
-  /// Rank 0's last word.
+  /// On rank 0: tells the others to exit with this code.
   void dismiss(int exit_code);
 
   /// On the other ranks: serves until dismissed, and returns the exit code.

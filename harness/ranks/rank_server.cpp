@@ -1,8 +1,8 @@
 #include "harness/ranks/rank_server.h"
 
-#include "harness/spec/step_record_json.h"
 #include "harness/io/errors.h"
 #include "harness/ranks/assembly.h"
+#include "harness/spec/step_record_json.h"
 #include "harness/timing/threads.h"
 #include "harness/timing/timeline.h"
 #include "optimized/backend/cpu/cpu_backend.h"
@@ -16,7 +16,7 @@
 namespace twinstep {
 namespace {
 
-// VmHWM, not getrusage: that one starts from the parent's peak.
+// From VmHWM, since a child inherits its parent's peak in getrusage.
 int64_t peak_resident_bytes() {
   std::ifstream status("/proc/self/status");
   for (std::string word; status >> word;) {
@@ -139,7 +139,7 @@ Message RankServer::step() {
 }
 
 Message RankServer::profiled_step() {
-  // Before 3.11.3, the library's macro converts to its plain json alone.
+  // Before nlohmann/json 3.11.3, NLOHMANN_DEFINE_TYPE does not convert to ordered_json.
   const nlohmann::json timeline =
       record_timeline([this] { trainer_->step(); }, [this] { settle(); });
   return {{{"timeline", Json(timeline)}}};

@@ -13,7 +13,7 @@ class ScriptPlayer {
   ScriptPlayer(const Scenario& scenario, Cluster& cluster, const optimized::CheckpointStore* store,
                std::vector<std::string>& notices);
 
-  /// The steps behind the cluster. A kill sets it back to `saved_steps`.
+  /// The steps that the cluster has taken. A kill sets it back to `saved_steps`.
   int64_t steps() const { return steps_; }
   int64_t saved_steps() const { return saved_steps_; }
   bool finished() const { return steps_ >= scenario_.training.steps; }

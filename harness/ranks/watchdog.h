@@ -20,7 +20,7 @@ class Watchdog {
   ~Watchdog();
 
   void set_stall_seconds(double seconds) { stall_seconds_ = seconds; }
-  /// From now on, ranks may leave.
+  /// After this, a rank that leaves is not a loss.
   void disarm() { armed_ = false; }
 
   /// "rank N died" or "rank N stalled", if that is found within a moment.

@@ -34,7 +34,7 @@ Json entry_json(const BenchEntry& entry) {
 }
 
 std::string format_entries(const Benchmark& benchmark) {
-  // The ladder stands against the reference if there is one, and all else against the scenario.
+  // Rungs are compared with the reference if there is one, and all else with the scenario.
   const bool reference = benchmark.entries.front().kind == EntryKind::reference;
   const auto against_scenario = [&](const BenchEntry& entry) {
     return entry.against_scenario && (!reference || entry.kind > EntryKind::ladder)
@@ -65,7 +65,7 @@ std::string format_entries(const Benchmark& benchmark) {
   return format_table(rows, {1, 2, 3, 4, 5});
 }
 
-// TimedCommand by side.
+// The two lists as one table, side by side.
 std::string format_shares(const TimeShares& phases, const TimeShares& operations) {
   double step = 0;
   for (const auto& [name, seconds] : phases) step += seconds;
@@ -94,7 +94,7 @@ std::vector<std::string> caveats_of(const BenchEntry& entry, const BenchEntry& o
     return std::ranges::any_of(each.losses,
                                [](auto loss) { return loss && !std::isfinite(*loss); });
   };
-  // What all have in common is said once, of the scenario.
+  // A caveat that an entry shares with the scenario is given once, for the scenario.
   const bool is_own = &entry == &own;
   if (is_own ? entry.updates < std::ssize(entry.losses) : entry.updates != own.updates) {
     say(fmt::format("{} of {} steps were skipped, and so timed without the optimizer",

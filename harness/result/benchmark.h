@@ -1,6 +1,6 @@
 #pragma once
 
-// What `bench` measures, and its two forms.
+// What `bench` measures, and its forms as JSON and as text.
 
 #include "harness/timing/bench_entry.h"
 #include "harness/timing/timeline.h"

@@ -43,7 +43,7 @@ std::vector<Change> changes_between(const Json& base, const Json& head) {
     const Json after = read(head);
     if (before.is_null() || after.is_null() || before == after) return;
     if (noise > 0 && std::abs(after.get<double>() / before.get<double>() - 1) <= noise) return;
-    changes.push_back({name, before, after});
+    changes.push_back({.name = name, .base = before, .head = after});
   };
   compare("needed FLOPs", [](const Json& each) { return field(each, "/flops/needed"); });
   compare("executed FLOPs", [](const Json& each) { return field(each, "/flops/executed"); });

@@ -19,16 +19,17 @@ struct GateResult {
   double max_slowdown = 0;
   std::vector<PairedSample> samples;
   TimeRatio ratio;
-  std::optional<std::vector<Change>> changes;  // nothing if the two were not compared so
+  std::optional<std::vector<Change>>
+      changes;  // unset if there were no results to compare, as for commands
 };
 
-/// In FLOPs, memory and closeness to the allowance, between two results of one scenario.
+/// How two results of one scenario differ in FLOPs, memory and closeness to the allowance.
 std::vector<Change> changes_between(const Json& base, const Json& head);
 
 Json gate_json(const GateResult& gate);
 /// "1.152 [1.101, 1.205]".
 std::string format_time_ratio(const GateResult& gate);
-/// In indented lines.
+/// An indented line for each change.
 std::string format_changes(const std::vector<Change>& changes);
 
 }  // namespace twinstep

@@ -18,7 +18,7 @@ std::string shortened(const std::string& text, size_t bytes) {
   return printable(text.size() <= bytes ? text : text.substr(0, bytes) + "...");
 }
 
-// Nothing inside backticks is markup, as long as it has no run of as many.
+// A run of backticks longer than any in the text, so that nothing in the text is markup.
 std::string fence_for(const std::string& text, size_t shortest) {
   std::string fence(shortest, '`');
   while (text.find(fence) != std::string::npos) fence += '`';

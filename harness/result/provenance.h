@@ -10,7 +10,7 @@ Json provenance_json();
 /// The commit that was built, or "unknown". Defined in a file that the build writes.
 const char* built_commit();
 
-/// The machine's, within its container's limit.
+/// The machine's memory, or its container's limit if that is lower.
 int64_t usable_memory_bytes();
 
 }  // namespace twinstep

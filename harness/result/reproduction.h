@@ -10,10 +10,10 @@ struct Reproduction {
   Scenario scenario;
   Bug bug;
   std::string command;  // that repeats it
-  // Of the first seed that went wrong, or else of the first.
+  // The two runs on the first seed that did not reproduce, or else on the first seed.
   ScenarioResult fixed;
   ScenarioResult broken;
-  /// Of the broken trainer with the bug's `hidden_by` set, if that was run.
+  /// The broken trainer's verdict with the bug's `hidden_by` set, if that was run.
   std::optional<std::string> verdict_without_trigger;
 
   int64_t seeds = 0;

@@ -43,7 +43,7 @@ struct Speed {
   TimeShares phases;  // of one step
 };
 
-/// Rows by micro-batch.
+/// The rows that hold tokens, and those that hold padding, in each micro-batch.
 struct PackFill {
   int64_t capacity = 0;
   std::vector<int64_t> tokens;

@@ -1,7 +1,7 @@
 #include "harness/result/result_json.h"
 
-#include "harness/spec/step_record_json.h"
 #include "harness/result/provenance.h"
+#include "harness/spec/step_record_json.h"
 
 #include <algorithm>
 #include <cmath>

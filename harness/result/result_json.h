@@ -7,7 +7,7 @@ namespace twinstep {
 /// The "twinstep-result/1" document (docs/results.md).
 Json result_json(const std::vector<ScenarioResult>& results);
 
-/// The same for a command that stopped before it had any scenario's result.
+/// That document for a command that stopped before it had any scenario's result.
 Json error_json(const std::string& message);
 
 void to_json(Json& json, const Divergence& divergence);

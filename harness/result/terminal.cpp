@@ -71,7 +71,7 @@ std::string printable(const std::string& text) {
   std::string clean = Json::parse(to_text(text));
   std::ranges::replace_if(
       clean, [](unsigned char c) { return c != '\n' && std::iscntrl(c) != 0; }, ' ');
-  for (const char* banned : {"\uFFFE", "\uFFFF"}) {  // from XML
+  for (const char* banned : {"\uFFFE", "\uFFFF"}) {  // XML forbids them
     for (size_t at = 0; (at = clean.find(banned, at)) != std::string::npos;) {
       clean.replace(at, 3, "\uFFFD");
     }

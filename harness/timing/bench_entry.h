@@ -15,7 +15,7 @@ struct BenchEntry {
   EntryKind kind = EntryKind::ladder;
   std::vector<std::string> overrides;         // of the scenario, for ladder and versus
   Json about;                                 // what a peer said of itself
-  std::vector<StepTime> times;                // of the rounds that count
+  std::vector<StepTime> times;                // one for each round, without the warm-up
   std::vector<std::optional<double>> losses;  // of every step, from the first
   int64_t updates = 0;                        // how many of those moved the weights
   double ceiling = 0;                         // FLOP/s, at its own precision and on its own threads

@@ -43,7 +43,7 @@ double best_rate(optimized::Backend& backend, Precision precision, int64_t size)
 
 double measure(Device device, Precision precision) {
   if (device == Device::cuda) return best_rate(*optimized::make_cuda_backend(0), precision, 8192);
-  // The work for each thread stays the same.
+  // size^3 grows with the threads, so that each has the same work on any machine.
   const int64_t size = 384 * std::lround(3.2 * std::cbrt(at::get_num_threads()));
   double best = 0;
   for (const auto library :

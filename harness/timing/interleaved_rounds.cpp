@@ -35,7 +35,7 @@ Progress InterleavedRounds::run(const RoundLimits& limits) {
     take_round(round);
     longest = std::max(longest, one.seconds());
   }
-  if (round >= kRoundsToSpareOne) {  // as more warm-up
+  if (round >= kRoundsToSpareOne) {  // the first then counts as warm-up
     for (BenchEntry& entry : entries_) entry.times.erase(entry.times.begin());
   }
   return totals_[0];
@@ -61,7 +61,8 @@ void InterleavedRounds::take_round(size_t round) {
   const StepTime own = entries_[0].times.back();
   for (BenchEntry& entry : entries_) {
     StepTime& time = entry.times.back();
-    if (entry.kind == EntryKind::peer) time = {time.seconds, own.flops, own.tokens};
+    if (entry.kind == EntryKind::peer)
+      time = {.seconds = time.seconds, .flops = own.flops, .tokens = own.tokens};
   }
 }
 

@@ -8,7 +8,7 @@ namespace twinstep {
 
 /// When to stop taking rounds. Two are always taken.
 struct RoundLimits {
-  double seconds = 0;  // no round is begun that would end after these
+  double seconds = 0;  // no round is begun that would end later than this
   int64_t rounds = 0;
 };
 
@@ -17,7 +17,8 @@ class InterleavedRounds {
  public:
   explicit InterleavedRounds(Observer& observer) : observer_(observer) {}
 
-  /// The first is the scenario itself. Peers, which count nothing, are credited with its work.
+  /// Add the scenario's own trainer first. Peers report no FLOPs or tokens, and are credited with
+  /// that one's.
   template <typename T>
   T& add(BenchEntry entry, std::unique_ptr<T> trainer) {
     T& added = *trainer;

@@ -9,7 +9,8 @@
 namespace twinstep {
 namespace {
 
-constexpr auto kLongestSpin = std::chrono::milliseconds(250);  // of an OpenMP thread after its work
+// How long an OpenMP thread may spin after its work.
+constexpr auto kLongestSpin = std::chrono::milliseconds(250);
 
 }  // namespace
 

@@ -6,8 +6,8 @@
 
 namespace twinstep {
 
-/// Another's trainer: a shell command that gets a line of JSON on stdin for each step, and answers
-/// with one on stdout (docs/performance.md, "Timing another trainer").
+/// A third party's trainer: a shell command that gets a line of JSON on stdin for each step, and
+/// answers with one on stdout (docs/performance.md, "Timing another trainer").
 class Peer final : public TimedTrainer {
  public:
   /// `model` is a folder with the config and the first weights, as transformers loads them.

@@ -51,7 +51,7 @@ Speedup relative_speed(const Rounds& times, size_t a, size_t b) {
     return total.flops / total.seconds;
   };
   const double ratio = rate(a) / rate(b);
-  return {ratio, ratio * std::exp(-margin), ratio * std::exp(margin)};
+  return {.value = ratio, .low = ratio * std::exp(-margin), .high = ratio * std::exp(margin)};
 }
 
 }  // namespace twinstep

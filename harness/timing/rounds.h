@@ -7,7 +7,7 @@
 
 namespace twinstep {
 
-/// One step of one trainer.
+/// The time that one trainer took for one step, and the work in it.
 struct StepTime {
   double seconds = 0;
   double flops = 0;  // needed

@@ -10,7 +10,7 @@
 
 namespace twinstep {
 
-/// The seconds that each side took for the same work, interleaved.
+/// The seconds that base and head each took for the same work, interleaved.
 struct PairedSample {
   double base = 0;
   double head = 0;

@@ -31,7 +31,7 @@ Speedup estimate_speedup(std::span<const TimedPair> pairs) {
   const auto n = static_cast<double>(pairs.size());
   const double margin = student_t_975(std::ssize(pairs) - 1) * std::sqrt(squares * n / (n - 1));
   const double ratio = total.reference / total.optimized;
-  return {ratio, ratio * std::exp(-margin), ratio * std::exp(margin)};
+  return {.value = ratio, .low = ratio * std::exp(-margin), .high = ratio * std::exp(margin)};
 }
 
 }  // namespace twinstep

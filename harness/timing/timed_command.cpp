@@ -9,10 +9,11 @@
 namespace twinstep {
 namespace {
 
-constexpr int kNotExecutable = 126;  // as a shell exits
+constexpr int kNotExecutable = 126;  // a shell's exit codes
 constexpr int kNotFound = 127;
 
-// A shell that stays, so that whatever the command leaves running ends with the side.
+// Every run is started by one lasting shell. Whatever a run leaves behind is in that shell's
+// process group, and is killed with this object.
 class TimedShellCommand final : public TimedCommand {
  public:
   TimedShellCommand(std::string name, const std::string& command)

@@ -12,17 +12,17 @@ namespace twinstep {
 /// One piece of timed work.
 struct Measurement {
   double seconds = 0;
-  Json work;  // the sides are comparable only while they say the same here
+  Json work;  // what was done; two times are comparable only if this is equal
 };
 
 class TimedCommand {
  public:
   virtual ~TimedCommand() = default;
-  /// Nothing if it has not ended within `patience` seconds. Throws if it fails.
+  /// Runs the work once. Nothing if it has not ended within `patience` seconds. Throws if it fails.
   virtual std::optional<Measurement> measure(double patience) = 0;
 };
 
-/// Each turn runs a shell command.
+/// Measures a whole run of a shell command.
 std::unique_ptr<TimedCommand> timed_shell_command(const std::string& name,
                                                   const std::string& command);
 
@@ -38,13 +38,13 @@ struct ProgramOnScenario {
 };
 
 /// The first argument with which the program takes a step for each line on its stdin. Later
-/// versions must keep it and its answers, since each version is some later one's base.
+/// versions must keep it and its answers, since a gate times one version against another.
 inline constexpr const char* kServeSteps = "--serve-steps";
 bool serves_steps(const Path& program);
 
-/// Each turn is one step of the optimized trainer.
+/// Measures one step of the optimized trainer.
 std::unique_ptr<TimedCommand> timed_step(const ProgramOnScenario& trainer);
-/// Each turn is the steps of a whole `train`: coarser, for a program that does not serve steps.
+/// Measures the steps of a whole `train`: coarser, for a program that does not serve steps.
 std::unique_ptr<TimedCommand> timed_training(const ProgramOnScenario& trainer);
 
 }  // namespace twinstep

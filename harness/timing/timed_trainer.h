@@ -11,7 +11,7 @@ namespace twinstep {
 /// What a trainer says of a step that it took.
 struct StepReport {
   std::optional<double> loss;
-  std::optional<Progress> totals;  // unless it is another's trainer, which counts nothing
+  std::optional<Progress> totals;  // a peer reports none
 };
 
 class TimedTrainer {

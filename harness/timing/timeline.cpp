@@ -38,7 +38,8 @@ std::unique_ptr<at::ObserverContext> open_span(const at::RecordFunction& functio
   {
     const std::scoped_lock lock(recording().mutex);
     auto& threads = recording().threads;
-    // A collective that this thread only launches does not nest in its work.
+    // An asynchronous collective outlasts the span that launches it, so it gets a thread number of
+    // its own.
     auto id = std::this_thread::get_id();
     if (function.isAsync() && threads.contains(id) && threads[id] == 0) id = {};
     span->thread = threads.emplace(id, threads.size()).first->second;
@@ -52,7 +53,8 @@ void close_span(const at::RecordFunction& function, at::ObserverContext* context
   const auto& span = static_cast<const OpenSpan&>(*context);
   if (span.thread == 0) recording().settle();
   const std::scoped_lock lock(recording().mutex);
-  recording().spans.push_back({function.name(), span.thread, span.begin, now()});
+  recording().spans.push_back(
+      {.name = function.name(), .thread = span.thread, .begin = span.begin, .end = now()});
 }
 
 // Gives each moment of thread 0 to the span that `choose` picks among those that are open then,

@@ -28,8 +28,8 @@ Timeline record_timeline(const std::function<void()>& step, const std::function<
 /// Seconds by name, the longest first. What no span covers is "other".
 using TimeShares = std::vector<std::pair<std::string, double>>;
 
-/// The outermost spans within the step, and the innermost ones within those. Both add up to the
-/// step, and are means over the ranks.
+/// Phases are the outermost spans within the step, and operations the innermost spans within
+/// phases. Each list adds up to the step, and is a mean over the ranks.
 TimeShares time_by_phase(const std::vector<Timeline>& ranks);
 TimeShares time_by_operation(const std::vector<Timeline>& ranks);
 

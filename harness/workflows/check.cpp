@@ -14,8 +14,9 @@ namespace twinstep {
 namespace {
 
 constexpr int64_t kStepsInDetail = 20;
-// The last step's outputs and the judge's own moments; then the reference in fp64, and a noise run.
+// For each trained parameter: the last step's outputs, and the judge's own moments.
 constexpr double kBytesPerTrainedParameter = 32;
+// For each parameter of the model: the reference in fp64, and a noise run.
 constexpr double kOracleBytesPerParameter = 36;
 
 ScenarioResult blank_result(const Trace& trace, const Path& path) {

@@ -117,10 +117,10 @@ void Job::require_memory(double extra_bytes) const {
 
 std::string describe_setup(const TrainingSpec& training) {
   const ZeroSpec& zero = training.zero;
-  return fmt::format(
-      "{} {}{}, {} rank{}, ZeRO-{}{}", training.model.type,
-      name_of(training.precision), training.device == Device::cuda ? " cuda" : "", zero.ranks,
-      zero.ranks == 1 ? "" : "s", zero.stage, zero.offload ? " offload" : "");
+  return fmt::format("{} {}{}, {} rank{}, ZeRO-{}{}", training.model.type,
+                     name_of(training.precision), training.device == Device::cuda ? " cuda" : "",
+                     zero.ranks, zero.ranks == 1 ? "" : "s", zero.stage,
+                     zero.offload ? " offload" : "");
 }
 
 }  // namespace twinstep

@@ -22,12 +22,13 @@ struct Job {
 
   /// An estimate of the host memory that its ranks take on this machine.
   double ranks_bytes() const;
-  /// And of what the reference's activations take, which grows with the square of the length.
+  /// An estimate of the reference's activations, at `bytes_each` a value. It grows with the square
+  /// of the documents' length.
   double reference_activation_bytes(double bytes_each) const;
   /// Throws RunError, with the estimate, if the ranks and `extra_bytes` cannot fit this machine.
   void require_memory(double extra_bytes) const;
 
-  /// The threads of all ranks together, and at most the cores: what the reference gets too.
+  /// The threads of all ranks together, at most the cores. The reference is timed on as many.
   int total_threads() const;
 
   /// Whether the script restarts or kills ranks.

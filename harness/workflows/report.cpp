@@ -15,6 +15,7 @@ ReportResult draw_report(const ReportRequest& request) {
   const ShellEnding python =
       run_shell(python_command("twinstep_reports") + " " + shell_words(words));
   const auto code = static_cast<ExitCode>(python.exit_code);
+  // With codes 2 and 4, Python has written its own message.
   if (code == ExitCode::ok || code == ExitCode::bad_input || code == ExitCode::unfinished) {
     return {.exit_code = code, .written = python.output};
   }

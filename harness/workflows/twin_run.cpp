@@ -30,7 +30,7 @@ class TwinRun {
         cluster_(job.scenario, job.launched),
         progress_(observer) {}
 
-  /// This also warms the reference up.
+  /// Whether every step passes. Judging also warms the reference up for the timing.
   bool judge() {
     const Judging judging{.threads = usable_cores(),
                           .before_step = [this](int64_t step) { show("judging", step); }};
@@ -108,15 +108,15 @@ class TwinRun {
         cluster_.step();  // taken again after a kill, and timed already
       } else if (samples.size() % 2 == 0) {
         const double optimized = time_optimized();
-        samples.push_back({time_reference(plain, step), optimized});
+        samples.push_back({.reference = time_reference(plain, step), .optimized = optimized});
       } else {
         const double reference = time_reference(plain, step);
-        samples.push_back({reference, time_optimized()});
+        samples.push_back({.reference = reference, .optimized = time_optimized()});
       }
     }
     const double drift = distance(plain.weights(), judged_weights_);
     result_.drift = drift / reference::global_norm(judged_weights_);
-    // Rounding may carry a GPU's second run as far as it carries the reference.
+    // A GPU's sums do not repeat, so its two runs may drift apart as far as the reference does.
     return ends_as_judged(job_, cluster_, judged_weights_, kNoiseMultiple * drift, result_);
   }
 

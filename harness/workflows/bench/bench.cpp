@@ -45,7 +45,8 @@ class Bench {
       std::vector<Rung> rungs = ladder_of(job_.scenario, job_.total_threads());
       if (rungs.size() > 1) top_ = rungs.back().name;
       rungs.pop_back();
-      for (const Rung& rung : rungs) add_variant({rung.name, EntryKind::ladder, rung.overrides});
+      for (const Rung& rung : rungs)
+        add_variant({.name = rung.name, .kind = EntryKind::ladder, .overrides = rung.overrides});
     }
     if (!request.reference && job_.scenario.min_speedup) {
       throw InputError("--no-reference: {} has expect.min_speedup, which needs the reference",
@@ -62,7 +63,7 @@ class Bench {
             "--versus '{}': write KEY=VALUE for each key, with spaces between them only",
             assignments);
       }
-      add_variant({assignments, EntryKind::versus, words});
+      add_variant({.name = assignments, .kind = EntryKind::versus, .overrides = words});
     }
     for (const std::string& peer : request.peers) {
       const size_t equals = peer.find('=');
@@ -101,13 +102,14 @@ class Bench {
     rounds.warm_up();
     peers_model_.reset();
 
-    // On both sides of the rounds, so that a machine that is busy for a while cannot flatter them.
+    // The ceilings are measured before and after the rounds, and the best counts: one measured on a
+    // busy machine would flatter the trainers.
     Benchmark benchmark;
     const Stopwatch measuring;
     measure_ceilings(benchmark);
     const double afterwards = 2 * measuring.seconds();  // the ceilings again, and the profile
-    result.totals =
-        rounds.run({request_.budget - started_.seconds() - afterwards, request_.rounds});
+    result.totals = rounds.run(
+        {.seconds = request_.budget - started_.seconds() - afterwards, .rounds = request_.rounds});
     measure_ceilings(benchmark);
     result.execution = cluster.describe();
 
@@ -140,12 +142,12 @@ class Bench {
   void add_variant(BenchEntry entry) {
     ScenarioRequest request{request_.overrides};
     std::ranges::copy(entry.overrides, std::back_inserter(request.overrides));
-    request.overrides.emplace_back("events=[]");  // they may name ranks that it lacks
+    request.overrides.emplace_back("events=[]");  // an event may name a rank that the variant lacks
     variants_.push_back({std::move(entry), Job(request_.scenario, request)});
     stretch_schedule(variants_.back().job);
   }
 
-  // A schedule says nothing of the rate after its last step.
+  // Each round takes a step, and the learning rate is defined only up to the scenario's last.
   void stretch_schedule(Job& job) const {
     job.scenario.training.steps = std::max(job.scenario.training.steps, request_.rounds);
   }
@@ -214,7 +216,8 @@ class Bench {
                 .ceiling_flops_per_second = benchmark.matmul_ceiling,
                 .reference_threads = job_.total_threads()};
     for (size_t i = 0; request_.reference && i < own.times.size(); ++i) {
-      speed.samples.push_back({benchmark.entries[1].times[i].seconds, own.times[i].seconds});
+      speed.samples.push_back(
+          {.reference = benchmark.entries[1].times[i].seconds, .optimized = own.times[i].seconds});
     }
     return speed;
   }

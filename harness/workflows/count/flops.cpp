@@ -13,7 +13,7 @@ ModelSpec read_model(Path file) {
   Settings config(parse_json(read_text(file), file.string()), file.string());
   if (config.raw("model_type").is_null())
     config.expect("model_type", "one of llama, qwen2, mistral, gpt2");
-  std::vector<std::string> dropout;  // costs no products
+  std::vector<std::string> dropout;  // ignored: dropout has no matrix products
   return read_model_config(config, ConfigUse::count, dropout);
 }
 

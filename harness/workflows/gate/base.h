@@ -14,7 +14,7 @@ Path build_commit(const std::string& commit);
 std::string version_of(const Path& program);
 
 /// That program's own result of `run` on the scenario: the whole document, whatever the verdict.
-/// It is an error's if there is none after `patience` seconds.
+/// If it writes none within `patience` seconds, a document with the verdict "error" stands in.
 Json run_result_of(const ProgramOnScenario& trainer, double patience);
 
 }  // namespace twinstep

@@ -10,9 +10,11 @@
 namespace twinstep {
 namespace {
 
-constexpr double kSecondsOfSteps = 2;       // in a sample; starting its processes takes about one
-constexpr double kSecondsOfCommands = 0.2;  // so that very short ones are timed many at once
-// Base has hung if its `run` of one scenario takes this much more than head's of all.
+// The length of a sample.
+constexpr double kSecondsOfSteps = 2;       // starting its processes takes about 1 s
+constexpr double kSecondsOfCommands = 0.2;  // a very short command runs many times
+// Base counts as hung if its `run` of one scenario takes longer than kPatienceSeconds +
+// kPatienceFactor * (head's time for all scenarios).
 constexpr double kPatienceSeconds = 10;
 constexpr double kPatienceFactor = 10;
 
@@ -44,8 +46,9 @@ GateOutcome gate_commands(const GateRequest& request, Observer& observer) {
   return {.scenarios = std::move(results), .base = {{"command", base}}};
 }
 
-// Notes what changed. False if base cannot be timed on this scenario: a change that adds a key, or
-// mends a wrong result, must not be held up by its base.
+// Runs the scenario on base, and notes in `result` how head's figures differ. False if base cannot
+// be timed on this scenario: a change that adds a key, or mends a wrong result, must not be held up
+// by its base.
 bool compare_results(const ProgramOnScenario& base, double patience, const GateRules& rules,
                      ScenarioResult& result) {
   const Json document = run_result_of(base, patience);
@@ -104,7 +107,7 @@ GateOutcome run_gate(const GateRequest& request, Observer& observer) {
         gate_command_line(request, {set.file(i), request.base ? "--base" : "--base-program",
                                     request.base ? commit.substr(0, 12) : given.string()});
   }
-  // Only what is right has been timed beside the reference, and only that is worth a base.
+  // Only a scenario that passed has a speed. If none did, base need not be built.
   const auto timed = [](const ScenarioResult& each) { return each.speed.has_value(); };
   if (std::ranges::none_of(results, timed)) {
     for (ScenarioResult& result : results) {

@@ -12,7 +12,7 @@ constexpr double kRisk = 0.05;  // of a wrong interval anywhere in one gate
 constexpr double kHangFactor = 10;
 constexpr double kHangSeconds = 2;
 
-/// Ends a timing without an answer, and is nobody's failure.
+/// Makes the answer "inconclusive". Neither base nor head has failed.
 struct Undecided : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -35,10 +35,10 @@ class Sampler {
         gate_(gate_of(result_, rules)),
         progress_(observer) {}
 
-  /// False once it is over.
+  /// Takes one more sample. False once there is an answer, or the budget is spent.
   bool advance() {
     if (over_) return false;
-    over_ = true;  // unless a sample ends well, and settles nothing
+    over_ = true;  // stays so if the sample throws
     result_.attempt([&] {
       try {
         over_ = clock_.seconds() + last_sample_seconds_ > rules_.budget || take_sample().settled;
@@ -57,7 +57,7 @@ class Sampler {
       base_ = timing_.start_base();
       head_ = timing_.start_head();
       measure_pair(/*base_first=*/true);  // fills caches, and waits until both have started
-      if (!timing_.fresh_processes) stopwatch = {};  // later samples will not pay for that
+      if (!timing_.fresh_processes) stopwatch = {};  // later samples have no start-up
     }
     PairedSample sum;
     double count = 0;
@@ -84,8 +84,8 @@ class Sampler {
       throw Undecided(fmt::format("the two do different work, {} and {}", to_text(first.work),
                                   to_text(second.work)));
     }
-    return base_first ? PairedSample{first.seconds, second.seconds}
-                      : PairedSample{second.seconds, first.seconds};
+    return base_first ? PairedSample{.base = first.seconds, .head = second.seconds}
+                      : PairedSample{.base = second.seconds, .head = first.seconds};
   }
 
   Measurement measure(TimedCommand& command, const char* name) {

@@ -12,16 +12,16 @@ namespace twinstep {
 struct PairedTiming {
   std::function<std::unique_ptr<TimedCommand>()> start_base;
   std::function<std::unique_ptr<TimedCommand>()> start_head;
-  /// Whether every sample starts its sides anew. A process keeps its luck with memory layout for
-  /// life, so that samples of one pair of processes would agree more than they should.
+  /// Whether every sample starts base and head anew. A process's memory layout biases all of its
+  /// times alike, so samples from the same two processes would not be independent.
   bool fresh_processes = false;
-  double sample_seconds = 0;  // a sample has turns until they add up to this
+  double sample_seconds = 0;  // a sample measures pairs until their times add up to this
   ScenarioResult* result = nullptr;
 };
 
 struct GateRules {
   double max_slowdown = 0.05;
-  double budget = 300;  // seconds of timing, for all timings together
+  double budget = 300;  // seconds, for all comparisons together
   bool strict = false;  // an inconclusive answer fails
 };
 

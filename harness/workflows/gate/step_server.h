@@ -10,7 +10,7 @@ class StepServer {
  public:
   StepServer(const Path& scenario, const ScenarioRequest& request);
 
-  /// Takes one, and returns its `seconds` and its `work`. After the last it starts over.
+  /// Returns the step's `seconds` and `work`. After the scenario's last step it starts over.
   Json take_step();
 
  private:

@@ -9,7 +9,7 @@ std::string place_of(Stage stage, std::optional<int64_t> step) {
   return fmt::format("{}stage {}", step ? fmt::format("step {}, ", *step) : "", name_of(stage));
 }
 
-// Empty if it reproduced.
+// Why the bug did not reproduce as its scenario declares. Empty if it did.
 std::string why_not(const Bug& bug, const ScenarioResult& fixed, const ScenarioResult& broken) {
   if (fixed.exit_code != ExitCode::ok) {
     return fixed.first_divergence ? "the fixed trainer fails too" : fixed.reason;

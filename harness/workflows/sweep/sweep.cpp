@@ -35,7 +35,7 @@ class Sweep {
       ScenarioResult result = judge(keys);
       sweep.by_precision[result.resolved["precision"]].add(result);
       if (result.exit_code == ExitCode::ok) {
-        result.steps = {};  // of thousands of scenarios, they would fill gigabytes
+        result.steps = {};  // those of thousands of scenarios would fill gigabytes
         sweep.scenarios.push_back(std::move(result));
         continue;
       }
@@ -69,7 +69,7 @@ class Sweep {
   ScenarioResult judge(const Json& keys) {
     ScenarioResult result = judge_quickly(Job(scenario_from_json(keys, name_)), pool_, {},
                                           /*repeat_unrecorded=*/true);
-    result.notices.clear();  // such as a glob that matches nothing: they are for a file's author
+    result.notices.clear();  // they advise a file's author, and a random scenario has none
     return result;
   }
 
@@ -91,7 +91,7 @@ class Sweep {
         return false;
       }
     });
-    for (const char* key : {"/model/path", "/data/path"}) {  // the file may lie in another folder
+    for (const char* key : {"/model/path", "/data/path"}) {  // absolute, for a file in any folder
       const Json::json_pointer path(key);
       if (smallest.contains(path)) smallest[path] = result.resolved[path];
     }
@@ -101,9 +101,9 @@ class Sweep {
     return result;
   }
 
-  // Never over a file that holds something else.
+  // A file of that name with other contents is kept, and this one gets a number.
   Path save(const std::string& text) const {
-    std::error_code ignored;  // writing then says why
+    std::error_code ignored;  // the write below reports a missing folder
     fs::create_directories(request_.out, ignored);
     Path file = request_.out / (name_ + ".toml");
     for (int copy = 2; fs::exists(file) && read_text(file) != text; ++copy) {

@@ -149,7 +149,7 @@ class Training {
   std::optional<double> peak_;  // FLOP/s of all ranks together
   Progress totals_;
   Speed speed_;
-  double seconds_ = 0;  // these three: of this sitting's steps
+  double seconds_ = 0;  // seconds_, tokens_ and flops_ count only this process's steps
   double tokens_ = 0;
   double flops_ = 0;
   size_t notices_shown_ = 0;

@@ -20,8 +20,8 @@ namespace fs = std::filesystem;
 
 constexpr const char* kLog = "log.jsonl";
 
-// What decides the weights. How the work is spread (ranks, stage, packing, device) may change
-// between sittings, and so may `steps`, to train further.
+// What decides the weights. How the work is spread (ranks, stage, packing, device) may change when
+// the run resumes, and so may `steps`, to train further.
 Json identity_of(const Job& job) {
   const TrainingSpec& training = job.scenario.training;
   Json optimizer = optimizer_json(training.optimizer);

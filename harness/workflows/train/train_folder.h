@@ -15,7 +15,7 @@ class TrainFolder {
   TrainFolder& operator=(const TrainFolder&) = delete;
   ~TrainFolder();
 
-  /// Whether it holds a run without a tokenizer, as are all those of versions that had none.
+  /// Whether its run reads text as bytes, as every run did before tokenizers were supported.
   static bool holds_run_on_bytes(const Path& folder);
 
   const optimized::CheckpointStore& store() const { return *store_; }
