@@ -67,6 +67,7 @@ twinstep_library(twinstep_core FOLDERS harness/io harness/spec EXCEPT "io/proces
   USES OpenSSL::Crypto)
 set_property(SOURCE harness/io/version.cpp PROPERTY COMPILE_DEFINITIONS
   TWINSTEP_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE harness/io/version.cpp PROPERTY SKIP_PRECOMPILE_HEADERS ON) # it is quicker
 add_subdirectory(optimized)
 if(NOT TWINSTEP_PROGRAM)
   return()

@@ -94,7 +94,9 @@ def findings(unit: Unit) -> str:
         # Highway's sources include themselves by name, so a lone source is checked in place.
         file = pasted.name if len(unit.sources) > 1 else unit.sources[0]
         words = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(file)]
-        run = subprocess.run([*words, "--", *unit.flags], capture_output=True, text=True, check=False)
+        run = subprocess.run(
+            [*words, "--", *unit.flags], capture_output=True, text=True, check=False
+        )
     if run.returncode == 0:
         return ""
     report = run.stdout or run.stderr or f"clang-tidy exited with {run.returncode}"

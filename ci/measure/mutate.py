@@ -128,7 +128,9 @@ def find_survivors(program: Path, mutants: list[Mutant]) -> list[Mutant]:
 
     def survives(mutant: Mutant) -> bool:
         scenarios = [each for each, reached in reach.items() if mutant.number in reached]
-        killer = next((each for each in scenarios if not passes(program, each, mutant.number)), None)
+        killer = next(
+            (each for each in scenarios if not passes(program, each, mutant.number)), None
+        )
         fate = f"killed by {killer.stem}" if killer else f"SURVIVED {len(scenarios)} scenarios"
         print(f"{mutant.file.name}: {mutant.text}: {fate}", flush=True)
         return killer is None

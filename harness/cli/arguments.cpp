@@ -213,9 +213,11 @@ class Parser {
                                  "gate --base main --max-slowdown 5% --markdown comment.md",
                                  [this](Ranks*) { return gate_command(gate_); });
     gate_.min_time = 0;  // a gate times head against base, not against the reference
-    CLI::Option* scenarios = gate.add_option("scenarios", gate_.paths,
-                                             "Scenario files or folders (default: the quick set)")
-                                 ->type_name("PATH");
+    gate_.builtin_set = "regression";
+    CLI::Option* scenarios =
+        gate.add_option("scenarios", gate_.paths,
+                        "Scenario files or folders (default: the regression set)")
+            ->type_name("PATH");
     add_verdict_outputs(gate, /*timed=*/true);
     add_overrides(gate, gate_);
     CLI::App& base = *gate.add_option_group("Against what")->require_option(1);
@@ -270,7 +272,9 @@ class Parser {
         "flops", "Count a model's parameters, and a step's FLOPs in each convention",
         "flops scenarios/examples/gpt2 --length 1024 --batch 8 --step-time 0.05 --peak-tflops 312",
         [this](Ranks*) { return flops_command(flops_); });
-    flops.add_option("config", flops_.config, "A Hugging Face config.json, or its folder")
+    flops
+        .add_option("config", flops_.config,
+                    "A Hugging Face config.json, its folder, or a name on the hub")
         ->required();
     flops
         .add_option("--length", flops_.length,
@@ -298,7 +302,10 @@ class Parser {
         "memory", "Predict what each rank holds and moves, without running",
         "memory scenarios/quick/llama-packed.toml --set zero.ranks=64 --set zero.stage=3",
         [this](Ranks*) { return memory_command(memory_); });
-    memory.add_option("scenario", memory_.scenario)->required();
+    memory
+        .add_option("scenario", memory_.scenario,
+                    "A scenario; or a config.json, its folder, or a name on the hub")
+        ->required();
     add_overrides(memory, memory_);
     memory
         .add_option("--micro-batches", memory_.micro_batches,

@@ -43,6 +43,27 @@ TEST(Flops, MultipliesByTheBatchPastTwoToThe64AndGivesUtilisation) {
   EXPECT_NEAR(json["utilisation"]["needed"], 0.816787901952, 1e-12);
 }
 
+TEST(Counting, TakesAMixtureOfExpertsAsAConfigOrItsFolder) {
+  const Scratch scratch;
+  const Path file = scratch.write("mixtral/config.json", R"({"model_type": "mixtral"})");
+  for (const char* command : {"flops", "memory"}) {
+    for (const Path& model : {file, file.parent_path()}) {
+      const Json json = run_program({command, model}).json;
+      EXPECT_EQ(json["parameters"], 46'702'792'704);
+      EXPECT_EQ(json["active_parameters"], 12'879'925'248);
+    }
+    EXPECT_EQ(run_program({command, scratch.path() / "absent"}).exit_code, 2);
+  }
+  const Json sharded =
+      run_program(with_settings({"memory", file}, {"precision=bf16", "zero={ranks=8, stage=3}"}))
+          .json;
+  EXPECT_EQ(sharded["state_bytes_per_rank"][0], 46'702'792'704 * 18 / 8);
+
+  const Ending refused = run_program({"run", scratch.write("s.toml", "model.path = 'mixtral'")});
+  EXPECT_EQ(refused.exit_code, 2);
+  EXPECT_THAT(refused.err, HasSubstr("\"mixtral\", a mixture of experts"));
+}
+
 TEST(Flops, GivesTheParameterCountsOfMegatronsTable) {
   TWINSTEP_NEEDS_SHARED();
   std::istringstream table(read_text(shared_folder() / "data/megatron-2021-table1.csv"));

@@ -57,6 +57,20 @@ TEST(Gate, ACommandThatOutlastsTheBudgetIsEnded) {
   EXPECT_TRUE(eventually([&] { return !is_running(std::stoi(read_text(file))); }));
 }
 
+TEST(Gate, JudgesTheRegressionSetByDefaultAndTimesOnlyThoseThatAsk) {
+  const Ending ending = run_program({"gate", "--base-program", TWINSTEP_PROGRAM, "--budget", "0"});
+  ASSERT_EQ(ending.exit_code, 0) << ending.out << ending.err;
+  Words timed;
+  for (const Json& scenario : ending.json["scenarios"]) {
+    EXPECT_EQ(scenario["verdict"], "pass");
+    EXPECT_EQ(scenario["counts"]["steps"], scenario["scenario"]["steps"]);
+    if (scenario.contains("gate")) timed.push_back(scenario["name"]);
+  }
+  const fs::directory_iterator files(Path(TWINSTEP_SOURCE_DIR) / "scenarios/regression");
+  EXPECT_EQ(std::ssize(ending.json["scenarios"]), std::ranges::distance(files));
+  EXPECT_THAT(timed, ElementsAre("timed-gpt2-offload", "timed-llama"));
+}
+
 TEST(Gate, RefusesBadUsage) {
   for (const Words& words : std::vector<Words>{
            {"gate"},

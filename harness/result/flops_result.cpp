@@ -7,9 +7,16 @@
 namespace twinstep {
 
 Json flops_json(const FlopsResult& result) {
-  Json json{{"format", "twinstep-flops/1"},       {"parameters", result.parameters},
-            {"documents", result.step.documents}, {"tokens", result.step.tokens},
-            {"targets", result.step.targets},     {"notices", result.notices}};
+  Json json{{"format", "twinstep-flops/1"},
+            {"architecture", result.architecture},
+            {"trainable", result.trainable},
+            {"parameters", result.parameters},
+            {"active_parameters", result.active_parameters},
+            {"documents", result.step.documents},
+            {"tokens", result.step.tokens},
+            {"targets", result.step.targets},
+            {"notices", result.notices}};
+  if (result.length_limit) json["length_limit"] = *result.length_limit;
   for (const ConventionCount& count : result.conventions) {
     json["flops"][count.name] = count.flops.decimal();
     if (count.flops_per_second) {
@@ -21,10 +28,13 @@ Json flops_json(const FlopsResult& result) {
 }
 
 std::string format_flops(const FlopsResult& result) {
-  const Table sizes{{"parameters", with_commas(result.parameters)},
-                    {"documents", with_commas(result.step.documents)},
-                    {"tokens", with_commas(result.step.tokens)},
-                    {"targets", with_commas(result.step.targets)}};
+  Table sizes{{"parameters", with_commas(result.parameters)},
+              {"documents", with_commas(result.step.documents)},
+              {"tokens", with_commas(result.step.tokens)},
+              {"targets", with_commas(result.step.targets)}};
+  if (result.active_parameters != result.parameters) {
+    sizes.insert(sizes.begin() + 1, {"active parameters", with_commas(result.active_parameters)});
+  }
   Table rows{{"convention", "FLOPs a step"}};
   if (result.conventions.at(0).flops_per_second) rows[0].emplace_back("a device");
   if (result.conventions.at(0).utilisation) rows[0].emplace_back("utilisation");

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "harness/io/json.h"
-#include "harness/spec/flop_count.h"
+#include "harness/spec/step_record.h"
 
 namespace twinstep {
 
@@ -21,7 +21,11 @@ struct ConventionCount {
 };
 
 struct FlopsResult {
+  std::string architecture;             // transformers' class
+  bool trainable = false;               // both trainers implement this config,
+  std::optional<int64_t> length_limit;  // on documents up to this length
   int64_t parameters = 0;
+  int64_t active_parameters = 0;
   StepCost step;
   std::vector<ConventionCount> conventions;
   std::vector<std::string> notices;

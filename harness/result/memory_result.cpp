@@ -29,6 +29,8 @@ Json memory_json(const MemoryResult& result) {
   return {{"format", "twinstep-memory/1"},
           {"name", result.name},
           {"parameters", result.parameters},
+          {"active_parameters", result.active_parameters},
+          {"notices", result.notices},
           {"micro_batches", result.micro_batches},
           {"state_bytes_per_rank", per_rank(plan.device_state + plan.host_state)},
           {"device_state_bytes_per_rank", per_rank(plan.device_state)},
@@ -61,7 +63,8 @@ std::string format_memory(const MemoryResult& result) {
                     row("host to device", plan.to_device.per_step, plan.to_device.per_micro_batch),
                     row("to other ranks", plan.to_peers.per_step, plan.to_peers.per_micro_batch)};
   return fmt::format("{}: {} parameters, {}\n\n{}\n{}", result.name, with_commas(result.parameters),
-                     result.setup, format_table(holds, {1, 2}), format_table(moves, {1, 2}));
+                     result.setup, format_table(holds, {1, 2}), format_table(moves, {1, 2})) +
+         format_notices(result.notices);
 }
 
 }  // namespace twinstep

@@ -9,9 +9,11 @@ struct MemoryResult {
   std::string name;
   std::string setup;
   int64_t parameters = 0;
+  int64_t active_parameters = 0;
   ZeroSpec zero;
   int64_t micro_batches = 0;  // per rank and step
   optimized::MemoryPlan plan;
+  std::vector<std::string> notices;
 };
 
 /// The "twinstep-memory/1" document.

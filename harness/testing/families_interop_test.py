@@ -33,34 +33,66 @@ TRAINED = {
     "qwen3-yarn": ("qwen3", {"head_dim": 16, "rope_scaling": YARN}, {"z_loss": 0.01}),
     "yarn-options": (
         "llama",
-        {"head_dim": 16, "rope_scaling": YARN | {"truncate": False, "beta_fast": 8, "mscale": 2.0, "mscale_all_dim": 1.0}},
+        {
+            "head_dim": 16,
+            "rope_scaling": YARN
+            | {"truncate": False, "beta_fast": 8, "mscale": 2.0, "mscale_all_dim": 1.0},
+        },
         {},
     ),
-    "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 3.0}}, {"label_smoothing": 0.1}),
-    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}, {}),
+    "linear": (
+        "llama",
+        {"rope_scaling": {"type": "linear", "factor": 3.0}},
+        {"label_smoothing": 0.1},
+    ),
+    "qwen2-window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+        {},
+    ),
     "mistral": ("mistral", {"sliding_window": 7}, {"label_smoothing": 0.2, "z_loss": 0.02}),
     "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2}, {}),
     "gemma3-scaled": (
         "gemma3_text",
-        GEMMA | {"sliding_window_pattern": 3, "rope_local_base_freq": 100.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        GEMMA
+        | {
+            "sliding_window_pattern": 3,
+            "rope_local_base_freq": 100.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
         {},
     ),
     "phi3": ("phi3", {"sliding_window": 9}, {}),
     "phi3-longrope": (
         "phi3",
-        {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 64, "rope_scaling": LONGROPE},
+        {
+            "partial_rotary_factor": 0.75,
+            "original_max_position_embeddings": 64,
+            "rope_scaling": LONGROPE,
+        },
         {},
     ),
 }
 EXPERTS = {"num_experts_per_tok": 2}
 COUNTED = {
     "mixtral": EXPERTS | {"num_local_experts": 5},
-    "qwen3_moe": EXPERTS | {"num_experts": 6, "moe_intermediate_size": 12, "mlp_only_layers": [1], "head_dim": 12},
+    "qwen3_moe": EXPERTS
+    | {"num_experts": 6, "moe_intermediate_size": 12, "mlp_only_layers": [1], "head_dim": 12},
     "gpt_oss": EXPERTS | {"num_local_experts": 4, "head_dim": 8, "sliding_window": 5},
-    "deepseek_v3": EXPERTS | {
-        "num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1, "n_shared_experts": 2,
-        "moe_intermediate_size": 12, "first_k_dense_replace": 1, "q_lora_rank": 14, "kv_lora_rank": 10,
-        "qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 7,
+    "deepseek_v3": EXPERTS
+    | {
+        "num_key_value_heads": 4,
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "topk_group": 1,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 12,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 14,
+        "kv_lora_rank": 10,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 6,
+        "v_head_dim": 7,
     },
 }
 
@@ -68,7 +100,9 @@ COUNTED = {
 def build(family, keys, **options):
     torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | keys)))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", **options)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", **options
+    )
     with torch.no_grad():  # so that no gain or bias can be ignored unnoticed
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
@@ -120,7 +154,9 @@ def test_the_loss_the_gradient_and_the_saved_model(twinstep, tmp_path, case, as_
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.copy_(state[f"weights/{name}"])
-        assert loss_of(trained, documents).item() == pytest.approx(loss_of(model, documents).item(), 1e-5)
+        assert loss_of(trained, documents).item() == pytest.approx(
+            loss_of(model, documents).item(), 1e-5
+        )
 
 
 @pytest.mark.parametrize("family", COUNTED)

@@ -5,7 +5,6 @@
 #include "harness/ranks/assembly.h"
 #include "harness/ranks/message.h"
 #include "harness/result/terminal.h"
-#include "harness/spec/families/model_config.h"
 #include "harness/timing/threads.h"
 #include "harness/workflows/memory_need.h"
 #include "optimized/backend/cuda/cuda.h"

@@ -2,10 +2,10 @@
 
 #include "harness/io/errors.h"
 #include "harness/io/sha256.h"
+#include "harness/judge/judge.h"
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/stages/counter_check.h"
 #include "harness/judge/stages/exact.h"
-#include "harness/judge/judge.h"
 #include "harness/ranks/assembly.h"
 #include "harness/timing/threads.h"
 #include "optimized/zero/memory_plan.h"
@@ -38,7 +38,8 @@ void train_on(Pass& pass, Cluster& cluster, const std::function<void(const StepS
 }
 
 // What each rank measured in its buffers, against what `memory` predicts by arithmetic.
-void judge_state_bytes(const Scenario& scenario, const Execution& execution, ScenarioResult& result) {
+void judge_state_bytes(const Scenario& scenario, const Execution& execution,
+                       ScenarioResult& result) {
   TrainingSpec last = scenario.training;
   for (const ScriptEvent& event : scenario.events) {
     last.zero.ranks = event.ranks.value_or(last.zero.ranks);
@@ -47,8 +48,10 @@ void judge_state_bytes(const Scenario& scenario, const Execution& execution, Sce
   const optimized::MemoryPlan plan = optimized::plan_memory(last);
   for (const RankMemory& rank : execution.ranks) {
     for (const Comparison& comparison :
-         {compare_numbers("state bytes on the device", static_cast<double>(rank.device_state_bytes), plan.device_state, 0),
-          compare_numbers("state bytes on the host", static_cast<double>(rank.host_state_bytes), plan.host_state, 0)}) {
+         {compare_numbers("state bytes on the device", static_cast<double>(rank.device_state_bytes),
+                          plan.device_state, 0),
+          compare_numbers("state bytes on the host", static_cast<double>(rank.host_state_bytes),
+                          plan.host_state, 0)}) {
       if (!comparison.passes()) return result.diverge(last.steps, comparison);
     }
   }
@@ -93,7 +96,8 @@ TensorMap judge_run(const Job& job, Cluster& cluster, const Judging& judging,
   result.not_checked = judge.not_checked();
   result.weights_sha256 = sha256_of(weights);
   result.execution = cluster.describe();
-  if (judge.progress().steps == job.scenario.training.steps) judge_state_bytes(job.scenario, *result.execution, result);
+  if (judge.progress().steps == job.scenario.training.steps)
+    judge_state_bytes(job.scenario, *result.execution, result);
   return weights;
 }
 
@@ -114,19 +118,28 @@ bool ends_as_judged(const Job& job, Cluster& cluster, const TensorMap& judged, d
   return false;
 }
 
-ScenarioResult judge_quickly(const Job& job, RankPool& pool, const Judging& judging,
-                             bool repeat_unrecorded) {
+void repeat_unrecorded(const Job& job, Cluster& cluster, const TensorMap& judged,
+                       ScenarioResult& result) {
+  if (job.scenario.training.device != Device::cpu) return;
+  std::vector<std::string> notices;  // the judged run has given them already
+  Pass pass(job, cluster, notices);
+  cluster.warm_up();
+  std::optional<Progress> totals;
+  train_on(pass, cluster, [&](const StepSummary& summary) { totals = summary.progress; });
+  if (!ends_as_judged(job, cluster, judged, 0, result) || totals == result.totals) return;
+  result.diverge(job.scenario.training.steps, {.stage = Stage::counters,
+                                               .quantity = "totals of the unrecorded run",
+                                               .error = 1,
+                                               .hint = "they differ from those of the judged run"});
+}
+
+ScenarioResult judge_quickly(const Job& job, RankPool& pool, const Judging& judging, bool repeat) {
   ScenarioResult result = job.blank_result("");
   result.attempt([&] {
     if (const auto missing = job.missing_device()) throw RunError("{}", *missing);
     Cluster cluster(job.scenario, pool);
     const TensorMap judged = judge_run(job, cluster, judging, result);
-    if (repeat_unrecorded && !result.first_divergence &&
-        job.scenario.training.device == Device::cpu) {
-      Pass pass(job, cluster, result.notices);
-      train_on(pass, cluster, [](const StepSummary&) {});
-      ends_as_judged(job, cluster, judged, 0, result);
-    }
+    if (repeat && !result.first_divergence) repeat_unrecorded(job, cluster, judged, result);
   });
   return result;
 }

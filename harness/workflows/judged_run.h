@@ -1,8 +1,8 @@
 #pragma once
 
-#include "harness/workflows/job.h"
-#include "harness/ranks/script_player.h"
 #include "harness/io/process/temporary_folder.h"
+#include "harness/ranks/script_player.h"
+#include "harness/workflows/job.h"
 
 namespace twinstep {
 
@@ -35,8 +35,13 @@ TensorMap judge_run(const Job& job, Cluster& cluster, const Judging& judging,
 bool ends_as_judged(const Job& job, Cluster& cluster, const TensorMap& judged, double gpu_allowance,
                     ScenarioResult& result);
 
+/// Runs the scenario once more, unrecorded, and requires the judged weights and counters. On a GPU
+/// it does nothing: the allowance comes from the reference, which only a timed run trains.
+void repeat_unrecorded(const Job& job, Cluster& cluster, const TensorMap& judged,
+                       ScenarioResult& result);
+
 /// A verdict without timing, on ranks from the pool. A run that cannot finish is a result too.
 ScenarioResult judge_quickly(const Job& job, RankPool& pool, const Judging& judging,
-                             bool repeat_unrecorded = false);
+                             bool repeat = false);
 
 }  // namespace twinstep

@@ -7,8 +7,9 @@
 namespace twinstep {
 
 RunSet::RunSet(RunRequest request) : request_(std::move(request)) {
-  const std::vector<Path> paths =
-      request_.paths.empty() ? std::vector{builtin_scenarios("quick")} : request_.paths;
+  const std::vector<Path> paths = request_.paths.empty()
+                                      ? std::vector{builtin_scenarios(request_.builtin_set)}
+                                      : request_.paths;
   for (const Path& path : paths) {
     if (std::error_code error; !std::filesystem::is_directory(path, error)) {
       files_.push_back({.path = path, .named = true});

@@ -6,8 +6,9 @@
 namespace twinstep {
 
 struct RunRequest : ScenarioRequest {
-  std::vector<Path> paths;  // files or folders; empty: the built-in quick set
-  double min_time = 1.5;    // seconds to go on timing each scenario
+  std::vector<Path> paths;  // files or folders; empty: the built-in set
+  std::string builtin_set = "quick";
+  double min_time = 1.5;  // seconds to go on timing each scenario
 };
 
 /// The scenarios that a request names, read and checked.
@@ -16,7 +17,7 @@ class RunSet {
   explicit RunSet(RunRequest request);
 
   const Path& file(size_t index) const { return files_[index].path; }
-  /// Judges each scenario, and times those that pass.
+  /// Judges each scenario, and times those that pass and are to be timed.
   std::vector<ScenarioResult> run(Observer& observer) const;
 
  private:

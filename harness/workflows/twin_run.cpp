@@ -38,6 +38,8 @@ class TwinRun {
     return !result_.first_divergence;
   }
 
+  void repeat() { repeat_unrecorded(job_, cluster_, judged_weights_, result_); }
+
   void time(double min_time) {
     first_weights_ = all_weights(training_.model, job_.first_weights);
     Speed speed{.reference_threads = job_.total_threads()};
@@ -150,7 +152,11 @@ void run_twins(const Job& job, double min_time, const std::string& label, Observ
   result.packs = pack_fill(job);
   if (!agrees) return;
   result.predicted_state_bytes = state_bytes_by_stage(job.scenario.training);
-  run.time(min_time);
+  if (job.scenario.timed) {
+    run.time(min_time);
+  } else {
+    run.repeat();
+  }
 }
 
 }  // namespace twinstep

@@ -142,5 +142,20 @@ TEST_F(Checkpoints, ANewerFormatIsNotTakenForDamage) {
   EXPECT_THAT(input_error([&] { newest(); }), HasSubstr("use a newer Twinstep"));
 }
 
+TEST_F(Checkpoints, AnOptionThatWasOffCannotBeTurnedOnButOtherKeysMayBeNew) {
+  train_and_save(1);
+  const auto recover_as = [&](const Json& more) {
+    Json identity = store.identity();
+    identity.update(more);
+    return input_error([&] { CheckpointStore(scratch.path(), identity).recover(notices); });
+  };
+  EXPECT_THAT(recover_as({{"loss", {{"z_loss", 0.5}}}}),
+              HasSubstr("loss.z_loss is \"unset\" there, and 0.5 here"));
+  EXPECT_THAT(recover_as({{"model", {{"rope_scaling", {{"factor", 2}}}}}}),
+              HasSubstr("model.rope_scaling.factor"));
+  EXPECT_EQ(recover_as({{"added_later", 1}, {"model", {{"mlp_bias", false}}}}),
+            "no InputError was thrown");
+}
+
 }  // namespace
 }  // namespace twinstep::optimized

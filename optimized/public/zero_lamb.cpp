@@ -155,7 +155,8 @@ ZeroLambState ZeroLamb::state() {
   optimized::ZeroOptimizer& optimizer = *shards_->optimizer;
   OptimizerState state;
   for (size_t bucket = 0; bucket < shards_->partition->plan.buckets(); ++bucket) {
-    state.merge({optimizer.gather(optimized::ZeroOptimizer::Part::weights, bucket), optimizer.gather_slots(bucket)});
+    state.merge({optimizer.gather(optimized::ZeroOptimizer::Part::weights, bucket),
+                 optimizer.gather_slots(bucket)});
   }
   return {state.weights, state.slot("m"), state.slot("v"), shards_->updates};
 }

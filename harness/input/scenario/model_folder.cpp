@@ -23,9 +23,11 @@ Path find_config(const Path& model) {
                        std::ranges::count(name, '/') > 1 ||
                        std::filesystem::exists(model.parent_path(), error);
   if (is_path) return model;
-  return download_model(name, "main", ConfigUse::count,
-                        "there is no such file or folder, and the model") /
-         "config.json";
+  try {
+    return download_model(name, "main", ConfigUse::count, "as a name on the hub") / "config.json";
+  } catch (const std::runtime_error& failure) {
+    throw InputError("{}: there is no such file or folder; {}", name, failure.what());
+  }
 }
 
 Settings read_config_file(const Path& file) {

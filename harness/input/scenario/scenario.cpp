@@ -295,9 +295,7 @@ Scenario scenario_of_config(const Path& config, const std::vector<std::string>& 
   Json root{{"model", read_config_file(config).json()}};
   Settings::Origins origins;
   for (const std::string& each : overrides) origins[apply_override(root, each)] = "--set";
-  const Path folder = std::filesystem::canonical(std::filesystem::absolute(config).parent_path());
-  const std::string name = config.stem() == "config" ? folder.filename() : config.stem();
-  return read_scenario({root, file, origins}, name, {}, ConfigUse::count);
+  return read_scenario({root, file, origins}, file, {}, ConfigUse::count);
 }
 
 Path builtin_scenarios(const std::string& purpose) {

@@ -41,8 +41,8 @@ class Hints : public ::testing::Test {
   }
 
   TensorMap gradient_of(const StepRecord& record, const std::vector<Document>& documents) const {
-    return reference::loss_and_gradient(spec.model, record.before.weights, documents,
-                                        {}, {.dtype = dtype_of(spec.precision)})
+    return reference::loss_and_gradient(spec.model, record.before.weights, documents, {},
+                                        {.dtype = dtype_of(spec.precision)})
         .gradient;
   }
 
@@ -119,8 +119,10 @@ TEST_F(Hints, AGradientOfOtherDataOrAnotherModelGetsNone) {
                 record.gradient = gradient_of(record, others);
               }),
               "");
-    EXPECT_EQ(
-        hint([](StepRecord& record) { record.gradient[kWrongTensor] = -record.gradient[kWrongTensor]; }), "");
+    EXPECT_EQ(hint([](StepRecord& record) {
+                record.gradient[kWrongTensor] = -record.gradient[kWrongTensor];
+              }),
+              "");
   }
 }
 
@@ -145,7 +147,8 @@ TEST_F(Hints, ResetMomentsAreFoundThoughNoneWereRecorded) {
       for (const auto& [name, weight] : record.before.weights) {
         record.after.weights[name] =
             weight + reference::step_tensor(spec.optimizer, name, number, record.summary.lr, weight,
-                                            record.gradient[name] * clip, reference::first_slots(spec.optimizer, weight))
+                                            record.gradient[name] * clip,
+                                            reference::first_slots(spec.optimizer, weight))
                          .change;
       }
     };

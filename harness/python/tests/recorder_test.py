@@ -100,6 +100,42 @@ def test_another_family_is_judged_by_its_own_plain_runs(trace, autocast, fault):
     assert where_it_diverges(trace) == ((1, "gradient") if fault else None)
 
 
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("qwen3", {"head_dim": 12}),
+        ("gemma3_text", {"head_dim": 12, "sliding_window": 6, "sliding_window_pattern": 2}),
+        ("phi3", {"pad_token_id": 0, "sliding_window": 9}),
+    ],
+)
+def test_the_program_says_which_models_its_reference_has(trace, model_type, options, autocast):
+    record(trace, make_model(model_type, **options), autocast=autocast)
+    assert json.loads((trace / "trace.json").read_text())["model"]["model_type"] == model_type
+    assert_wholly_agrees(trace)
+
+
+@pytest.mark.parametrize("program_at_hand", [True, False])
+@pytest.mark.parametrize(("activation", "oracle"), [("silu", "llama"), ("relu", "other")])
+def test_the_same_oracle_is_chosen_without_a_program(
+    trace, monkeypatch, program_at_hand, activation, oracle
+):
+    with monkeypatch.context() as patch:
+        if not program_at_hand:
+            patch.setenv("TWINSTEP_PROGRAM", str(trace / "absent"))
+        record(trace, make_model(hidden_act=activation))
+    assert assert_wholly_agrees(trace)["scenario"]["model"]["model_type"] == oracle
+
+
+def test_the_reference_sees_a_patched_layer_that_was_recorded_without_a_program(trace, monkeypatch):
+    model = make_model()
+    model.model.norm.variance_epsilon = 0.1
+    with monkeypatch.context() as patch:
+        patch.setenv("TWINSTEP_PROGRAM", str(trace / "absent"))
+        record(trace, model)
+    assert where_it_diverges(trace) == (1, "gradient")
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt_neox"])
 def test_weights_in_bf16_pass_on_long_micro_batches(trace, model_type):
     model = make_model(model_type)

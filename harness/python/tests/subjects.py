@@ -19,7 +19,7 @@ SIZES = {
 
 def make_model(model_type="llama", **options):
     torch.manual_seed(1)
-    if model_type in ("llama", "qwen2", "mistral"):
+    if model_type in ("llama", "qwen2", "qwen3", "mistral", "gemma3_text", "phi3"):
         options.setdefault("num_key_value_heads", 2)
     config = transformers.AutoConfig.for_model(model_type, **(SIZES | options))
     model = transformers.AutoModelForCausalLM.from_config(config)

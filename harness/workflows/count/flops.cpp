@@ -1,6 +1,7 @@
 #include "harness/workflows/count/flops.h"
 
 #include "harness/input/data/dataset.h"
+#include "harness/input/scenario/model_folder.h"
 #include "harness/io/errors.h"
 #include "harness/spec/families/model_config.h"
 #include "optimized/flops/flop_counter.h"
@@ -8,13 +9,14 @@
 namespace twinstep {
 namespace {
 
-ModelSpec read_model(Path file) {
-  if (std::error_code error; std::filesystem::is_directory(file, error)) file /= "config.json";
-  Settings config(parse_json(read_text(file), file.string()), file.string());
-  if (config.raw("model_type").is_null())
-    config.expect("model_type", "one of llama, qwen2, mistral, gpt2");
-  std::vector<std::string> dropout;  // ignored: dropout has no matrix products
-  return read_model_config(config, ConfigUse::count, dropout);
+bool is_trainable(Settings config) {
+  try {
+    std::vector<std::string> notices;
+    read_model_config(config, ConfigUse::train, notices);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
 }
 
 StepCost cost_of_rows(const optimized::FlopCounter& counter, int64_t length, int64_t batch) {
@@ -46,9 +48,17 @@ StepCost cost_of_file(const optimized::FlopCounter& counter, const ModelSpec& mo
 }  // namespace
 
 FlopsResult count_flops(const FlopsRequest& request) {
-  const ModelSpec model = read_model(request.config);
+  const Path file = find_config(request.config);
+  Settings config = read_config_file(file);
+  std::vector<std::string> notices;
+  const ModelSpec model = read_model_config(config, ConfigUse::count, notices);
   const optimized::FlopCounter counter(model);
-  FlopsResult result{.parameters = parameter_count(model)};
+  FlopsResult result{.architecture = model.architecture,
+                     .trainable = is_trainable(read_config_file(file)),
+                     .length_limit = model.length_limit,
+                     .parameters = parameter_count(model),
+                     .active_parameters = active_parameter_count(model),
+                     .notices = notices};
   const int64_t length = request.length.value_or(model.max_positions);
   if (length > model.max_positions) {
     result.notices.push_back(

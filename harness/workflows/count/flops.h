@@ -6,7 +6,7 @@
 namespace twinstep {
 
 struct FlopsRequest {
-  Path config;                        // a config.json, or its folder
+  Path config;                        // a config.json, its folder, or a name on the hub
   std::optional<int64_t> length;      // of a document; with a data file, the most
   std::optional<int64_t> batch;       // documents in the step
   DataSpec data;                      // without a path, every document has `length` tokens

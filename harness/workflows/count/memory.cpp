@@ -1,18 +1,44 @@
 #include "harness/workflows/count/memory.h"
 
+#include "harness/input/scenario/model_folder.h"
 #include "harness/workflows/job.h"
 
 namespace twinstep {
+namespace {
+
+Scenario scenario_to_count(const MemoryRequest& request) {
+  const Path& path = request.scenario;
+  std::error_code error;
+  const bool is_file =
+      std::filesystem::exists(path, error) && !std::filesystem::is_directory(path, error);
+  if (path.extension() == ".toml" || (is_file && path.extension() != ".json")) {
+    return load_scenario(path, request.overrides, ConfigUse::count);
+  }
+  Scenario scenario = scenario_of_config(find_config(path), request.overrides);
+  scenario.name = path;
+  return scenario;
+}
+
+}  // namespace
 
 MemoryResult predict_memory(const MemoryRequest& request) {
-  const Scenario scenario = load_scenario(request.scenario, request.overrides);
+  const Scenario scenario = scenario_to_count(request);
   const TrainingSpec& training = scenario.training;
-  return {.name = scenario.name,
-          .setup = describe_setup(training),
-          .parameters = parameter_count(training.model),
-          .zero = training.zero,
-          .micro_batches = request.micro_batches,
-          .plan = optimized::plan_memory(training)};
+  MemoryResult result{.name = scenario.name,
+                      .setup = describe_setup(training),
+                      .parameters = parameter_count(training.model),
+                      .active_parameters = active_parameter_count(training.model),
+                      .zero = training.zero,
+                      .micro_batches = request.micro_batches,
+                      .plan = optimized::plan_memory(training),
+                      .notices = scenario.notices};
+  if (std::ranges::any_of(training.model.layers,
+                          [](const LayerSpec& layer) { return layer.mlp.experts.has_value(); })) {
+    result.notices.emplace_back(
+        "the activations are an estimate, since the trainer has no experts; every rank is taken to "
+        "compute all of them");
+  }
+  return result;
 }
 
 }  // namespace twinstep

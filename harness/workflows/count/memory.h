@@ -7,7 +7,7 @@
 namespace twinstep {
 
 struct MemoryRequest : ScenarioRequest {
-  Path scenario;
+  Path scenario;              // or a model, as `flops` takes it
   int64_t micro_batches = 1;  // per rank and step
 };
 

@@ -21,7 +21,7 @@ Path repository() {
 std::string commit_of(const std::string& revision) {
   const ShellEnding git =
       run_shell(shell_words({"git", "-C", repository(), "rev-parse", "--verify", "--quiet",
-                             "--end-of-request", revision + "^{commit}"}));
+                             "--end-of-options", revision + "^{commit}"}));
   if (git.exit_code == 0 && !git.output.starts_with('^')) return git.output;
   throw InputError("--base {}: no such commit in {}; if the clone is shallow, fetch it first",
                    revision, repository().string());

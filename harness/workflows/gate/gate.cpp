@@ -107,7 +107,7 @@ GateOutcome run_gate(const GateRequest& request, Observer& observer) {
         gate_command_line(request, {set.file(i), request.base ? "--base" : "--base-program",
                                     request.base ? commit.substr(0, 12) : given.string()});
   }
-  // Only a scenario that passed has a speed. If none did, base need not be built.
+  // Only a timed scenario that passed has a speed. If there is none, base need not be built.
   const auto timed = [](const ScenarioResult& each) { return each.speed.has_value(); };
   if (std::ranges::none_of(results, timed)) {
     for (ScenarioResult& result : results) {

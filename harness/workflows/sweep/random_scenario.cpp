@@ -53,7 +53,8 @@ class Generator {
   }
 
   Json decoder() {
-    const Json type = one_of({"llama", "llama", "qwen2", "qwen3", "mistral", "gemma3_text", "phi3"});
+    const Json type =
+        one_of({"llama", "llama", "qwen2", "qwen3", "mistral", "gemma3_text", "phi3"});
     const int64_t kv_heads = between(1, 3);
     Json model = with_common_keys({{"model_type", type},
                                    {"hidden_size", edgy(3, 48)},
@@ -69,13 +70,16 @@ class Generator {
     if (type != "llama") model["sliding_window"] = one_of({1, 2, 5, 17, 64, 100, 4096});
     if (type != "phi3" && one_in(3)) model["rope_scaling"] = rope_scaling();
 
-    if (type == "llama" || type == "qwen3" || type == "gemma3_text") model["attention_bias"] = one_in(3);
+    if (type == "llama" || type == "qwen3" || type == "gemma3_text")
+      model["attention_bias"] = one_in(3);
     if (type == "llama") model["mlp_bias"] = one_in(3);
     if (type == "qwen2" || type == "qwen3") {
       model.update({{"use_sliding_window", one_in(2)}, {"max_window_layers", between(0, 2)}});
     }
     if (type == "gemma3_text") {
-      model.update({{"sliding_window_pattern", between(1, 3)}, {"query_pre_attn_scalar", one_of({4, 16, 256})}, {"rope_local_base_freq", one_of({10000, 50})}});
+      model.update({{"sliding_window_pattern", between(1, 3)},
+                    {"query_pre_attn_scalar", one_of({4, 16, 256})},
+                    {"rope_local_base_freq", one_of({10000, 50})}});
     }
     if (type == "phi3") add_phi3_rope(model);
     return model;
@@ -85,7 +89,8 @@ class Generator {
     const Json type = one_of({"llama3", "yarn", "linear"});
     Json keys{{"rope_type", type}, {"factor", one_of({2, 8, 32})}};
     if (type != "linear") keys["original_max_position_embeddings"] = one_of({16, 64, 1024});
-    if (type == "llama3") keys.update({{"low_freq_factor", one_of({1, 2})}, {"high_freq_factor", one_of({4, 8})}});
+    if (type == "llama3")
+      keys.update({{"low_freq_factor", one_of({1, 2})}, {"high_freq_factor", one_of({4, 8})}});
     if (type == "yarn") keys["beta_fast"] = one_of({1, 4, 32});
     return keys;
   }
@@ -100,7 +105,8 @@ class Generator {
     if (one_in(2)) return;
     Json factors;
     for (int64_t pair = 0; pair < pairs; ++pair) factors.push_back(one_of({1, 1.5, 4}));
-    model["rope_scaling"] = {{"rope_type", "longrope"}, {"short_factor", factors}, {"long_factor", factors}};
+    model["rope_scaling"] = {
+        {"rope_type", "longrope"}, {"short_factor", factors}, {"long_factor", factors}};
   }
 
   Json gpt2() {
