@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SCENARIOS = sorted((ROOT / "scenarios" / "regression").glob("*.toml"))
+SCENARIOS = sorted((ROOT / "scenarios" / "regression").rglob("*.toml"))
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+#include "harness/input/scenario/scenario.h"
 #include "harness/io/process/shell.h"
 #include "harness/testing/program.h"
 
@@ -64,10 +65,13 @@ TEST(Gate, JudgesTheRegressionSetByDefaultAndTimesOnlyThoseThatAsk) {
   for (const Json& scenario : ending.json["scenarios"]) {
     EXPECT_EQ(scenario["verdict"], "pass");
     EXPECT_EQ(scenario["counts"]["steps"], scenario["scenario"]["steps"]);
+    for (const char* stage : {"loss", "gradient", "update"}) {
+      EXPECT_EQ(std::ranges::count(scenario["not_checked"], Json(stage)), 0) << scenario["name"];
+    }
     if (scenario.contains("gate")) timed.push_back(scenario["name"]);
   }
-  const fs::directory_iterator files(Path(TWINSTEP_SOURCE_DIR) / "scenarios/regression");
-  EXPECT_EQ(std::ssize(ending.json["scenarios"]), std::ranges::distance(files));
+  EXPECT_EQ(ending.json["scenarios"].size(),
+            scenarios_in(Path(TWINSTEP_SOURCE_DIR) / "scenarios/regression").size());
   EXPECT_THAT(timed, ElementsAre("timed-gpt2-offload", "timed-llama"));
 }
 

@@ -113,10 +113,10 @@ TEST(StepWatch, AnErrorInALongStepThatWasMovingIsNoTimeout) {
 
 TEST(StepWatch, CountsMicroBatchesInStepsOnly) {
   StepWatch watch;
-  watch.begin_command(/*takes_step=*/true);
+  watch.begin_command(/*must_move_on=*/true);
   watch.begin_micro_batch();
   EXPECT_EQ(watch.report(), (Json{{"timed_out", false}, {"micro_batches", 1}}));
-  watch.begin_command(/*takes_step=*/false);
+  watch.begin_command(/*must_move_on=*/false);
   EXPECT_FALSE(watch.report().contains("micro_batches"));
 }
 

@@ -34,7 +34,9 @@ Message RankServer::handle(const Message& command) {
   try {
     const Json& body = command.body;
     const auto verb = body.at("do").get<std::string>();
-    watch_.begin_command(/*takes_step=*/verb.ends_with("step") || verb == "warm_up");
+    // Only on a GPU is a step that stands still a hang. A CPU may need an hour for a micro-batch.
+    const bool takes_step = verb.ends_with("step") || verb == "warm_up";
+    watch_.begin_command(takes_step && scenario_.training.device == Device::cuda);
     if (verb == "start") return start(body);
     if (verb == "step") return step();
     if (verb == "recorded_step") return recorded_step();
@@ -80,6 +82,7 @@ Message RankServer::start(const Json& command) {
     scenario_.data.tokenizer.reset();
   }
   if (std::exchange(resolved_, command.at("scenario")) != resolved_) {
+    std::ofstream("/proc/self/clear_refs") << 5;  // a reused rank forgets its last scenario's peak
     dataset_ = open_dataset(scenario_.data, training.model.vocab_size, training.seed);
   }
   std::optional<Path> checkpoint;

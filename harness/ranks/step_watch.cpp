@@ -7,11 +7,11 @@ void StepWatch::set_timeout(double seconds) {
   timeout_seconds_ = seconds;
 }
 
-void StepWatch::begin_command(bool takes_step) {
+void StepWatch::begin_command(bool must_move_on) {
   const std::scoped_lock lock(mutex_);
   command_ = micro_batch_ = {};
   micro_batches_.reset();
-  if (takes_step) micro_batches_ = 0;
+  if (must_move_on) micro_batches_ = 0;
 }
 
 void StepWatch::begin_micro_batch() {

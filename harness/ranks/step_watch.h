@@ -14,12 +14,13 @@ class StepWatch {
   /// The timeout of collectives. Until it is set, the rank never counts as timed out.
   void set_timeout(double seconds);
 
-  void begin_command(bool takes_step);
+  void begin_command(bool must_move_on);
   void begin_micro_batch();
 
   /// Fields for a heartbeat or an error reply:
   /// - `timed_out`: a failure at this moment is most likely a collective's timeout;
-  /// - `micro_batches`, during a step only: a count that grows as long as the step moves on.
+  /// - `micro_batches`, if the command `must_move_on`: a count that grows as long as the step moves
+  /// on.
   Json report() const;
 
  private:

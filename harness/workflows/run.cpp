@@ -24,6 +24,7 @@ RunSet::RunSet(RunRequest request) : request_(std::move(request)) {
 }
 
 std::vector<ScenarioResult> RunSet::run(Observer& observer) const {
+  RankPool pool;
   std::vector<ScenarioResult> results;
   for (size_t i = 0; i < jobs_.size(); ++i) {
     ScenarioResult& result = results.emplace_back(
@@ -35,7 +36,7 @@ std::vector<ScenarioResult> RunSet::run(Observer& observer) const {
       continue;
     }
     result.attempt([&] {
-      run_twins(jobs_[i], request_.min_time,
+      run_twins(jobs_[i], pool, request_.min_time,
                 fmt::format("[{}/{}] {}", i + 1, jobs_.size(), result.name), observer, result);
     });
   }

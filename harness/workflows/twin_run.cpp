@@ -19,15 +19,22 @@ namespace {
 
 constexpr size_t kMinPairs = 4;
 
+// A timing gets new processes, so that no earlier scenario has shaped their memory.
+Cluster cluster_for(const Job& job, RankPool& pool) {
+  if (job.scenario.timed || job.launched != nullptr) return {job.scenario, job.launched};
+  return {job.scenario, pool};
+}
+
 class TwinRun {
  public:
-  TwinRun(const Job& job, std::string label, Observer& observer, ScenarioResult& result)
+  TwinRun(const Job& job, RankPool& pool, std::string label, Observer& observer,
+          ScenarioResult& result)
       : job_(job),
         training_(job.scenario.training),
         label_(std::move(label)),
         result_(result),
         device_(training_.device == Device::cuda ? at::kCUDA : at::kCPU),
-        cluster_(job.scenario, job.launched),
+        cluster_(cluster_for(job, pool)),
         progress_(observer) {}
 
   /// Whether every step passes. Judging also warms the reference up for the timing.
@@ -145,9 +152,9 @@ std::vector<double> state_bytes_by_stage(TrainingSpec training) {
 
 }  // namespace
 
-void run_twins(const Job& job, double min_time, const std::string& label, Observer& observer,
-               ScenarioResult& result) {
-  TwinRun run(job, label, observer, result);
+void run_twins(const Job& job, RankPool& pool, double min_time, const std::string& label,
+               Observer& observer, ScenarioResult& result) {
+  TwinRun run(job, pool, label, observer, result);
   const bool agrees = run.judge();
   result.packs = pack_fill(job);
   if (!agrees) return;
