@@ -2,7 +2,7 @@
 
 Most of its time goes into the libraries' headers. So the sources that the build compiles together
 are checked together, pasted into one file: some checks pass over a source that is only included.
-A unit that was clean is not checked again until it, one of our headers in it, or the set-up changes.
+A unit that was clean is not checked again until it, a header of ours in it, or a tool changes.
 """
 
 import hashlib

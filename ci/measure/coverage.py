@@ -35,7 +35,7 @@ def lines_run(tree: Path) -> dict[Path, dict[int, bool]]:
     folder = tree / "build" / "cpu"
     lines: dict[Path, dict[int, bool]] = defaultdict(lambda: defaultdict(bool))
     for notes in folder.rglob("*.gcno"):
-        words = [gcov, "--json-format", "--stdout", notes]
+        words = [str(gcov), "--json-format", "--stdout", str(notes)]
         report = subprocess.run(words, cwd=folder, capture_output=True, check=True).stdout
         for file in json.loads(report)["files"]:
             path = (folder / file["file"]).resolve()

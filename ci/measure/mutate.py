@@ -1,7 +1,7 @@
 """Usage: python3 ci/measure/mutate.py [--check] [MUTANTS FILE]
 
-Plants each fault of the file (default: mutants.txt, which has the format) in optimized/, and reports
-those that the regression set lets pass. Exits 1 if one of them has no explanation.
+Plants each fault of the file (default: mutants.txt, which has the format) in optimized/, and
+reports those that the regression set lets pass. Exits 1 if one of them has no explanation.
 
 All faults go into one build, each behind a switch, and each meets only the scenarios that reach it.
 --check builds nothing, and only makes sure that every fault still finds its place in the code.

@@ -1,8 +1,8 @@
 """Usage: python3 ci/measure/pairs.py
 
 Rewrites scenarios/regression/pairs: a few small scenarios in which every two settings meet. Many
-faults need two at once, such as padded rows and a mean over documents. All pairs meet in fp32, where
-the judge is sharpest, and then each setting meets bf16 and fp16.
+faults need two at once, such as padded rows and a mean over documents. All pairs meet in fp32,
+where the judge is sharpest, and then each setting meets bf16 and fp16.
 """
 
 import json
@@ -127,7 +127,7 @@ def pairs_in(row: Row) -> set[Pair]:
 
 
 def covering_rows(rng: random.Random) -> list[Row]:
-    """Greedily: each row is climbed from a random one, a factor at a time, to the most new pairs."""
+    """Each row starts at random, and takes every change that brings it more new pairs."""
     settings = [(name, index) for name in FACTORS for index in range(len(FACTORS[name]))]
     missing: set[Pair] = {(a, b) for a, b in combinations(settings, 2) if a[0] != b[0]}
     rows = []

@@ -157,7 +157,7 @@ void TorchKernels::cross_entropy(const ObjectiveSpec& objective, const at::Tenso
   at::Tensor loss = -of_targets;
   if (smoothing > 0) loss = loss.lerp(-row_means(log_probabilities), smoothing);
 
-  const at::Tensor gradient = log_probabilities.exp_();  // in place: it begins as the softmax
+  const at::Tensor& gradient = log_probabilities.exp_();  // in place: it begins as the softmax
   at::Tensor at_targets = of_targets.expm1() + smoothing;
   if (objective.z_loss > 0) {
     const at::Tensor log_sums = logits.gather(1, columns) - of_targets;

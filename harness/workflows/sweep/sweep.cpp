@@ -68,7 +68,7 @@ class Sweep {
 
   ScenarioResult judge(const Json& keys) {
     ScenarioResult result = judge_quickly(Job(scenario_from_json(keys, name_)), pool_, {},
-                                          /*repeat_unrecorded=*/true);
+                                          /*repeat=*/true);
     result.notices.clear();  // they advise a file's author, and a random scenario has none
     return result;
   }
