@@ -47,6 +47,11 @@ target_link_libraries(twinstep_base INTERFACE
 if(NOT OpenMP_CXX_LIB_NAMES) # CMake finds none where the compiler's own path has a space
   target_link_options(twinstep_base INTERFACE ${OpenMP_CXX_FLAGS})
 endif()
+# pip's PyTorch 2.11 exports a std::filesystem::remove_all of its own, which crashes on a folder
+# that is not empty. With the C++ runtime first in the link, the runtime's is taken.
+if(EXISTS "${twinstep_torch_root}/__init__.py")
+  target_link_options(twinstep_base INTERFACE "LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state")
+endif()
 # Position-independent, since the static libraries also go into the shared one.
 target_compile_options(twinstep_base INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-fno-semantic-interposition>"

@@ -40,10 +40,10 @@ std::vector<Fault> optimizer_faults();
 std::vector<Fault> offload_faults();
 std::vector<Fault> flop_faults();
 std::vector<Fault> resume_faults();
-/// Errors of a chosen size, which measure how small a one the judge can see.
+/// Errors of a chosen size, for measuring the smallest error that the judge catches.
 std::vector<Fault> probes();
 
-/// Replaces `part` by `wrapper`, which gets the part it replaces ahead of that one's arguments.
+/// Replaces `part` by a function that calls wrapper(old part, arguments...).
 template <typename Part, typename Wrapper>
 void wrap(Part& part, Wrapper wrapper) {
   part = std::bind_front(std::move(wrapper), std::move(part));

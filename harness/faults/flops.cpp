@@ -7,7 +7,7 @@
 namespace twinstep::faults {
 namespace {
 
-/// A formula for `needed` as trainers write it. As it starts out, it is right.
+/// A formula for `needed` as trainers write it. It is right until a fault changes a field.
 struct Formula {
   explicit Formula(const ModelSpec& model)
       : head_weights(model.vocab_size * model.hidden_size), layers(model.layers) {

@@ -51,7 +51,7 @@ void schedule_advances_on_skipped_step(Assembly& assembly) {
 class TiedWeightTwiceInNorm final : public ZeroOptimizer {
   using ZeroOptimizer::ZeroOptimizer;
 
-  // The head's entry in the list of tensors is the token embedding, which is the first of all.
+  // A tied head adds the token embedding to the norm again. That is the first tensor of bucket 0.
   double gradient_norm() override {
     constexpr size_t kBucket = ModelLayout::kEmbeddingBucket;
     const std::vector<Slice>& own = partition().own_slices(kBucket);

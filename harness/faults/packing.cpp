@@ -40,7 +40,8 @@ void label_leak_over_boundary(Assembly& assembly) {
   if (!assembly.spec.batch.packing) return;
   wrap(assembly.parts.collator, [](auto& collate, Documents documents, const Pack& pack) {
     const MicroBatch apart = collate(documents, pack);
-    MicroBatch batch = collate(std::vector{joined(documents, pack)}, Pack{0});  // shifts it whole
+    MicroBatch batch =
+        collate(std::vector{joined(documents, pack)}, Pack{0});  // labels shift across documents
     batch.positions = apart.positions;
     batch.bounds = apart.bounds;
     batch.lengths = apart.lengths;
@@ -72,7 +73,8 @@ void pack_treated_as_one_sequence(Assembly& assembly) {
 void uneven_pack_count_hang(Assembly& assembly) {
   wrap(assembly.parts.packer, [](auto& pack, Documents documents) {
     std::vector<Pack> own = pack(documents);
-    while (own.size() > 1 && own.back().empty()) own.pop_back();  // those only joined the others
+    while (own.size() > 1 && own.back().empty())
+      own.pop_back();  // drops the empty packs that keep the ranks in step
     return own;
   });
 }

@@ -16,7 +16,7 @@ void resume_data_at(Assembly& assembly, int64_t taken) {
   };
 }
 
-// Batches are skipped in a new loader, whose epoch is 0. At an epoch's end there are none to skip.
+// The resumed loader skips the right number of batches, but in the order of epoch 0.
 void resume_resets_shuffle_epoch(Assembly& assembly) {
   const int64_t within_epoch = assembly.start.documents_taken() % assembly.corpus.size();
   if (within_epoch > 0) resume_data_at(assembly, within_epoch);

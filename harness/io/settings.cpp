@@ -119,7 +119,7 @@ std::vector<std::string> Settings::unknown_keys() const {
   return unknown;
 }
 
-// With its distance. The right name in the wrong table is as near as a slip of one letter.
+// Returns the edit distance too. The right name in the wrong table counts as a distance of 1.
 std::pair<size_t, std::string> Settings::nearest_known_key(const std::string& key) const {
   const std::string word = normalized(key);
   std::pair<size_t, std::string> nearest{SIZE_MAX, ""};
@@ -158,7 +158,7 @@ void Settings::refuse_unknown_keys() const {
 }
 
 std::string Settings::origin_of(const std::string& key) const {
-  // A key that was left out, or came inside a larger value, has the origin of what holds it.
+  // A key with no origin of its own takes that of the nearest table around it.
   for (std::string dotted = prefix_ + key;; dotted.resize(dotted.rfind('.'))) {
     if (const auto found = source_->origins.find(dotted); found != source_->origins.end()) {
       return found->second;

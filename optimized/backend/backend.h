@@ -30,7 +30,7 @@ class Backend {
   virtual Queue& compute() = 0;
   virtual std::unique_ptr<Queue> make_copy_queue() = 0;
   virtual std::unique_ptr<HostQueue> make_host_queue() = 0;
-  /// The event of a collective, from the function that waits for it in c10d's manner.
+  /// The event of a collective. `wait` calls c10d::Work::wait() on it.
   virtual EventPtr collective_event(std::function<void()> wait) = 0;
 
   virtual Kernels& kernels() = 0;

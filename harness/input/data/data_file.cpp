@@ -28,7 +28,7 @@ class Scan {
 
   const RecordFile& file() const { return file_; }
 
-  /// `visit` gets each document, its record, and its first token's place in that.
+  /// `visit` gets each document, its record, and the offset of its first token in the record.
   DataReport run(const std::function<void(const Document&, const Json&, int64_t)>& visit) {
     for (Json record; report_.records != spec_.limit && file_.read(record);) {
       if (spec_.tokenizer) tokenize(record);

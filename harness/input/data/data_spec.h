@@ -28,7 +28,7 @@ struct DataSpec {
   Overlong overlong = Overlong::split;
 };
 
-/// What reading a data set came to, so that nothing is cut in silence.
+/// Counts of what was read and what was cut, for the result and its notices.
 struct DataReport {
   int64_t records = 0;
   int64_t documents = 0;  // each piece of a split record is one

@@ -75,7 +75,7 @@ bool RecordFile::read_row(Json& record) {
   return true;
 }
 
-// Over the bracket or comma before an element. False after the last.
+// Skips the bracket or comma before an array's next element. False at the end of the array.
 bool RecordFile::step_to_element() {
   const bool first = !std::exchange(in_array_, true);
   int mark = file_.get();
@@ -91,7 +91,7 @@ bool RecordFile::step_to_element() {
                                             : "a comma is missing between two records");
 }
 
-// Up to the bracket that closes the first. The parser then finds whatever else is wrong.
+// Reads one JSON value by matching its brackets. The parser finds any other error later.
 void RecordFile::read_bracketed() {
   if (file_.peek() != '{') {
     throw InputError("{}: a record must be one JSON object, {{...}}", where());

@@ -23,7 +23,7 @@ Settings read_trace_settings(const Path& file) {
   return {parse_python_json(read_text(file), file.string()), file.string()};
 }
 
-// A field that looks like a slip for a known one would leave something unchecked in silence.
+// Unknown fields are allowed, but a misspelled known one would leave its check out in silence.
 void refuse_slips(Settings& settings) {
   for (const std::string& key : settings.unknown_keys()) {
     if (!settings.resembles_known_key(key) || key == "step") settings.accept(key);

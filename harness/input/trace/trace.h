@@ -51,8 +51,7 @@ class Trace {
   std::map<std::string, std::vector<int64_t>> shapes_;
   std::string producer_;
   std::vector<std::string> notices_;
-  bool prefers_reference_ =
-      false;  // to the plain runs, which were stored in case it lacked the model
+  bool prefers_reference_ = false;  // `maybe_model` is known, so the stored plain runs are not used
   int64_t last_step_ = 0;
   double largest_step_bytes_ = 0;
 };

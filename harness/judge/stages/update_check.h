@@ -51,7 +51,7 @@ class UpdateCheck {
   // By parameter, then by slot: in fp64, and as the subject's precision would have them.
   std::map<std::string, TensorMap> true_slots_;
   std::map<std::string, TensorMap> noisy_slots_;
-  double carried_doubt_ = 0;  // of the clip factors inside slots that were not recorded
+  double carried_doubt_ = 0;  // relative error of earlier clip factors, in unrecorded slots
 };
 
 }  // namespace twinstep

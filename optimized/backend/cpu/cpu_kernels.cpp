@@ -12,7 +12,7 @@
 namespace twinstep::optimized {
 namespace {
 
-constexpr int64_t kElementsPerThread = 16384;  // fewer are done before a thread wakes
+constexpr int64_t kElementsPerThread = 16384;  // less takes less time than waking a thread
 
 /// The rows of a matrix, as pointers. In [rows, heads, width] each head counts as a row.
 class Rows {

@@ -31,7 +31,7 @@ at::Tensor allocate_tagged(int64_t size, at::ScalarType dtype, bool device) {
   if (posix_memalign(&memory, large ? kHugePage : kCacheLine, bytes) != 0) {
     throw RunError("out of memory: could not allocate {} bytes", bytes);
   }
-  // Huge pages spare the products most of their TLB misses, and first use its page faults.
+  // Huge pages avoid most TLB misses in the products, and most page faults at first use.
   if (large) madvise(memory, bytes, MADV_HUGEPAGE);
   return at::for_blob(memory, {size})
       .context(memory, device ? free_device_memory : std::free)

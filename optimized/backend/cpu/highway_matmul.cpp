@@ -13,11 +13,11 @@ using simd::IndexRange;
 using simd::kColumnUnit;
 using simd::kRowUnit;
 
-constexpr int64_t kMultiplyAddsPerThread = 1 << 18;  // fewer are done before a thread wakes
-constexpr int64_t kSlabColumns = 1024;               // packed, a slab waits in L3
+constexpr int64_t kMultiplyAddsPerThread = 1 << 18;  // less takes less time than waking a thread
+constexpr int64_t kSlabColumns = 1024;               // so that a packed slab fits in L3
 constexpr int64_t kMostRows = 40 * kRowUnit;         // of a task
 constexpr int64_t kFewestRows = 2 * kRowUnit;
-constexpr int64_t kRowsInL2 = 8 * kRowUnit;  // widened, they wait there beside a block of `b`
+constexpr int64_t kRowsInL2 = 8 * kRowUnit;  // as fp32, they fit in L2 beside a block of `b`
 constexpr int64_t kSmallOperand = 1 << 20;   // elements
 
 /// The size of the fewest equal blocks of at most `limit` that cover `size`, in whole `unit`s.
@@ -93,7 +93,7 @@ void multiply_alone(const simd::Gemm& slab) {
 
 }  // namespace
 
-// Either way each element is the same sum in the same order: over slabs of the same depth.
+// Both strategies below use slabs of the same depth, so they give the same bits.
 void highway_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                     bool accumulate) {
   const int64_t m = out.size(0);

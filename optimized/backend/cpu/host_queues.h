@@ -49,7 +49,7 @@ class WorkerQueue final : public HostQueue {
   std::mutex mutex_;
   std::condition_variable pushed_;
   std::deque<std::function<void()>> tasks_;  // an empty function ends the thread
-  std::exception_ptr failure_;               // the worker's alone
+  std::exception_ptr failure_;               // only the worker thread touches it
   std::thread worker_;
 };
 
