@@ -16,6 +16,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from scratch_build import ROOT, SCENARIOS, append, build, copy_of_the_tree
@@ -36,7 +38,7 @@ bool twinstep_mutant(int number) {
   return number == chosen;
 }
 """
-SECONDS = 120  # for one scenario; a run that takes longer has hung
+SECONDS = 300  # a run that takes longer has hung
 
 
 @dataclass
@@ -98,11 +100,12 @@ def plant(mutants: list[Mutant], tree: Path) -> None:
     append(tree / "CMakeLists.txt", "target_compile_options(twinstep_optimized PRIVATE -w)\n")
 
 
-def passes(program: Path, scenario: Path, mutant: int, reached: str | None = None) -> bool:
+def passes(program: Path, scenarios: list[Path], mutant: int, reached: str | None = None) -> bool:
     switches = {"TWINSTEP_MUTANT": str(mutant), "OMP_WAIT_POLICY": "passive"}
     if reached is not None:
         switches["TWINSTEP_REACHED"] = reached
-    words = [str(program), "run", str(scenario), "--min-time=0", "--set=zero.timeout_seconds=20"]
+    words = [str(program), "run", *map(str, scenarios), "--min-time=0"]
+    words.append("--set=zero.timeout_seconds=10")
     try:
         run = subprocess.run(words, env=os.environ | switches, capture_output=True, timeout=SECONDS)
     except subprocess.TimeoutExpired:
@@ -110,32 +113,33 @@ def passes(program: Path, scenario: Path, mutant: int, reached: str | None = Non
     return run.returncode == 0
 
 
-def survey(program: Path) -> dict[Path, set[int]]:
-    """The faults that each scenario reaches with all of them off, the quickest scenario first."""
-    found = []
-    for scenario in SCENARIOS:
-        with tempfile.TemporaryDirectory() as folder:
-            began = time.monotonic()
-            if not passes(program, scenario, -1, folder):
-                sys.exit(f"{scenario} does not pass even without a fault")
-            reached = {int(each.name) for each in Path(folder).iterdir()}
-        found.append((time.monotonic() - began, scenario, reached))
-    return {scenario: reached for _, scenario, reached in sorted(found)}
+def survey(program: Path, scenario: Path) -> tuple[float, Path, set[int]]:
+    """Its time with every fault off, and the faults that it reaches."""
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
+        if not passes(program, [scenario], -1, folder):
+            sys.exit(f"{scenario} does not pass even without a fault")
+        return (
+            time.monotonic() - began,
+            scenario,
+            {int(each.name) for each in Path(folder).iterdir()},
+        )
 
 
 def find_survivors(program: Path, mutants: list[Mutant]) -> list[Mutant]:
-    reach = survey(program)
-
     def survives(mutant: Mutant) -> bool:
-        scenarios = [each for each, reached in reach.items() if mutant.number in reached]
-        killer = next(
-            (each for each in scenarios if not passes(program, each, mutant.number)), None
+        scenarios = [scenario for _, scenario, reached in surveys if mutant.number in reached]
+        # Most faults fall to the first few, and the scenarios of one run share their ranks.
+        batches = (
+            scenarios[begin:end] for begin, end in pairwise((0, 1, 4, 12, 28, len(SCENARIOS)))
         )
-        fate = f"killed by {killer.stem}" if killer else f"SURVIVED {len(scenarios)} scenarios"
+        survived = all(passes(program, batch, mutant.number) for batch in batches if batch)
+        fate = f"SURVIVED {len(scenarios)} scenarios" if survived else "killed"
         print(f"{mutant.file.name}: {mutant.text}: {fate}", flush=True)
-        return killer is None
+        return survived
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        surveys = sorted(pool.map(partial(survey, program), SCENARIOS))  # the quickest first
         fates = list(pool.map(survives, mutants))
     return [mutant for mutant, survived in zip(mutants, fates, strict=True) if survived]
 

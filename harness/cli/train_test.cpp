@@ -72,6 +72,21 @@ TEST_F(Train, ARunBegunWithoutATokenizerGoesOnInBytes) {
   EXPECT_EQ(run_program(command({"steps=4"})).exit_code, 0);
 }
 
+TEST_F(Train, ARunBegunOnDocumentsCutToMistralsWindowGoesOnSo) {
+  scenario = scratch.write(
+      "m.toml",
+      "data.limit = 20\n[model]\nvocab_size = 50\nhidden_size = 16\nintermediate_size = 8\n"
+      "num_hidden_layers = 1\nnum_attention_heads = 2\nnum_key_value_heads = 1\nmodel_type = "
+      "'mistral'\nsliding_window = 8");
+  ASSERT_EQ(run_program(command({"steps=1", "data.max_length=8"})).exit_code, 0);
+  const Ending resumed = run_program(command({"steps=2"}));
+  ASSERT_EQ(resumed.exit_code, 0) << resumed.err;
+  EXPECT_EQ(resumed.scenario()["scenario"]["data"]["max_length"], 8);
+  EXPECT_THAT(resumed.err, HasSubstr("cut to 8 tokens, as when this run was begun"));
+  EXPECT_EQ(run_program(command({"steps=1"}, "new")).scenario()["scenario"]["data"]["max_length"],
+            1024);
+}
+
 TEST_F(Train, LearnsAndLeavesALogAndAModel) {
   const Ending ending = run_program(command({"steps=60"}));
   ASSERT_EQ(ending.exit_code, 0) << ending.err;

@@ -101,9 +101,8 @@ void read_data(Settings& table, const Path& folder, Scenario& scenario) {
   const int64_t positions = training.model.max_positions;
   const int64_t tokens = training.batch.micro_batch_tokens;
   const int64_t limit = training.model.length_limit.value_or(positions);
-  const int64_t usual = training.model.default_length.value_or(positions);
-  data.max_length = table.integer("max_length", 1, kMaxCount)
-                        .value_or(std::min({positions, limit, usual, tokens}));
+  data.max_length =
+      table.integer("max_length", 1, kMaxCount).value_or(std::min({positions, limit, tokens}));
   if (data.max_length > positions) {
     table.expect("max_length", fmt::format("at most the model's {} positions", positions));
   }

@@ -7,8 +7,7 @@ ModelSpec read_mistral(Config& config) {
   ModelSpec model =
       read_llama_like(config, {.intermediate_size = 14336, .kv_heads = 8, .max_positions = 131072});
   read_window(config, model, 4096);
-  // Release 0.2.0 cut documents to the window, and its scenarios must keep their documents.
-  model.default_length = model.layers[0].attention.window;
+  model.former_length_limit = model.layers[0].attention.window;
   return model;
 }
 

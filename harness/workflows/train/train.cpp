@@ -156,13 +156,25 @@ class Training {
   LoopProgress progress_;
 };
 
+// As the run in the folder was begun, where a default has changed since.
 Job job_of(TrainRequest request) {
-  const bool bytes = TrainFolder::holds_run_on_bytes(request.out) &&
+  const Json identity = TrainFolder::stored_identity(request.out);
+  const bool bytes = !identity.empty() && !identity.contains("/data/tokenized"_json_pointer) &&
                      load_scenario(request.scenario, request.overrides).data.tokenizer;
   if (bytes) request.overrides.emplace_back("data.tokenizer=bytes");
   Job job(request.scenario, request);
   if (bytes) job.scenario.notices.emplace_back("text is read as bytes, as when this run was begun");
-  return job;
+
+  const int64_t former = job.scenario.training.model.former_length_limit.value_or(INT64_MAX);
+  if (former >= job.scenario.data.max_length || job.scenario.data.min_length > former) return job;
+  const std::string stored = identity.value("/data/fingerprint"_json_pointer, "");
+  if (stored.empty() || stored == job.dataset->fingerprint()) return job;
+  request.overrides.push_back(fmt::format("data.max_length={}", former));
+  Job cut(request.scenario, request);
+  if (stored != cut.dataset->fingerprint()) return job;
+  cut.scenario.notices.push_back(
+      fmt::format("documents are cut to {} tokens, as when this run was begun", former));
+  return cut;
 }
 
 }  // namespace

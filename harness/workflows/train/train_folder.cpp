@@ -54,16 +54,16 @@ bool is_log_line(const Json& line) {
 
 }  // namespace
 
-bool TrainFolder::holds_run_on_bytes(const Path& folder) {
-  if (std::error_code error; !fs::is_directory(folder, error)) return false;
+Json TrainFolder::stored_identity(const Path& folder) {
+  if (std::error_code error; !fs::is_directory(folder, error)) return Json::object();
   for (const Path& path : optimized::CheckpointStore(folder, {}).newest_first()) {
     try {
-      return !optimized::Checkpoint(path).identity().contains("/data/tokenized"_json_pointer);
+      return optimized::Checkpoint(path).identity();
     } catch (const optimized::DamagedCheckpoint&) {
       continue;  // the resume reports it
     }
   }
-  return false;
+  return Json::object();
 }
 
 TrainFolder::TrainFolder(const Path& folder, const Job& job)

@@ -15,8 +15,8 @@ class TrainFolder {
   TrainFolder& operator=(const TrainFolder&) = delete;
   ~TrainFolder();
 
-  /// Whether its run reads text as bytes, as every run did before tokenizers were supported.
-  static bool holds_run_on_bytes(const Path& folder);
+  /// That of the newest checkpoint there that can be read. Empty if there is none.
+  static Json stored_identity(const Path& folder);
 
   const optimized::CheckpointStore& store() const { return *store_; }
 
