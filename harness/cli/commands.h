@@ -1,7 +1,6 @@
 #pragma once
 
-// Each command calls its workflow, prints the result, and returns what the output files are made
-// of.
+// Each command calls its workflow, prints the result, and returns it for the output files.
 
 #include "harness/workflows/bench/bench.h"
 #include "harness/workflows/check.h"

@@ -15,8 +15,7 @@ class Outputs {
   /// old pass is not taken for this command's.
   void void_earlier(const Invocation& invocation, const std::string& reason);
 
-  /// Writes the files that `prepare` accepted. One that fails gets a message, and does not stop the
-  /// rest.
+  /// Writes the files that `prepare` accepted. One that fails gets a message; the rest go on.
   ExitCode write(CommandResult result) const;
 
  private:

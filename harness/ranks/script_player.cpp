@@ -32,8 +32,7 @@ void ScriptPlayer::resume() {
   }
   if (checkpoint) resumed_from_ = checkpoint->progress();
   steps_ = saved_steps_ = checkpoint ? checkpoint->progress().steps : 0;
-  // Events before the checkpoint are not played again, but the ranks and stage that they set still
-  // hold.
+  // Events before the checkpoint are not played again, but their ranks and stage still hold.
   const std::vector<ScriptEvent>& events = scenario_.events;
   for (; next_event_ < events.size() && events[next_event_].after_step < steps_; ++next_event_) {
     apply(events[next_event_], zero_);

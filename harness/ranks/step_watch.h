@@ -19,8 +19,7 @@ class StepWatch {
 
   /// Fields for a heartbeat or an error reply:
   /// - `timed_out`: a failure at this moment is most likely a collective's timeout;
-  /// - `micro_batches`, if the command `must_move_on`: a count that grows as long as the step moves
-  /// on.
+  /// - `micro_batches`, if the command `must_move_on`: the count of those begun.
   Json report() const;
 
  private:

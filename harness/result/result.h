@@ -104,8 +104,7 @@ struct ScenarioResult {
   void require_speedup(std::optional<double> wanted);
   /// Records why the run could not go on.
   void stop(const std::exception& error);
-  /// Runs `body`, and stops if that throws. Bad input is passed on, since it ends the whole
-  /// command.
+  /// Runs `body`, and stops if that throws. Bad input is passed on, since it ends the command.
   bool attempt(const std::function<void()>& body);
 
   /// pass, fail, skipped or error.

@@ -37,10 +37,9 @@ struct Attention {
 
 /// A norm over the last dimension: LayerNorm where there is a bias, else RMSNorm.
 struct Norm {
-  at::Tensor input;  // [rows, width], or a view [rows, heads, width]
-  at::Tensor
-      statistics;   // [rows, 2] or [rows, heads, 2]: the mean (0 for RMSNorm) and 1 / deviation
-  at::Tensor gain;  // [width]
+  at::Tensor input;       // [rows, width], or a view [rows, heads, width]
+  at::Tensor statistics;  // [..., 2]: the mean (0 for RMSNorm) and 1 / deviation
+  at::Tensor gain;        // [width]
   at::Tensor bias;
 };
 

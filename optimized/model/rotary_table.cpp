@@ -22,8 +22,7 @@ double angular_speed(const RopeSpec& rope, int64_t pair) {
   const double pairs = static_cast<double>(rope.width) / 2;
   const double speed = std::pow(rope.theta, -index / pairs);
   const double slowed = speed / rope.factor;
-  // Pair 0 makes this many turns in the original positions, and pair i theta^(i / pairs) times
-  // fewer.
+  // The turns of pair 0 in the original positions. Pair i makes theta^(i / pairs) times fewer.
   const double most_turns = static_cast<double>(rope.original_positions) / (2 * std::numbers::pi);
 
   if (rope.scaling == RopeScaling::longrope) return speed / rope.pair_factors[pair];

@@ -41,8 +41,7 @@ constexpr const char* kGroupKiller =
     R"((read -r _; kill -KILL 0) <&3 >/dev/null 2>&1 & exec "$@" 3<&-)";
 constexpr int kGroupKillerInput = 3;
 
-/// What the child does before exec. It shares the parent's memory then, so it makes only system
-/// calls.
+/// What the child does before exec. Only system calls: it still shares the parent's memory.
 class BeforeExec : public boost_process::detail::handler {
  public:
   explicit BeforeExec(const ChildSpec& spec) : spec_(spec) {

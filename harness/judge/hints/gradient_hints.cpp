@@ -13,8 +13,8 @@
 namespace twinstep {
 namespace {
 
-constexpr double kSharpness = 5;  // a factor is named only if it is this many times
-// its rounding error away from 1
+// A factor is named only if it is this many times its rounding error away from 1.
+constexpr double kSharpness = 5;
 constexpr int64_t kSampleBudget = 1 << 25;  // elements of all documents' gradients together
 constexpr int64_t kSamplesPerUnknown = 16;
 constexpr double kSameWeight = 0.03;

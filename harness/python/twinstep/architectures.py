@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .verdict import ProgramError, find_program
 
 
@@ -25,7 +27,7 @@ class Architecture:
 def architecture_of(model: Any) -> Architecture:
     libraries = ("transformers.", "torch.nn.modules.")
     stock = all(type(module).__module__.startswith(libraries) for module in model.modules())
-    if not stock or not hasattr(model, "config") or model.get_output_embeddings() is None:
+    if not stock or not _is_language_model(model):
         return Architecture()
     config = _config_of(model)
     try:
@@ -35,6 +37,14 @@ def architecture_of(model: Any) -> Architecture:
     if facts.get("architecture") != type(model).__name__ or not facts["trainable"]:
         return Architecture()
     return Architecture(config, confirmed=True, length_limit=facts.get("length_limit"))
+
+
+def _is_language_model(model: Any) -> bool:
+    return (
+        type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+        and isinstance(model.get_input_embeddings(), torch.nn.Embedding)
+        and isinstance(model.get_output_embeddings(), torch.nn.Linear)
+    )
 
 
 def _config_of(model: Any) -> dict[str, Any]:

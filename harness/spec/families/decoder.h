@@ -37,8 +37,7 @@ void read_attention_bias(Config& config, ModelSpec& model, bool fallback = false
 
 /// `sliding_window`, for every layer.
 void read_window(Config& config, ModelSpec& model, std::optional<int64_t> fallback);
-/// `sliding_window`, for the layers that `layer_types` names, or without it for those that
-/// `slides`.
+/// `sliding_window`, for the layers that `layer_types` names, or else that `slides` picks.
 void read_window_by_layer(Config& config, ModelSpec& model, int64_t fallback,
                           const std::function<bool(int64_t layer)>& slides);
 /// Qwen's: with `use_sliding_window`, from layer `max_window_layers` on.

@@ -19,8 +19,7 @@ struct GateOutcome {
   Json base;  // what head was compared with: a revision, a program or a command
 };
 
-/// Judges the scenarios on head, and times those that pass against base. Two commands are only
-/// timed.
+/// Judges the scenarios on head, and times them against base. Two commands are only timed.
 GateOutcome run_gate(const GateRequest& request, Observer& observer);
 
 }  // namespace twinstep
