@@ -29,10 +29,11 @@ function(twinstep_compile_together target folder)
 endfunction()
 
 # -Og compiles a third faster than -O2. GCC takes the precompiled header only with the machine
-# flags that it was made with, and -O2 implies these.
+# flags that it was made with, and -O2 implies these two. At -Og it also warns wrongly of
+# uninitialized values in std::optional.
 set(twinstep_light_optimization -Og)
 include(CheckCXXCompilerFlag)
-foreach(flag -mvzeroupper -munroll-only-small-loops)
+foreach(flag -mvzeroupper -munroll-only-small-loops -Wno-maybe-uninitialized)
   string(MAKE_C_IDENTIFIER "TWINSTEP_HAS${flag}" known)
   check_cxx_compiler_flag(${flag} ${known})
   if(${known})
