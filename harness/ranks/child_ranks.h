@@ -21,7 +21,7 @@ struct ChildRanksSpec {
 /// None outlives this object, or this process.
 ///
 /// A call fails if a rank dies, throws or sends no heartbeat for `stall_seconds`. It also fails if
-/// a rank's step begins no micro-batch for `timeout_seconds + stall_seconds`: a rank that is stuck
+/// a GPU's step begins no micro-batch for `timeout_seconds + stall_seconds`: a rank that is stuck
 /// on its device still sends heartbeats, and no collective times out if all are stuck.
 class ChildRanks final : public Ranks {
  public:
