@@ -47,7 +47,8 @@ LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weight
     at::Tensor labels = at::tensor(document.labels).roll(-1);
     labels[-1] = kIgnoredLabel;
     labels = labels.to(arithmetic.device);
-    const at::Tensor losses = cross_entropy(objective, logits, labels);
+    const at::Tensor losses = cross_entropy(
+        objective, arithmetic.change_logits ? arithmetic.change_logits(logits) : logits, labels);
     const int64_t own_targets = weighting == Weighting::sequence ? document.targets() : 1;
     const double weight = 1 / static_cast<double>(own_targets * denominator);
     (losses.sum() * (weight * loss_scale)).backward();

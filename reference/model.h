@@ -27,6 +27,8 @@ struct Arithmetic {
   std::function<at::Tensor(const at::Tensor&)> round_operand;
   /// Optional. Called during backward for embeddings and the parameters of LayerNorm.
   TermObserver observe_terms;
+  /// Optional. Stands for the rounding of the logits, before the loss reads them.
+  std::function<at::Tensor(const at::Tensor&)> change_logits;
 };
 
 /// A transformer on one document, as the textbook writes it. Autograd supplies the backward pass.

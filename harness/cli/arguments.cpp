@@ -9,7 +9,7 @@ namespace {
 
 constexpr const char* kExitCodes =
     "Exit codes: 0 all holds; 1 a numerical disagreement; 2 bad input or usage;\n"
-    "3 right but too slow; 4 the run could not finish.";
+    "3 right but too slow; 4 the run could not finish; 5 a required stage is undecided.";
 
 /// Holds the requests that the options are parsed into.
 class Parser {
@@ -38,7 +38,7 @@ class Parser {
   Invocation parse(int argc, char** argv) {
     invocation_.words = {argv + 1, argv + argc};
     try {
-      app_.parse(argc, argv);
+      app_.parse(take_command(argc), argv);
     } catch (const CLI::ParseError& error) {
       if (app_.exit(error) == 0) return {};
       return {.exit_code = ExitCode::bad_input,
@@ -50,8 +50,10 @@ class Parser {
       return {.exit_code = ExitCode::bad_input};
     }
     if (bench_.trace) invocation_.outputs[Output::trace] = *bench_.trace;
-    invocation_.made_folder = train_.out;
+    invocation_.made_folder = train_.out.empty() ? check_.out : train_.out;
     invocation_.inputs = run_.paths.empty() ? gate_.paths : run_.paths;
+    std::ranges::copy_if(check_.recording.command, std::back_inserter(invocation_.inputs),
+                         [](const std::string& word) { return word.ends_with(".py"); });
     invocation_.inputs.insert(invocation_.inputs.end(), repro_.names.begin(), repro_.names.end());
     invocation_.inputs.insert(
         invocation_.inputs.end(),
@@ -61,6 +63,22 @@ class Parser {
   }
 
  private:
+  // What follows `check ... --` is the user's command, which CLI11 must not read. Returns the count
+  // of the words before it. Release 0.2.0 took `check -- TRACE` too, and no folder is a command.
+  int take_command(int argc) {
+    const std::vector<std::string>& words = invocation_.words;
+    const auto dashes = std::ranges::find(words, "--");
+    if (dashes == words.end() || words[0] != "check") return argc;
+    const std::vector<std::string> command(dashes + 1, words.end());
+    std::error_code error;
+    if (command.size() == 1 && (std::filesystem::is_directory(command[0], error) ||
+                                Path(command[0]).filename() == "trace.json")) {
+      return argc;
+    }
+    check_.recording.command = command;
+    return argc - static_cast<int>(command.size()) - 1;
+  }
+
   CLI::App& add_command(const char* name, const char* job, const char* example, Command command,
                         bool uses_ranks = false) {
     CLI::App& subcommand = *app_.add_subcommand(name, job);
@@ -103,6 +121,8 @@ class Parser {
         ->type_name("PATH");
     add_verdict_outputs(run, /*timed=*/true);
     add_overrides(run, run_);
+    add_require(run, run_.demands, "none");
+    run.add_flag("--strict", run_.demands.strict, "Exit 1 if there is a warning");
     run.add_option("--min-time", run_.min_time, "Time each scenario for at least this long")
         ->type_name("SECONDS")
         ->check(number_from(0))
@@ -110,11 +130,37 @@ class Parser {
   }
 
   void add_check() {
-    CLI::App& check = add_command("check", "Judge steps recorded from any trainer",
-                                  "check my-trace --json result.json",
-                                  [this](Ranks*) { return check_command(check_); });
-    check.add_option("trace", check_.trace, "A folder with trace.json")->required();
+    CLI::App& check = add_command(
+        "check", "Judge a training script (check -- COMMAND), or a trace of any trainer",
+        "check --json result.json -- python train.py",
+        [this](Ranks*) { return check_command(check_); });
+    CLI::Option* trace = check.add_option("trace", check_.trace, "A folder with trace.json");
     add_verdict_outputs(check);
+    add_require(check, check_.demands, "gradient,update with a command");
+    check.add_flag("--strict", check_.demands.strict, "Exit 1 if there is a warning");
+
+    RecordingRequest& recording = check_.recording;
+    const std::array of_a_command{
+        check.add_option("--steps", recording.steps, "The updates to record")
+            ->check(count())
+            ->capture_default_str(),
+        check.add_option("--skip", recording.skip, "The updates to let pass first")
+            ->check(count(0)),
+        check.add_option("--out", check_.out, "Keep the trace in this folder")->type_name("DIR"),
+        check
+            .add_option("--weighting", recording.weighting,
+                        "What the loss must be a mean over (default: as it is found)")
+            ->check(CLI::IsMember({"token", "sequence"})),
+        check.add_option("--loss", recording.loss, "The loss, as a function of logits and targets")
+            ->type_name("FILE.py:FUNCTION"),
+        check
+            .add_option("--reference", recording.reference, "A function that builds a plain model")
+            ->type_name("FILE.py:FUNCTION")};
+    for (CLI::Option* option : of_a_command) option->excludes(trace);
+    check.parse_complete_callback([this, trace] {
+      if (trace->empty() == check_.recording.command.empty())
+        throw CLI::ValidationError("check: name a trace, or give -- and a command, but not both");
+    });
   }
 
   void add_repro() {
@@ -220,6 +266,8 @@ class Parser {
             ->type_name("PATH");
     add_verdict_outputs(gate, /*timed=*/true);
     add_overrides(gate, gate_);
+    gate_.demands.required = training_stages();
+    add_require(gate, gate_.demands, "gradient,update");
     CLI::App& base = *gate.add_option_group("Against what")->require_option(1);
     base.add_option("--base", gate_.base, "A git revision, built in the cache")->type_name("REV");
     base.add_option("--base-program", gate_.base_program, "Another twinstep program")

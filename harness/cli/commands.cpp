@@ -54,7 +54,7 @@ CommandResult run_command(const RunRequest& request) {
 }
 
 CommandResult check_command(const CheckRequest& request) {
-  return print_verdicts({with_progress(check_trace, request)});
+  return print_verdicts({with_progress(check_trainer, request)});
 }
 
 CommandResult repro_command(const ReproRequest& request) {

@@ -3,7 +3,7 @@
 // Each command calls its workflow, prints the result, and returns it for the output files.
 
 #include "harness/workflows/bench/bench.h"
-#include "harness/workflows/check.h"
+#include "harness/workflows/check/check.h"
 #include "harness/workflows/count/flops.h"
 #include "harness/workflows/count/memory.h"
 #include "harness/workflows/count/pack.h"

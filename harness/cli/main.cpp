@@ -1,5 +1,6 @@
 #include "harness/cli/outputs.h"
 #include "harness/io/errors.h"
+#include "harness/io/process/process_tree.h"
 #include "harness/ranks/child_ranks.h"
 #include "harness/ranks/launched_ranks.h"
 
@@ -56,6 +57,9 @@ int main(int argc, char** argv) try {
   std::signal(SIGXFSZ, SIG_IGN);  // a file size limit becomes a write error, as a full disk is
   if (argc > 1 && std::string_view(argv[1]) == twinstep::ChildRanks::kChildCommand) {
     twinstep::serve_as_child({argv + 2, argv + argc});
+  }
+  if (argc > 1 && argv[1] == twinstep::ProcessTree::kSupervisorCommand) {
+    return twinstep::supervise({argv + 2, argv + argc});
   }
   if (argc > 1 && std::string_view(argv[1]) == twinstep::kServeSteps) {
     twinstep::serve_steps({argv + 2, argv + argc});

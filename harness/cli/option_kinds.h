@@ -61,6 +61,24 @@ inline void add_overrides(CLI::App& command, ScenarioRequest& request) {
       ->type_name("KEY=VALUE");
 }
 
+inline void add_require(CLI::App& command, Demands& demands, const char* usual) {
+  const auto all = names_of(Stage{});
+  const std::vector<std::string> stages(all.begin(), all.begin() + static_cast<int>(Stage::crash));
+  const auto keep = [&demands, stages](const std::vector<std::string>& given) {
+    std::vector<Stage>& required = demands.required.emplace();
+    for (size_t i = 0; i < stages.size(); ++i) {
+      if (std::ranges::count(given, stages[i]) > 0) required.push_back(static_cast<Stage>(i));
+    }
+  };
+  command
+      .add_option_function<std::vector<std::string>>(
+          "--require", keep, fmt::format("No pass without these stages (default: {})", usual))
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("STAGE,...")
+      ->check(CLI::IsMember(stages));
+}
+
 inline void add_record_options(CLI::App& command, DataSpec& data) {
   const auto choices = names_of(Overlong{});
   command

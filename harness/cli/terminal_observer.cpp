@@ -16,6 +16,11 @@ void TerminalObserver::progress(const std::string& text) {
   }
 }
 
+void TerminalObserver::milestone(const std::string& text) {
+  end_progress();
+  fmt::print(stderr, "twinstep: {}\n", text);
+}
+
 void TerminalObserver::end_progress() {
   if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\x1b[K");
 }

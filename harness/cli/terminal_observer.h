@@ -8,6 +8,7 @@ namespace twinstep {
 class TerminalObserver final : public Observer {
  public:
   void progress(const std::string& text) override;
+  void milestone(const std::string& text) override;
   void end_progress() override;
   void notice(const std::string& text) override;
 };

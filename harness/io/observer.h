@@ -14,6 +14,8 @@ class Observer {
 
   /// What is going on now. It replaces the last progress.
   virtual void progress(const std::string& /*text*/) {}
+  /// Progress on a line of its own, while a child process writes to the terminal too.
+  virtual void milestone(const std::string& /*text*/) {}
   /// The last progress is over, and a child process may write to the terminal next.
   virtual void end_progress() {}
   /// What the user should know before the work ends. The result has it too.

@@ -1,7 +1,5 @@
 #include "harness/judge/judge.h"
 
-#include "harness/judge/hints/gradient_hints.h"
-#include "harness/judge/hints/update_hints.h"
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/stages/counter_check.h"
 #include "harness/judge/stages/exact.h"
@@ -76,12 +74,9 @@ Comparisons Judge::judge(const StepRecord& record) {
     std::ranges::move((this->*stage)(step), std::back_inserter(all));
     if (!all_pass(all)) break;
   }
-  for (const Comparison& comparison : all) {
-    compared_.insert(comparison.stage);
-    if (!comparison.undecided() || !comparison.passes()) continue;
-    const std::string& what = comparison.tensor.empty() ? comparison.quantity : comparison.tensor;
-    undecided_.insert(name_of(comparison.stage) + "/" + what);
-  }
+  coverage_.add_step(all);
+  for (const Warning& warning : record.observed.warnings) warnings_.add(warning);
+  notices_.insert(record.observed.notices.begin(), record.observed.notices.end());
 
   const TrainingSpec counting = script_ ? script_->training : TrainingSpec{};
   progress_ = reference::advance(progress_, counting, step.documents,
@@ -108,9 +103,9 @@ Outcome Judge::outcome_of(const Step& step) const {
 }
 
 // A scripted trainer owes us every input. A trace may lack one, and then the verdict says so.
-Comparisons Judge::lacking(Stage stage, const std::string& quantity) {
+Comparisons Judge::lacking(Stage stage, const std::string& quantity, const std::string& reason) {
   if (script_) return {unusable(stage, quantity, "the trainer did not report it")};
-  without_input_.insert(stage);
+  coverage_.leave_undecided(stage, reason.empty() ? "the trace has no " + quantity : reason);
   return {};
 }
 
@@ -133,6 +128,14 @@ Comparisons Judge::judge_start(Step& step) {
   }
   Comparisons comparisons;
   compare_states(Stage::start, "", before, last_, comparisons);
+  if (subject_.inferred && !all_pass(comparisons)) {
+    const std::string reason = fmt::format(
+        "the script changes {} between the optimizer's steps; if that is meant, check with "
+        "--require gradient",
+        worst_of(comparisons)->tensor);
+    coverage_.leave_undecided(Stage::update, reason);
+    return lacking(Stage::start, "", reason);
+  }
   return comparisons;
 }
 
@@ -141,80 +144,14 @@ Comparisons Judge::judge_data(Step& step) {
   if (declared_.dataset && !step.documents.empty()) {
     return declared_.dataset->compare(step.documents, declared_.steps_before == 0);
   }
-  if (!script_ || !found) return lacking(Stage::data, "counts");
+  if (!script_ || !found)
+    return lacking(Stage::data, "counts", "no data set was declared; give the recorder `dataset=`");
   const Progress expected =
       reference::advance(progress_, script_->training, step.documents, 0, step.outcome);
   return {compare_documents(step.record.documents, step.documents),
           compare_counts(Stage::data, "count of documents", found->documents, expected.documents),
           compare_counts(Stage::data, "count of tokens", found->tokens, expected.tokens),
           compare_counts(Stage::data, "count of targets", found->targets, expected.targets)};
-}
-
-Comparisons Judge::judge_loss(Step& step) {
-  const std::vector<PlainRun>& plain_runs = step.record.plain_runs;
-  if (plain_runs.empty() && (step.documents.empty() || !subject_.knows_model)) {
-    return step.outcome == Outcome::updated ? lacking(Stage::loss, "documents") : Comparisons{};
-  }
-  TensorMap weights = step.weights;
-  weights.insert(frozen_.begin(), frozen_.end());
-  step.reference.emplace(subject_, std::move(weights), step.documents,
-                         script_ ? progress_.loss_scale : step.record.loss_scale, plain_runs);
-  const std::optional<double>& loss = step.record.summary.loss;
-  if (step.outcome != Outcome::updated) return {};
-  if (!loss) return lacking(Stage::loss, "loss");
-  Comparisons comparisons = step.reference->compare_loss(*loss);
-  // A gradient tells more of the cause than one number can.
-  if (!all_pass(comparisons) &&
-      !find_unusable(Stage::gradient, "", parameters_, step.record.gradient)) {
-    const Comparisons gradient = compare_gradient(*step.reference, step.record);
-    add_hint(comparisons, all_pass(gradient) ? "the gradient passes" : worst_of(gradient)->hint);
-  }
-  return comparisons;
-}
-
-Comparisons Judge::judge_gradient(Step& step) {
-  if (step.outcome != Outcome::updated) return {};
-  if (auto failure = find_unusable(Stage::gradient, "values", parameters_, step.record.gradient)) {
-    return {*failure};
-  }
-  if (!step.reference) return lacking(Stage::gradient, "documents");
-  return compare_gradient(*step.reference, step.record);
-}
-
-Comparisons Judge::compare_gradient(GradientCheck& check, const StepRecord& record) {
-  Comparisons comparisons = check.compare_gradient(record.gradient);
-  if (!all_pass(comparisons)) add_hint(comparisons, gradient_hint(check, record, comparisons));
-  return comparisons;
-}
-
-Comparisons Judge::judge_grad_norm(Step& step) {
-  if (step.outcome != Outcome::updated) return {};
-  const std::optional<double>& norm = step.record.summary.grad_norm;
-  if (!norm) return lacking(Stage::grad_norm, "norm");
-  Comparison comparison = update_check_.compare_norm(step.record.gradient, *norm);
-  if (!comparison.passes())
-    comparison.hint = norm_hint(step.record.gradient, *norm, comparison.allowed);
-  return {comparison};
-}
-
-Comparisons Judge::judge_update(Step& step) {
-  if (step.outcome != Outcome::updated) return {};
-  const OptimizerState& after = step.record.after;
-  if (auto failure = find_unusable(Stage::update, "weights", parameters_, after.weights))
-    return {*failure};
-  for (const std::string& slot : subject_.optimizer.slots()) {
-    if (after.slot(slot).empty() && !script_) continue;
-    if (auto failure = find_unusable(Stage::update, slot, parameters_, after.slot(slot)))
-      return {*failure};
-  }
-  if (!subject_.knows_optimizer) return lacking(Stage::update, "optimizer");
-  const int64_t number = progress_.updates + 1;
-  const UpdateCheck before = update_check_;
-  Comparisons comparisons = update_check_.compare_update(step.record, step.weights, number);
-  if (!all_pass(comparisons)) {
-    add_hint(comparisons, update_hint({before, step.record, step.weights, number, comparisons}));
-  }
-  return comparisons;
 }
 
 // Near the limit of fp16, two right trainers may differ on whether a step overflows. So the
@@ -248,7 +185,9 @@ Comparisons Judge::judge_counters(Step& step) {
   if (declared_.schedule_steps) {  // which another trainer may compute in fp32
     return {compare_rate(step, *declared_.schedule_steps, chain_roundoff(at::kFloat))};
   }
-  if (!script_ || !summary.progress || !step.reference) return lacking(Stage::counters, "counters");
+  if (!script_ || !summary.progress || !step.reference)
+    return lacking(Stage::counters, "counters",
+                   "no schedule was declared; give the recorder `schedule=`");
   const TrainingSpec& training = script_->training;
   const Progress& found = *summary.progress;
   const Progress expected = reference::advance(progress_, training, step.documents,
@@ -292,15 +231,10 @@ Comparisons Judge::judge_state(Step& step) {
   return comparisons;
 }
 
-std::vector<std::string> Judge::not_checked() const {
-  std::vector<std::string> names;
-  for (int i = 0; i < static_cast<int>(Stage::crash); ++i) {
-    const auto stage = static_cast<Stage>(i);
-    if (!compared_.contains(stage) || without_input_.contains(stage))
-      names.push_back(name_of(stage));
-  }
-  names.insert(names.end(), undecided_.begin(), undecided_.end());
-  return names;
+Assurance Judge::assurance() const {
+  Assurance assurance = coverage_.assurance();
+  assurance.warnings = warnings_.all();
+  return assurance;
 }
 
 }  // namespace twinstep

@@ -1,8 +1,10 @@
 #pragma once
 
+#include "harness/judge/coverage.h"
 #include "harness/judge/stages/dataset_check.h"
 #include "harness/judge/stages/gradient_check.h"
 #include "harness/judge/stages/update_check.h"
+#include "harness/judge/warnings.h"
 
 #include <set>
 
@@ -37,8 +39,10 @@ class Judge {
   /// The comparisons of every stage, up to and including the first stage that fails.
   Comparisons judge(const StepRecord& record);
 
-  /// The stages that lacked input, and "STAGE/TENSOR" where the noise left a step undecided.
-  std::vector<std::string> not_checked() const;
+  /// What the steps so far have and have not shown.
+  Assurance assurance() const;
+  /// How the judge read what a trainer's own code did.
+  const std::set<std::string>& notices() const { return notices_; }
 
   /// The judge's own count.
   const Progress& progress() const { return progress_; }
@@ -63,12 +67,15 @@ class Judge {
   Comparisons judge_counters(Step& step);
   Comparisons judge_state(Step& step);
 
-  static Comparisons compare_gradient(GradientCheck& check, const StepRecord& record);
+  static Comparisons compare_gradient(Step& step, const TensorMap& gradient);
+  Comparisons compare_edited_gradient(Step& step);
+  Comparisons compare_applied_gradient(const Step& step);
+  Comparisons compare_update(const Step& step);
   TensorMap frozen_in(const TensorMap& weights) const;
   Comparison compare_rate(const Step& step, int64_t total_steps, double roundoff) const;
   Outcome outcome_of(const Step& step) const;
   Comparison compare_outcome(const Step& step) const;
-  Comparisons lacking(Stage stage, const std::string& quantity);
+  Comparisons lacking(Stage stage, const std::string& quantity, const std::string& reason = "");
 
   Subject subject_;
   std::optional<Script> script_;
@@ -79,9 +86,9 @@ class Judge {
   OptimizerState last_;  // the last step's outputs
   Progress progress_;
   FlopCount executed_;  // the trainer's own total, as last judged
-  std::set<Stage> compared_;
-  std::set<Stage> without_input_;
-  std::set<std::string> undecided_;
+  Coverage coverage_;
+  Warnings warnings_;
+  std::set<std::string> notices_;
 };
 
 }  // namespace twinstep

@@ -31,7 +31,7 @@ class Judging : public ::testing::Test {
       const Comparisons comparisons = judge.judge(record);
       if (!worst_of(comparisons)->passes()) return *worst_of(comparisons);
     }
-    not_checked = judge.not_checked();
+    not_checked = judge.assurance().not_checked;
     return std::nullopt;
   }
 

@@ -17,7 +17,7 @@ std::string escaped(const std::string& text) {
 
 std::string test_case(const ScenarioResult& result, const std::string& suite) {
   const std::map<std::string, const char*> elements{
-      {"fail", "failure"}, {"error", "error"}, {"skipped", "skipped"}};
+      {"fail", "failure"}, {"error", "error"}, {"incomplete", "error"}, {"skipped", "skipped"}};
   const std::string details = escaped(format_details(result));
   std::string body;
   if (const auto element = elements.find(result.verdict()); element != elements.end()) {
@@ -46,7 +46,7 @@ std::string junit_xml(const std::vector<ScenarioResult>& results, const std::str
 </testsuites>
 )",
                      fmt::format(R"(tests="{}" failures="{}" errors="{}")", results.size(),
-                                 counts["fail"], counts["error"]),
+                                 counts["fail"], counts["error"] + counts["incomplete"]),
                      escaped(suite), counts["skipped"], cases);
 }
 

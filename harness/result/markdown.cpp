@@ -1,4 +1,5 @@
 #include "harness/result/ci_formats.h"
+#include "harness/result/summary.h"
 #include "harness/result/verdict_text.h"
 
 #include <fmt/format.h>
@@ -68,9 +69,10 @@ std::string markdown_comment(const std::vector<ScenarioResult>& results,
       if ((results[i].exit_code != ExitCode::ok) == failing) order.push_back(i);
     }
   }
-  std::string text =
-      fmt::format("### {} Twinstep: {}\n\n{}", exit_code_of(results) == ExitCode::ok ? "✓" : "✕",
-                  format_tally(results), table_of(results, order));
+  const std::string summary = format_summary(results);
+  std::string text = fmt::format(
+      "### {} Twinstep: {}{}\n\n{}", exit_code_of(results) == ExitCode::ok ? "✓" : "✕",
+      format_tally(results), summary.empty() ? "" : "; " + summary, table_of(results, order));
   for (const size_t i : order) {
     const std::string details = format_details(results[i]);
     if (details.empty()) continue;

@@ -36,7 +36,7 @@ ScenarioResult Reproduction::result() const {
   result.command = command;
   result.resolved = scenario_json(scenario);
   result.notices = fixed.notices;
-  result.not_checked = fixed.not_checked;
+  result.assurance.not_checked = fixed.assurance.not_checked;
   result.skipped = !bug.not_applicable.empty();
   result.reason = result.skipped ? bug.not_applicable : failure;
   const auto unfinished = [](const ScenarioResult& run) {

@@ -2,6 +2,8 @@
 
 #include "harness/io/errors.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <ranges>
 
@@ -9,7 +11,7 @@ namespace twinstep {
 
 ExitCode more_serious(ExitCode a, ExitCode b) {
   using enum ExitCode;
-  constexpr std::array kOrder{bad_input, disagreement, unfinished, too_slow, ok};
+  constexpr std::array kOrder{bad_input, disagreement, unfinished, incomplete, too_slow, ok};
   return *std::min(std::ranges::find(kOrder, a), std::ranges::find(kOrder, b));
 }
 
@@ -49,6 +51,22 @@ void ScenarioResult::require_speedup(std::optional<double> wanted) {
                        speed->speedup->high, *wanted);
 }
 
+void ScenarioResult::meet(const Demands& demands) {
+  if (skipped || more_serious(exit_code, ExitCode::incomplete) != ExitCode::incomplete) return;
+  std::vector<std::string> reasons;
+  for (const Stage stage : demands.required.value_or(std::vector<Stage>{})) {
+    const auto why = assurance.reasons.find(stage);
+    if (why == assurance.reasons.end()) continue;
+    reasons.push_back(fmt::format("{} was not checked: {}", name_of(stage), why->second));
+    exit_code = ExitCode::incomplete;
+  }
+  if (demands.strict && !assurance.warnings.empty()) {
+    reasons.insert(reasons.begin(), "there is a warning, and --strict allows none");
+    exit_code = ExitCode::disagreement;
+  }
+  if (!reasons.empty()) reason = fmt::format("{}", fmt::join(reasons, "\n"));
+}
+
 void ScenarioResult::stop(const std::exception& error) {
   reason = message_of(error);
   const bool bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
@@ -73,6 +91,7 @@ bool ScenarioResult::attempt(const std::function<void()>& body) {
 
 std::string ScenarioResult::verdict() const {
   if (exit_code == ExitCode::ok) return skipped ? "skipped" : "pass";
+  if (exit_code == ExitCode::incomplete) return "incomplete";
   return exit_code == ExitCode::disagreement || exit_code == ExitCode::too_slow ? "fail" : "error";
 }
 
@@ -93,9 +112,9 @@ const Comparison* ScenarioResult::closest() const {
   return closest;
 }
 
-std::vector<std::string> unjudged_stages() {
+Assurance no_assurance() {
   constexpr auto kStages = names_of(Stage{});
-  return {kStages.begin(), kStages.begin() + static_cast<int>(Stage::crash)};
+  return {.not_checked = {kStages.begin(), kStages.begin() + static_cast<int>(Stage::crash)}};
 }
 
 ExitCode exit_code_of(const std::vector<ScenarioResult>& results) {

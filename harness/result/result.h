@@ -17,10 +17,11 @@ enum class ExitCode : uint8_t {
   disagreement = 1,
   bad_input = 2,
   too_slow = 3,
-  unfinished = 4
+  unfinished = 4,
+  incomplete = 5
 };
 
-/// The one that counts where both apply: 2, then 1, 4, 3, 0.
+/// The one that counts where both apply: 2, then 1, 4, 5, 3, 0.
 ExitCode more_serious(ExitCode a, ExitCode b);
 
 struct StepResult {
@@ -75,9 +76,9 @@ struct ScenarioResult {
 
   ExitCode exit_code = ExitCode::ok;
   bool skipped = false;
-  std::string reason;  // for an error, a skip or a missed speed-up
+  std::string reason;  // for what a divergence does not explain
   std::optional<Divergence> first_divergence;
-  std::vector<std::string> not_checked;
+  Assurance assurance;
   std::vector<std::string> notices;
 
   std::vector<StepResult> steps;
@@ -102,20 +103,23 @@ struct ScenarioResult {
   void diverge(int64_t step, Comparison comparison);
   /// Too slow if the whole interval of `speed` lies below `wanted`.
   void require_speedup(std::optional<double> wanted);
+  /// Incomplete if it agrees and a required stage was not checked; a failure if `strict` and there
+  /// is a warning.
+  void meet(const Demands& demands);
   /// Records why the run could not go on.
   void stop(const std::exception& error);
   /// Runs `body`, and stops if that throws. Bad input is passed on, since it ends the command.
   bool attempt(const std::function<void()>& body);
 
-  /// pass, fail, skipped or error.
+  /// pass, fail, incomplete, skipped or error.
   std::string verdict() const;
   std::optional<double> final_loss() const;
   /// The comparison that came nearest to its allowance; null if there is none.
   const Comparison* closest() const;
 };
 
-/// The `not_checked` of a command that judges nothing.
-std::vector<std::string> unjudged_stages();
+/// That of a command which judges nothing.
+Assurance no_assurance();
 
 ExitCode exit_code_of(const std::vector<ScenarioResult>& results);
 /// The worst of a gate's answers; nothing if it timed nothing.

@@ -1,6 +1,7 @@
 #include "harness/result/result_json.h"
 
 #include "harness/result/provenance.h"
+#include "harness/result/summary.h"
 #include "harness/spec/step_record_json.h"
 
 #include <algorithm>
@@ -92,15 +93,34 @@ void add_totals(Json& json, const Progress& totals) {
   }
 }
 
+void add_assurance(Json& json, const Assurance& assurance) {
+  json["warnings"] = Json::array();
+  for (const auto& [tensor, message] : assurance.warnings)
+    json["warnings"].push_back({{"tensor", text_or_null(tensor)}, {"message", message}});
+  const auto& [model, objective, optimizer] = assurance.oracles;
+  json["oracle"] = {{"model", name_of(model)},
+                    {"objective", name_of(objective)},
+                    {"optimizer", name_of(optimizer)}};
+  for (const Stage stage : training_stages()) {
+    const auto found = assurance.resolution.find(stage);
+    json["resolution"][name_of(stage)] =
+        found == assurance.resolution.end() ? Json() : Json(found->second);
+  }
+  json["why_not_checked"] = Json::object();
+  for (const auto& [stage, reason] : assurance.reasons)
+    json["why_not_checked"][name_of(stage)] = reason;
+}
+
 Json scenario_json(const ScenarioResult& result) {
   Json json{{"name", result.name},
             {"verdict", result.verdict()},
             {"first_divergence", result.first_divergence ? Json(*result.first_divergence) : Json()},
-            {"not_checked", result.not_checked},
+            {"not_checked", result.assurance.not_checked},
             {"reason", text_or_null(result.reason)},
             {"notices", result.notices},
             {"setup", result.setup},
             {"command", result.command}};
+  add_assurance(json, result.assurance);
   if (result.totals) add_totals(json, *result.totals);
   const std::optional<double> loss = result.final_loss();
   json["final_loss"] = loss ? Json(*loss) : Json();
@@ -145,7 +165,10 @@ void to_json(Json& json, const DataReport& report) {
 Json result_json(const std::vector<ScenarioResult>& results) {
   const ScenarioResult overall{.exit_code = exit_code_of(results),
                                .skipped = std::ranges::all_of(results, &ScenarioResult::skipped)};
-  Json json{{"format", kFormat}, {"verdict", overall.verdict()}, {"scenarios", Json::array()}};
+  Json json{{"format", kFormat},
+            {"verdict", overall.verdict()},
+            {"summary", text_or_null(format_summary(results))},
+            {"scenarios", Json::array()}};
   for (const ScenarioResult& result : results) json["scenarios"].push_back(scenario_json(result));
   json.update(provenance_json());
   return json;

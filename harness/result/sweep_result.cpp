@@ -20,7 +20,7 @@ void SweepTally::add(const ScenarioResult& result) {
     ++failed;
     return;
   }
-  with_not_checked += result.not_checked.empty() ? 0 : 1;
+  with_not_checked += result.assurance.not_checked.empty() ? 0 : 1;
   for (const StepResult& step : result.steps) {
     comparisons += std::ssize(step.comparisons);
     undecided += std::ranges::count_if(step.comparisons, &Comparison::undecided);

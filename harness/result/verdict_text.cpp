@@ -1,5 +1,7 @@
 #include "harness/result/verdict_text.h"
 
+#include "harness/result/summary.h"
+
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -13,29 +15,59 @@ constexpr size_t kNamesShown = 4;
 
 using Row = std::vector<std::string>;
 
+std::string some_of(const std::vector<std::string>& names) {
+  const std::string shown =
+      fmt::format("{}", fmt::join(names | std::views::take(kNamesShown), ", "));
+  if (names.size() <= kNamesShown) return shown;
+  return fmt::format("{} and {} more", shown, names.size() - kNamesShown);
+}
+
 std::string describe_not_checked(const ScenarioResult& result) {
   std::vector<std::string> stages;
   std::vector<std::string> tensors;
-  for (const std::string& name : result.not_checked) {
+  std::string text;
+  for (const std::string& name : result.assurance.not_checked) {
     (name.find('/') == std::string::npos ? stages : tensors).push_back(name);
   }
-  std::string text;
+  for (const Stage stage : training_stages()) {
+    const auto why = result.assurance.reasons.find(stage);
+    if (why == result.assurance.reasons.end()) continue;
+    std::erase(stages, name_of(stage));
+    const std::string line = fmt::format("{} was not checked: {}", name_of(stage), why->second);
+    if (result.reason.find(line) == std::string::npos) text += fmt::format("  {}\n", line);
+  }
   if (!stages.empty())
     text += fmt::format("  not checked, for lack of input: {}\n", fmt::join(stages, ", "));
   if (tensors.empty()) return text;
-  text += fmt::format("  not checked, too small beside the rounding noise: {}",
-                      fmt::join(tensors | std::views::take(kNamesShown), ", "));
-  if (tensors.size() > kNamesShown)
-    text += fmt::format(" and {} more", tensors.size() - kNamesShown);
-  return text +
-         (result.resolved.value("precision", "") == "fp32" ? "\n" : "; run in fp32 to decide\n");
+  const bool fp32 = result.resolved.value("precision", "") == "fp32";
+  return text + fmt::format(
+                    "  not checked, too small beside the rounding noise or out of the oracle's "
+                    "reach: {}{}\n",
+                    some_of(tensors), fp32 ? "" : "; run in fp32 to decide");
 }
 
-Row verdict_cells(const ScenarioResult& result) {
+// A line for each message, with the tensors that it is about.
+std::string describe_warnings(const std::vector<Warning>& warnings) {
+  std::map<std::string, std::vector<std::string>> tensors;
+  for (const auto& [tensor, message] : warnings) {
+    std::vector<std::string>& names = tensors[message];
+    if (!tensor.empty()) names.push_back(tensor);
+  }
+  std::string text;
+  for (const auto& [message, names] : tensors)
+    text += fmt::format("  warning: {}{}{}\n", some_of(names), names.empty() ? "" : ": ", message);
+  return text;
+}
+
+std::string shown_verdict(const ScenarioResult& result) {
   std::string verdict = result.verdict();
   // In `repro`, a divergence is what should happen.
   if (verdict == "pass" && result.first_divergence) verdict = "reproduced";
   if (result.exit_code != ExitCode::ok) std::ranges::transform(verdict, verdict.begin(), ::toupper);
+  return verdict;
+}
+
+Row verdict_cells(const ScenarioResult& result) {
   const Comparison* closest =
       result.first_divergence ? &result.first_divergence->comparison : result.closest();
   std::string nearest = "-";
@@ -43,7 +75,7 @@ Row verdict_cells(const ScenarioResult& result) {
     nearest = fmt::format(fmt::runtime(closest->passes() ? "{:.2f} {}" : "{:.3g} {}"),
                           closest->ratio(), name_of(closest->stage));
   }
-  return {result.name, verdict, result.setup, nearest};
+  return {result.name, shown_verdict(result), result.setup, nearest};
 }
 
 Row speed_cells(const ScenarioResult& result) {
@@ -109,11 +141,13 @@ std::string format_details(const ScenarioResult& result) {
   for (const std::string& notice : result.notices) text += fmt::format("  note: {}\n", notice);
   if (result.first_divergence && result.first_divergence->comparison.stage != Stage::crash) {
     text += format_divergence(*result.first_divergence) + "\n";
-  } else if (result.verdict() == "pass") {
+  } else if (result.verdict() == "pass" || result.verdict() == "incomplete") {
     text += describe_not_checked(result);
   }
+  text += describe_warnings(result.assurance.warnings);
   if (result.gate && result.gate->changes) text += format_changes(*result.gate->changes);
-  if (!result.reason.empty()) text += fmt::format("  {}\n", result.reason);
+  for (const auto& line : std::views::split(result.reason, '\n'))
+    text += fmt::format("  {}\n", fmt::join(line, ""));
   if (result.exit_code != ExitCode::ok && !result.command.empty())
     text += fmt::format("  repeat: {}\n", result.command);
   return text;
@@ -123,6 +157,7 @@ std::string format_tally(const std::vector<ScenarioResult>& results) {
   std::map<std::string, int> counts;
   for (const ScenarioResult& result : results) ++counts[result.verdict()];
   std::string text = fmt::format("{} passed, {} failed", counts["pass"], counts["fail"]);
+  if (counts["incomplete"] > 0) text += fmt::format(", {} incomplete", counts["incomplete"]);
   if (counts["error"] > 0) text += fmt::format(", {} could not finish", counts["error"]);
   if (counts["skipped"] > 0) text += fmt::format(", {} skipped", counts["skipped"]);
   if (const auto answer = overall_answer(results)) {
@@ -133,7 +168,12 @@ std::string format_tally(const std::vector<ScenarioResult>& results) {
 
 std::string format_results(const std::vector<ScenarioResult>& results) {
   constexpr size_t kCountColumn = 5;  // tokens/s, or samples
-  std::string text = format_table(verdict_table(results), {kCountColumn});
+  std::string text = format_summary(results);
+  if (!text.empty()) {
+    const ScenarioResult overall{.exit_code = exit_code_of(results)};
+    text = fmt::format("{}: {}\n\n", shown_verdict(overall), text);
+  }
+  text += format_table(verdict_table(results), {kCountColumn});
   for (const ScenarioResult& result : results) {
     const std::string details = format_details(result);
     if (!details.empty())

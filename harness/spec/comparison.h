@@ -40,6 +40,8 @@ struct Comparison {
   double ratio() const;
   /// The allowance is so near the value's own size that a pass says little.
   bool undecided() const { return size > 0 && 2 * allowed >= size; }
+  /// A value of zero, or of twice the true one, would have failed.
+  bool decisive() const { return size > 2 * allowed; }
 };
 
 /// The failure of a value that cannot be compared: it is missing, or not finite.

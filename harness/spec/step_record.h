@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/io/enum_names.h"
+#include "harness/spec/assurance.h"
 #include "harness/spec/document.h"
 #include "harness/spec/flop_count.h"
 #include "harness/spec/optimizer_state.h"
@@ -8,6 +9,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
 namespace twinstep {
@@ -71,12 +73,50 @@ struct ParameterGroup {
   OptimizerSpec optimizer;
   /// Which update of these tensors this is, from 1. It lags if some steps gave them no gradient.
   std::optional<int64_t> update;
+  /// The moments are kept in 8 bits, with one scale for each block of this many elements.
+  std::optional<int64_t> state_block;
+  /// The algorithm is a guess from the optimizer's settings, so a mismatch decides nothing.
+  bool guessed = false;
+  bool unknown = false;  // the reference lacks the algorithm
 };
 
 /// The step's loss and gradient, computed plainly by the subject's own model.
 struct PlainRun {
   at::Tensor loss_terms;  // [targets] in fp64: each one's share of the loss
   TensorMap gradient;
+};
+
+/// One call of a clipping function.
+struct Clipping {
+  std::vector<std::string> parameters;
+  std::optional<double> max_value;  // or else by norm
+  double max_norm = 0;
+  std::optional<double> norm;  // as that call found it; by default the parameters' Euclidean norm
+  bool given_norm = false;     // by the caller, so it is judged
+};
+
+/// What the recorder saw of a step beside its tensors (docs/traces.md).
+struct Observed {
+  Oracle model = Oracle::own;  // that made the plain runs
+  Oracle objective = Oracle::reference;
+  /// False where the plain runs hold what a header's `maybe_model` and `loss` cannot express.
+  bool reference_may_judge = true;
+  /// Why the gradient cannot pass. Plain runs may still show it wrong.
+  std::string undecided;
+  /// The tensors whose gradient is not all in the plain runs.
+  std::set<std::string> unexplained;
+  std::set<std::string> without_gradient;
+
+  std::optional<double> loss;  // judged after the gradient, which tells more
+  double loss_rounding = 0;    // of a loss that was logged with few digits
+
+  TensorMap raw_gradient;  // as backward left it, if the trainer's own code then changed it
+  int64_t edits = 0;       // the most in-place operations on one tensor in that change
+  std::vector<Clipping> clippings;
+  TensorMap applied_gradient;  // as the optimizer got it, if that is not `gradient`
+
+  std::vector<Warning> warnings;
+  std::vector<std::string> notices;
 };
 
 /// The evidence of one step, as the judge gets it from any trainer.
@@ -99,6 +139,19 @@ struct StepRecord {
   std::map<std::string, std::shared_ptr<const ParameterGroup>> groups;
   /// In place of the reference's: one in fp64, then others at the subject's precision.
   std::vector<PlainRun> plain_runs;
+  Observed observed;
+
+  /// A tensor's group, or else `optimizer` at this step's rate.
+  ParameterGroup group_of(const std::string& name, const OptimizerSpec& optimizer) const {
+    if (const auto found = groups.find(name); found != groups.end()) return *found->second;
+    ParameterGroup group{optimizer};
+    group.optimizer.lr = summary.lr;
+    return group;
+  }
+  /// The optimizer's input, before any clipping of its own.
+  const TensorMap& applied_gradient() const {
+    return observed.applied_gradient.empty() ? gradient : observed.applied_gradient;
+  }
 };
 
 }  // namespace twinstep

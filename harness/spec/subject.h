@@ -18,9 +18,12 @@ struct Subject {
   /// Where the reference runs to sample the noise. The truth is always computed on the CPU.
   c10::Device device = c10::kCPU;
 
-  bool tf32 = false;               // in fp32: its products read 11 significant bits
-  bool knows_model = true;         // else a gradient is judged only where a record has plain runs
-  bool knows_optimizer = true;     // else no update is
+  bool tf32 = false;            // in fp32: its products read 11 significant bits
+  bool knows_model = true;      // else a gradient is judged only where a record has plain runs
+  bool knows_optimizer = true;  // else no update is
+  /// Nobody declared what it should do. So what it does to gradients and weights outside backward
+  /// and the optimizer may be meant, and leaves a stage undecided where it would otherwise fail.
+  bool inferred = false;
   std::vector<Parameter> trained;  // empty: all of the model's
 };
 

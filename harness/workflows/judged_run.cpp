@@ -81,6 +81,7 @@ TensorMap judge_run(const Job& job, Cluster& cluster, const Judging& judging,
     result.totals = record.summary.progress;
     const bool passes = result.add_step(record.summary, judge.judge(record));
     rest_threads();
+    if (!passes) result.assurance = judge.assurance();
     if (!passes && !judging.past_divergence) return weights;
 
     pass->after_step();
@@ -93,7 +94,7 @@ TensorMap judge_run(const Job& job, Cluster& cluster, const Judging& judging,
     if (pass->saved_steps() == judge.progress().steps) at_checkpoint = judge;
     if (pass->steps() != judge.progress().steps) judge = at_checkpoint;
   }
-  result.not_checked = judge.not_checked();
+  result.assurance = judge.assurance();
   result.weights_sha256 = sha256_of(weights);
   result.execution = cluster.describe();
   if (judge.progress().steps == job.scenario.training.steps)

@@ -39,6 +39,7 @@ std::vector<ScenarioResult> RunSet::run(Observer& observer) const {
       run_twins(jobs_[i], pool, request_.min_time,
                 fmt::format("[{}/{}] {}", i + 1, jobs_.size(), result.name), observer, result);
     });
+    result.meet(request_.demands);
   }
   return results;
 }

@@ -8,6 +8,7 @@ namespace twinstep {
 struct RunRequest : ScenarioRequest {
   std::vector<Path> paths;  // files or folders; empty: the built-in set
   std::string builtin_set = "quick";
+  Demands demands;
   double min_time = 1.5;  // seconds to go on timing each scenario
 };
 

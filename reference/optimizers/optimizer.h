@@ -17,7 +17,7 @@ double learning_rate(const OptimizerSpec& spec, int64_t updates, int64_t total_s
 
 struct TensorStep {
   TensorMap slots;
-  at::Tensor direction;  // u: Adam's step plus the decay
+  at::Tensor direction;  // LAMB's u: Adam's step plus the decay
   at::Tensor change;     // to add to the weights
   double trust = 1;
 };
@@ -25,7 +25,7 @@ struct TensorStep {
 /// The slots of a tensor like `w` before its first update.
 TensorMap first_slots(const OptimizerSpec& spec, const at::Tensor& w);
 
-/// Update number `t` (from 1) of one tensor by LAMB or AdamW, in the dtype of its arguments.
+/// Update number `t` (from 1) of one tensor, in the dtype of its arguments.
 TensorStep step_tensor(const OptimizerSpec& spec, const std::string& name, int64_t t, double lr,
                        const at::Tensor& w, const at::Tensor& clipped_gradient,
                        const TensorMap& slots);

@@ -75,6 +75,7 @@ def _result(top: JsonTable, file: str) -> Result:
     return Result(
         origin=origin,
         verdict=top.choice("verdict", VERDICTS),
+        summary=top.text("summary"),
         reason=top.text("reason"),
         scenarios=[_scenario(each, _kind(top, each), origin) for each in top.tables("scenarios")],
         sweep=[_tally(name, tallies.table(name)) for name in tallies.names()],
@@ -126,6 +127,10 @@ def _scenario(table: JsonTable, kind: str, origin: Origin) -> Scenario:
         divergence=_divergence(table.table("first_divergence")),
         not_checked=table.texts("not_checked"),
         notices=table.texts("notices"),
+        warnings=[
+            ": ".join(filter(None, (each.text("tensor"), each.text("message"))))
+            for each in table.tables("warnings")
+        ],
         counts=table.table("counts").flattened(),
         data=table.table("data").flattened(),
         execution=table.table("execution").flattened(),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 
-VERDICTS = ("fail", "error", "pass", "skipped")  # the most serious first
+VERDICTS = ("fail", "error", "incomplete", "pass", "skipped")  # the most serious first
 STAGES = ("start", "data", "loss", "gradient", "grad_norm", "update", "counters", "state")
 
 Losses = Sequence[float | None]  # from step 1; None where a step had no loss
@@ -155,6 +155,7 @@ class Scenario:
     divergence: Comparison | None
     not_checked: Sequence[str]
     notices: Sequence[str]
+    warnings: Sequence[str]
 
     counts: Mapping[str, str]
     data: Mapping[str, str]
@@ -175,7 +176,7 @@ class Scenario:
 
     @property
     def failed(self) -> bool:
-        return self.verdict in ("fail", "error")
+        return self.verdict in ("fail", "error", "incomplete")
 
     @cached_property
     def comparisons(self) -> Sequence[Comparison]:
@@ -198,5 +199,6 @@ class Result:
     origin: Origin
     verdict: str
     reason: str
+    summary: str  # what was compared, against what, and how finely
     scenarios: Sequence[Scenario]
     sweep: Sequence[SweepTally]

@@ -9,7 +9,13 @@ from .history import Series, oldest_first
 from .likeness import machine_key
 from .results import VERDICTS, Origin, Result, Scenario
 
-_OUTCOMES = {"fail": "failed", "error": "could not finish", "pass": "passed", "skipped": "skipped"}
+_OUTCOMES = {
+    "fail": "failed",
+    "error": "could not finish",
+    "incomplete": "incomplete",
+    "pass": "passed",
+    "skipped": "skipped",
+}
 # A pass means something else for these commands.
 _PASSES = {"repro": "reproduced", "bench": "ran unjudged", "train": "ran unjudged"}
 
@@ -18,6 +24,7 @@ _PASSES = {"repro": "reproduced", "bench": "ran unjudged", "train": "ran unjudge
 class Verdicts:
     overall: str
     headline: str
+    summary: str  # of the one result that stands, if there is just one
     scenarios: Sequence[Scenario]  # of each series' newest commit, in the order of concern
     stopped: Sequence[Result]  # commands that ended before they had a scenario to report
     earlier: Sequence[Scenario]  # those that only the history shows
@@ -37,7 +44,9 @@ class Verdicts:
         return [
             each
             for each in self.scenarios
-            if each.notices or (not each.failed and (each.reason or each.not_checked))
+            if each.notices
+            or each.warnings
+            or (not each.failed and (each.reason or each.not_checked))
         ]
 
 
@@ -65,6 +74,7 @@ def verdicts_of(results: Sequence[Result], all_series: Sequence[Series]) -> Verd
     return Verdicts(
         overall=min((each.verdict for each in judged), key=VERDICTS.index),
         headline=", ".join(f"{count:,} {word}" for word, count in tally.items()) or "No scenarios",
+        summary=standing[0].summary if len(standing) == 1 else "",
         scenarios=scenarios,
         stopped=stopped,
         earlier=[run for run in every if run not in current],

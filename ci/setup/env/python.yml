@@ -11,4 +11,12 @@ dependencies:
   - matplotlib-base=3
   - pytest
   - pip
-  - pip: [accelerate==1.16.0, optax==0.2.8, peft==0.22.0, trl==1.20.0]
+  - pip:
+      - accelerate==1.16.0
+      - bitsandbytes==0.51.0
+      - lightning==2.6.6
+      - optax==0.2.8
+      - peft==0.22.0
+      - pytest-xdist
+      - torchao==0.18.0
+      - trl==1.20.0

@@ -13,7 +13,10 @@ inline constexpr int64_t kMaxCount = INT32_MAX;
 /// Both read the table `loss`.
 ObjectiveSpec read_objective(Settings& table);
 LossScaleSpec read_loss_scale(Settings& table);
+/// One that the optimized trainer has.
 OptimizerSpec read_optimizer(Settings& table);
+/// Any that the reference has.
+OptimizerSpec read_recorded_optimizer(Settings& table);
 
 /// Options that are off are left out, so that earlier releases can read it.
 Json objective_json(const ObjectiveSpec& objective);

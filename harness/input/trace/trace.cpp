@@ -31,6 +31,11 @@ void refuse_slips(Settings& settings) {
   settings.refuse_unknown_keys();
 }
 
+Settings observed_table(Settings& settings) {
+  if (!settings.raw("observed").is_object()) settings.accept("observed");
+  return settings.table("observed");
+}
+
 Trace::Trace(const Path& folder)
     : folder_(folder.filename() == "trace.json" ? fs::absolute(folder).parent_path() : folder) {
   std::error_code error;
@@ -70,7 +75,7 @@ void Trace::read_header() {
     notices_.emplace_back("a trainer that really used dropout cannot pass");
   subject_.knows_optimizer = optimizer.raw("name") != "other";
   if (!subject_.knows_optimizer) optimizer.accept("name");  // its schedule may still be declared
-  subject_.optimizer = read_optimizer(optimizer);
+  subject_.optimizer = read_recorded_optimizer(optimizer);
   optimizer.refuse_unknown_keys();
   optimizer_ = optimizer.json();
 
@@ -82,6 +87,16 @@ void Trace::read_header() {
   declared_.updates_before =
       header.integer("updates_before", 0, declared_.steps_before).value_or(declared_.steps_before);
   declared_.schedule_steps = header.integer("schedule_steps", 1, kMaxCount);
+  Settings observed = observed_table(header);
+  setup_ = observed.text("setup");
+  subject_.inferred = observed.boolean("inferred").value_or(false);
+  demands_.strict = observed.boolean("strict").value_or(false);
+  Settings required = observed.array("require");
+  for (size_t i = 1; i <= required.json().size(); ++i) {
+    if (!demands_.required) demands_.required.emplace();
+    if (const auto stage = required.choice<Stage>(std::to_string(i)))
+      demands_.required->push_back(*stage);
+  }
   if (Settings config = header.table("maybe_model");
       !subject_.knows_model && !config.json().empty())
     try_model(config);

@@ -18,6 +18,12 @@ class Trace {
   Declared declared() const;
   const std::string& producer() const { return producer_; }
   const std::vector<std::string>& notices() const { return notices_; }
+  /// The run in a few words, if the recorder gave them.
+  const std::optional<std::string>& setup() const { return setup_; }
+  /// As the header has it.
+  const Json& optimizer() const { return optimizer_; }
+  /// The stages that the recording command required, and whether it was strict.
+  const Demands& demands() const { return demands_; }
 
   int64_t first_step() const { return declared_.steps_before + 1; }
   /// The number of the last.
@@ -36,6 +42,9 @@ class Trace {
   void read_step_json(StepRecord& record) const;
   void read_documents(Settings& step, StepRecord& record) const;
   void read_groups(Settings groups, StepRecord& record) const;
+  void read_observed(Settings observed, StepRecord& record) const;
+  std::vector<std::string> read_names(Settings& table, const std::string& key) const;
+  void require_first_slots(const StepRecord& record, const Path& file) const;
   void read_step_tensors(StepRecord& record) const;
   void choose_oracle(StepRecord& record) const;
   void check_plain_runs(const StepRecord& record, const Path& file) const;
@@ -46,10 +55,12 @@ class Trace {
   Path folder_;
   Subject subject_;
   Declared declared_;
+  Demands demands_;
   Json optimizer_;                   // as the header has it
   std::vector<std::string> frozen_;  // globs
   std::map<std::string, std::vector<int64_t>> shapes_;
   std::string producer_;
+  std::optional<std::string> setup_;
   std::vector<std::string> notices_;
   bool prefers_reference_ = false;  // `maybe_model` is known, so the stored plain runs are not used
   int64_t last_step_ = 0;
@@ -59,5 +70,7 @@ class Trace {
 /// Reads a JSON file of a trace, and checks its unknown fields.
 Settings read_trace_settings(const Path& file);
 void refuse_slips(Settings& settings);
+/// The table `observed`. It is empty where that key holds a field of the producer's own.
+Settings observed_table(Settings& settings);
 
 }  // namespace twinstep

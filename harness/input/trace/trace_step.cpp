@@ -38,8 +38,8 @@ void Trace::choose_oracle(StepRecord& record) const {
   const auto overlong = std::ranges::find_if(
       record.documents, [&](const Document& each) { return each.length() > limit; });
   if (overlong == record.documents.end()) {
-    if (prefers_reference_) record.plain_runs.clear();
-  } else if (record.plain_runs.empty()) {
+    if (prefers_reference_ && record.observed.reference_may_judge) record.plain_runs.clear();
+  } else if (record.plain_runs.empty() && record.observed.undecided.empty()) {
     throw InputError(
         "{}: documents[{}]: has {} tokens, and the model {} positions; record documents unpacked",
         step_file(record.summary.step, "json").string(), overlong - record.documents.begin(),
@@ -64,6 +64,48 @@ void Trace::read_step_json(StepRecord& record) const {
   record.micro_batches = step.integer("micro_batches", 1, kMaxCount);
   if (step.boolean("skipped").value_or(false)) record.summary.outcome = Outcome::overflow;
   if (subject_.knows_optimizer) read_groups(step.array("groups"), record);
+  read_observed(observed_table(step), record);
+}
+
+std::vector<std::string> Trace::read_names(Settings& table, const std::string& key) const {
+  std::vector<std::string> names = table.texts(key);
+  for (const std::string& name : names) {
+    if (std::ranges::count(subject_.trained, name, &Parameter::name) == 0)
+      table.fail(key, fmt::format("has {}, which is no trained tensor", name));
+  }
+  return names;
+}
+
+void Trace::read_observed(Settings table, StepRecord& record) const {
+  Observed& observed = record.observed;
+  observed.model = table.choice<Oracle>("model").value_or(observed.model);
+  observed.objective = table.choice<Oracle>("objective").value_or(observed.objective);
+  observed.reference_may_judge = table.boolean("reference_may_judge").value_or(true);
+  observed.undecided = table.text("undecided").value_or("");
+  for (const std::string& name : read_names(table, "unexplained"))
+    observed.unexplained.insert(name);
+  for (const std::string& name : read_names(table, "without_gradient"))
+    observed.without_gradient.insert(name);
+  observed.loss = reported_number(table, "loss");
+  observed.loss_rounding = table.number("loss_rounding", kNotNegative).value_or(0);
+  observed.edits = table.integer("edits", 0, kMaxCount).value_or(0);
+  observed.notices = table.texts("notices");
+
+  Settings clippings = table.array("clippings");
+  for (size_t i = 1; i <= clippings.json().size(); ++i) {
+    Settings each = clippings.table(std::to_string(i));
+    observed.clippings.push_back({.parameters = read_names(each, "parameters"),
+                                  .max_value = each.number("max_value", kNotNegative),
+                                  .max_norm = reported_number(each, "max_norm").value_or(INFINITY),
+                                  .norm = reported_number(each, "norm"),
+                                  .given_norm = each.boolean("given_norm").value_or(false)});
+  }
+  Settings warnings = table.array("warnings");
+  for (size_t i = 1; i <= warnings.json().size(); ++i) {
+    Settings each = warnings.table(std::to_string(i));
+    observed.warnings.push_back(
+        {each.text("tensor").value_or(""), each.text("message").value_or("")});
+  }
 }
 
 void Trace::read_documents(Settings& step, StepRecord& record) const {
@@ -85,8 +127,14 @@ void Trace::read_groups(Settings groups, StepRecord& record) const {
   for (size_t i = 1; i <= groups.json().size(); ++i) {
     Settings table =
         groups.table(std::to_string(i)).over(defaults, (folder_ / "trace.json").string());
+    const bool unknown = table.raw("name") == "other";
+    if (unknown) table.accept("name");
     const auto group = std::make_shared<ParameterGroup>(
-        ParameterGroup{read_optimizer(table), table.integer("update", 1, kMaxCount)});
+        ParameterGroup{.optimizer = read_recorded_optimizer(table),
+                       .update = table.integer("update", 1, kMaxCount),
+                       .state_block = table.integer("state_block", 1, kMaxCount),
+                       .guessed = table.boolean("guessed").value_or(false),
+                       .unknown = unknown});
     for (const std::string& name : table.texts("parameters")) {
       if (shapes_.contains(name) && record.groups.emplace(name, group).second) continue;
       table.fail("parameters",
@@ -101,9 +149,10 @@ void Trace::read_step_tensors(StepRecord& record) const {
   TensorMap tensors = file.read_all();
   std::map<std::string, TensorMap*> kinds{{"weights", &record.before.weights},
                                           {"grad", &record.gradient},
-                                          {"updated", &record.after.weights}};
-  const std::vector<std::string> slots = subject_.optimizer.slots();
-  for (const std::string& slot : slots) {
+                                          {"updated", &record.after.weights},
+                                          {"raw_grad", &record.observed.raw_gradient},
+                                          {"applied_grad", &record.observed.applied_gradient}};
+  for (const std::string slot : kAllSlots) {
     kinds[slot] = &record.after.slots[slot];
     kinds[slot + "_before"] = &record.before.slots[slot];
   }
@@ -121,24 +170,36 @@ void Trace::read_step_tensors(StepRecord& record) const {
     if (kind == kinds.end() || shape == shapes_.end()) {
       throw InputError(
           "{}: {} is not a tensor of the model in trace.json; write weights/, grad/, "
-          "updated/, {}/ and a name of named_parameters(), a tied tensor once",
-          file.path().string(), key, fmt::join(slots, "/ or "));
+          "updated/, m/ or v/ and a name of named_parameters(), a tied tensor once",
+          file.path().string(), key);
     }
-    if (tensor.sizes() != shape->second) {
+    const std::vector<int64_t> expected =
+        slot_shape(kind->first.substr(0, kind->first.find("_before")), shape->second);
+    if (tensor.sizes() != expected) {
       throw InputError("{}: {} has shape {}, and the model in trace.json has {}; make them agree",
-                       file.path().string(), key, tensor.sizes().vec(), shape->second);
+                       file.path().string(), key, tensor.sizes().vec(), expected);
     }
     (*kind->second)[shape->first] = tensor;
   }
   check_plain_runs(record, file.path());
+  if (record.summary.step == first_step()) require_first_slots(record, file.path());
+}
 
-  const bool needs_slots = record.summary.step == first_step() && declared_.updates_before > 0;
-  if (!needs_slots || !subject_.knows_optimizer) return;
+void Trace::require_first_slots(const StepRecord& record, const Path& file) const {
+  if (!subject_.knows_optimizer) return;
   for (const Parameter& parameter : subject_.trained) {
-    for (const std::string& slot : slots) {
+    const ParameterGroup group = record.group_of(parameter.name, subject_.optimizer);
+    if (group.optimizer.algorithm == Algorithm::muon && parameter.shape.size() != 2 &&
+        (record.groups.empty() || record.groups.contains(parameter.name))) {
+      throw InputError("{}: {} is no matrix, so Muon cannot train it; put it in another group",
+                       file.string(), parameter.name);
+    }
+    if (group.unknown || declared_.updates_before == 0) continue;
+    if (!record.groups.empty() && !record.groups.contains(parameter.name)) continue;
+    for (const std::string& slot : group.optimizer.slots(parameter.shape.size())) {
       if (record.before.slot(slot).contains(parameter.name)) continue;
       throw InputError("{}: lacks {}_before/{}, which a trace that begins after update 1 needs",
-                       file.path().string(), slot, parameter.name);
+                       file.string(), slot, parameter.name);
     }
   }
 }

@@ -16,6 +16,11 @@ std::optional<Path> own_checkout() {
 
 Path shipped_scenarios() { return own_checkout().value_or(installed_data()) / "scenarios"; }
 
+Path shipped_recorder() {
+  const std::optional<Path> checkout = own_checkout();
+  return (checkout ? *checkout / "harness" : installed_data()) / "python" / "twinstep";
+}
+
 std::string shipped_python_path() {
   const std::optional<Path> checkout = own_checkout();
   if (!checkout) return installed_data() / "python";

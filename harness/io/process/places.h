@@ -15,6 +15,8 @@ Path own_program();
 std::optional<Path> own_checkout();
 
 Path shipped_scenarios();
+/// Our package `twinstep`.
+Path shipped_recorder();
 /// The folders that hold our Python packages, as PYTHONPATH lists them.
 std::string shipped_python_path();
 

@@ -16,6 +16,8 @@ class TemporaryFolder {
   ~TemporaryFolder();
 
   const Path& path() const { return path_; }
+  /// A child that is given this descriptor keeps the folder in being until it ends.
+  int hold() const { return remover_input_.get(); }
 
  private:
   Path path_;

@@ -22,6 +22,7 @@ constexpr double kSameWeight = 0.03;
 struct WrongGradient {
   const Subject& subject;
   const StepRecord& record;
+  const TensorMap& gradient;
   const TensorMap& weights;
   const std::vector<Document>& documents;
   const TensorMap& truth;
@@ -36,7 +37,7 @@ bool would_pass(const WrongGradient& wrong, const TensorMap& expected, double si
   return std::ranges::all_of(wrong.comparisons, [&](const Comparison& comparison) {
     const std::string& name = comparison.tensor;
     return name.empty() ||
-           distance(wrong.record.gradient.at(name), expected.at(name)) <= size * comparison.allowed;
+           distance(wrong.gradient.at(name), expected.at(name)) <= size * comparison.allowed;
   });
 }
 
@@ -69,7 +70,7 @@ std::vector<Candidate> candidates_for(const WrongGradient& wrong) {
                              {wrong.loss_scale, "the loss scale"}};
   if (ranks > 1 && micro_batches > 1)
     all.push_back({ranks * micro_batches, "ranks times micro-batches"});
-  if (wrong.scale > 1) return all;
+  if (wrong.scale > 1 || targets == 0) return all;
 
   if (const auto clip = wrong.subject.optimizer.clip_norm) {
     all.push_back({reference::global_norm(wrong.truth) / *clip,
@@ -108,6 +109,19 @@ std::string scale_hint(const WrongGradient& wrong) {
     hint += "; a whole number: compare it with the number of ranks or micro-batches";
   }
   return hint;
+}
+
+// Where all that fails is tensors whose gradient is zero.
+std::string absence_hint(const WrongGradient& wrong) {
+  std::vector<std::string> absent;
+  for (const Comparison& comparison : wrong.comparisons) {
+    if (comparison.passes() || comparison.tensor.empty()) continue;
+    if (reference::l2_norm(wrong.gradient.at(comparison.tensor)) > 0) return "";
+    absent.push_back(comparison.tensor);
+  }
+  if (absent.size() < 2) return absent.empty() ? "" : absent[0] + " gets no gradient";
+  return fmt::format("{} tensors get no gradient, from {} to {}", absent.size(), absent.front(),
+                     absent.back());
 }
 
 /// Explains a gradient as a sum of the documents' own, with other weights than they should have.
@@ -160,7 +174,7 @@ class DocumentWeights {
     for (const Document* document : documents_) samples.push_back(sample(term_of(*document)));
     const at::Tensor terms = at::stack(samples);  // [documents, sampled elements]
     // The unknowns are the changes from 1, so documents with equal gradients stay at 1.
-    const at::Tensor error = sample(wrong_.record.gradient) - terms.sum(0);
+    const at::Tensor error = sample(wrong_.gradient) - terms.sum(0);
     const at::Tensor weights = 1 + at::linalg_pinv(terms.mm(terms.t()), 1e-12).mv(terms.mv(error));
     return {weights.data_ptr<double>(), weights.data_ptr<double>() + weights.numel()};
   }
@@ -172,7 +186,7 @@ class DocumentWeights {
       const TensorMap term = term_of(*documents_[i]);
       for (auto& [name, total] : sum) total.add_(term.at(name), weights[i]);
     }
-    const TensorMap& found = wrong_.record.gradient;
+    const TensorMap& found = wrong_.gradient;
     return would_pass(wrong_, sum, std::max(wrong_.scale, 1.0)) &&
            3 * distance(found, sum) < distance(found, times(wrong_.truth, wrong_.scale));
   }
@@ -209,19 +223,21 @@ class DocumentWeights {
 }  // namespace
 
 std::string gradient_hint(const GradientCheck& check, const StepRecord& record,
-                          const Comparisons& comparisons) {
-  if (reference::global_norm(record.gradient) == 0) return "the gradient is zero";
+                          const TensorMap& gradient, const Comparisons& comparisons) {
+  if (reference::global_norm(gradient) == 0) return "the gradient is zero";
   const WrongGradient wrong{.subject = check.subject(),
                             .record = record,
+                            .gradient = gradient,
                             .weights = check.weights(),
                             .documents = check.documents(),
                             .truth = check.truth(),
                             .comparisons = comparisons,
                             .loss_scale = check.loss_scale(),
-                            .scale = check.scale_of(record.gradient),
+                            .scale = check.scale_of(gradient),
                             .scale_doubt = check.scale_doubt()};
-  const std::string hint = scale_hint(wrong);
-  return hint.empty() && wrong.subject.knows_model ? DocumentWeights(wrong).hint() : hint;
+  std::string hint = absence_hint(wrong);
+  if (hint.empty()) hint = scale_hint(wrong);
+  return hint.empty() && check.uses_reference() ? DocumentWeights(wrong).hint() : hint;
 }
 
 }  // namespace twinstep

@@ -7,6 +7,6 @@ namespace twinstep {
 /// For a record whose gradient failed these `comparisons` of `check`. A cause is named only if it
 /// explains everything: with it, every tensor would pass. Else the hint is empty.
 std::string gradient_hint(const GradientCheck& check, const StepRecord& record,
-                          const Comparisons& comparisons);
+                          const TensorMap& gradient, const Comparisons& comparisons);
 
 }  // namespace twinstep

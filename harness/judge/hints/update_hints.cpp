@@ -36,6 +36,13 @@ std::vector<Rival> rivals_of(const WrongUpdate& wrong) {
         });
   }
   add("the update matches AdamW", [](auto& other) { other.algorithm = Algorithm::adamw; });
+  add("the update matches Adam, whose decay is added to the gradient", [](auto& other) {
+    if (other.weight_decay > 0) other.algorithm = Algorithm::adam;
+  });
+  add("the update matches SGD without momentum", [](auto& other) {
+    other.algorithm = Algorithm::sgd;
+    other.momentum = {};
+  });
   double decay = wrong.check.optimizer().weight_decay;
   for (const auto& [name, group] : wrong.record.groups)
     decay = std::max(decay, group->optimizer.weight_decay);
@@ -60,12 +67,18 @@ std::string rival_hint(const WrongUpdate& wrong) {
   // One wrong tensor rules most rivals out, at a small part of the cost.
   const std::string& worst = worst_of(wrong.comparisons)->tensor;
   const TensorMap one{{worst, wrong.weights.at(worst)}};
+  const auto algorithm_of = [&](const std::string& name) {
+    return wrong.record.group_of(name, wrong.check.optimizer()).optimizer.algorithm;
+  };
+  TensorMap same_algorithm = wrong.weights;
+  std::erase_if(same_algorithm,
+                [&](const auto& each) { return algorithm_of(each.first) != algorithm_of(worst); });
   std::vector<std::string> matches;
   for (const Rival& rival : rivals_of(wrong)) {
     const auto passes = [&](const TensorMap& weights) {
       return all_pass(UpdateCheck(rival.check).compare_update(wrong.record, weights, rival.number));
     };
-    if (passes(one) && passes(wrong.weights)) matches.push_back(rival.name);
+    if (passes(one) && passes(same_algorithm)) matches.push_back(rival.name);
   }
   return fmt::format("{}", fmt::join(matches, "; or "));
 }
@@ -146,8 +159,12 @@ std::string step_size_hint(const WrongUpdate& wrong) {
     const at::Tensor before = wrong.weights.at(name).to(at::kDouble);
     const at::Tensor change = wrong.record.after.weights.at(name).to(at::kDouble) - before;
     const at::Tensor truth = wrong.check.true_change(wrong.record, name, before, wrong.number);
+    // Rounded weights can tell how far a whole tensor went, and no more.
+    const bool rounded = wrong.weights.at(name).element_size() == 2;
     const std::vector<Piece> pieces =
-        fit_pieces(change.flatten(), truth.flatten(), allowances[name]);
+        fit_pieces(change.flatten(), truth.flatten(),
+                   rounded ? reference::l2_norm(truth) / 2 : allowances[name]);
+    if (rounded && pieces.size() > 1) return "";
     if (pieces.empty()) return "";
     if (pieces.size() > 1 && (split.empty() || name == worst_of(wrong.comparisons)->tensor))
       split = describe_pieces(name, pieces, lamb);
@@ -163,6 +180,7 @@ std::string step_size_hint(const WrongUpdate& wrong) {
     return which + " did not move" +
            (lamb && all_zero ? "; they are all zero, where the trust ratio must be 1" : "");
   }
+  if (high < 0) return which + " moved uphill";
   if (high - low <= kSameFactor * std::abs(high - 1)) {
     return fmt::format("{} moved the right way, but {:.7g} times as far as they should", which,
                        high);

@@ -9,7 +9,8 @@ namespace twinstep {
 std::vector<NoiseRun> noise_runs(Precision precision) {
   std::vector<NoiseRun> runs;
   for (const Json& each : Json::parse(kNoiseRunsJson)) {
-    const NoiseRun run{each.at("fused"), each.at("loss_factor"), each.at("wide_activations")};
+    const NoiseRun run{each.at("fused"), each.at("loss_factor"), each.at("wide_activations"),
+                       each.at("nudged_logits")};
     if (!run.wide_activations || precision != Precision::fp32)
       runs.push_back(run);  // else a repeat
   }

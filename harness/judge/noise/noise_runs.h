@@ -16,6 +16,9 @@ struct NoiseRun {
   /// As mixed precision keeps them. Rounded activations may by chance cancel the rounding of the
   /// weights, which every trainer shares.
   bool wide_activations;
+  /// In fp32, with each row's largest logit off by a typical rounding. Once a model knows its data,
+  /// that one rounding at a few targets decides the error, and every other run may be lucky in it.
+  bool nudged_logits;
 };
 
 /// From harness/python/twinstep/noise_runs.json, which the recorder reads for its plain runs.

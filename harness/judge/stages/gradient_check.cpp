@@ -32,6 +32,12 @@ at::Tensor to_tf32(const at::Tensor& x) {
   return fraction.to(at::kHalf).to(at::kFloat).ldexp(exponent);
 }
 
+// Up or down as the logit's own digits decide, so that equal rows move alike, as rounding has them.
+at::Tensor nudged(const at::Tensor& logits, double share) {
+  const auto [largest, index] = logits.detach().max(-1, /*keepdim=*/true);
+  return logits.scatter_add(-1, index, share * largest * (1000 * largest).sin().sign());
+}
+
 }  // namespace
 
 GradientCheck::GradientCheck(const Subject& subject, TensorMap weights,
@@ -55,6 +61,11 @@ GradientCheck::GradientCheck(const Subject& subject, TensorMap weights,
   }
 }
 
+void GradientCheck::leave_out(const std::set<std::string>& names) {
+  for (const std::string& name : names) truth_.gradient.erase(name);
+  if (!names.empty()) true_norm_ = reference::global_norm(truth_.gradient);
+}
+
 reference::LossAndGradient GradientCheck::run_at_precision(reference::Arithmetic arithmetic,
                                                            double scale) const {
   const bool wide = static_cast<bool>(arithmetic.round_operand);
@@ -74,8 +85,14 @@ size_t GradientCheck::noise_runs_available() const {
 }
 
 reference::LossAndGradient GradientCheck::run_for_noise(size_t number) const {
-  NarrowSums narrow_sums;
   const NoiseRun kind = noise_runs(subject_.precision)[number];
+  if (kind.nudged_logits) {
+    const auto nudge = [this](const at::Tensor& logits) { return nudged(logits, roundoff_ / 2); };
+    return reference::loss_and_gradient(
+        subject_.model, weights_, documents_, subject_.objective,
+        {.dtype = at::kFloat, .device = subject_.device, .change_logits = nudge});
+  }
+  NarrowSums narrow_sums;
   reference::Arithmetic arithmetic{.fused = kind.fused};
   if (subject_.tf32) arithmetic.round_operand = to_tf32;
   if (kind.wide_activations) {
@@ -121,9 +138,10 @@ void GradientCheck::sample_noise() {
   }
 }
 
-// Another run can only widen an allowance, so it is made only when the verdict may depend on it.
+// Another run can only widen an allowance, so our own trainer gets it only when the verdict may
+// depend on it. A trace gets them all, and with them the allowances that a fault would meet.
 Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& compare) {
-  if (noise_.runs == 0) sample_noise();
+  while (noise_.runs < (subject_.sums_widely ? 1 : noise_runs_available())) sample_noise();
   Comparisons comparisons = compare();
   while (noise_.runs < noise_runs_available() && !all_pass(comparisons)) {
     sample_noise();
@@ -132,13 +150,14 @@ Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& comp
   return comparisons;
 }
 
-Comparisons GradientCheck::compare_loss(double loss) {
+Comparisons GradientCheck::compare_loss(double loss, double rounding) {
   if (!std::isfinite(loss)) {
     return {unusable(Stage::loss, "loss", "the loss is not finite")};
   }
   // A target's loss is a difference of numbers of size 1 or more, however small it is itself.
-  const double floor = chain_roundoff(at::kFloat) +
-                       chain_roundoff(subject_.sums_widely ? at::kFloat : dtype_) * truth_.loss;
+  const double floor = rounding + chain_roundoff(at::kFloat) +
+                       chain_roundoff(subject_.sums_widely ? at::kFloat : dtype_) *
+                           truth_.loss_terms.abs().sum().item<double>();
   return within_noise([&] {
     Comparison comparison{.stage = Stage::loss,
                           .quantity = "loss",
@@ -193,7 +212,8 @@ double GradientCheck::scale_allowance() const {
   double squares = 0;
   for (const auto& [name, noise] : noise_.tensors) squares += noise * noise;
   const double averaged =
-      std::sqrt(squares / static_cast<double>(truth_.loss_terms.numel())) / true_norm_;
+      std::sqrt(squares / static_cast<double>(std::max<int64_t>(truth_.loss_terms.numel(), 1))) /
+      true_norm_;
   return kNoiseMultiple * std::max(noise_.scale, averaged) + 2 * roundoff_;
 }
 

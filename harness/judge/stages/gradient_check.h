@@ -17,7 +17,11 @@ class GradientCheck {
   GradientCheck(const Subject& subject, TensorMap weights, const std::vector<Document>& documents,
                 double loss_scale, std::span<const PlainRun> plain_runs = {});
 
-  Comparisons compare_loss(double loss);
+  /// Takes these tensors out of every comparison. Call it first.
+  void leave_out(const std::set<std::string>& names);
+
+  /// `rounding` is that of a loss which was logged with few digits.
+  Comparisons compare_loss(double loss, double rounding = 0);
   /// It must have every parameter.
   Comparisons compare_gradient(const TensorMap& gradient);
 
@@ -30,6 +34,7 @@ class GradientCheck {
   const Subject& subject() const { return subject_; }
   const TensorMap& weights() const { return weights_; }
   const std::vector<Document>& documents() const { return documents_; }
+  bool uses_reference() const { return plain_runs_.empty(); }
   double loss_scale() const { return loss_scale_; }
   const TensorMap& truth() const { return truth_.gradient; }
   /// The multiple of the true gradient that is nearest to `gradient`.

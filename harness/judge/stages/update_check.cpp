@@ -2,9 +2,11 @@
 
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/stages/exact.h"
+#include "harness/judge/stages/weight_change.h"
 #include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <fmt/format.h>
 
 #include <cmath>
@@ -20,6 +22,7 @@ constexpr double kTorchClipEpsilon = 1e-6;  // clip_grad_norm_ adds this to the 
 
 // A beta that is rounded to fp32 moves 1 - beta, and the bias corrections, by this much of itself.
 double beta_error(const OptimizerSpec& spec) {
+  if (spec.slots().size() < 2) return 0;  // no Adam
   return kFloatRoundoff / (1 - spec.beta1) + kFloatRoundoff / (1 - spec.beta2);
 }
 
@@ -34,19 +37,28 @@ OptimizerSpec with_rounded_constants(OptimizerSpec spec) {
   return spec;
 }
 
-/// The error of a change of weights, split along the true change and across it.
-struct ChangeError {
-  ChangeError(const at::Tensor& change, const at::Tensor& truth) {
-    const at::Tensor error = change.to(at::kDouble) - truth;
-    const double size = l2_norm(truth);
-    const double signed_along = size == 0 ? 0 : inner_product(error, truth) / size;
-    along = std::abs(signed_along);
-    across = l2_norm(size == 0 ? error : error.sub(truth, signed_along / size));
-  }
+// An 8-bit code of bitsandbytes' kind has gaps of up to 1/64 of its block's largest value.
+double quantization_error(const at::Tensor& slot, int64_t block) {
+  const int64_t padding = (block - slot.numel() % block) % block;
+  const at::Tensor blocks = at::constant_pad_nd(slot.flatten(), {0, padding}).view({-1, block});
+  return l2_norm(blocks.abs().amax(1)) * std::sqrt(block) / 128;
+}
 
-  double along;
-  double across;
-};
+// The relative error of the scalars that multiply a whole update.
+double scalar_error(const ParameterGroup& group, const at::Tensor& weight,
+                    const reference::TensorStep& truth, bool sums_widely) {
+  const OptimizerSpec& spec = group.optimizer;
+  if (spec.algorithm == Algorithm::lamb && !sums_widely)
+    return beta_error(spec) + narrow_norm_error(weight) + narrow_norm_error(truth.direction);
+  if (spec.algorithm == Algorithm::adafactor) {
+    return narrow_norm_error(weight) + narrow_norm_error(truth.change) +
+           chain_roundoff(weight.scalar_type());
+  }
+  // Each iteration's rounding moves all singular values alike.
+  if (spec.algorithm == Algorithm::muon)
+    return static_cast<double>(spec.muon.iterations + 1) * unit_roundoff(at::kBFloat16);
+  return beta_error(spec);
+}
 
 Comparison compare_slot(const std::string& name, const std::string& slot, const at::Tensor& found,
                         const at::Tensor& truth, const at::Tensor& noisy,
@@ -66,23 +78,25 @@ Comparison compare_slot(const std::string& name, const std::string& slot, const 
 
 void UpdateCheck::start_from(const OptimizerState& state) {
   for (const auto& [slot, tensors] : state.slots) {
-    for (const auto& [name, tensor] : tensors) {
-      const TensorMap own = state.slots_of(name);
-      if (own.size() == subject_.optimizer.slots().size())
-        true_slots_[name] = noisy_slots_[name] = own;
-    }
+    for (const auto& [name, tensor] : tensors)
+      true_slots_[name][slot] = noisy_slots_[name][slot] = tensor;
   }
 }
 
-std::pair<OptimizerSpec, int64_t> UpdateCheck::settings_of(const StepRecord& record,
-                                                           const std::string& name,
-                                                           int64_t update) const {
-  const auto found = record.groups.find(name);
-  ParameterGroup group =
-      found != record.groups.end() ? *found->second : ParameterGroup{subject_.optimizer};
-  if (found == record.groups.end()) group.optimizer.lr = record.summary.lr;
+ParameterGroup UpdateCheck::group_of(const StepRecord& record, const std::string& name) const {
+  ParameterGroup group = record.group_of(name, subject_.optimizer);
   if (change_) change_(group.optimizer);
-  return {group.optimizer, group.update.value_or(update)};
+  return group;
+}
+
+// Those that are carried for this tensor, and zeros for the others.
+TensorMap UpdateCheck::slots_from(const std::map<std::string, TensorMap>& carried,
+                                  const OptimizerSpec& spec, const std::string& name,
+                                  const at::Tensor& weight) {
+  TensorMap slots = reference::first_slots(spec, weight);
+  if (!carried.contains(name)) return slots;
+  for (const auto& [slot, tensor] : carried.at(name)) slots[slot] = tensor;
+  return slots;
 }
 
 // How far off the subject's norm of this gradient may be.
@@ -90,7 +104,10 @@ double UpdateCheck::norm_error(const TensorMap& gradient, double total) const {
   double error = 0;
   for (const auto& [name, tensor] : gradient) {
     const double narrow = subject_.sums_widely ? 0 : narrow_norm_error(tensor);
-    error += (narrow + chain_roundoff(tensor.scalar_type())) * std::pow(l2_norm(tensor), 2);
+    // In 16 bits each tensor's norm is rounded, and then the norm of those.
+    const double rounding =
+        std::max(chain_roundoff(at::kFloat), 2 * unit_roundoff(tensor.scalar_type()));
+    error += (narrow + rounding) * std::pow(l2_norm(tensor), 2);
   }
   return total == 0 ? 0 : error / total;
 }
@@ -106,12 +123,14 @@ Comparison UpdateCheck::compare_norm(const TensorMap& gradient, double reported_
 
 UpdateCheck::Clip UpdateCheck::clip_of(const StepRecord& record) const {
   const OptimizerSpec spec =
-      settings_of(record, record.groups.empty() ? "" : record.groups.begin()->first, 0).first;
+      group_of(record, record.groups.empty() ? "" : record.groups.begin()->first).optimizer;
   if (!spec.clip_norm) return {};
   // A reported norm has been judged, and is this stage's input.
-  const double exact = reference::global_norm(record.gradient);
-  const double used = record.summary.grad_norm.value_or(exact);
-  double error = record.summary.grad_norm ? 0 : norm_error(record.gradient, exact);
+  const auto reported =
+      record.observed.applied_gradient.empty() ? record.summary.grad_norm : std::nullopt;
+  const double exact = reference::global_norm(record.applied_gradient());
+  const double used = reported.value_or(exact);
+  double error = reported ? 0 : norm_error(record.applied_gradient(), exact);
   if (!subject_.sums_widely) error += kTorchClipEpsilon;
   const double factor = reference::clip_factor(spec, used);
   return {factor, 1 - reference::clip_factor(spec, used + error) / factor};
@@ -123,7 +142,8 @@ Comparisons UpdateCheck::compare_update(const StepRecord& record, const TensorMa
   Comparisons comparisons;
   for (const auto& [name, weight] : weights) {
     if (record.groups.empty() || record.groups.contains(name)) {
-      compare_tensor(record, name, weight, update, clip, comparisons);
+      if (!group_of(record, name).unknown)
+        compare_tensor(record, name, weight, update, clip, comparisons);
     } else {
       comparisons.push_back(compare_exactly(Stage::update, "weights that are in no group",
                                             record.after.weights, {{name, weight}}));
@@ -144,66 +164,67 @@ UpdateCheck UpdateCheck::with(std::function<void(OptimizerSpec&)> change) const 
 
 at::Tensor UpdateCheck::true_change(const StepRecord& record, const std::string& name,
                                     const at::Tensor& weight, int64_t update) const {
-  const at::Tensor clipped = record.gradient.at(name).to(at::kDouble) * clip_of(record).factor;
-  const auto [spec, number] = settings_of(record, name, update);
-  const TensorMap slots =
-      true_slots_.contains(name) ? true_slots_.at(name) : reference::first_slots(spec, weight);
-  return reference::step_tensor(spec, name, number, spec.lr, weight, clipped,
-                                copy_as(slots, at::kDouble))
+  const at::Tensor clipped =
+      record.applied_gradient().at(name).to(at::kDouble) * clip_of(record).factor;
+  const ParameterGroup group = group_of(record, name);
+  const OptimizerSpec& spec = group.optimizer;
+  return reference::step_tensor(spec, name, group.update.value_or(update), spec.lr, weight, clipped,
+                                copy_as(slots_from(true_slots_, spec, name, weight), at::kDouble))
       .change;
 }
 
 void UpdateCheck::compare_tensor(const StepRecord& record, const std::string& name,
                                  const at::Tensor& weight, int64_t number, const Clip& clip,
                                  Comparisons& comparisons) {
-  const auto [spec, update] = settings_of(record, name, number);
+  const ParameterGroup group = group_of(record, name);
+  const OptimizerSpec& spec = group.optimizer;
   const at::Tensor& updated = record.after.weights.at(name);
   const auto step_in = [&](at::ScalarType dtype, const OptimizerSpec& constants, double factor,
                            TensorMap slots) {
     for (auto& [slot, tensor] : slots) tensor = tensor.to(dtype);
-    return reference::step_tensor(constants, name, update, constants.lr, weight.to(dtype),
-                                  record.gradient.at(name).to(dtype) * factor, slots);
+    return reference::step_tensor(constants, name, group.update.value_or(number), constants.lr,
+                                  weight.to(dtype),
+                                  record.applied_gradient().at(name).to(dtype) * factor, slots);
   };
   // The master weights are stored in the format that the optimizer computed in.
   const at::ScalarType master = updated.dtype() == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
-  TensorMap& true_slots = true_slots_[name];
-  TensorMap& noisy_slots = noisy_slots_[name];
-  if (true_slots.empty()) true_slots = noisy_slots = reference::first_slots(spec, weight);
-  const auto truth = step_in(at::kDouble, spec, clip.factor, true_slots);
-  const auto noisy =
-      step_in(master, with_rounded_constants(spec), clip.factor * (1 - clip.doubt), noisy_slots);
+  const TensorMap earlier = slots_from(true_slots_, spec, name, weight);
+  const auto truth = step_in(at::kDouble, spec, clip.factor, earlier);
+  const auto noisy = step_in(master, with_rounded_constants(spec), clip.factor * (1 - clip.doubt),
+                             slots_from(noisy_slots_, spec, name, weight));
 
   // A recorded slot is judged, and is then the next update's input.
   for (const auto& [slot, true_value] : truth.slots) {
-    const TensorMap& recorded = record.after.slot(slot);
+    const TensorMap& all = record.after.slot(slot);
+    const bool recorded = all.contains(name);
     const at::Tensor& noisy_value = noisy.slots.at(slot);
-    if (!recorded.empty()) {
-      comparisons.push_back(compare_slot(name, slot, recorded.at(name), true_value, noisy_value,
-                                         true_slots.at(slot)));
+    if (recorded) {
+      Comparison& comparison = comparisons.emplace_back(
+          compare_slot(name, slot, all.at(name), true_value, noisy_value, earlier.at(slot)));
+      if (group.state_block)
+        comparison.allowed += quantization_error(true_value, *group.state_block);
     }
-    true_slots[slot] = recorded.empty() ? true_value : recorded.at(name);
-    noisy_slots[slot] = recorded.empty() ? noisy_value : recorded.at(name);
+    true_slots_[name][slot] = recorded ? all.at(name) : true_value;
+    noisy_slots_[name][slot] = recorded ? all.at(name) : noisy_value;
   }
 
-  // Direction and length are judged apart. The length takes up every error in a scalar, such as a
-  // narrowly summed norm in the trust ratio, and would hide a wrong direction behind that.
-  const ChangeError error(updated.to(at::kDouble) - weight.to(at::kDouble), truth.change);
-  const ChangeError noise(noisy.change, truth.change);
-  const double size = l2_norm(truth.change);
-  // torch.optim.AdamW rounds 1 - lr * decay, the decayed weights and the sum; LAMB only the sum.
-  const bool lamb = spec.algorithm == Algorithm::lamb;
-  const int roundings = !lamb && spec.decay_of(name) > 0 ? 3 : 1;
-  const double floor = roundings * unit_roundoff(updated.scalar_type()) * (l2_norm(weight) + size) +
-                       (chain_roundoff(master) + carried_doubt_) * size;
-  double scalar_error = beta_error(spec);
-  if (lamb && !subject_.sums_widely) {
-    scalar_error += narrow_norm_error(weight) + narrow_norm_error(truth.direction);
-  }
-
-  comparisons.push_back({Stage::update, name, "direction", error.across,
-                         kNoiseMultiple * noise.across + floor, size});
-  comparisons.push_back({Stage::update, name, "length", error.along,
-                         kNoiseMultiple * noise.along + floor + scalar_error * size, size});
+  const double decay = spec.lr * spec.decay_of(name);
+  const bool decays_apart = spec.algorithm == Algorithm::adamw ||
+                            spec.algorithm == Algorithm::muon ||
+                            spec.algorithm == Algorithm::adafactor;
+  // On a GPU, bitsandbytes decays the weights after its step, and so the step too.
+  const double order = group.state_block ? decay : 0;
+  std::ranges::move(
+      compare_change({.name = name,
+                      .before = weight,
+                      .after = updated,
+                      .truth = truth.change,
+                      .noisy = noisy.change,
+                      .separate_decay = decays_apart ? decay : 0,
+                      .element_error = chain_roundoff(master) + carried_doubt_ + order,
+                      .scalar_error = scalar_error(group, weight, truth, subject_.sums_widely),
+                      .iterated = spec.algorithm == Algorithm::muon}),
+      std::back_inserter(comparisons));
 }
 
 }  // namespace twinstep

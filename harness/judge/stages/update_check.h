@@ -19,7 +19,7 @@ class UpdateCheck {
   Comparison compare_norm(const TensorMap& gradient, double reported_norm) const;
 
   /// Update number `update`, from 1, of `weights`. The record must have every parameter's gradient
-  /// and new weights, and either all of a slot or none.
+  /// and new weights. Tensors whose algorithm is unknown are passed over.
   Comparisons compare_update(const StepRecord& record, const TensorMap& weights, int64_t update);
 
   // For hints, which try other explanations.
@@ -37,10 +37,10 @@ class UpdateCheck {
     double doubt = 0;
   };
 
-  /// A tensor's settings in this step, with the step's rate as `lr`, and which update of that
-  /// tensor this is. That is `update`, unless earlier steps gave the tensor no gradient.
-  std::pair<OptimizerSpec, int64_t> settings_of(const StepRecord& record, const std::string& name,
-                                                int64_t update) const;
+  ParameterGroup group_of(const StepRecord& record, const std::string& name) const;
+  static TensorMap slots_from(const std::map<std::string, TensorMap>& carried,
+                              const OptimizerSpec& spec, const std::string& name,
+                              const at::Tensor& weight);
   double norm_error(const TensorMap& gradient, double total) const;
   Clip clip_of(const StepRecord& record) const;
   void compare_tensor(const StepRecord& record, const std::string& name, const at::Tensor& weight,

@@ -65,3 +65,15 @@ def test_trl(trace, strategy, masked, finding):
     ).train()
     divergence = twinstep.check(trace)["first_divergence"]
     assert finding in divergence["hint"] if finding else divergence is None
+
+
+@pytest.mark.parametrize(("key", "stage"), [("loss", "loss"), ("grad_norm", "grad_norm")])
+def test_what_a_trainer_logs_is_checked(trace, monkeypatch, key, stage):
+    log = transformers.Trainer.log
+
+    def log_wrongly(trainer, logs, *rest):
+        log(trainer, logs | {key: 1.01 * logs[key]} if key in logs else logs, *rest)
+
+    monkeypatch.setattr(transformers.Trainer, "log", log_wrongly)
+    record_trainer(trace, logging_steps=1)
+    assert twinstep.check(trace)["first_divergence"]["stage"] == stage

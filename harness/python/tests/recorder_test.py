@@ -235,9 +235,16 @@ def test_without_documents_the_optimizer_is_checked(trace, kind):
 
 def test_an_unknown_optimizer_is_said_to_be_unchecked(trace):
     model = make_model()
-    result = twinstep.assert_agrees(record(trace, model, torch.optim.SGD(model.parameters(), 0.1)))
+    record(trace, model, torch.optim.RMSprop(model.parameters()))
+    with pytest.warns(
+        twinstep.VerdictWarning, match="update was not checked: the optimizer is not known"
+    ):
+        result = twinstep.assert_agrees(trace)
     assert "update" in result["not_checked"]
     assert "gradient" in stages_compared(result)
+    assert twinstep.check(trace, require=["update"])["verdict"] == "incomplete"
+    with pytest.raises(AssertionError, match="a required stage could not be checked"):
+        twinstep.assert_agrees(trace, require="gradient,update")
 
 
 def test_a_model_of_ones_own_with_its_loss_outside(trace):
@@ -305,3 +312,53 @@ def test_ddp_on_two_ranks(trace, script_environment, fault):
     assert [rank.wait(300) for rank in ranks] == [0, 0]
     assert where_it_diverges(trace) == (None if fault == "none" else (1, "loss"))
     assert len(json.loads((trace / "step-000001.json").read_text())["documents"]) == 8
+
+
+def test_an_error_in_a_hook_leaves_the_training_running(trace, monkeypatch):
+    monkeypatch.delattr("twinstep.step.Step.later_factor")
+    recorded = make_model()
+    plain = copy.deepcopy(recorded)
+    with (
+        pytest.warns(RuntimeWarning, match="stopped recording"),
+        pytest.raises(twinstep.CannotRecord),
+    ):
+        record(trace, recorded)
+    train(plain, adamw(plain.parameters()), make_documents())
+    assert all(map(torch.equal, recorded.parameters(), plain.parameters()))
+
+
+@pytest.mark.parametrize("compiled_before", [False, True])
+def test_a_compiled_model_is_recorded(trace, compiled_before):
+    torch.compiler.reset()
+    model = make_model(use_cache=False)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    optimizer, batches = adamw(model.parameters()), torch.randint(VOCABULARY, (4, 2, 9))
+
+    def step(ids):
+        compiled(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if compiled_before:
+        step(batches[0])
+    with twinstep.Recorder(model, optimizer, trace):
+        for ids in batches[1:]:
+            step(ids)
+    twinstep.assert_agrees(trace, require=["gradient", "update"])
+
+
+@pytest.mark.parametrize(("divisor", "where"), [(2, None), (1, (1, "gradient"))])
+def test_a_loss_of_ones_own_on_numbers_with_two_optimizers(trace, divisor, where):
+    model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 2))
+    optimizers = [adamw(model[0].parameters()), torch.optim.SGD(model[2].parameters(), 0.1)]
+    loss = torch.nn.functional.mse_loss
+    with twinstep.Recorder(model, optimizers, trace, loss=loss) as recorder:
+        for _ in range(3):
+            for inputs, targets in zip(torch.randn(2, 4, 5), torch.randn(2, 4, 2), strict=True):
+                recorder.add_targets(targets)
+                (loss(model(inputs), targets) / divisor).backward()
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+    assert where_it_diverges(trace) == where
+    assert "gradient" not in twinstep.check(trace)["not_checked"]

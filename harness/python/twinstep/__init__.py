@@ -1,10 +1,10 @@
-"""Records a trainer's steps, and has Twinstep judge them. See docs/your-trainer.md."""
+"""Records a trainer's steps, and has Twinstep judge them. See docs/recorder.md."""
 
 import contextlib
 import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
-from .verdict import ProgramError, assert_agrees, check
+from .verdict import ProgramError, VerdictWarning, assert_agrees, check
 from .writer import PlainRun, Schedule, TraceWriter
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ __all__ = [
     "RecorderCallback",
     "Schedule",
     "TraceWriter",
+    "VerdictWarning",
     "assert_agrees",
     "check",
 ]

@@ -19,5 +19,5 @@ class RecorderCallback(TrainerCallback):  # type: ignore[misc]
         self._recorder = Recorder(model, optimizer, self._folder, **self._options)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self._recorder is not None:
+        if self._recorder is not None and not self._recorder.error:  # which it has warned of
             self._recorder.close()

@@ -1,6 +1,7 @@
 """Splits a padded or packed batch back into its documents."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -9,48 +10,122 @@ import torch
 IGNORED = -100
 
 
-def split_batch(batch: Mapping[str, Any]) -> list[dict[str, list[int]]]:
-    """The documents of `input_ids` [rows, length], with their `labels` or `shift_labels`.
+@dataclass(frozen=True)
+class Layout:
+    """Of `input_ids` [rows, length]."""
 
-    Padding is where `attention_mask` is 0. A document begins wherever anything says so: a position
-    that does not follow the last, `cu_seq_lens_q`, a new number in the mask, or a 4D mask that
-    hides the token before.
-    """
-    ids = torch.atleast_2d(torch.as_tensor(batch["input_ids"])).cpu()
+    ids: Any
+    real: Any  # not padding
+    begins: Any  # a document begins here, if not at the row's first real token
+    sees_next: Any  # a 4D mask shows this position the next one
 
-    def field(name: str) -> Any:
-        return None if batch.get(name) is None else torch.as_tensor(batch[name]).cpu()
+    def spans(self) -> list[tuple[int, Any]]:
+        """Each document's row, and its positions there."""
+        spans = []
+        for row, real in enumerate(self.real):
+            positions = real.nonzero().flatten()
+            cuts = sorted({0, len(positions), *self.begins[row][real].nonzero().flatten().tolist()})
+            spans += [(row, positions[begin:end]) for begin, end in pairwise(cuts)]
+        return spans
 
+    def is_left_padded(self) -> bool:
+        return bool((self.real[:, 1:] & ~self.real[:, :-1]).any())
+
+
+def _field(batch: Mapping[str, Any], name: str) -> Any:
+    value = batch.get(name)
+    if isinstance(value, Mapping):  # a mask for each kind of layer
+        value = value.get("full_attention", next(iter(value.values()), None))
+    return (
+        torch.as_tensor(value).cpu()
+        if isinstance(value, list) or hasattr(value, "tolist")
+        else None
+    )
+
+
+def layout_of(batch: Mapping[str, Any]) -> Layout:
+    """Padding is where `attention_mask` is 0. A document begins wherever anything says so: a
+    position that does not follow the last, `cu_seq_lens_q`, a new number in the mask, or a 4D mask
+    that hides the token before."""
+    ids = torch.atleast_2d(_field(batch, "input_ids"))
     real = torch.ones_like(ids, dtype=torch.bool)
-    begins = torch.zeros_like(real)
-    if (mask := field("attention_mask")) is not None and mask.dim() == 4:
+    begins, sees_next = torch.zeros_like(real), torch.zeros_like(real)
+    if (mask := _field(batch, "attention_mask")) is not None and mask.dim() == 4:
         visible = mask[:, 0] == 0 if mask.is_floating_point() else mask[:, 0].bool()
-        real = visible.diagonal(0, 1, 2).expand_as(ids)
+        visible = visible[..., : ids.shape[1]].expand(*ids.shape, -1)
+        real = visible.diagonal(0, 1, 2)
         begins[:, 1:] |= ~visible.diagonal(-1, 1, 2)
+        sees_next[:, :-1] = visible.diagonal(1, 1, 2) & real[:, :-1]
     elif mask is not None:
         segments = mask.long().reshape(ids.shape)
         real = segments != 0
         begins[:, 1:] |= segments.diff() > 0
-    if (positions := field("position_ids")) is not None:
+    if (positions := _field(batch, "position_ids")) is not None:
         begins[:, 1:] |= torch.atleast_2d(positions).diff() != 1
-    if (bounds := field("cu_seq_lens_q")) is not None:
+    if (bounds := _field(batch, "cu_seq_lens_q")) is not None:
         begins.view(-1)[bounds[bounds < ids.numel()].long()] = True
+    return Layout(ids, real, begins, sees_next)
 
-    shifted = field("shift_labels")
-    labels = (field("labels") if shifted is None else shifted).reshape(ids.shape)
-    documents = []
-    for row in range(len(ids)):
-        tokens, row_labels = ids[row][real[row]].tolist(), labels[row][real[row]].tolist()
-        cuts = sorted({0, len(tokens), *begins[row][real[row]].nonzero().flatten().tolist()})
-        for begin, end in pairwise(cuts):
-            own_tokens, own_labels = tokens[begin:end], row_labels[begin:end]
-            if shifted is not None:
-                own_labels = [IGNORED, *own_labels]
-                # The last target is a token that no input holds, unless it is another document's.
-                last = own_labels.pop()
-                if last != IGNORED and end == len(tokens):
-                    own_tokens, own_labels = [*own_tokens, last], [*own_labels, last]
-            # Without a mask, padding poses as documents: of one token, repeated, with no label.
-            if len(set(own_tokens)) > 1 or set(own_labels) != {IGNORED}:
-                documents.append({"input_ids": own_tokens, "labels": own_labels})
-    return documents
+
+def shifted(labels: Any) -> Any:
+    """From labels that are aligned with the inputs, what each position is to predict."""
+    return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+
+
+def declared_targets(batch: Mapping[str, Any]) -> Any:
+    """[rows, length], from `shift_labels` or `labels`; None if those do not fit `input_ids`."""
+    ids, given = _field(batch, "input_ids"), _field(batch, "shift_labels")
+    labels = _field(batch, "labels") if given is None else given
+    if ids is None or labels is None or labels.numel() != ids.numel():
+        return None
+    labels = labels.reshape(torch.atleast_2d(ids).shape).long()
+    return shifted(labels) if given is None else labels
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One document of a batch. Position i predicts `targets[i]`."""
+
+    ids: Any
+    targets: Any
+    weights: Any  # of the targets in the loss
+    first_label: int  # which nothing predicts
+    logits: Any = None  # the subject's own
+
+    def document(self) -> dict[str, list[int]]:
+        tokens, labels = self.ids.tolist(), [self.first_label, *self.targets.tolist()]
+        # The last target is a token that no input holds.
+        if labels[-1] == IGNORED:
+            return {"input_ids": tokens, "labels": labels[:-1]}
+        return {"input_ids": [*tokens, labels[-1]], "labels": labels}
+
+
+def split_batch(
+    batch: Mapping[str, Any], targets: Any, weights: Any = None, logits: Any = None
+) -> list[Piece]:
+    """`targets` and `weights` are [rows, length]."""
+    layout = layout_of(batch)
+    weights = torch.ones_like(targets, dtype=torch.float64) if weights is None else weights
+    labels = _field(batch, "labels") if batch.get("shift_labels") is None else None
+    if labels is not None and labels.numel() != layout.ids.numel():
+        labels = None
+    pieces = []
+    for row, positions in layout.spans():
+        if len(positions) == 0:
+            continue
+        ids, own = layout.ids[row, positions], targets[row, positions]
+        # A document's last position has no target in the next document, nor in masked padding
+        # that the labels failed to leave out.
+        later = layout.real[row, positions[-1] + 1 :]
+        if later.any() or (len(later) > 0 and labels is not None):
+            own[-1] = IGNORED
+        first = (
+            IGNORED if labels is None else int(labels.reshape(layout.ids.shape)[row, positions[0]])
+        )
+        # Without a mask, padding poses as documents: of one token, repeated, with no label.
+        if len(ids.unique()) > 1 or (own != IGNORED).any() or first != IGNORED:
+            own_logits = None if logits is None else logits[row, positions]
+            pieces.append(
+                Piece(ids, own, weights[row, positions] * (own != IGNORED), first, own_logits)
+            )
+    return pieces

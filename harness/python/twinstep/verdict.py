@@ -5,8 +5,17 @@ import os
 import shutil
 import subprocess
 import tempfile
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+#: Names of stages, or one text with commas between them.
+Stages = str | Iterable[str]
+
+
+class VerdictWarning(UserWarning):
+    """A trace passed, but with something unchecked, or something that is very likely a mistake."""
 
 
 class ProgramError(RuntimeError):
@@ -30,28 +39,48 @@ def find_program() -> str:
     return program
 
 
-def _judge(trace: str | os.PathLike[str]) -> tuple[dict[str, Any], str]:
+def _judge(trace: str | os.PathLike[str], require: Stages) -> tuple[dict[str, Any], str]:
+    stages = require if isinstance(require, str) else ",".join(require)
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "result.json")
         words = [find_program(), "check", str(Path(trace).absolute()), "--json", str(file)]
+        words += ["--require", stages] if stages else []
         done = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
-        if done.returncode not in (0, 1) or not file.exists():
+        if done.returncode not in (0, 1, 5) or not file.exists():
             raise ProgramError(done.stderr.strip() or f"twinstep exited with {done.returncode}")
         return json.loads(file.read_bytes())["scenarios"][0], done.stdout
 
 
-def check(trace: str | os.PathLike[str]) -> dict[str, Any]:
+def check(trace: str | os.PathLike[str], *, require: Stages = ()) -> dict[str, Any]:
     """The trace's result (docs/results.md): `verdict`, `first_divergence`, `not_checked`..."""
-    return _judge(trace)[0]
+    return _judge(trace, require)[0]
 
 
-def assert_agrees(trace: str | os.PathLike[str]) -> dict[str, Any]:
-    """Raises AssertionError, with the judge's message, unless the trace passes."""
+def assert_agrees(trace: str | os.PathLike[str], *, require: Stages = ()) -> dict[str, Any]:
+    """Raises AssertionError, with the judge's message, unless the trace passes with the stages of
+    `require` checked. Warns of a gradient or an update that was not, and of the judge's warnings."""
     __tracebackhide__ = True  # for pytest
-    result, report = _judge(trace)
+    result, report = _judge(trace, require)
+    if result["verdict"] == "incomplete":
+        raise AssertionError(f"a required stage could not be checked\n\n{report}")
     if result["verdict"] != "pass":
         raise AssertionError(f"the trainer disagrees with the reference\n\n{report}")
     compared = {each["stage"] for step in result["steps"] for each in step.get("comparisons", [])}
     if not compared & {"gradient", "update"}:
         raise AssertionError(f"no gradient and no update could be checked\n\n{report}")
+
+    reasons = result.get("why_not_checked", {})
+    messages = [
+        f"{stage} was not checked: {reasons[stage]}"
+        for stage in ("gradient", "update")
+        if stage in reasons
+    ]
+    if tensors := [each for each in result["not_checked"] if "/" in each]:
+        messages.append(f"not checked: {', '.join(tensors[:4])}{', ...' * (len(tensors) > 4)}")
+    messages += [
+        ": ".join(filter(None, (each["tensor"], each["message"])))
+        for each in result.get("warnings", [])
+    ]
+    if messages:
+        warnings.warn("\n".join(messages), VerdictWarning, stacklevel=2)
     return result

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from .tensor_file import save_arrays
+
 #: Arrays by name, or nested mappings and lists of them, whose keys are joined with dots.
 Tree = Any
 #: `input_ids`, and `labels` that are aligned with them; -100 is ignored.
@@ -54,19 +56,26 @@ class TraceWriter:
         producer: str = "twinstep.TraceWriter",
         replace: bool = False,
         maybe_model: Mapping[str, Any] | None = None,
+        label_smoothing: float = 0,
+        z_loss: float = 0,
+        observed: Mapping[str, Any] | None = None,
     ) -> None:
         self.folder = Path(folder)
         self._next_step = first_step
+        self._last_step: dict[str, Any] = {}
+        terms = {"label_smoothing": label_smoothing, "z_loss": z_loss}
         header = {
             "format": "twinstep-trace/1",
             "producer": producer,
             "precision": precision,
             "model": dict(model or {"model_type": "other"}),
-            "loss": {"weighting": weighting},
+            "loss": {"weighting": weighting} | {key: each for key, each in terms.items() if each},
             "optimizer": (settings := dict(optimizer or {"name": "other"})),
             "frozen": list(frozen),
             "first_step": first_step,
         }
+        if observed is not None:
+            header["observed"] = dict(observed)
         if maybe_model is not None:
             header["maybe_model"] = dict(maybe_model)
         if schedule is not None:
@@ -98,15 +107,17 @@ class TraceWriter:
         m_before: Tree = None,
         v_before: Tree = None,
         plain_runs: Sequence[PlainRun] = (),
+        tensors: Mapping[str, Tree] | None = None,
         **fields: Any,
     ) -> None:
         """One optimizer step, from `weights` to `updated`.
 
         `gradient` is averaged, unscaled and not yet clipped. `plain_runs` are one in fp64, then one
-        or more at working precision. `fields` are other fields of a step, such as `skipped`.
+        or more at working precision. `tensors` are other kinds of tensors, such as `v_row`, and
+        `fields` other fields of a step, such as `skipped`.
         """
         trees = {"weights": weights, "grad": gradient, "updated": updated, "m": m, "v": v}
-        trees |= {"m_before": m_before, "v_before": v_before}
+        trees |= {"m_before": m_before, "v_before": v_before} | dict(tensors or {})
         arrays = {}
         for number, run in enumerate(plain_runs):
             trees[f"plain{number}_grad"] = run.gradient
@@ -118,11 +129,20 @@ class TraceWriter:
         step["documents"] = [_document(each) for each in documents] or None
         stem = self.folder / f"step-{self._next_step:06}"
         # Under other names first, so that a trainer that is stopped leaves whole steps.
-        _save(arrays, self.folder / "tensors.partial")
+        save_arrays(arrays, self.folder / "tensors.partial")
         (self.folder / "step.partial").write_text(_to_json(step))
         (self.folder / "tensors.partial").replace(stem.with_suffix(".safetensors"))
         (self.folder / "step.partial").replace(stem.with_suffix(".json"))
         self._next_step += 1
+        self._last_step = step
+
+    def amend_last_step(self, **fields: Any) -> None:
+        """For what a trainer reports only after its step. A table is merged with the earlier one."""
+        for key, value in fields.items():
+            earlier = self._last_step.get(key)
+            self._last_step[key] = earlier | value if isinstance(earlier, dict) else value
+        (self.folder / "step.partial").write_text(_to_json(self._last_step))
+        (self.folder / "step.partial").replace(self.folder / f"step-{self._next_step - 1:06}.json")
 
 
 def replaceable_files(folder: Path, replace: bool) -> list[Path]:
@@ -159,20 +179,3 @@ def _document(record: Document) -> dict[str, Any]:
 
 def _to_json(value: Any) -> str:
     return json.dumps(value, default=lambda array: array.tolist())
-
-
-def _save(arrays: Mapping[str, Any], file: Path) -> None:
-    if any(hasattr(array, "detach") for array in arrays.values()):
-        import safetensors.torch
-        import torch
-
-        # Copies, since safetensors refuses tensors that share memory.
-        tensors = {key: torch.as_tensor(array).detach() for key, array in arrays.items()}
-        copies = {key: each.to("cpu", copy=True).contiguous() for key, each in tensors.items()}
-        safetensors.torch.save_file(copies, file)
-    else:
-        import numpy
-        import safetensors.numpy
-
-        ordered = {key: numpy.asarray(array, order="C") for key, array in arrays.items()}
-        safetensors.numpy.save_file(ordered, file)

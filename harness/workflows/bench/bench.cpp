@@ -88,7 +88,7 @@ class Bench {
       words.insert(words.end(), {"--rounds", fmt::to_string(request_.rounds)});
     }
     ScenarioResult result = job_.blank_result(command_line(words, request_.overrides));
-    result.not_checked = unjudged_stages();
+    result.assurance = no_assurance();
     if (!job_.scenario.events.empty()) result.notices.emplace_back("bench plays no events");
     return result;
   }

@@ -36,7 +36,7 @@ GateOutcome gate_commands(const GateRequest& request, Observer& observer) {
        .setup = "timing alone",
        .command = gate_command_line(request, {"--base-command", base, "--head-command", head}),
        .resolved = {{"base_command", base}, {"head_command", head}},
-       .not_checked = unjudged_stages()}};
+       .assurance = no_assurance()}};
   sample_until_decided(
       {{.start_base = [&] { return timed_shell_command("the base command", base); },
         .start_head = [&] { return timed_shell_command("the head command", head); },

@@ -183,7 +183,7 @@ TrainResult run_training(const TrainRequest& request, Observer& observer) {
   const Job job = job_of(request);
   ScenarioResult result = job.blank_result(
       command_line({"train", request.scenario, "--out", request.out}, request.overrides));
-  result.not_checked = unjudged_stages();
+  result.assurance = no_assurance();
   const std::atomic<bool> never = false;
   const std::atomic<bool>& stop = request.watch_for_stop ? request.watch_for_stop() : never;
   result.attempt([&] {

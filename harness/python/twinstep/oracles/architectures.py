@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .verdict import ProgramError, find_program
+from ..verdict import ProgramError, find_program
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,9 @@ class Architecture:
 def architecture_of(model: Any) -> Architecture:
     libraries = ("transformers.", "torch.nn.modules.")
     stock = all(type(module).__module__.startswith(libraries) for module in model.modules())
-    if not stock or not _is_language_model(model):
+    # `model.to(torch.bfloat16)` rounds the rotary frequencies too, which makes another model.
+    rounded = any(each.dtype in (torch.bfloat16, torch.float16) for each in model.buffers())
+    if not stock or rounded or not _is_language_model(model):
         return Architecture()
     config = _config_of(model)
     try:
@@ -51,7 +53,7 @@ def _config_of(model: Any) -> dict[str, Any]:
     """Where the module and its config may differ, the module is right."""
     config: dict[str, Any] = json.loads(model.config.to_json_string(use_diff=False))
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    # The recorder refuses a step that really used dropout.
+    # No step that really used dropout is judged by it.
     config |= {key: 0 for key in config if key.endswith(("_pdrop", "_dropout"))}
     return config | {
         "architectures": [type(model).__name__],

@@ -1,0 +1,104 @@
+#include "harness/judge/stages/weight_change.h"
+
+#include "harness/judge/noise/allowance.h"
+#include "reference/optimizers/optimizer.h"
+
+#include <ATen/TensorOperators.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace twinstep {
+namespace {
+
+// Random rounding strays further than this many standard deviations once in 10^9 sums.
+constexpr double kDeviations = 6.5;
+
+/// An error, split along the true change and across it.
+struct ChangeError {
+  ChangeError(const at::Tensor& change, const at::Tensor& truth) {
+    const at::Tensor error = change.to(at::kDouble) - truth;
+    const double size = reference::l2_norm(truth);
+    const double signed_along = size == 0 ? 0 : inner_product(error, truth) / size;
+    along = std::abs(signed_along);
+    across = reference::l2_norm(size == 0 ? error : error.sub(truth, signed_along / size));
+  }
+
+  double along;
+  double across;
+};
+
+ChangeError noise_of(const WeightChange& change) {
+  ChangeError noise(change.noisy, change.truth);
+  if (change.iterated) {  // one error for each singular value
+    const auto values = static_cast<double>(std::ranges::min(change.truth.sizes()));
+    noise.along = std::max(noise.along, noise.across / std::sqrt(values));
+  }
+  return noise;
+}
+
+// The gap between the numbers of a 16-bit format around each x.
+at::Tensor spacing_at(const at::Tensor& x, at::ScalarType dtype) {
+  const double least_normal = dtype == at::kHalf ? 0x1p-14 : 0x1p-126;
+  return x.abs().clamp_min(least_normal).log2().floor().exp2() * (2 * unit_roundoff(dtype));
+}
+
+// In 16 bits a step is often smaller than the gap between two weights, so no allowance on the
+// distance can tell it from no step. But each new weight must be a neighbour of the exact one, and
+// together they must have gone as far as rounding lets them: to the nearest, at random, or between
+// the two as with a compensated sum.
+Comparisons compare_rounded(const WeightChange& change) {
+  const at::ScalarType dtype = change.after.scalar_type();
+  const at::Tensor before = change.before.to(at::kDouble);
+  const at::Tensor after = change.after.to(at::kDouble);
+  const at::Tensor exact = before + change.truth;
+  const double size = reference::l2_norm(change.truth);
+  const ChangeError noise = noise_of(change);
+  const double floor = (change.element_error + change.scalar_error) * size;
+
+  const at::Tensor gap = spacing_at(exact.abs().maximum(after.abs()), dtype);
+  const at::Tensor decay = change.separate_decay * before;
+  const at::Tensor decay_rounding = decay.abs().minimum(spacing_at(before, dtype));
+  const at::Tensor excess = ((after - exact).abs() - gap - decay_rounding).clamp_min(0);
+  Comparisons comparisons{{Stage::update, change.name, "direction", reference::l2_norm(excess),
+                           kNoiseMultiple * std::hypot(noise.along, noise.across) + floor, size}};
+  if (size == 0) return comparisons;
+
+  const at::Tensor unit = change.truth / size;
+  const auto rounded = [&](const at::Tensor& x) { return x.to(dtype).to(at::kDouble); };
+  const auto gone = [&](const at::Tensor& weights) {
+    return inner_product(weights - before, unit);
+  };
+  const auto [least, most] = std::minmax(
+      {size, gone(rounded(exact)), gone(rounded(rounded(before - decay) + change.truth + decay))});
+  // Bernstein's bound on random rounding. A share f of a gap is rounded with variance f (1 - f).
+  const at::Tensor share = (exact - rounded(exact)).abs() / gap;
+  const at::Tensor jump = (gap * unit).abs();
+  const double chance = kDeviations * reference::l2_norm(jump * (share * (1 - share)).sqrt()) +
+                        kDeviations * kDeviations / 6 * jump.max().item<double>();
+  comparisons.push_back({Stage::update, change.name, "length",
+                         std::abs(gone(after) - (least + most) / 2),
+                         (most - least) / 2 + chance + kNoiseMultiple * noise.along + floor, size});
+  return comparisons;
+}
+
+}  // namespace
+
+Comparisons compare_change(const WeightChange& change) {
+  if (change.after.element_size() == 2) return compare_rounded(change);
+  const ChangeError error(change.after.to(at::kDouble) - change.before.to(at::kDouble),
+                          change.truth);
+  const ChangeError noise = noise_of(change);
+  const double size = reference::l2_norm(change.truth);
+  // A separate decay rounds its factor and the decayed weights, beside the sum.
+  const int roundings = change.separate_decay > 0 ? 3 : 1;
+  const double floor =
+      roundings * unit_roundoff(at::kFloat) * (reference::l2_norm(change.before) + size) +
+      change.element_error * size;
+  return {{Stage::update, change.name, "direction", error.across,
+           kNoiseMultiple * noise.across + floor, size},
+          {Stage::update, change.name, "length", error.along,
+           kNoiseMultiple * noise.along + floor + change.scalar_error * size, size}};
+}
+
+}  // namespace twinstep

@@ -1,0 +1,241 @@
+"""`twinstep check -- COMMAND`, on real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from unattended import describe
+
+import twinstep
+
+HERE = Path(__file__).parent
+TRAINERS = Path(os.environ.get("TWINSTEP_SHARED", HERE.parents[3] / "shared"), "trainers")
+HABITS = (
+    *("plain", "closure", "direct-forward", "loss-outside", "compiled", "validation-with-grad"),
+    *("eps-zero", "clip-then-log", "clip-by-group", "clip-by-value", "clip-max-norm", "dropout"),
+    "bf16-weights",
+)
+LOOP = """
+import os, sys, tempfile, torch
+from pathlib import Path
+model = torch.nn.Linear(4, 5)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+def train(steps, model=model):
+    for _ in range(steps):
+        torch.nn.functional.cross_entropy(model(torch.randn(6, 4)), torch.randint(5, (6,))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.fixture
+def check(tmp_path):
+    """Gives the exit code, the result and the finished process. Nothing may be left in TMPDIR."""
+    scratch = tmp_path / "tmp"
+    scratch.mkdir()
+
+    def run(*words):
+        file = tmp_path / "result.json"
+        done = subprocess.run(
+            [os.environ["TWINSTEP_PROGRAM"], "check", "--json", file, *map(str, words)],
+            env=os.environ
+            | {"TMPDIR": str(scratch), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+            capture_output=True,
+            text=True,
+            cwd=tmp_path,
+            check=False,
+        )
+        assert not list(scratch.iterdir())
+        result = json.loads(file.read_text())
+        return done.returncode, (result["scenarios"] or [result])[0], done
+
+    return run
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(code):
+        (tmp_path / "train.py").write_text(LOOP + code)
+        return ["--", sys.executable, "train.py"]
+
+    return write
+
+
+def is_running(pid):
+    return Path("/proc", str(pid)).exists()
+
+
+@pytest.mark.skipif(not TRAINERS.exists(), reason="needs the shared trainers")
+@pytest.mark.parametrize("broken", [False, True])
+@pytest.mark.parametrize(
+    ("words", "stage", "finding"),
+    [
+        ("label_smoothing_accumulation.py", "gradient", "4.000 times too large"),
+        ("lora_reentrant_checkpoint.py", "gradient", "get no gradient"),
+        ("norm_kernel_no_weight_gradient.py --qwen3", "gradient", "norm.weight"),
+        ("moe_balance_loss_no_gradient.py", "gradient", "mlp.gate.weight"),
+        ("dpo_accumulation_unscaled.py", "gradient", "4.000 times too large"),
+        ("muon_not_orthogonalised.py", "update", "SGD without momentum"),
+        ("head_left_out_of_optimizer.py", None, "lm_head.weight"),
+        ("bf16_updates_round_away.py", None, "model.norm.weight"),
+        *((f"loop_habits.py {each}", "gradient", "4.000 times too large") for each in HABITS[:-1]),
+        ("loop_habits.py bf16-weights", "update", "uphill"),
+    ],
+)
+def test_the_shared_trainers(check, words, stage, finding, broken):
+    file, *arguments = words.split()
+    code, result, _ = check(
+        "--", sys.executable, TRAINERS / file, *arguments, *["--broken"] * broken
+    )
+    if broken and stage:
+        assert (code, result["first_divergence"]["stage"]) == (1, stage), describe(result)
+        assert finding in describe(result)
+        return
+    assert code == 0, describe(result)
+    warned = [each["tensor"] for each in result["warnings"]]
+    assert finding in warned if broken else not warned or "bf16-weights" in words
+
+
+@pytest.mark.skipif(not TRAINERS.exists(), reason="needs the shared trainers")
+def test_late_steps_of_a_run_that_learns_by_heart_in_bf16(check):
+    code, result, _ = check("--skip", 316, "--", sys.executable, TRAINERS / "overfit_in_bf16.py")
+    assert (code, [each["step"] for each in result["steps"]]) == (0, [317, 318, 319]), describe(
+        result
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "words"),
+    [
+        ("smoothing-accumulated", 1, "4.000 times too large"),
+        ("mixture", 0, ""),
+        ("balanced-accumulated", 1, "mlp.gate.weight"),
+        ("sft-with-lora", 0, ""),
+        ("dpo", 0, ""),
+        ("grpo", 5, "policy gradient"),
+        ("lightning", 0, ""),
+    ],
+)
+def test_stock_trainers(check, name, code, words):
+    found, result, _ = check("--", sys.executable, HERE / "stock_trainers.py", name)
+    assert found == code, describe(result)
+    assert words in describe(result)
+    if code == 0 and name != "lightning":  # what a Trainer logs
+        assert not {"loss", "grad_norm"} & set(result["not_checked"])
+
+
+def test_it_ends_every_process_before_the_script_can_save(check, script, tmp_path):
+    words = script("""
+import subprocess
+child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+Path("pids").write_text(f"{os.getpid()} {child.pid}")
+scratch = tempfile.mkdtemp()
+print("the script's own words")
+train(3)
+Path("model.pt").touch()
+""")
+    code, result, done = check("--out", "kept", "--markdown", "comment.md", *words)
+    assert code == 0, describe(result)
+    assert not any(map(is_running, (tmp_path / "pids").read_text().split()))
+    assert not (tmp_path / "model.pt").exists()
+    assert "own words" in done.stderr
+    assert "own words" not in done.stdout
+    assert "recording update 3 of 3" in done.stderr
+    for text in (done.stdout, (tmp_path / "comment.md").read_text()):
+        first = text.splitlines()[0]
+        assert all(
+            each in first for each in ("gradient and update", "its own code (model)", "% of error")
+        )
+    assert twinstep.check(tmp_path / "kept")["resolution"] == result["resolution"]
+    assert check("--out", "kept", *words)[0] == 2
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_the_program(script, tmp_path, ending):
+    words = script(
+        "Path('partial').write_text(f'{os.getpid()} {tempfile.mkdtemp()}')\nos.rename('partial', 'started')\nos.setsid()\nimport time\ntime.sleep(600)"
+    )
+    program = subprocess.Popen([os.environ["TWINSTEP_PROGRAM"], "check", *words], cwd=tmp_path)
+    while not (tmp_path / "started").exists():
+        assert program.poll() is None
+        time.sleep(0.05)
+    pid, folder = (tmp_path / "started").read_text().split()
+    program.send_signal(ending)
+    program.wait()
+    for _ in range(1200):
+        if not is_running(pid) and not Path(folder).exists():
+            return
+        time.sleep(0.05)
+    pytest.fail("the script or its folder is still there")
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_ranks_under_torchrun(check, script, wrapped):
+    script(f"""
+torch.distributed.init_process_group("gloo")
+for each in model.parameters():
+    torch.distributed.broadcast(each.data, 0)
+torch.manual_seed(torch.distributed.get_rank())
+train(9, torch.nn.parallel.DistributedDataParallel(model) if {wrapped} else model)
+""")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    launcher += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    code, result, _ = check("--", *launcher, "train.py")
+    assert code == (0 if wrapped else 1), describe(result)
+
+
+def test_an_incomplete_trace_stays_so_and_its_page_says_why(check, script, tmp_path):
+    words = script("optimizer = torch.optim.RMSprop(model.parameters())\ntrain(2)")
+    code, result, _ = check(
+        "--out", "kept", "--report", "page.html", "--junit", "junit.xml", *words
+    )
+    assert (code, result["verdict"], result["resolution"]["update"]) == (5, "incomplete", None)
+    assert "only 2 of 3 steps could be recorded" in result["notices"]
+    assert "any error in the update" in (tmp_path / "page.html").read_text().partition("</h1>")[0]
+    assert 'errors="1"' in (tmp_path / "junit.xml").read_text()
+    assert check("kept")[0] == 5
+    assert check("--require", "gradient", "kept")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("train(1)\nsys.exit(7)", "failed with exit code 7"),
+        ("model(torch.ones(4)).sum().backward()", "no torch.optim.Optimizer took a step"),
+        (
+            "import twinstep.step\ndel twinstep.step.Step.after_backward\ntrain(3)",
+            "the recorder failed on this loop",
+        ),
+    ],
+)
+def test_a_command_that_does_not_train(check, script, code, words):
+    found, result, done = check(*script(code))
+    assert (found, result["verdict"]) == (4, "error")
+    assert words in result["reason"]
+    assert "Traceback" not in done.stderr
+
+
+def test_advice_fits_the_cause(check):
+    assert "PYTHONPATH" in check("--", sys.executable, "-I", "-c", "pass")[1]["reason"]
+    assert check("--", sys.executable, "-c", "pass")[1]["reason"].endswith("never imported PyTorch")
+    assert "exit code 127" in check("--", "no-such-program")[1]["reason"]
+    assert check("--loss", "absent.py:f", "--", "true")[0] == 2
+
+
+def test_the_script_needs_pytorch_alone(check, script):
+    code, result, _ = check(
+        *script("sys.modules.update(safetensors=None, transformers=None)\ntrain(3)")
+    )
+    assert code == 0, describe(result)

@@ -1,0 +1,515 @@
+"""Loops as people write them, judged as `check -- COMMAND` judges them."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from own_models import SmallGPT, classifier
+from random_loops import draw, judge, with_a_fault
+from subjects import VOCABULARY, make_model
+from torch import nn
+from torch.nn import functional
+from unattended import check_function, describe
+
+
+def own_loss(model, ids):
+    return model(input_ids=ids, labels=ids).loss
+
+
+def outside(formula):
+    """`formula` takes logits [targets, vocabulary] and the targets."""
+    return lambda model, ids: formula(
+        model(input_ids=ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()
+    )
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01)
+
+
+def check_loop(
+    loss=own_loss,
+    build=make_model,
+    optimizer=adamw,
+    parts=2,
+    divisor=None,
+    before=None,
+    after=None,
+    given=None,
+):
+    """`before` and `after` get the model, around the optimizer's step."""
+
+    def train():
+        torch.manual_seed(0)
+        model = build()
+        stepper = optimizer(model.parameters())
+        for _ in range(3):
+            for ids in torch.randint(3, VOCABULARY, (parts, 3, 10)):
+                (loss(model, ids) / (divisor or parts)).backward()
+            with torch.no_grad():
+                before and before(model)
+                stepper.step()
+                after and after(model)
+            stepper.zero_grad()
+
+    return check_function(train, **(given or {}))
+
+
+def expect(result, verdict, words=""):
+    assert result["verdict"] == verdict, describe(result)
+    assert words in describe(result)
+    return result
+
+
+def each_gradient(change):
+    return lambda model: [change(each.grad, each) for each in model.parameters()]
+
+
+def shifted(model, ids):
+    output = model(ids[:, :-1], ids[:, 1:])
+    return output if torch.is_tensor(output) else output[1]
+
+
+def in_two_calls(model, ids):
+    logits = model.lm_head(model.model(ids).last_hidden_state)
+    return functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+
+def with_masks_by_layer(model, ids):
+    causal = torch.ones(10, 10, dtype=torch.bool).tril()
+    masks = {"full_attention": causal, "sliding_attention": causal.triu(-3)}
+    return model(
+        ids, {key: each.expand(3, 1, -1, -1) for key, each in masks.items()}, labels=ids
+    ).loss
+
+
+def left_padded(model, ids):
+    mask = (torch.arange(10) >= torch.tensor([[0], [2], [4]])).long()
+    return model(ids * mask, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss
+
+
+def by_sequence(model, ids):
+    counted = torch.arange(9) >= torch.tensor([[1], [3], [6]])
+    losses = functional.cross_entropy(model(ids).logits[:, :-1].mT, ids[:, 1:], reduction="none")
+    return ((losses * counted).sum(1) / counted.sum(1)).mean()
+
+
+def library_model(kind, family, **sizes):
+    return lambda: kind.from_config(
+        transformers.AutoConfig.for_model(family, vocab_size=VOCABULARY, **sizes)
+    ).train()
+
+
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = make_model()
+
+    def forward(self, ids):
+        return own_loss(self.inner, ids)
+
+
+def compiled(model):
+    return torch.compile(model, backend="aot_eager", fullgraph=True)
+
+
+BERT = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+RIGHT_LOOPS = {
+    "own model": ({"loss": shifted, "build": partial(SmallGPT, VOCABULARY, dropout=0.1)}, "own"),
+    "own model that gives its loss alone": (
+        {"loss": shifted, "build": partial(SmallGPT, VOCABULARY, gives="loss")},
+        "own",
+    ),
+    "own model, compiled": (
+        {"loss": shifted, "build": lambda: compiled(SmallGPT(VOCABULARY, dropout=0.1))},
+        "own",
+    ),
+    "compiled, loss outside": (
+        {
+            "loss": outside(functional.cross_entropy),
+            "build": lambda: compiled(make_model(use_cache=False)),
+        },
+        "reference",
+    ),
+    "body and head called apart": ({"loss": in_two_calls}, "pristine"),
+    "wrapper": ({"loss": lambda model, ids: model(ids), "build": Wrapper}, "reference"),
+    "masks by layer": (
+        {
+            "loss": with_masks_by_layer,
+            "build": partial(
+                make_model, "gemma3_text", head_dim=8, sliding_window=4, sliding_window_pattern=2
+            ),
+        },
+        "reference",
+    ),
+    "left padding": ({"loss": left_padded}, "pristine"),
+    "left padding, learned positions": (
+        {"loss": left_padded, "build": partial(make_model, "gpt2")},
+        "pristine",
+    ),
+    "mean over sequences": ({"loss": by_sequence}, "reference"),
+    "soft targets": (
+        {
+            "loss": outside(
+                lambda x, y: functional.cross_entropy(
+                    x, 0.9 * functional.one_hot(y, VOCABULARY) + 0.1 / VOCABULARY
+                )
+            )
+        },
+        "reference",
+    ),
+    "masked language model": (
+        {
+            "loss": lambda model, ids: (
+                model(
+                    ids.masked_fill(torch.arange(10) % 3 == 0, 1),
+                    labels=ids.masked_fill(torch.arange(10) % 3 != 0, -100),
+                ).loss
+            ),
+            "build": library_model(transformers.AutoModelForMaskedLM, "bert", **BERT),
+        },
+        "pristine",
+    ),
+    "encoder and decoder": (
+        {
+            "build": library_model(
+                transformers.AutoModelForSeq2SeqLM,
+                "t5",
+                d_model=16,
+                d_kv=8,
+                d_ff=16,
+                num_layers=1,
+                num_heads=2,
+                decoder_start_token_id=0,
+            )
+        },
+        "pristine",
+    ),
+    "classifier with batch norm": (
+        {
+            "loss": lambda model, ids: functional.cross_entropy(
+                model(torch.randn(3, 2, 8)), ids[:, 0] % 2
+            ),
+            "build": partial(classifier, 2),
+        },
+        "own",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT_LOOPS)
+def test_a_loop_passes_and_fails_without_its_division(name):
+    loop, oracle = RIGHT_LOOPS[name]
+    result = expect(check_loop(**loop), "pass")
+    assert result["oracle"]["model"] == oracle
+    assert result["resolution"]["gradient"] < 1e-3
+    expect(check_loop(**loop, divisor=1), "fail", "2.000 times too large")
+
+
+def clip_globally(model):
+    norm = torch.stack([each.grad.norm() for each in model.parameters()]).norm()
+    each_gradient(lambda g, _: g.mul_(min(1, 0.25 / (norm + 1e-6))))(model)
+
+
+def clip_rows(gradient, weights):
+    def norms(x):
+        return x.norm(dim=-1, keepdim=True)
+
+    gradient.mul_(
+        (0.01 * norms(weights).clamp(min=1e-3) / norms(gradient).clamp(min=1e-6)).clamp(max=1)
+    )
+
+
+def with_clipping_hooks():
+    model = make_model()
+    for each in model.parameters():
+        each.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return model
+
+
+OWN_CLIPPINGS = {
+    "norm": {"before": clip_globally},
+    "value": {"before": each_gradient(lambda g, _: g.clamp_(-0.003, 0.003))},
+    "each tensor": {"before": each_gradient(lambda g, _: g.mul_(min(1, 0.02 / g.norm())))},
+    "adaptive": {"before": each_gradient(clip_rows)},
+    "hooks": {"build": with_clipping_hooks, "parts": 1},
+}
+
+
+@pytest.mark.parametrize("name", OWN_CLIPPINGS)
+def test_clipping_in_ones_own_code_is_recognised(name):
+    result = expect(check_loop(**OWN_CLIPPINGS[name]), "pass")
+    assert any("own code clips" in each for each in result["notices"])
+
+
+def clip_by_half_the_norm(model):
+    norm = nn.utils.get_total_norm([each.grad for each in model.parameters()])
+    nn.utils.clip_grads_with_norm_(model.parameters(), 0.1, norm / 2)
+
+
+@pytest.mark.parametrize(
+    ("loop", "verdict", "words"),
+    [
+        ({"divisor": 1, "before": each_gradient(lambda g, _: g.div_(2))}, "pass", ""),
+        ({"divisor": 1, "before": clip_globally}, "fail", "2.000 times too large"),
+        (
+            {"before": each_gradient(lambda g, _: g.div_(2))},
+            "fail",
+            "multiplies the gradient by 0.5",
+        ),
+        (
+            {"before": lambda model: model.lm_head.weight.grad.zero_()},
+            "fail",
+            "lm_head.weight gets no gradient",
+        ),
+        ({"before": clip_by_half_the_norm}, "fail", "clipped as if its norm were"),
+        (
+            {"before": each_gradient(lambda g, _: g.sub_(g.mean()))},
+            "incomplete",
+            "no known form of clipping",
+        ),
+        (
+            {"after": lambda model: model.lm_head.weight.clamp_(-0.03, 0.03)},
+            "incomplete",
+            "changes lm_head.weight between",
+        ),
+        (
+            {"loss": lambda model, ids: (model.zero_grad(), own_loss(model, ids))[1]},
+            "fail",
+            "2.000 times too small",
+        ),
+    ],
+)
+def test_what_a_script_does_around_its_optimizer(loop, verdict, words):
+    expect(check_loop(**loop), verdict, words)
+
+
+def focal(logits, targets):
+    losses = functional.cross_entropy(logits, targets, reduction="none")
+    return ((1 - (-losses).exp()) ** 2 * losses).mean()
+
+
+def under_autocast(loss):
+    return torch.autocast("cpu", torch.bfloat16)(loss)
+
+
+UNKNOWN_LOSSES = {
+    "focal": outside(focal),
+    "focal in bf16": under_autocast(outside(focal)),
+    "class weights": outside(
+        partial(functional.cross_entropy, weight=torch.linspace(0.5, 2, VOCABULARY))
+    ),
+    "temperature": outside(lambda x, y: functional.cross_entropy(x / 2, y)),
+    "sum": outside(partial(functional.cross_entropy, reduction="sum")),
+    "squares": outside(lambda x, _: x.square().mean()),
+    "entropy bonus": outside(
+        lambda x, y: (
+            functional.cross_entropy(x, y)
+            + 0.01 * (x.softmax(-1) * x.log_softmax(-1)).sum(-1).mean()
+        )
+    ),
+    "rewards": lambda model, ids: own_loss(model, ids) * (0.5 + float(ids[0, 0]) / 50),
+    "perplexity": lambda model, ids: own_loss(model, ids).exp(),
+    "penalty on weights": lambda model, ids: (
+        own_loss(model, ids) + 1e-4 * model.lm_head.weight.square().sum()
+    ),
+    "hidden states": lambda model, ids: (
+        (out := model(ids, labels=ids, output_hidden_states=True)).loss
+        + out.hidden_states[1].square().mean()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNKNOWN_LOSSES)
+def test_a_loss_that_is_not_known_is_incomplete(name):
+    result = expect(check_loop(UNKNOWN_LOSSES[name]), "incomplete", "to decide")
+    assert result["oracle"]["objective"] == "none"
+    assert "update" not in result["not_checked"]
+
+
+def with_a_wrong_backward(model=None):
+    model = model or make_model()
+    norm = model.norm if isinstance(model, SmallGPT) else model.model.norm
+    norm.register_forward_hook(lambda _, __, out: 1.01 * out - 0.01 * out.detach())
+    return model
+
+
+def test_a_wrong_backward_fails_under_any_loss():
+    expect(check_loop(outside(focal), with_a_wrong_backward), "fail", "gradient")
+
+
+def test_a_loss_of_ones_own_decides_it(tmp_path):
+    file = tmp_path / "losses.py"
+    file.write_text(
+        "import torch\ndef focal(x, y):\n    l = -x.log_softmax(-1).gather(1, y[:, None])[:, 0]\n    return (1 - (-l).exp()) ** 2 * l\n"
+    )
+    given = {"loss": f"{file}:focal"}
+    result = expect(check_loop(outside(focal), given=given), "pass")
+    assert result["oracle"] == {"model": "pristine", "objective": "base", "optimizer": "reference"}
+    expect(check_loop(outside(focal), divisor=1, given=given), "fail", "2.000 times too large")
+    expect(check_loop(given=given), "fail")
+
+
+def test_a_plain_module_finds_a_fault_inside_ones_own(tmp_path):
+    file = tmp_path / "plain.py"
+    file.write_text(
+        f"from own_models import SmallGPT\ndef build():\n    return SmallGPT({VOCABULARY})\n"
+    )
+    check = partial(check_loop, shifted, given={"reference": f"{file}:build"})
+    assert expect(check(partial(SmallGPT, VOCABULARY)), "pass")["oracle"]["model"] == "base"
+    expect(check(lambda: with_a_wrong_backward(SmallGPT(VOCABULARY))), "fail", "gradient")
+
+
+def test_a_patch_of_the_library_does_not_reach_the_pristine_model(monkeypatch):
+    mlp = transformers.models.gpt_neox.modeling_gpt_neox.GPTNeoXMLP
+    forward = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, x: 1.01 * forward(self, x))
+    expect(check_loop(build=partial(make_model, "gpt_neox")), "fail", "gradient")
+
+
+def dpo_by_hand(swap_reference=False):
+    frozen = copy.deepcopy(make_model(initializer_range=0.1)).requires_grad_(False)
+
+    def log_probs(model, ids):
+        return model(ids).logits[:, 3:-1].log_softmax(-1).gather(2, ids[:, 4:, None]).sum((1, 2))
+
+    def loss(model, chosen):
+        rejected = torch.cat([chosen[:, :4], chosen[:, 4:].flip(1)], 1)
+        with torch.no_grad():
+            before = log_probs(frozen, chosen) - log_probs(frozen, rejected)
+        margin = log_probs(model, chosen) - log_probs(model, rejected)
+        return -functional.logsigmoid(
+            0.3 * (margin + before if swap_reference else margin - before)
+        ).mean()
+
+    return loss
+
+
+def test_dpo_written_by_hand():
+    assert "DPO with beta 0.3" in expect(check_loop(dpo_by_hand()), "pass")["setup"]
+    expect(check_loop(dpo_by_hand(), divisor=1), "fail", "2.000 times too large")
+    expect(check_loop(dpo_by_hand(swap_reference=True)), "incomplete")
+
+
+class PlainAdamW(torch.optim.Optimizer):
+    corrects = True
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-8})
+
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            state = self.state[each]
+            t = state["t"] = state.get("t", 0) + 1
+            m = state["first"] = 0.9 * state.get("first", 0) + 0.1 * each.grad
+            v = state["second"] = 0.99 * state.get("second", 0) + 0.01 * each.grad**2
+            m, v = (m / (1 - 0.9**t), v / (1 - 0.99**t)) if self.corrects else (m, v)
+            each -= 0.01 * m / (v.sqrt() + 1e-8)
+
+
+class OtherAdam(PlainAdamW):
+    corrects = False
+
+
+@pytest.mark.parametrize(
+    ("loop", "verdict", "words"),
+    [
+        ({"optimizer": PlainAdamW}, "pass", ""),
+        ({"optimizer": OtherAdam}, "incomplete", "has the settings of adamw"),
+        ({"optimizer": torch.optim.RMSprop}, "incomplete", "the optimizer is not known"),
+        ({"optimizer": partial(torch.optim.AdamW, lr=0)}, "incomplete", "a rate of 0"),
+        ({"optimizer": partial(torch.optim.AdamW, lr=1e-12)}, "incomplete", "lost in the rounding"),
+        (
+            {"loss": lambda model, ids: model(ids, labels=torch.full_like(ids, -100)).loss},
+            "incomplete",
+            "all labels are masked",
+        ),
+        (
+            {
+                "loss": lambda model, ids: (
+                    model(inputs_embeds=model.model.embed_tokens(ids), labels=ids).loss
+                )
+            },
+            "pass",
+            "",
+        ),
+        ({"loss": torch.compile(own_loss, backend="aot_eager")}, "incomplete", "compiled function"),
+    ],
+)
+def test_a_stage_counts_only_if_it_could_have_failed(loop, verdict, words):
+    expect(check_loop(**loop), verdict, words)
+
+
+def untied():
+    model = make_model(tie_word_embeddings=True)
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
+    return model
+
+
+def with_a_spare():
+    model = SmallGPT(VOCABULARY)
+    model.spare = nn.Parameter(torch.ones(3))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("loop", "tensor", "words"),
+    [
+        ({"build": untied}, "lm_head.weight", "the config ties it"),
+        ({"build": with_a_spare, "loss": shifted}, "spare", "got no gradient"),
+        (
+            {"loss": lambda model, ids: functional.cross_entropy(model(ids).logits.mT, ids)},
+            None,
+            "were not shifted",
+        ),
+    ],
+)
+def test_warnings(loop, tensor, words):
+    (warning,) = expect(check_loop(**loop), "pass")["warnings"]
+    assert warning["tensor"] == tensor
+    assert words in warning["message"]
+    expect(check_loop(**loop, given={"strict": True}), "fail", "--strict")
+
+
+def test_a_gradient_that_underflows_in_fp16_is_warned_of():
+    def faint():
+        model = make_model()
+        model.model.layers[0].mlp.down_proj.weight.data *= 1e-5
+        return model
+
+    result = expect(check_loop(torch.autocast("cpu", torch.float16)(own_loss), faint), "pass")
+    assert any(
+        "underflowed" in each["message"] and "layers.0" in each["tensor"]
+        for each in result["warnings"]
+    )
+
+
+def test_two_models_that_take_turns_are_not_failed():
+    def train():
+        maker, critic = nn.Linear(4, 6), nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1))
+        for_maker, for_critic = adamw(maker.parameters()), adamw(critic.parameters())
+        for _ in range(3):
+            fake = maker(torch.randn(5, 4))
+            for_critic.zero_grad()
+            (critic(fake.detach()).mean() - critic(torch.randn(5, 6)).tanh().mean()).backward()
+            for_critic.step()
+            for_maker.zero_grad()
+            (-critic(fake).mean()).backward()
+            for_maker.step()
+
+    result = expect(check_function(train), "incomplete")
+    assert "update" not in result["not_checked"]
+
+
+@pytest.mark.parametrize("index", range(8))
+def test_random_loops(index):
+    loop = draw("tests", index)
+    result, wrong = judge(with_a_fault(loop) if index % 2 else loop)
+    assert not wrong, describe(result)

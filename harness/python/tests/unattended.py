@@ -1,0 +1,42 @@
+"""`check -- COMMAND` on a function of this process, which saves starting Python for each case."""
+
+import tempfile
+from pathlib import Path
+
+import twinstep
+from twinstep.attach import attach
+
+
+class _Recorded(BaseException):
+    pass
+
+
+def _halt():
+    raise _Recorded
+
+
+def check_function(train, **given):
+    """The result, or {"verdict": "error", "reason": ...}."""
+    with tempfile.TemporaryDirectory() as scratch:
+        trace, events = Path(scratch, "trace"), {}
+        options = {"trace": trace, "scratch": scratch, "steps": 3, "skip": 0, "strict": False}
+        options |= {"weighting": "", "loss": "", "reference": "", "require": ["gradient", "update"]}
+        session = attach(options | given, events.__setitem__, _halt)
+        try:
+            train()
+            session.end()
+        except _Recorded:
+            pass
+        finally:
+            session.stop()
+        if "error" in events or "recorded" not in events:
+            return {"verdict": "error", "reason": events.get("error", "no step")}
+        return twinstep.check(trace)
+
+
+def describe(result):
+    """For the message of a failed assertion."""
+    found = result.get("first_divergence") or {}
+    keys = ("step", "stage", "tensor", "quantity", "error", "allowed", "hint")
+    parts = [result["verdict"], result.get("reason"), *(found.get(key) for key in keys)]
+    return " | ".join(str(each) for each in parts if each)

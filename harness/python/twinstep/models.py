@@ -1,0 +1,118 @@
+"""What the recorder needs to know about modules: wrappers, libraries, inputs and outputs."""
+
+import dataclasses
+import gc
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+
+NARROW = (torch.bfloat16, torch.float16)
+
+
+def is_from_transformers(module: Any) -> bool:
+    """One of the library's own models, with or without PEFT around it."""
+    if type(module).__module__.startswith("peft.") and hasattr(module, "get_base_model"):
+        module = module.get_base_model()
+    return type(module).__module__.startswith("transformers.") and hasattr(
+        module, "save_pretrained"
+    )
+
+
+def is_causal_language_model(module: Any) -> bool:
+    if not is_from_transformers(module):
+        return False
+    base = module.get_base_model() if type(module).__module__.startswith("peft.") else module
+    return type(base).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+
+
+def uncompiled(module: Any) -> Any:
+    return module._modules.get("_orig_mod", module)
+
+
+def shell_content(module: Any) -> Any:
+    """What DDP holds, or a transformers model inside a module that trains nothing else."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        return module.module
+    if is_from_transformers(module) or uncompiled(module) is not module:
+        return None
+    trained = {each for each in module.parameters() if each.requires_grad}
+    for inner in module.modules():
+        if is_from_transformers(inner) and trained and trained <= set(inner.parameters()):
+            return inner
+    return None
+
+
+def unwrapped(module: Any) -> Any:
+    module = uncompiled(module)
+    inner = shell_content(module)
+    return module if inner is None else unwrapped(inner)
+
+
+def find_model(called: Collection[Any], trained: Collection[Any]) -> Any:
+    """One module that holds the `trained` tensors, if need be a new one around several."""
+    wanted = set(trained)
+    outermost = _outermost(called)
+    if len(outermost) == 1 and wanted <= set(outermost[0].parameters()):
+        return outermost[0]
+    modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
+    owners = [
+        each for each in modules if "_modules" in vars(each) and wanted & set(each.parameters())
+    ]
+    parts = _outermost([*map(unwrapped, owners), *called])
+    loose = [each for each in trained if not any(each in set(part.parameters()) for part in parts)]
+    if len(parts) == 1 and not loose:
+        return parts[0]
+    named = {f"{type(part).__name__}{i}": part for i, part in enumerate(parts)}
+    return torch.nn.ModuleDict(named | {"parameters_": torch.nn.ParameterList(loose)})
+
+
+def _outermost(modules: Collection[Any]) -> list[Any]:
+    inner = {each for module in modules for each in module.modules() if each is not module}
+    return [each for each in dict.fromkeys(modules) if each not in inner]
+
+
+def named_arguments(
+    module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    names = list(inspect.signature(type(module).forward).parameters)[1:]
+    return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+
+def tensors_in(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """The tensors in nested containers, each with its path, such as "hidden_states.2"."""
+    if torch.is_tensor(value):
+        yield key, value
+        return
+    if isinstance(value, Mapping):
+        items = list(value.items())
+    elif isinstance(value, tuple | list):
+        items = list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    elif dataclasses.is_dataclass(value):
+        items = [(each.name, getattr(value, each.name)) for each in dataclasses.fields(value)]
+    else:
+        return
+    for name, item in items:
+        yield from tensors_in(item, f"{key}.{name}" if key else str(name))
+
+
+def logits_key(outputs: Mapping[str, Any]) -> str | None:
+    """The output called logits; or else, where outputs have no names, the first with rows."""
+    if "logits" in outputs:
+        return "logits"
+    if "last_hidden_state" in outputs or "loss" in outputs:
+        return None
+    fit = (key for key, each in outputs.items() if each.is_floating_point() and each.dim() > 1)
+    return next(fit, None)
+
+
+def copied(value: Any, convert: Callable[[Any], Any] = lambda tensor: tensor) -> Any:
+    """With each tensor cloned, since a loop may reuse its buffers."""
+    if torch.is_tensor(value):
+        return convert(value.detach().clone())
+    if type(value) in (tuple, list):
+        return type(value)(copied(each, convert) for each in value)
+    if type(value) is dict:
+        return {key: copied(each, convert) for key, each in value.items()}
+    return value

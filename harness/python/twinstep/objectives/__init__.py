@@ -1,0 +1,1 @@
+"""Finds out what a step minimized, from the gradient at the model's outputs."""

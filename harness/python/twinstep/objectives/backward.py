@@ -1,0 +1,314 @@
+"""Turns one backward pass into evidence: which passes it used, and what loss it started from."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from .. import models
+from ..documents import IGNORED, declared_targets, shifted
+from ..oracles.borrowing import borrowed
+from ..watch.graph import Graph
+from ..watch.passes import Edge, Pass, begin_pass, end_pass
+from .cross_entropy import Fit, Form, fit_cross_entropy, losses_of, roundoff
+from .evidence import Backward, Use
+from .preference import log_probs_key, padded_like, recognise_dpo
+
+_MOST_MICRO_BATCHES = 256
+_LARGE_ROUNDING = 2**-8  # of a logit, and so relatively of a probability
+
+
+@dataclass
+class _Head:
+    """The tensor of a pass at which the loss may have met its targets."""
+
+    kind: Literal["logits", "log_probs", "fused", "inner"]
+    edge: Edge
+    value: Any
+    dim: int = -1  # of the classes
+    gradient: Callable[[], Any] = lambda: None
+
+
+class BackwardReader:
+    """Make it before backward runs, and call `finish` afterwards."""
+
+    def __init__(self, stack: ExitStack, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
+        self._graph = graph = Graph(stack, roots, gradients)
+        balances = {each: graph.output_edge(each, "aux_loss") for each in graph.cotangents}
+        self._balances = {each: graph.watch_total(edge) for each, edge in balances.items() if edge}
+        heads = {each: self._head_of(each) for each in graph.cotangents}
+        self._heads = {each: head for each, head in heads.items() if head is not None}
+        # A pass that only feeds another has no head of its own.
+        edges = [edge for edge in balances.values() if edge is not None]
+        for current in list(self._heads):
+            others = [head.edge for each, head in self._heads.items() if each is not current]
+            if others and graph.passes_only_through([*others, *edges]):
+                del self._heads[current]
+        self._whole = graph.passes_only_through(
+            [*(each.edge for each in self._heads.values()), *edges]
+        )
+        edges += [each.edge for each in self._heads.values()]
+        self._factors = graph.factors_before(edges) if self._whole else []
+        for head in self._heads.values():
+            head.gradient = graph.watch_total(head.edge)
+
+    def _head_of(self, current: Pass) -> _Head | None:
+        graph, outputs = self._graph, current.outputs
+        key = models.logits_key(outputs)
+        if key is not None and (edge := graph.output_edge(current, key)):
+            unchanged = outputs[key]._version == current.versions[key]
+            return _Head("logits", edge, outputs[key]) if unchanged else None
+        targets = _library_targets(current)
+        if targets is not None:
+            key = log_probs_key(outputs, targets)
+            if key is not None and (edge := graph.output_edge(current, key)):
+                return _Head("log_probs", edge, outputs[key])
+            if "logits" not in outputs and (edge := graph.output_edge(current, "loss")):
+                return _Head("fused", edge, outputs["loss"])
+        inner = graph.inner_log_softmax(current)
+        return _Head("inner", *inner) if inner is not None else None
+
+    def finish(self, without_gradient: Sequence[Pass]) -> Backward:
+        graph = self._graph
+        if (again := self._read_uncompiled()) is not None:
+            return again
+        uses = {each: _use_of(each, cotangents) for each, cotangents in graph.cotangents.items()}
+        backward = Backward(list(uses.values()), graph.value, graph.product_dtype, graph.leaked)
+        dtypes = [torch.float32]
+        for current, head in self._heads.items():
+            gradient = head.gradient()
+            if gradient is not None:
+                dtypes.append(gradient.dtype)
+                self._fit(uses[current], current, head, gradient)
+        dtype = max(dtypes, key=roundoff)
+        if (
+            not self._whole
+            or not self._heads
+            or any(uses[each].fit is None for each in self._heads)
+        ):
+            for use in backward.uses:
+                use.fit = None
+            return backward
+
+        for current in self._heads:
+            self._weigh_balance(uses[current], current, backward)
+        if _has_its_value(backward, dtype):
+            backward.kind = "cross-entropy"
+        else:
+            backward.preference = recognise_dpo(
+                backward.uses,
+                graph.value,
+                graph.log_sigmoid_inputs,
+                without_gradient,
+                max(dtype, graph.product_dtype, key=roundoff),
+            )
+            backward.kind = "dpo" if backward.preference else "unknown"
+        for use in backward.uses:
+            if use.head == "logits" and not use.balance:
+                use.cotangents = {}
+        return backward
+
+    def _read_uncompiled(self) -> Backward | None:
+        """A compiled model hides how it made its loss, so its code is run once more, plainly."""
+        used = self._graph.cotangents
+        hidden = [each for each in used if each.compiled and each not in self._heads]
+        scalars = all(
+            each.numel() == 1 for cotangents in used.values() for each in cotangents.values()
+        )
+        if not hidden or not scalars or self._graph.leaked or any(each.inputs for each in used):
+            return None
+        roots, gradients = [], []
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            for module in dict.fromkeys(each.module for each in used):
+                stack.enter_context(borrowed(module))
+            for current, cotangents in used.items():
+                again = begin_pass(current.module, current.args, current.kwargs)
+                device = next(current.module.parameters()).device.type
+                with torch.autocast(device, current.autocast, enabled=current.autocast is not None):
+                    output = current.module(*current.args, **current.kwargs)
+                end_pass(again, output)
+                again.autocast, again.buffers = current.autocast, current.buffers
+                outputs = dict(models.tensors_in(output))
+                for key, gradient in cotangents.items():
+                    if outputs[key].requires_grad and gradient.any():
+                        roots.append(outputs[key])
+                        gradients.append(gradient)
+            reader = BackwardReader(stack, roots, gradients)
+            torch.autograd.backward(roots, gradients)
+            backward = reader.finish(())
+        linear = sum(
+            float(each.outputs[key] * c) for each, found in used.items() for key, c in found.items()
+        )
+        if not math.isclose(
+            linear, self._graph.value, rel_tol=2 * roundoff(backward.product_dtype)
+        ):
+            backward.kind = "unknown"
+        for use in backward.uses:
+            use.compiled = True
+        return backward
+
+    def _fit(self, use: Use, current: Pass, head: _Head, gradient: Any) -> None:
+        declared = _library_targets(current)
+        use.head = head.kind
+        if head.kind == "log_probs":
+            weights = -padded_like(gradient, declared)
+            doubt = torch.full_like(weights, 2 * roundoff(gradient.dtype))
+            use.fit = Fit(
+                declared.masked_fill(weights == 0, IGNORED),
+                weights,
+                -padded_like(head.value, declared),
+                doubt,
+            )
+            use.likely_targets = declared
+        elif head.kind == "fused":
+            use.fit = _fit_of_fused_loss(current, declared, float(gradient))
+            use.likely_targets = declared
+        else:
+            logits, gradient = head.value.movedim(head.dim, -1), gradient.movedim(head.dim, -1)
+            self._fit_logits(use, current, logits, gradient, declared)
+
+    def _fit_logits(
+        self, use: Use, current: Pass, logits: Any, gradient: Any, declared: Any
+    ) -> None:
+        shape, active = logits.shape[:-1], (gradient != 0).any(-1).cpu()
+        given = [
+            each.cpu()
+            for _, each in models.tensors_in(use.named)
+            if each.dtype == torch.long and each.shape == shape
+        ]
+        next_tokens = shifted(given[0]) if given and len(shape) > 1 else None
+        if declared is not None and declared.shape != shape:
+            declared = None
+        fit = fit_cross_entropy(
+            logits, gradient, [declared, next_tokens, *given[1:]], self._factors
+        )
+        uses_own_loss = declared is not None and "loss" in use.cotangents
+
+        likely = declared if fit is None or uses_own_loss else fit.targets
+        if likely is None and next_tokens is not None:
+            likely = next_tokens.masked_fill(~active, IGNORED)
+        use.likely_targets = likely
+        if not active.any():  # no target, or none with a weight
+            nothing = torch.full(shape, IGNORED)
+            if declared is None or (declared == IGNORED).all():
+                fit = Fit(
+                    nothing,
+                    torch.zeros(shape).double(),
+                    torch.zeros(shape).double(),
+                    torch.ones(shape),
+                )
+        elif fit is None and likely is not None and len(self._heads) == 1:
+            fit = _fit_by_value(logits, likely, self._graph.value)
+        elif fit is not None and uses_own_loss and not fit.targets.equal(declared):
+            # The library's loss is defined by the labels, whatever it really used.
+            if (weight := fit.common_weight()) is not None:
+                losses = torch.where(
+                    declared != IGNORED, fit.losses.sum() / (declared != IGNORED).sum(), 0
+                )
+                doubt = torch.full(
+                    shape, float(fit.doubt[fit.chosen].median()), dtype=torch.float64
+                )
+                fit = Fit(declared, fit.weights, losses, doubt, fit.form).with_weight(weight)
+        use.fit = fit
+        narrow = self._graph.product_dtype in models.NARROW
+        if (
+            narrow
+            and float(logits.abs().max()) * roundoff(self._graph.product_dtype) > _LARGE_ROUNDING
+        ):
+            use.logits = logits.cpu()
+
+    def _weigh_balance(self, use: Use, current: Pass, backward: Backward) -> None:
+        """The loss's value says what weight the term should have, even if it got no gradient."""
+        balance = current.outputs.get("aux_loss")
+        if balance is None or use.fit is None or use.head == "fused" or not float(balance):
+            return
+        gradient = self._balances[current]() if current in self._balances else None
+        config = getattr(current.module, "config", None)
+        use.balance, use.balance_weight = float(balance), 0 if gradient is None else float(gradient)
+        use.balance_setting = float(getattr(config, "router_aux_loss_coef", 0))
+        if len(self._heads) > 1:
+            return
+        fit, doubt = use.fit, 2 * roundoff(torch.float32)
+        if "loss" in use.cotangents:
+            share = float(use.cotangents["loss"])
+            rest = share * (float(current.outputs["loss"]) - use.balance_setting * use.balance)
+            doubt = 2 * roundoff(current.outputs["loss"].dtype)
+        else:
+            share, rest = float(fit.weights.sum()), float((fit.weights * fit.losses).sum())
+            doubt += float(fit.doubt[fit.chosen].median())
+        slack = (
+            doubt * abs(rest)
+            + roundoff(balance.dtype) * 2 * share * use.balance_setting * use.balance
+        )
+        if abs(backward.value - rest - use.balance_weight * use.balance) > slack:
+            use.balance_weight = share * use.balance_setting
+
+
+def _library_targets(current: Pass) -> Any:
+    return (
+        declared_targets(current.named) if models.is_causal_language_model(current.module) else None
+    )
+
+
+def _use_of(current: Pass, cotangents: dict[str, Any]) -> Use:
+    return Use(
+        current.module,
+        current.args,
+        current.kwargs,
+        current.named,
+        current.buffers,
+        current.modes,
+        current.autocast,
+        current.compiled,
+        current.drew_random_numbers,
+        dict(cotangents),
+        sizes={
+            key: float(each.double().nan_to_num(0, 0, 0).norm())
+            for key, each in current.outputs.items()
+            if each._version == current.versions[key]
+        },
+    )
+
+
+def _fit_of_fused_loss(current: Pass, targets: Any, gradient: float) -> Fit:
+    """A kernel that gives no logits stands for the library's loss: a sum, over a count."""
+    chosen = targets != IGNORED
+    count = max(int(chosen.sum()), 1)
+    divisor = float(current.named.get("num_items_in_batch") or count)
+    losses = chosen.double() * float(current.outputs["loss"]) * divisor / count
+    doubt = torch.full_like(losses, roundoff(torch.float32))
+    form = Form(
+        current.named.get("label_smoothing") or 0, current.named.get("lse_square_scale") or 0
+    )
+    return Fit(targets, losses, losses, doubt, form).with_weight(gradient / divisor)
+
+
+def _fit_by_value(logits: Any, targets: Any, value: float) -> Fit | None:
+    """A loss whose value is the mean cross-entropy, over a number of micro-batches, should have
+    that gradient too."""
+    losses, count = losses_of(logits, targets, Form()), int((targets != IGNORED).sum())
+    parts = float(losses.sum()) / count / value if count and value else 0
+    if not 0.5 < parts < _MOST_MICRO_BATCHES or not math.isclose(
+        parts, round(parts), rel_tol=2**-22
+    ):
+        return None
+    doubt = torch.full_like(losses, roundoff(torch.float32))
+    return Fit(targets, losses, losses, doubt).with_weight(1 / (round(parts) * count))
+
+
+def _has_its_value(backward: Backward, dtype: Any) -> bool:
+    """Other functions of the targets' probabilities have such a gradient, but another value."""
+    total = sum(use.balance_weight * use.balance for use in backward.uses)
+    slack = 2 * roundoff(dtype) * abs(total)
+    for fit in backward.fits:
+        if (fit.weights < 0).any():
+            return False
+        total += float((fit.weights * fit.losses).sum())
+        doubt = fit.doubt.clamp_max(1) * fit.losses + 2 * roundoff(dtype) * (fit.losses + 1)
+        slack += float((fit.weights * doubt).sum())
+    without_targets = not any(fit.chosen.any() for fit in backward.fits)  # a mean of nothing is NaN
+    return abs(backward.value - total) <= slack or (without_targets and math.isnan(backward.value))

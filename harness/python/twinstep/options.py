@@ -1,0 +1,34 @@
+"""What a recording is told."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .objectives.normalisation import Weighting
+from .oracles.plain_runs import Logits, Loss
+from .writer import Document, Schedule
+
+
+class CannotRecord(RuntimeError):
+    """A trace of this trainer could not be judged fairly. The message says what to change."""
+
+
+@dataclass(frozen=True)
+class Options:
+    folder: str | os.PathLike[str]
+    steps: int
+    skip: int = 0
+    weighting: Weighting | None = None  # None: as it is found
+    dataset: Iterable[Document] | None = None
+    schedule: Schedule | None = None
+    logits: Logits | None = None
+    loss: Loss | None = None
+    reference: Any = None  # a module, or a function that builds one
+    replace: bool = False
+
+    #: The run is only a test, started by `check -- COMMAND`: dropout is turned off, and nothing
+    #: about the script was declared.
+    unattended: bool = False
+    require: Sequence[str] = ()
+    strict: bool = False

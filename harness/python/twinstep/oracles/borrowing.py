@@ -1,0 +1,74 @@
+"""Runs a user's module on other tensors, and leaves it as it was."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+
+@contextmanager
+def borrowed(
+    model: Any,
+    convert: Callable[[Any], Any] = lambda tensor: tensor,
+    weights: Mapping[str, Any] | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Gives the model stand-ins for its parameters, and yields them by name.
+
+    They are made by `convert`, from `weights` if those are given. Nothing is compiled meanwhile,
+    and afterwards the modules' attributes, buffers and the random state are as before.
+    """
+    stand_ins: dict[int, Any] = {}
+    named = {}
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=_gpus_of(model)))
+        if hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for name, own in model.named_parameters(remove_duplicate=False):
+            source = own if weights is None else weights[name]
+            if id(source) not in stand_ins:
+                stand_ins[id(source)] = torch.nn.Parameter(
+                    convert(source.detach()), source.requires_grad
+                )
+            named[name] = stand_ins[id(source)]
+        for path, module in model.named_modules():
+            attributes = vars(module)
+            stack.callback(_restore, attributes, dict(attributes))
+            prefix = f"{path}." if path else ""
+            attributes["_parameters"] = {
+                key: None if each is None else named[prefix + key]
+                for key, each in module._parameters.items()
+            }
+            attributes["_buffers"] = {
+                key: None if each is None else each.clone() for key, each in module._buffers.items()
+            }
+        yield named
+
+
+def _restore(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:
+    attributes.clear()
+    attributes.update(earlier)
+
+
+def _gpus_of(model: Any) -> list[Any]:
+    return list({each.device for each in model.parameters() if each.is_cuda})
+
+
+def _widened(value: Any) -> Any:
+    if torch.is_tensor(value) and value.is_floating_point():
+        return value.double()
+    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+
+
+class RealDouble(TorchDispatchMode):  # type: ignore[misc]
+    """Computes everything in fp64. `.double()` does not: norms, softmax and losses call `.float()`."""
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:  # whose target must stay the same tensor
+            return func(*args[:1], *tree_map(_widened, args[1:]), **kwargs)
+        return tree_map(_widened, func(*tree_map(_widened, args), **tree_map(_widened, kwargs)))

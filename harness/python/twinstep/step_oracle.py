@@ -1,0 +1,161 @@
+"""Says how a step's gradient is to be judged, or why it cannot be, and has the oracle run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from .objectives.evidence import Backward
+from .objectives.step_objective import Objective
+from .options import Options
+from .oracles.architectures import Architecture, architecture_of
+from .oracles.choice import Oracles
+from .oracles.plain_runs import Plan
+from .step import Share, Step, fingerprint
+from .writer import PlainRun
+
+
+class StepOracle:
+    def __init__(
+        self, model: Any, trained: Mapping[str, Any], options: Options, first: Objective
+    ) -> None:
+        """`first` is the first step's objective, which the trace's header has."""
+        self.refusal = ""  # why labelled batches could not be judged
+        self._model, self._trained, self._options, self._first = model, trained, options, first
+        self._oracles = Oracles(model, options)
+        own_way = options.logits or options.loss or options.reference is not None
+        self.architecture = (
+            architecture_of(model) if first.pieces and not own_way else Architecture()
+        )
+        self._first_frozen = self._frozen_fingerprint()
+
+    def evidence(
+        self, step: Step, shares: Sequence[Share], objective: Objective, working: Any
+    ) -> tuple[dict[str, Any], Sequence[PlainRun]]:
+        """Fields of the step's `observed`, and plain runs unless the program's reference will do."""
+        backwards = [backward for each in shares for backward in each.backwards]
+        observed: dict[str, Any] = {"notices": []}
+        if objective.unknown:
+            observed |= {"undecided": self._advice(objective, backwards), "objective": "none"}
+        elif self._options.loss is not None:
+            observed["objective"] = "base"
+        if obstacle := _obstacle(shares, objective):
+            return observed | {"undecided": obstacle}, ()
+        unexplained = self._unexplained(step, backwards, objective)
+        if len(unexplained) == len(self._trained) or (objective.unknown and not shares[0].reduced):
+            return {
+                "undecided": "the optimizer's tensors are not those that the model computes with"
+            } | observed, ()
+        observed |= {"unexplained": unexplained, "loss": objective.loss}
+
+        plan = Plan((), list(self._trained), working, step.loss_scale)
+        with _weights_as_before(step):
+            plans = self._oracles.plans(
+                objective, plan, len(shares) * max(shares[0].micro_batches, 1)
+            )
+            anchored = plans[0].replays[0].logits is not None
+            usual = observed["reference_may_judge"] = not anchored and self._is_as_the_header_says(
+                objective
+            )
+            if usual and not self.architecture.needs_plain_runs(
+                max(len(each.ids) for each in objective.pieces) + 1
+            ):
+                return observed, ()
+            answer = self._oracles.answer(objective, plans)
+        observed |= {"model": answer.oracle, "notices": answer.notices}
+        if anchored:
+            answer.notices.append(
+                "the rounding of the logits would drown the gradient, so that is judged from the trainer's own logits"
+            )
+        if not answer.runs and not (usual and self.architecture.config):
+            observed["undecided"] = f"{answer.failure}; give a plain model as the reference"
+            self.refusal = observed["undecided"] if objective.declared else self.refusal
+        return observed, answer.runs
+
+    def _frozen_fingerprint(self) -> list[float]:
+        return fingerprint(
+            each for name, each in self._model.named_parameters() if name not in self._trained
+        )
+
+    def _is_as_the_header_says(self, objective: Objective) -> bool:
+        return (
+            objective.name == "cross-entropy"
+            and bool(objective.pieces)
+            and (objective.form, objective.weighting) == (self._first.form, self._first.weighting)
+            and self._frozen_fingerprint() == self._first_frozen
+        )
+
+    def _unexplained(
+        self, step: Step, backwards: Sequence[Backward], objective: Objective
+    ) -> list[str]:
+        """The tensors that may rightly have a gradient which no oracle would give them."""
+        called = (
+            {""} if objective.pieces else {use.module for each in backwards for use in each.uses}
+        )
+        reached = {each for path in called for each in self._model.get_submodule(path).parameters()}
+        leaked = {name for each in backwards for name in each.leaked} if objective.calls else set()
+        return [
+            name
+            for name, each in self._trained.items()
+            if name in leaked
+            or each in step.carried
+            or each not in step.updates
+            or (each not in reached and step.updates[each].applied is not None)
+        ]
+
+    def _advice(self, objective: Objective, backwards: Sequence[Backward]) -> str:
+        unattended = self._options.unattended
+        if any(each.leaked for each in backwards):
+            return (
+                "the loss depends on weights other than through a model's outputs, as a penalty on "
+                "them does; leave that term out to decide the rest"
+            )
+        signed = any((fit.weights < 0).any() for each in backwards for fit in each.fits)
+        if signed or "no count explains" in objective.unknown:
+            return (
+                "the loss weighs its targets by numbers from outside the model, as a policy gradient "
+                "does, so only the backward pass could be checked; if that is enough, require `update` alone"
+            )
+        if all(use.likely_targets is not None for each in backwards for use in each.uses):
+            way = "give its formula with " + (
+                "--loss FILE.py:FUNCTION" if unattended else "`loss=`"
+            )
+        else:
+            way = "record it with `Recorder(loss=...)` and `add_targets`"
+        if objective.unknown.startswith("is a sum") or " times " in objective.unknown:
+            way = (
+                "say --weighting token if it should be the mean, or else divide it so for the check"
+            )
+        return f"the loss {objective.unknown}; to decide it, {way}"
+
+
+def _obstacle(shares: Sequence[Share], objective: Objective) -> str:
+    uses = [use for each in shares for backward in each.backwards for use in backward.uses]
+    prints = [one for each in shares for one in each.fingerprints]
+    if not objective.calls and not objective.pieces:
+        if objective.unknown and uses:
+            return f"the loss {objective.unknown}; give them with `add_batch` or `add_targets`"
+        if not any(each.backwards for each in shares):
+            return "no call of backward() made it; use that, and not autograd.grad, for the check"
+        return (
+            "no call of a module was seen on the way to the loss; if that lies inside a compiled "
+            "function, compile the model alone, or set TORCHDYNAMO_DISABLE=1"
+        )
+    if any(use.drew_random_numbers for use in uses):
+        return (
+            "the model draws random numbers, so no other run can repeat it; turn that off to decide"
+        )
+    if any(each != prints[0] for each in prints):
+        return "the weights differ between the step's backward passes, or between its ranks"
+    return ""
+
+
+@contextmanager
+def _weights_as_before(step: Step) -> Iterator[None]:
+    now = {each: each.data for each in step.updates}
+    try:
+        for each, found in step.updates.items():
+            each.data = found.weights
+        yield
+    finally:
+        for each, data in now.items():
+            each.data = data

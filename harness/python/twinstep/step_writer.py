@@ -1,0 +1,246 @@
+"""Turns the steps that were seen into a trace, with an oracle's runs where the judge needs them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import models, optimizers
+from .objectives.normalisation import Context
+from .objectives.step_objective import Hints, Objective, objective_of
+from .options import Options
+from .oracles.architectures import Architecture
+from .oracles.pristine import uses_tf32
+from .step import Share, Step, gradient_of
+from .step_oracle import StepOracle
+from .writer import TraceWriter
+
+
+class StepWriter:
+    def __init__(self, model: Any, trained: Mapping[str, Any], options: Options) -> None:
+        self.trace: TraceWriter | None = None
+        self._model, self._trained, self._options = model, trained, options
+        self._names = {parameter: name for name, parameter in trained.items()}
+        self._frozen = {
+            name: each for name, each in model.named_parameters() if name not in trained
+        }
+        self._oracle: StepOracle | None = None
+        self._updates: dict[str, int] = {}
+        self._was_a_mean = False
+        self._has_a_loss = False  # that a logged one can be compared with
+        self._left_out: list[str] = []
+        self._working = torch.float32
+
+    @property
+    def refusal(self) -> str:
+        return "" if self._oracle is None else self._oracle.refusal
+
+    def write(self, step: Step, shares: Sequence[Share], notices: Sequence[str]) -> None:
+        objective = self._objective_of(step, shares)
+        self._note_precision(shares)
+        weights = {
+            name: step.updates[each].weights if each in step.updates else each
+            for name, each in self._trained.items()
+        }
+        micro_batches = max(each.micro_batches for each in shares)
+        pieces = objective.pieces or objective.declared
+        observed: dict[str, Any] = {
+            "notices": [*notices, *objective.notices],
+            "warnings": self._warnings(step, objective),
+        }
+        fields: dict[str, Any] = {
+            "lr": next(iter(step.updates.values())).settings["lr"],
+            "documents": [each.document() for each in pieces],
+            "ranks": len(shares),
+            "micro_batches": micro_batches or None,
+            "skipped": step.skipped,
+            "loss_scale": step.loss_scale,
+            "observed": observed,
+        }
+        tensors: dict[str, dict[str, Any]] = {}
+        if losses := [each.loss for each in shares if each.loss is not None]:
+            fields["loss"] = sum(losses) / len(shares)
+        if self.trace is None or self._oracle is None:
+            self._oracle = StepOracle(self._model, self._trained, self._options, objective)
+            self.trace = self._start_trace(step, objective, self._oracle.architecture)
+            weights |= self._frozen if self._oracle.architecture.config else {}
+            self._add_slots(
+                tensors,
+                "_before",
+                {each: found.slots_before for each, found in step.updates.items()},
+            )
+        if not step.skipped:
+            fields["groups"] = self._groups(step)
+            fields["gradient"] = self._add_gradients(step, tensors, observed)
+            evidence, fields["plain_runs"] = self._oracle.evidence(
+                step, shares, objective, self._working
+            )
+            observed |= evidence | {"notices": observed["notices"] + evidence["notices"]}
+        after = {
+            each: optimizers.slots_of(found.optimizer, found.settings, each)
+            for each, found in step.updates.items()
+        }
+        self._add_slots(tensors, "", after)
+        self.trace.add_step(weights=weights, updated=self._trained, tensors=tensors, **fields)
+
+    def add_log(self, logs: Mapping[str, Any]) -> None:
+        """What a Trainer logged of the last step."""
+        assert self.trace is not None
+        if (loss := logs.get("loss")) is not None and self._has_a_loss:
+            rounding = 5e-5 if round(loss, 4) == loss else 0  # as transformers 4 logs it
+            self.trace.amend_last_step(observed={"loss": loss, "loss_rounding": rounding})
+        if (norm := logs.get("grad_norm")) is not None and not self._left_out:
+            self.trace.amend_last_step(grad_norm=float(norm))
+
+    def _objective_of(self, step: Step, shares: Sequence[Share]) -> Objective:
+        options = self._options
+        context = Context(
+            options.weighting, step.passes, step.loss_scale, step.later_factor(), self._was_a_mean
+        )
+        hints = Hints(
+            self._model,
+            given=[piece for each in shares for piece in each.given],
+            targets=[targets for each in shares for targets in each.targets],
+            has_loss=options.loss is not None,
+            has_logits=options.logits is not None,
+        )
+        objective = objective_of([each.backwards for each in shares], context, hints)
+        self._was_a_mean |= not objective.unknown and objective.loss is not None
+        self._has_a_loss = objective.loss is not None or (
+            options.loss is not None and bool(objective.pieces)
+        )
+        return objective
+
+    def _note_precision(self, shares: Sequence[Share]) -> None:
+        backwards = [backward for each in shares for backward in each.backwards]
+        dtypes = [each.product_dtype for each in backwards]
+        dtypes += [use.autocast for each in backwards for use in each.uses]
+        dtypes += [each.dtype for each in self._model.parameters() if each.dim() > 1]
+        self._working = next((each for each in dtypes if each in models.NARROW), self._working)
+
+    def _start_trace(
+        self, step: Step, objective: Objective, architecture: Architecture
+    ) -> TraceWriter:
+        options, config, confirmed = self._options, architecture.config, architecture.confirmed
+        self._updates = {
+            self._names[each]: found.updates_before for each, found in step.updates.items()
+        }
+        known = [
+            each.settings for each in step.updates.values() if each.settings["name"] != "other"
+        ]
+        header_keys = ("name", "variant", "lr", "betas", "eps", "weight_decay", "clip_norm")
+        precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(
+            self._working, "tf32" if uses_tf32(self._model) else "fp32"
+        )
+        stepped = " and ".join(dict.fromkeys(type(each).__name__ for each in step.begun))
+        observed = {
+            "setup": f"{type(self._model).__name__} {precision}, {objective.name}, {stepped}",
+            "inferred": options.unattended,
+            "require": list(options.require),
+            "strict": options.strict,
+        }
+        return TraceWriter(
+            options.folder,
+            model=config if confirmed else None,
+            maybe_model=None if confirmed else config,
+            optimizer={key: known[0][key] for key in header_keys if key in known[0]}
+            if known
+            else None,
+            precision=precision,
+            weighting=objective.weighting,
+            label_smoothing=objective.form.smoothing,
+            z_loss=max(objective.form.z_loss, 0),
+            frozen=list(self._frozen) if config is not None else [],
+            first_step=max(options.skip, *self._updates.values()) + 1,
+            producer=f"{type(self._model).__name__} with {stepped}, PyTorch {torch.__version__}",
+            dataset=options.dataset,
+            schedule=options.schedule,
+            replace=options.replace,
+            observed=observed,
+        )
+
+    def _add_slots(
+        self,
+        tensors: dict[str, dict[str, Any]],
+        suffix: str,
+        slots: Mapping[Any, Mapping[str, Any]],
+    ) -> None:
+        for parameter, own in slots.items():
+            for slot, tensor in own.items():
+                tensors.setdefault(slot + suffix, {})[self._names[parameter]] = tensor
+
+    def _groups(self, step: Step) -> list[dict[str, Any]]:
+        groups: list[dict[str, Any]] = []
+        for parameter, found in step.updates.items():
+            name = self._names[parameter]
+            # PyTorch's optimizers pass over a tensor without a gradient.
+            if found.applied is None and found.settings["name"] != "other":
+                continue
+            self._updates[name] = self._updates.get(name, found.updates_before) + 1
+            settings = found.settings | {"update": self._updates[name]}
+            if not groups or groups[-1] != settings | {"parameters": groups[-1]["parameters"]}:
+                groups.append(settings | {"parameters": []})
+            groups[-1]["parameters"].append(name)
+        # With no group at all, the judge would expect every tensor to move.
+        return groups or [
+            {"name": "sgd", "lr": 0, "weight_decay": 0, "parameters": list(self._trained)}
+        ]
+
+    def _add_gradients(
+        self, step: Step, tensors: dict[str, dict[str, Any]], observed: dict[str, Any]
+    ) -> dict[str, Any]:
+        gradient, raw, applied = {}, {}, {}
+        for name, each in self._trained.items():
+            gradient[name] = step.gradient[each] if each in step.gradient else gradient_of(each)
+            raw[name] = step.raw[each] / step.loss_scale if each in step.raw else gradient[name]
+            found = step.updates.get(each)
+            applied[name] = (
+                gradient[name] if found is None or found.applied is None else found.applied
+            )
+        for kind, other in (("raw_grad", raw), ("applied_grad", applied)):
+            if not all(each.equal(gradient[name]) for name, each in other.items()):
+                tensors[kind] = other
+        observed["edits"] = max(step.edits - (step.loss_scale != 1), 0)
+        observed["clippings"] = [
+            each
+            | {
+                "parameters": [
+                    self._names[one] for one in each["parameters"] if one in step.updates
+                ]
+            }
+            for each in step.clippings
+        ]
+        observed["without_gradient"] = [
+            self._names[each] for each, found in step.updates.items() if found.applied is None
+        ]
+        return gradient
+
+    def _warnings(self, step: Step, objective: Objective) -> list[dict[str, str]]:
+        self._left_out = [
+            name
+            for name, each in self._frozen.items()
+            if each.requires_grad and each.grad is not None
+        ]
+        found = [(name, "it gets a gradient, and is in no optimizer") for name in self._left_out]
+        found += [("", each) for each in objective.warnings]
+        if step.discarded and self.trace is not None:
+            found.append(
+                ("", "zero_grad discards backward passes before the optimizer has used them")
+            )
+        model = self._model
+        if models.is_from_transformers(model) and getattr(
+            model.config, "tie_word_embeddings", False
+        ):
+            head, table = (
+                getattr(each, "weight", None)
+                for each in (model.get_output_embeddings(), model.get_input_embeddings())
+            )
+            if head is not None and table is not None and head is not table:
+                name = next((name for name, each in model.named_parameters() if each is head), "")
+                found.append(
+                    (
+                        name,
+                        "the config ties it to the embeddings, and in the model it is a tensor of its own",
+                    )
+                )
+        return [{"tensor": tensor, "message": message} for tensor, message in found]

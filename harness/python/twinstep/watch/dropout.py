@@ -1,0 +1,55 @@
+"""Finds dropout, and turns it off. No other run can repeat its random choices."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from .patching import wrap
+
+_FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
+
+
+def _rates(model: Any) -> Iterator[tuple[str, Any, str]]:
+    for path, module in model.named_modules():
+        for key, value in vars(module).items():
+            named = "drop" in key or (key == "p" and "Dropout" in type(module).__name__)
+            if named and "keep" not in key and isinstance(value, float) and 0 < value < 1:
+                yield path, module, key
+
+
+def rates_in_use(model: Any) -> list[str]:
+    """The settings that look like dropout and are not zero."""
+    return [
+        f"{path}.{key} = {vars(each)[key]}" for path, each, key in _rates(model) if each.training
+    ]
+
+
+class DropoutSwitch:
+    """Sets modules' rates to 0, and makes the functions ignore rates that are written in code."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self.was_on = False
+        for name in _FUNCTIONS:
+            wrap(stack, torch.nn.functional, name, self._dropout)
+        wrap(stack, torch.nn.functional, "scaled_dot_product_attention", self._attention)
+
+    def turn_off(self, model: Any) -> None:
+        for _, module, key in list(_rates(model)):
+            self.was_on |= module.training
+            setattr(module, key, 0.0)
+
+    def _note(self, in_use: bool) -> None:
+        if in_use and not torch.compiler.is_compiling():
+            self.was_on = True
+
+    def _dropout(
+        self, _: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Any:
+        self._note(training and p > 0)
+        return input
+
+    def _attention(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._note((arguments[4] if len(arguments) > 4 else keywords.pop("dropout_p", 0)) > 0)
+        return original(*(0.0 if i == 4 else each for i, each in enumerate(arguments)), **keywords)

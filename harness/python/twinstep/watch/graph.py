@@ -1,0 +1,169 @@
+"""Reads the autograd graph of one backward pass: which outputs the loss uses, and their gradients."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import models
+from .passes import Edge, Pass, edge_of, marks_of
+
+_SUMMING = ("Mean", "Sum", "Div", "ToCopy", "Index", "View", "Masked")
+_PRODUCTS = ("Mm", "Addmm", "Bmm", "Baddbmm", "Convolution", "Linear", "GroupedMm")
+
+
+def _next_edges(node: Any) -> Iterator[tuple[int, Edge]]:
+    return ((i, edge) for i, edge in enumerate(node.next_functions) if edge[0] is not None)
+
+
+def _through_casts(edge: Edge) -> Edge:
+    """accelerate hands out a copy in fp32, while the model's own loss uses the original."""
+    while edge[0].name() == "ToCopyBackward0":
+        edge = edge[0].next_functions[0]
+    return edge
+
+
+def _is_a_square(node: Any) -> bool:
+    """Or a sum or a mean of squares."""
+    while node is not None and node.name().startswith(_SUMMING):
+        node = node.next_functions[0][0]
+    return node is not None and node.name() == "PowBackward0"
+
+
+class Graph:
+    """Make it before backward runs, and read the gradients afterwards."""
+
+    def __init__(self, stack: ExitStack, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
+        #: By pass and output: the gradient that came from outside that pass.
+        self.cotangents: dict[Pass, dict[str, Any]] = {}
+        #: Parameters that the loss reaches other than through a pass of a module that holds them.
+        self.leaked: set[Any] = set()
+        self.product_dtype = torch.float32  # the narrowest that a matrix product gave
+        self.log_sigmoid_inputs: list[Any] = []
+        self.value = sum(
+            float((a.detach().double() * b).sum()) for a, b in zip(roots, gradients, strict=True)
+        )
+
+        self._stack = stack
+        self._roots = [edge_of(each) for each in roots]
+        self._outputs: dict[tuple[Pass, str], Edge] = {}
+        self._log_softmaxes: dict[Pass, list[Any]] = {}
+        self._totals: dict[Edge, Any] = {}
+        self._walk(gradients)
+
+    def output_edge(self, current: Pass, key: str | None) -> Edge | None:
+        """Where all gradient of that output flows, from the pass's own loss too."""
+        return self._outputs.get((current, key or "")) if key is not None else None
+
+    def inner_log_softmax(self, current: Pass) -> tuple[Edge, Any, int] | None:
+        """For a model that returns its loss alone: its log-softmax's input, result and dimension."""
+        nodes = self._log_softmaxes.get(current, [])
+        if len(nodes) != 1:
+            return None
+        result, dim = nodes[0]._saved_result.detach(), nodes[0]._saved_dim
+        # A negative dimension is saved as an unsigned number.
+        return nodes[0].next_functions[0], result, dim - 2**64 if dim >= 2**63 else dim
+
+    def _nodes_before(self, edges: Sequence[Edge]) -> Iterator[Any]:
+        seen, waiting = set(edges), list(self._roots)
+        while waiting:
+            edge = waiting.pop()
+            if edge not in seen:
+                seen.add(edge)
+                yield edge[0]
+                waiting += [each for _, each in _next_edges(edge[0])]
+
+    def passes_only_through(self, edges: Sequence[Edge]) -> bool:
+        """Whether the loss depends on no parameter once these tensors are held fixed."""
+        return not any(hasattr(node, "variable") for node in self._nodes_before(edges))
+
+    def factors_before(self, edges: Sequence[Edge]) -> list[tuple[float, bool]]:
+        """The numbers by which the loss multiplies, each with whether it multiplies a square."""
+        factors = []
+        for node in self._nodes_before(edges):
+            inputs = [edge for _, edge in _next_edges(node)]
+            if node.name() not in ("MulBackward0", "MulBackward1") or len(inputs) != 1:
+                continue
+            factor = node._saved_self if node.next_functions[0][0] is None else node._saved_other
+            if not torch.is_tensor(factor) or factor.numel() == 1:
+                factors.append((float(factor), _is_a_square(inputs[0][0])))
+        return factors
+
+    def watch_total(self, edge: Edge) -> Callable[[], Any]:
+        """Gives the whole gradient of that tensor after backward, or None if it got none."""
+
+        def keep(gradients: Sequence[Any]) -> None:
+            self._totals[edge] = gradients[edge[1]]
+
+        self._stack.callback(edge[0].register_prehook(keep).remove)
+        return partial(self._totals.get, edge)
+
+    def _add(self, current: Pass, key: str, gradient: Any) -> None:
+        if gradient is not None:
+            known = self.cotangents[current]
+            known[key] = known[key] + gradient.detach() if key in known else gradient.detach()
+
+    def _collect(
+        self, current: Pass, key: str, index: int, gradients: Sequence[Any], _: Any
+    ) -> None:
+        self._add(current, key, gradients[index])
+
+    def _enter(self, edge: Edge, inside: Pass | None) -> tuple[Pass | None, str | None]:
+        """The pass that an edge leads into, and the output's key if it comes from outside that."""
+        if inside is not None and edge in inside.inputs:
+            inside = None
+        marks = marks_of(edge)
+        for current, key in marks:
+            self._outputs[current, key] = _through_casts(edge)
+        if not marks or any(current is inside for current, _ in marks):
+            return inside, None
+        self.cotangents.setdefault(marks[0][0], {})
+        return marks[0]
+
+    def _walk(self, gradients: Sequence[Any]) -> None:
+        waiting: list[tuple[Any, Pass | None]] = []
+        for edge, gradient in zip(self._roots, gradients, strict=True):
+            inside, key = self._enter(edge, None)
+            if inside is not None and key is not None:
+                self._add(inside, key, gradient)
+            waiting.append((edge[0], inside))
+        seen, hooked = set(), set()
+        parameters: dict[Pass, set[Any]] = {}
+        while waiting:
+            node, inside = item = waiting.pop()
+            if item in seen:
+                continue
+            seen.add(item)
+            self._inspect(node, inside)
+            if hasattr(node, "variable") and isinstance(node.variable, torch.nn.Parameter):
+                if inside is not None and inside not in parameters:
+                    parameters[inside] = set(inside.module.parameters())
+                if inside is None or node.variable not in parameters[inside]:
+                    self.leaked.add(node.variable)
+            for index, edge in _next_edges(node):
+                entered, key = self._enter(edge, inside)
+                if entered is not None and key is not None and (node, index) not in hooked:
+                    hooked.add((node, index))
+                    hook = node.register_hook(partial(self._collect, entered, key, index))
+                    self._stack.callback(hook.remove)
+                waiting.append((edge[0], entered))
+
+    def _inspect(self, node: Any, inside: Pass | None) -> None:
+        name = node.name()
+        if name == "LogSigmoidBackward0" and inside is None:
+            self.log_sigmoid_inputs.append(node._saved_self.detach().double().flatten().cpu())
+        elif name == "LogSoftmaxBackward0" and inside is not None:
+            self._log_softmaxes.setdefault(inside, []).append(node)
+        elif name.startswith(_PRODUCTS):
+            dtypes = [each.dtype for each in getattr(node, "_input_metadata", ())]
+            self.product_dtype = next(
+                (each for each in dtypes if each in models.NARROW), self.product_dtype
+            )
+        elif "Compiled" in name and inside is not None:
+            inside.compiled = True
+            dtypes = [each.dtype for each in node.saved_tensors if each is not None]
+            self.product_dtype = next(
+                (each for each in dtypes if each in models.NARROW), self.product_dtype
+            )

@@ -1,0 +1,34 @@
+"""Wraps functions for a while, where PyTorch has no hook."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+#: Calls a function of ours. An error in it ends the recording, and not the training.
+Guard = Callable[..., Any]
+
+
+def wrap(
+    stack: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any], imported_too: bool = False
+) -> None:
+    """Until the stack is closed, `owner.name(...)` is `wrapper(original, ...)`.
+
+    With `imported_too`, also in the modules that have imported it by that name.
+    """
+    original = getattr(owner, name, None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    owners = [owner]
+    if imported_too:
+        modules = list(sys.modules.values())
+        owners = [each for each in modules if getattr(each, "__dict__", {}).get(name) is original]
+    for each in owners:
+        setattr(each, name, wrapped)
+        stack.callback(setattr, each, name, original)

@@ -1,0 +1,91 @@
+#include "harness/result/summary.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+namespace twinstep {
+namespace {
+
+std::string in_words(std::vector<std::string> items, const char* conjunction = "and") {
+  if (items.size() < 2) return items.empty() ? "" : items[0];
+  const std::string last = items.back();
+  items.pop_back();
+  return fmt::format("{} {} {}", fmt::join(items, ", "), conjunction, last);
+}
+
+const char* meaning_of(Oracle oracle) {
+  if (oracle == Oracle::reference) return "the reference";
+  if (oracle == Oracle::pristine) return "the library's pristine code";
+  return oracle == Oracle::base ? "your plain base" : "its own code";
+}
+
+std::string describe_oracles(const std::vector<const Assurance*>& all) {
+  std::map<Oracle, std::vector<std::string>> parts;
+  for (const auto& [name, part] : {std::pair{"model", &Oracles::model},
+                                   {"objective", &Oracles::objective},
+                                   {"optimizer", &Oracles::optimizer}}) {
+    Oracle weakest = Oracle::reference;
+    for (const Assurance* each : all) weakest = std::max(weakest, each->oracles.*part);
+    if (weakest != Oracle::none) parts[weakest].emplace_back(name);
+  }
+  std::vector<std::string> phrases;
+  phrases.reserve(parts.size());
+  for (const auto& [oracle, names] : parts)
+    phrases.push_back(fmt::format("{} ({})", meaning_of(oracle), fmt::join(names, ", ")));
+  return phrases.empty() ? "" : " against " + in_words(phrases);
+}
+
+// Two digits, rounded up.
+std::string as_percent(double share) {
+  const double unit = std::pow(10, std::floor(std::log10(100 * share)) - 1);
+  return fmt::format("{:g}%", std::ceil(100 * share / unit) * unit);
+}
+
+std::string describe_resolution(const std::vector<const Assurance*>& all) {
+  std::vector<std::string> phrases;
+  for (const Stage stage : training_stages()) {
+    double coarsest = 0;
+    for (const Assurance* each : all) {
+      const auto found = each->resolution.find(stage);
+      coarsest = std::max(coarsest, found == each->resolution.end() ? INFINITY : found->second);
+    }
+    phrases.push_back(std::isfinite(coarsest) ? fmt::format("up to {} of error in the {}",
+                                                            as_percent(coarsest), name_of(stage))
+                                              : "any error in the " + name_of(stage));
+  }
+  return in_words(phrases, "or") + " could have slipped by";
+}
+
+}  // namespace
+
+std::string format_summary(const std::vector<ScenarioResult>& results) {
+  std::vector<const Assurance*> all;
+  std::set<Stage> diverged;
+  for (const ScenarioResult& result : results) {
+    if (result.assurance.checked.empty() && result.assurance.reasons.empty()) continue;
+    all.push_back(&result.assurance);
+    if (result.first_divergence) diverged.insert(result.first_divergence->comparison.stage);
+  }
+  if (all.empty()) return "";
+
+  std::vector<std::string> stages;
+  for (int i = 0; i <= static_cast<int>(Stage::crash); ++i) {
+    const auto stage = static_cast<Stage>(i);
+    const auto has_it = [&](const Assurance* each) {
+      return std::ranges::count(each->checked, stage) > 0;
+    };
+    if (diverged.empty() ? std::ranges::all_of(all, has_it) : diverged.contains(stage))
+      stages.push_back(name_of(stage));
+  }
+  if (!diverged.empty()) {
+    // A run ends at its first divergence, so only the oracles that it reached are named.
+    return fmt::format("found a disagreement in {}{}", in_words(stages), describe_oracles(all));
+  }
+  return fmt::format("compared {}{}; {}", stages.empty() ? "no whole stage" : in_words(stages),
+                     describe_oracles(all), describe_resolution(all));
+}
+
+}  // namespace twinstep

@@ -1,0 +1,51 @@
+#pragma once
+
+// What a verdict rests on, and what it does not vouch for.
+
+#include "harness/spec/comparison.h"
+
+#include <map>
+#include <optional>
+
+namespace twinstep {
+
+/// What a part of the trainer was judged against, from the most independent to the least.
+enum class Oracle : uint8_t { reference, pristine, base, own, none };
+constexpr auto names_of(Oracle) { return names("reference", "pristine", "base", "own", "none"); }
+
+struct Oracles {
+  Oracle model = Oracle::none;
+  Oracle objective = Oracle::none;
+  Oracle optimizer = Oracle::none;
+};
+
+/// Legal, yet very likely a mistake.
+struct Warning {
+  std::string tensor;  // may be empty
+  std::string message;
+
+  friend bool operator==(const Warning&, const Warning&) = default;
+};
+
+/// What a pass needs, beside agreement.
+struct Demands {
+  std::optional<std::vector<Stage>> required;  // unset: the command's default
+  bool strict = false;                         // no warning
+};
+
+/// The default of `check -- COMMAND` and of `gate`.
+inline std::vector<Stage> training_stages() { return {Stage::gradient, Stage::update}; }
+
+struct Assurance {
+  std::vector<Stage> checked;
+  /// The other stages, then "STAGE/TENSOR" where a step left one tensor undecided.
+  std::vector<std::string> not_checked;
+  /// Why a stage was not checked, and what would decide it.
+  std::map<Stage, std::string> reasons;
+  Oracles oracles;
+  /// For `gradient` and `update`: a larger relative error of the whole would have failed.
+  std::map<Stage, double> resolution;
+  std::vector<Warning> warnings;
+};
+
+}  // namespace twinstep
