@@ -132,7 +132,7 @@ class Parser {
   void add_check() {
     CLI::App& check = add_command(
         "check", "Judge a training script (check -- COMMAND), or a trace of any trainer",
-        "check --json result.json -- python train.py",
+        "check --json result.json -- python harness/python/examples/train.py",
         [this](Ranks*) { return check_command(check_); });
     CLI::Option* trace = check.add_option("trace", check_.trace, "A folder with trace.json");
     add_verdict_outputs(check);

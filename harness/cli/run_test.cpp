@@ -116,5 +116,21 @@ TEST_F(Run, CudaWithoutAGpuIsAnErrorByNameAndSkippedInAFolder) {
   EXPECT_EQ(in_folder.json["verdict"], "skipped");
 }
 
+TEST_F(Run, ARequiredStageThatCouldNotHaveFailedIsIncomplete) {
+  Words words{"run", write_small_scenario(scratch), "--min-time", "0", "--set", "optimizer.lr=0"};
+  const Ending unrequired = run_program(words);
+  EXPECT_EQ(unrequired.exit_code, 0);
+  EXPECT_THAT(unrequired.out.substr(0, unrequired.out.find('\n')),
+              HasSubstr("any error in the update"));
+
+  words.insert(words.begin() + 1, {"--require", "gradient,update"});
+  const Ending required = run_program(words);
+  EXPECT_EQ(required.exit_code, 5);
+  EXPECT_EQ(required.json["verdict"], "incomplete");
+  EXPECT_THAT(required.scenario()["reason"].get<std::string>(), HasSubstr("a rate of 0"));
+  EXPECT_EQ(required.scenario()["oracle"]["model"], "reference");
+  EXPECT_EQ(required.scenario()["warnings"], Json::array());
+}
+
 }  // namespace
 }  // namespace twinstep

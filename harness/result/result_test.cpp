@@ -9,8 +9,8 @@ namespace {
 
 using namespace testing;
 
-TEST(ExitCodes, TwoComesBeforeOneThenFourThenThree) {
-  const std::array order{2, 1, 4, 3, 0};
+TEST(ExitCodes, TwoComesBeforeOneThenFourFiveAndThree) {
+  const std::array order{2, 1, 4, 5, 3, 0};
   for (size_t a = 0; a < order.size(); ++a) {
     for (size_t b = 0; b < order.size(); ++b) {
       EXPECT_EQ(static_cast<int>(more_serious(ExitCode(order[a]), ExitCode(order[b]))),

@@ -127,6 +127,8 @@ void Trace::read_groups(Settings groups, StepRecord& record) const {
   for (size_t i = 1; i <= groups.json().size(); ++i) {
     Settings table =
         groups.table(std::to_string(i)).over(defaults, (folder_ / "trace.json").string());
+    if (table.raw("name").is_null() && table.json().contains("name"))
+      table.expect("name", "an algorithm's name, or be left out");
     const bool unknown = table.raw("name") == "other";
     if (unknown) table.accept("name");
     const auto group = std::make_shared<ParameterGroup>(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -27,7 +28,8 @@ model = torch.nn.Linear(4, 5)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 def train(steps, model=model):
     for _ in range(steps):
-        torch.nn.functional.cross_entropy(model(torch.randn(6, 4)), torch.randint(5, (6,))).backward()
+        logits = model(torch.randn(6, 4))
+        torch.nn.functional.cross_entropy(logits, torch.randint(5, (6,))).backward()
         optimizer.step()
         optimizer.zero_grad()
 """
@@ -158,7 +160,13 @@ Path("model.pt").touch()
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_the_program(script, tmp_path, ending):
     words = script(
-        "Path('partial').write_text(f'{os.getpid()} {tempfile.mkdtemp()}')\nos.rename('partial', 'started')\nos.setsid()\nimport time\ntime.sleep(600)"
+        """
+import time
+Path("partial").write_text(f"{os.getpid()} {tempfile.mkdtemp()}")
+os.rename("partial", "started")
+os.setsid()
+time.sleep(600)
+"""
     )
     program = subprocess.Popen([os.environ["TWINSTEP_PROGRAM"], "check", *words], cwd=tmp_path)
     while not (tmp_path / "started").exists():
@@ -239,3 +247,11 @@ def test_the_script_needs_pytorch_alone(check, script):
         *script("sys.modules.update(safetensors=None, transformers=None)\ntrain(3)")
     )
     assert code == 0, describe(result)
+
+
+def test_the_examples(check):
+    examples = HERE.parent / "examples"
+    assert check("--", sys.executable, examples / "train.py")[0] == 0
+    assert check("--", sys.executable, examples / "train.py", "--broken")[0] == 1
+    shown = subprocess.check_output([sys.executable, examples / "trainer_bugs.py"], text=True)
+    assert re.findall(r"gradient (\S+) times", shown) == ["1.000", "4.000", "4.000"]

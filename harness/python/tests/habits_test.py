@@ -348,7 +348,9 @@ def test_a_wrong_backward_fails_under_any_loss():
 def test_a_loss_of_ones_own_decides_it(tmp_path):
     file = tmp_path / "losses.py"
     file.write_text(
-        "import torch\ndef focal(x, y):\n    l = -x.log_softmax(-1).gather(1, y[:, None])[:, 0]\n    return (1 - (-l).exp()) ** 2 * l\n"
+        "def focal(logits, targets):\n"
+        "    losses = -logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]\n"
+        "    return (1 - (-losses).exp()) ** 2 * losses\n"
     )
     given = {"loss": f"{file}:focal"}
     result = expect(check_loop(outside(focal), given=given), "pass")
@@ -374,7 +376,7 @@ def test_a_patch_of_the_library_does_not_reach_the_pristine_model(monkeypatch):
     expect(check_loop(build=partial(make_model, "gpt_neox")), "fail", "gradient")
 
 
-def dpo_by_hand(swap_reference=False):
+def dpo_by_hand(swap_reference=False, own_reference=False):
     frozen = copy.deepcopy(make_model(initializer_range=0.1)).requires_grad_(False)
 
     def log_probs(model, ids):
@@ -383,7 +385,8 @@ def dpo_by_hand(swap_reference=False):
     def loss(model, chosen):
         rejected = torch.cat([chosen[:, :4], chosen[:, 4:].flip(1)], 1)
         with torch.no_grad():
-            before = log_probs(frozen, chosen) - log_probs(frozen, rejected)
+            reference = model if own_reference else frozen
+            before = log_probs(reference, chosen) - log_probs(reference, rejected)
         margin = log_probs(model, chosen) - log_probs(model, rejected)
         return -functional.logsigmoid(
             0.3 * (margin + before if swap_reference else margin - before)
@@ -396,6 +399,21 @@ def test_dpo_written_by_hand():
     assert "DPO with beta 0.3" in expect(check_loop(dpo_by_hand()), "pass")["setup"]
     expect(check_loop(dpo_by_hand(), divisor=1), "fail", "2.000 times too large")
     expect(check_loop(dpo_by_hand(swap_reference=True)), "incomplete")
+    assert (
+        "shares the weights"
+        in check_loop(dpo_by_hand(own_reference=True))["warnings"][0]["message"]
+    )
+
+
+@pytest.mark.parametrize(("use_cache", "verdict"), [(False, "pass"), (True, "fail")])
+def test_a_leak_between_packed_documents_of_a_mixture(use_cache, verdict):
+    def loss(model, ids):
+        positions = torch.arange(10).repeat(3, 1) % 5
+        labels = ids.masked_fill(positions == 0, -100)
+        return model(ids, position_ids=positions, labels=labels, use_cache=use_cache).loss
+
+    sizes = {"num_local_experts": 4, "num_key_value_heads": 2}
+    expect(check_loop(loss, partial(make_model, "mixtral", **sizes)), verdict)
 
 
 class PlainAdamW(torch.optim.Optimizer):

@@ -1,6 +1,7 @@
 """Usage: measure_loops.py SEED CORRECT FAULTY [INDEX]... See ci/measure/loops."""
 
 import multiprocessing
+import os
 import sys
 import warnings
 from collections import Counter
@@ -31,7 +32,9 @@ def judge_one(case):
 def main():
     seed, correct, faulty, *only = map(int, sys.argv[1:])
     cases = [(seed, index, index >= correct) for index in only or range(correct + faulty)]
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(
+        len(os.sched_getaffinity(0)), mp_context=multiprocessing.get_context("spawn")
+    ) as pool:
         outcomes = list(pool.map(judge_one, cases))
     for kind, name, fault in (
         (False, "correct", "false alarms"),

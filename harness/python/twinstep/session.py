@@ -12,9 +12,11 @@ import torch.distributed as dist
 
 from . import models
 from .objectives.backward import BackwardReader
+from .objectives.text import labelled_pieces
 from .optimizers import inner_optimizer
 from .options import CannotRecord, Options
-from .step import Share, Step, fingerprint
+from .shares import Share, gather_shares
+from .step import Step, fingerprint
 from .step_writer import StepWriter
 from .watch import dropout, interception
 from .watch.passes import PassWatch
@@ -252,15 +254,16 @@ class Session:
         self._updates += not step.skipped
         self.on_event("update")
         if not recording:
-            self.on_event(
-                "progress" if self._updates in _milestones(self.options.skip) else "update",
-                f"let {self._updates} of {self.options.skip} updates pass",
-            )
+            if self._updates in _milestones(self.options.skip):
+                self.on_event(
+                    "progress", f"let {self._updates} of {self.options.skip} updates pass"
+                )
             return
         if self._model is None:
             self._meet_model(step)
         if not step.updates.keys() <= set(self._trained.values()):
-            return self._finish()  # another model's turn, or tensors that were frozen
+            self._finish()  # it is another model's turn, or that of tensors that were frozen
+            return
         self._writing = True  # the oracles' passes are not the script's
         with self._passes.paused():
             self._write(step)
@@ -270,7 +273,6 @@ class Session:
         self._awaits_log = True
         if not self._trainer.may_log:
             self._after_step()
-        return None
 
     def _on_log(self, logs: Mapping[str, Any]) -> None:
         if self._awaits_log:
@@ -290,74 +292,32 @@ class Session:
 
     def _meet_model(self, step: Step) -> None:
         called = [use.module for backward in step.backwards for use in backward.uses]
-        trained = set(
-            self._parameters(
-                [
-                    each
-                    for each in self.optimizers()
-                    if each in step.finished or not self._stands_apart(each, step)
-                ]
-            )
+        touched = {each for module in called for each in module.parameters()}
+        # An optimizer that has had no part in this step belongs to another run, unless a pass
+        # is still waiting for its backward, as a GAN's generator is.
+        waiting = step.passes > len(step.backwards)
+        trained = self._parameters(
+            [
+                each
+                for each in self.optimizers()
+                if waiting or each in step.finished or touched & set(self._parameters([each]))
+            ]
         )
-        self._model = self.choose_model(
-            called, [each for each in self._parameters() if each in trained]
-        )
+        self._model = self.choose_model(called, trained)
+        wanted = set(trained)
         self._trained = {
-            name: each for name, each in self._model.named_parameters() if each in trained
+            name: each for name, each in self._model.named_parameters() if each in wanted
         }
         if not dist.is_initialized() or dist.get_rank() == 0:
             self.writer = StepWriter(self._model, self._trained, self.options)
 
-    def _stands_apart(self, optimizer: Any, step: Step) -> bool:
-        """It trains nothing that this step has touched, so it belongs to another run."""
-        called = {
-            each
-            for backward in step.backwards
-            for use in backward.uses
-            for each in use.module.parameters()
-        }
-        return not step.passes > len(step.backwards) and called.isdisjoint(
-            self._parameters([optimizer])
-        )
-
     def _write(self, step: Step) -> None:
-        paths = {module: path for path, module in self._model.named_modules()}
-        names = {each: name for name, each in self._trained.items()}
-        for backward in step.backwards:
-            for use in [each for each in backward.uses if each.module not in paths]:
-                backward.uses.remove(use)
-                backward.leaked |= set(use.module.parameters())
-                backward.kind = "unknown"
-            for use in backward.uses:
-                use.module = paths[use.module]
-            backward.leaked = {names[each] for each in backward.leaked if each in names}
-        micro_batches = step.given_batches or len(step.backwards) + step.discarded
-        ranks = dist.get_world_size() if dist.is_initialized() else 1
-        reduced = self._saw_ddp or ranks == 1
-        shares = [
-            Share(
-                step.backwards,
-                step.given,
-                step.targets,
-                micro_batches,
-                step.loss,
-                step.fingerprints,
-                reduced,
-            )
-        ] * ranks
-        if ranks > 1:
-            dist.all_gather_object(shares, shares[0])
-        if not reduced:
-            step.raw = {}  # which is this rank's alone, until the script reduces it
-        self._refuse_dropout(shares)
+        shares = gather_shares(step, self._model, self._trained, self._saw_ddp)
+        if not self.options.unattended:
+            self._refuse_dropout(shares)
         if self.writer is not None:
-            recorded = self._updates - self.options.skip
-            self.on_event(
-                "progress",
-                "recording a step that overflowed"
-                if step.skipped
-                else f"recording update {recorded} of {self.options.steps}",
-            )
+            which = f"update {self._updates - self.options.skip} of {self.options.steps}"
+            self.on_event("progress", f"recording {'a skipped step' if step.skipped else which}")
             was_on = self._dropout is not None and self._dropout.was_on
             self.writer.write(step, shares, ["dropout was turned off for this run"] * was_on)
         if len(shares) > 1:
@@ -365,18 +325,9 @@ class Session:
 
     def _refuse_dropout(self, shares: Sequence[Share]) -> None:
         uses = [use for each in shares for backward in each.backwards for use in backward.uses]
-        labelled = any(each.given for each in shares) or any(
-            use.named.get(key) is not None and "input_ids" in use.named
-            for use in uses
-            for key in ("labels", "shift_labels")
-        )
+        labelled = any(each.given for each in shares) or labelled_pieces(uses)
         rates = dropout.rates_in_use(self._model)
-        if (
-            labelled
-            and rates
-            and any(use.drew_random_numbers for use in uses)
-            and not self.options.unattended
-        ):
+        if labelled and rates and any(use.drew_random_numbers for use in uses):
             raise DropoutIsOn(
                 f"dropout is on ({', '.join(rates[:3])}{', ...' * (len(rates) > 3)}), so no "
                 "reference can repeat the step; set every rate to 0 for this run"
@@ -392,7 +343,8 @@ def refuse_shards(parameters: Sequence[Any]) -> None:
     )
     if any(sharded):
         raise CannotRecord(
-            "the parameters are sharded, which the recorder cannot follow; gather them and use TraceWriter"
+            "the parameters are sharded, which the recorder cannot follow; check the script "
+            "without sharding, or gather them and use TraceWriter"
         )
 
 

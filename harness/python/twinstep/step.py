@@ -35,19 +35,6 @@ class TensorUpdate:
 
 
 @dataclass
-class Share:
-    """What each rank sends to the one that writes."""
-
-    backwards: list[Backward]
-    given: list[Any]
-    targets: list[Any]
-    micro_batches: int
-    loss: float | None
-    fingerprints: list[list[float]]
-    reduced: bool  # backward itself averaged the ranks' gradients, or there is one rank
-
-
-@dataclass
 class Step:
     backwards: list[Backward] = field(default_factory=list)
     passes: int = 0  # with gradients and in training mode, whether or not a backward followed

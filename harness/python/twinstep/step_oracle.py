@@ -10,7 +10,8 @@ from .options import Options
 from .oracles.architectures import Architecture, architecture_of
 from .oracles.choice import Oracles
 from .oracles.plain_runs import Plan
-from .step import Share, Step, fingerprint
+from .shares import Share
+from .step import Step, fingerprint
 from .writer import PlainRun
 
 
@@ -31,7 +32,7 @@ class StepOracle:
     def evidence(
         self, step: Step, shares: Sequence[Share], objective: Objective, working: Any
     ) -> tuple[dict[str, Any], Sequence[PlainRun]]:
-        """Fields of the step's `observed`, and plain runs unless the program's reference will do."""
+        """Fields of the step's `observed`, and plain runs unless the reference will do."""
         backwards = [backward for each in shares for backward in each.backwards]
         observed: dict[str, Any] = {"notices": []}
         if objective.unknown:
@@ -64,7 +65,8 @@ class StepOracle:
         observed |= {"model": answer.oracle, "notices": answer.notices}
         if anchored:
             answer.notices.append(
-                "the rounding of the logits would drown the gradient, so that is judged from the trainer's own logits"
+                "the rounding of the logits would drown the gradient, so that is judged from the "
+                "trainer's own logits"
             )
         if not answer.runs and not (usual and self.architecture.config):
             observed["undecided"] = f"{answer.failure}; give a plain model as the reference"
@@ -112,8 +114,9 @@ class StepOracle:
         signed = any((fit.weights < 0).any() for each in backwards for fit in each.fits)
         if signed or "no count explains" in objective.unknown:
             return (
-                "the loss weighs its targets by numbers from outside the model, as a policy gradient "
-                "does, so only the backward pass could be checked; if that is enough, require `update` alone"
+                "the loss weighs its targets by numbers from outside the model, as a policy "
+                "gradient does, so only the backward pass could be checked; if that is enough, "
+                "require `update` alone"
             )
         if all(use.likely_targets is not None for each in backwards for use in each.uses):
             way = "give its formula with " + (

@@ -11,7 +11,8 @@ from .objectives.step_objective import Hints, Objective, objective_of
 from .options import Options
 from .oracles.architectures import Architecture
 from .oracles.pristine import uses_tf32
-from .step import Share, Step, gradient_of
+from .shares import Share
+from .step import Step, gradient_of
 from .step_oracle import StepOracle
 from .writer import TraceWriter
 
@@ -240,7 +241,7 @@ class StepWriter:
                 found.append(
                     (
                         name,
-                        "the config ties it to the embeddings, and in the model it is a tensor of its own",
+                        "the config ties it to the embeddings, and the model does not",
                     )
                 )
         return [{"tensor": tensor, "message": message} for tensor, message in found]

@@ -57,8 +57,11 @@ def check(trace: str | os.PathLike[str], *, require: Stages = ()) -> dict[str, A
 
 
 def assert_agrees(trace: str | os.PathLike[str], *, require: Stages = ()) -> dict[str, Any]:
-    """Raises AssertionError, with the judge's message, unless the trace passes with the stages of
-    `require` checked. Warns of a gradient or an update that was not, and of the judge's warnings."""
+    """Raises AssertionError, with the judge's message, unless the trace passes.
+
+    The stages of `require` must have been checked. A gradient, an update or a tensor that was not,
+    and the judge's own warnings, come as a VerdictWarning.
+    """
     __tracebackhide__ = True  # for pytest
     result, report = _judge(trace, require)
     if result["verdict"] == "incomplete":

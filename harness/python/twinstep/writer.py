@@ -137,7 +137,7 @@ class TraceWriter:
         self._last_step = step
 
     def amend_last_step(self, **fields: Any) -> None:
-        """For what a trainer reports only after its step. A table is merged with the earlier one."""
+        """For what a trainer reports after its step. A table is merged with the earlier one."""
         for key, value in fields.items():
             earlier = self._last_step.get(key)
             self._last_step[key] = earlier | value if isinstance(earlier, dict) else value

@@ -84,7 +84,7 @@ def fit_cross_entropy(
 ) -> Fit | None:
     """Tries the likely targets, and then those that the gradient points to. None if none fits.
 
-    `factors` are the numbers by which the loss multiplies, each with whether it multiplies a square.
+    `factors` are the numbers that the loss multiplies by, each with whether that is of a square.
     """
     if logits.shape[-1] < 2:
         return None

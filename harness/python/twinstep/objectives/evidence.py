@@ -6,7 +6,7 @@ from typing import Any, Literal
 from .cross_entropy import Fit
 
 
-@dataclass
+@dataclass(eq=False)
 class Use:
     """A forward pass that the loss depended on."""
 
@@ -41,7 +41,7 @@ class Preference:
     weight: float
     pairs: int
     beta: float
-    reference_seen: bool
+    reference: Literal["frozen", "the policy", "unseen"]
 
 
 @dataclass

@@ -53,41 +53,41 @@ def padded_like(values: Any, targets: Any) -> Any:
     return torch.nn.functional.pad(values.cpu().double(), (0, targets.shape[-1] - values.shape[-1]))
 
 
-def _reference_losses(use: Use, fit: Fit, others: Iterable[Pass]) -> list[Any]:
-    def first(named: dict[str, Any]) -> Any:
+def _references_of(use: Use, fit: Fit, others: Iterable[Pass]) -> list[tuple[Any, Any]]:
+    """The modules that ran on the same tokens without a gradient, each with its targets' losses."""
+
+    def tokens(named: dict[str, Any]) -> Any:
         return named.get("input_ids", next(iter(named.values()), None))
 
-    ids = first(use.named)
-    same = [
-        each
-        for each in others
-        if torch.is_tensor(own := first(each.named)) and own.shape == ids.shape and own.equal(ids)
-    ]
-    found = [target_losses(each.outputs, fit.targets) for each in same]
-    return [each for each in found if each is not None]
+    ids, found = tokens(use.named), []
+    for other in others:
+        own = tokens(other.named)
+        if torch.is_tensor(own) and own.shape == ids.shape and own.equal(ids):
+            found.append((other.module, target_losses(other.outputs, fit.targets)))
+    return [each for each in found if each[1] is not None]
+
+
+def _shares_trained_weights(reference: Any, policy: Any) -> bool:
+    """With adapters, the policy without them is the reference."""
+    trained = {each for each in policy.parameters() if each.requires_grad}
+    return not hasattr(policy, "peft_config") and not trained.isdisjoint(reference.parameters())
 
 
 def recognise_dpo(
     uses: Sequence[Use], value: float, inputs: Sequence[Any], others: Sequence[Pass], dtype: Any
 ) -> Preference | None:
-    """`inputs` are those of the graph's log-sigmoids, and `others` recent passes without gradient."""
-    weights, doubts, log_probs, reference = [], [], [], []
-    for use in uses:
-        if use.fit is None:
-            continue
-        fit = use.fit
-        candidates = _reference_losses(use, fit, others)
+    """`inputs` are those of the graph's log-sigmoids, and `others` passes without a gradient."""
+    weights, doubts, log_probs, references = [], [], [], []  # by answer
+    for use, fit in ((use, use.fit) for use in uses if use.fit is not None):
+        candidates = _references_of(use, fit, others)
         for mask in answers_of(use):
-            weights.append(fit.common_weight(mask))
+            weights.append(fit.common_weight(mask) if fit.form == Form() else None)
             doubts.append(float(fit.doubt[mask].min()))
             log_probs.append(-float(fit.losses[mask].sum()))
-            reference.append([-float(each[mask].sum()) for each in candidates])
-    if not weights or None in weights or any(use.fit.form != Form() for use in uses if use.fit):
+            references.append([(module, -float(each[mask].sum())) for module, each in candidates])
+    if not weights or None in weights:
         return None
-    w, own = (
-        torch.tensor(weights, dtype=torch.float64),
-        torch.tensor(log_probs, dtype=torch.float64),
-    )
+    w, own = (torch.tensor(each, dtype=torch.float64) for each in (weights, log_probs))
     won, doubt = w > 0, 4 * (max(doubts) + roundoff(dtype))
     if 2 * int(won.sum()) != len(w) or not torch.allclose(w[won], -w[~won], rtol=doubt, atol=0):
         return None
@@ -98,12 +98,12 @@ def recognise_dpo(
         beta = float(betas.mean())
         if not beta > 0 or not ((betas / beta - 1).abs() <= doubt * (1 + x.abs())).all():
             continue
-        seen = min(map(len, reference))
-        for i in range(seen):
-            gains = own - torch.tensor([each[i] for each in reference], dtype=torch.float64)
+        if not all(references):
+            return Preference(weight, len(x), beta, "unseen")
+        for candidate in zip(*references, strict=False):
+            gains = own - torch.tensor([each for _, each in candidate], dtype=torch.float64)
             slack = doubt * (own[won].abs() + own[~won].abs() + 1)
             if ((gains[won] - gains[~won] - x / beta).abs() <= slack).all():
-                return Preference(weight, len(x), beta, reference_seen=True)
-        if seen == 0:
-            return Preference(weight, len(x), beta, reference_seen=False)
+                shared = _shares_trained_weights(candidate[0][0], uses[0].module)
+                return Preference(weight, len(x), beta, "the policy" if shared else "frozen")
     return None

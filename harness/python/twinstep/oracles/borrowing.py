@@ -63,7 +63,7 @@ def _widened(value: Any) -> Any:
 
 
 class RealDouble(TorchDispatchMode):  # type: ignore[misc]
-    """Computes everything in fp64. `.double()` does not: norms, softmax and losses call `.float()`."""
+    """Computes all in fp64. `.double()` does not: norms, softmax and losses call `.float()`."""
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

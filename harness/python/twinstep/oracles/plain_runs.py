@@ -1,4 +1,4 @@
-"""Runs a module plainly on a step's inputs: in fp64 for the truth, and then for samples of the noise."""
+"""Runs a module plainly on a step's inputs: in fp64 for the truth, and for samples of the noise."""
 
 import inspect
 import json
@@ -212,11 +212,10 @@ class PlainRunner:
                 value.double() if way.wide and value.is_floating_point() else value
             )
         submodules = list(module.modules())
-        modes = (
-            replay.modes
-            if len(replay.modes) == len(submodules)
-            else replay.modes[:1] * len(submodules)
-        )  # type: ignore[operator]
+        # Another implementation of the model has other modules, and takes the mode of the whole.
+        modes = list(replay.modes)
+        if len(modes) != len(submodules):
+            modes = modes[:1] * len(submodules)
         for each, training in zip(submodules, modes, strict=False):
             each.training = training
         if not way.wide:
@@ -229,7 +228,7 @@ class PlainRunner:
                 _require_the_same(outputs, replay, autocast)
             terms = self._terms(outputs, replay, device, way.nudge)
             total = sum(each.sum() for each in terms)
-            if torch.is_tensor(total) and total.requires_grad:  # type: ignore[attr-defined]
+            if torch.is_tensor(total) and total.requires_grad:
                 (total * way.scale).backward()
         return [each.detach().flatten().cpu() for each in terms]
 

@@ -1,4 +1,4 @@
-"""Reads the autograd graph of one backward pass: which outputs the loss uses, and their gradients."""
+"""Reads the graph of one backward pass: which outputs the loss uses, and their gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -58,7 +58,7 @@ class Graph:
         return self._outputs.get((current, key or "")) if key is not None else None
 
     def inner_log_softmax(self, current: Pass) -> tuple[Edge, Any, int] | None:
-        """For a model that returns its loss alone: its log-softmax's input, result and dimension."""
+        """Of a model that returns its loss alone: the log-softmax's input, result and dimension."""
         nodes = self._log_softmaxes.get(current, [])
         if len(nodes) != 1:
             return None

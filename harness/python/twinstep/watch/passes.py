@@ -92,7 +92,7 @@ def _runs_under_dynamo() -> bool:
 
 
 class PassWatch:
-    """Wraps `Module.__call__`. Within a pass the wrapper is off, so torch.compile never meets it."""
+    """Wraps `Module.__call__`, but not within a pass, so torch.compile never meets the wrapper."""
 
     def __init__(
         self,
@@ -157,7 +157,7 @@ class PassWatch:
         self.without_gradient.append(Pass(models.unwrapped(module), args, kwargs, outputs=outputs))
 
     def _follow_direct_forward(self, child: Any) -> bool:
-        """`model.forward(...)` passes no hook, so it is found on the stack when it calls a child."""
+        """`model.forward(...)` meets no hook, so it is found on the stack when it calls a child."""
         found = None
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
