@@ -18,12 +18,13 @@ constexpr double kLostShare = 0.5;
 
 void Warnings::see_update(const StepRecord& record, const TensorMap& weights,
                           const OptimizerSpec& optimizer) {
-  // At a rate of 0 nothing moves, and `update` says so.
+  // A gradient that is zero in theory is left with some rounding, which need not move anything.
+  const double least = 16 * chain_roundoff(at::kFloat) * reference::global_norm(record.gradient);
   for (const auto& [name, weight] : weights) {
     History& history = tensors_[name];
     history.got_gradient |= !record.observed.without_gradient.contains(name);
     history.should_move |= record.group_of(name, optimizer).optimizer.lr > 0 &&
-                           reference::l2_norm(record.gradient.at(name)) > 0;
+                           reference::l2_norm(record.gradient.at(name)) > least;
     history.moved |= distance(record.after.weights.at(name), weight) > 0;
     history.narrow = weight.element_size() == 2;
   }

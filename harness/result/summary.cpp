@@ -9,11 +9,11 @@
 namespace twinstep {
 namespace {
 
-std::string in_words(std::vector<std::string> items, const char* conjunction = "and") {
+std::string in_words(std::vector<std::string> items) {
   if (items.size() < 2) return items.empty() ? "" : items[0];
   const std::string last = items.back();
   items.pop_back();
-  return fmt::format("{} {} {}", fmt::join(items, ", "), conjunction, last);
+  return fmt::format("{} and {}", fmt::join(items, ", "), last);
 }
 
 const char* meaning_of(Oracle oracle) {
@@ -56,7 +56,7 @@ std::string describe_resolution(const std::vector<const Assurance*>& all) {
                                                             as_percent(coarsest), name_of(stage))
                                               : "any error in the " + name_of(stage));
   }
-  return in_words(phrases, "or") + " could have slipped by";
+  return in_words(phrases) + " could have slipped by";
 }
 
 }  // namespace

@@ -168,13 +168,15 @@ os.setsid()
 time.sleep(600)
 """
     )
-    program = subprocess.Popen([os.environ["TWINSTEP_PROGRAM"], "check", *words], cwd=tmp_path)
+    # A shell starts its background jobs, which may be these tests, with SIGINT ignored.
+    command = ["env", "--default-signal=INT", os.environ["TWINSTEP_PROGRAM"], "check", *words]
+    program = subprocess.Popen(command, cwd=tmp_path)
     while not (tmp_path / "started").exists():
         assert program.poll() is None
         time.sleep(0.05)
     pid, folder = (tmp_path / "started").read_text().split()
     program.send_signal(ending)
-    program.wait()
+    program.wait(timeout=300)  # before the script would end by itself
     for _ in range(1200):
         if not is_running(pid) and not Path(folder).exists():
             return

@@ -192,6 +192,15 @@ RIGHT_LOOPS = {
         },
         "pristine",
     ),
+    "log-probabilities as the output": (
+        {
+            "loss": lambda model, ids: functional.nll_loss(
+                model(torch.randn(3, 2, 8)), ids[:, 0] % 5
+            ),
+            "build": lambda: nn.Sequential(classifier(5), nn.LogSoftmax(-1)),
+        },
+        "own",
+    ),
     "classifier with batch norm": (
         {
             "loss": lambda model, ids: functional.cross_entropy(
@@ -329,7 +338,8 @@ UNKNOWN_LOSSES = {
 
 @pytest.mark.parametrize("name", UNKNOWN_LOSSES)
 def test_a_loss_that_is_not_known_is_incomplete(name):
-    result = expect(check_loop(UNKNOWN_LOSSES[name]), "incomplete", "to decide")
+    advice = "require `update` alone" if name == "rewards" else "to decide"
+    result = expect(check_loop(UNKNOWN_LOSSES[name]), "incomplete", advice)
     assert result["oracle"]["objective"] == "none"
     assert "update" not in result["not_checked"]
 
@@ -458,7 +468,11 @@ class OtherAdam(PlainAdamW):
             "pass",
             "",
         ),
-        ({"loss": torch.compile(own_loss, backend="aot_eager")}, "incomplete", "compiled function"),
+        (
+            {"loss": torch.compile(own_loss, backend="aot_eager")},
+            "incomplete",
+            "a compiled function",
+        ),
     ],
 )
 def test_a_stage_counts_only_if_it_could_have_failed(loop, verdict, words):
@@ -480,6 +494,18 @@ def with_a_spare():
 @pytest.mark.parametrize(
     ("loop", "tensor", "words"),
     [
+        (
+            {"after": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1)},
+            None,
+            "which does nothing",
+        ),
+        ({"before": lambda _: nn.utils.clip_grad_norm_([], 0.1)}, None, "no parameter"),
+        ({"after": lambda model: model.eval()}, None, "trains in eval mode"),
+        (
+            {"build": partial(SmallGPT, VOCABULARY), "loss": lambda model, ids: model(ids, ids)[1]},
+            None,
+            "were not shifted",
+        ),
         ({"build": untied}, "lm_head.weight", "the config ties it"),
         ({"build": with_a_spare, "loss": shifted}, "spare", "got no gradient"),
         (
@@ -507,6 +533,44 @@ def test_a_gradient_that_underflows_in_fp16_is_warned_of():
         "underflowed" in each["message"] and "layers.0" in each["tensor"]
         for each in result["warnings"]
     )
+
+
+def test_a_step_in_which_nothing_can_be_compared_is_incomplete():
+    def loss(model, ids):
+        return own_loss(model, ids) + 1e-4 * sum(each.square().sum() for each in model.parameters())
+
+    result = expect(
+        check_loop(loss, optimizer=partial(torch.optim.AdamW, amsgrad=True)), "incomplete"
+    )
+    assert "the reference has no AdamW with amsgrad" in result["notices"]
+
+
+def test_a_target_whose_gradient_underflows_still_counts():
+    def certain_of_one_token():
+        model = nn.Embedding(VOCABULARY, VOCABULARY)
+        model.weight.data[5, 5] = 200
+        return model
+
+    def loss(model, ids):
+        ids[0, :4] = 5
+        return functional.cross_entropy(model(ids)[:, :-1].mT, ids[:, 1:])
+
+    expect(check_loop(loss, certain_of_one_token), "pass")
+
+
+def test_master_copies_leave_the_gradient_undecided():
+    def train():
+        model = make_model()
+        masters = [each.detach().clone() for each in model.parameters()]
+        optimizer = adamw(masters)
+        for ids in torch.randint(VOCABULARY, (3, 2, 9)):
+            own_loss(model, ids).backward()
+            for master, each in zip(masters, model.parameters(), strict=True):
+                master.grad, each.grad = each.grad, None
+            optimizer.step()
+
+    result = expect(check_function(train), "incomplete", "copies of the model's tensors")
+    assert "update" not in result["not_checked"]
 
 
 def test_two_models_that_take_turns_are_not_failed():

@@ -65,7 +65,9 @@ def find_model(called: Collection[Any], trained: Collection[Any]) -> Any:
     if len(parts) == 1 and not loose:
         return parts[0]
     named = {f"{type(part).__name__}{i}": part for i, part in enumerate(parts)}
-    return torch.nn.ModuleDict(named | {"parameters_": torch.nn.ParameterList(loose)})
+    model = torch.nn.ModuleDict(named)
+    model._parameters.update({f"tensor{i}": each for i, each in enumerate(loose)})
+    return model
 
 
 def _outermost(modules: Collection[Any]) -> list[Any]:

@@ -27,6 +27,18 @@ def inner_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
+def is_trained(tensor: Any) -> bool:
+    """Of an optimizer's tensors. A master copy needs no gradient, and is given one."""
+    return bool(tensor.requires_grad or tensor.grad is not None)
+
+
+def description_of(optimizer: Any) -> str:
+    options = [
+        key for key in _OTHER_FORMULAS if any(each.get(key) for each in optimizer.param_groups)
+    ]
+    return " with ".join([type(optimizer).__name__, *options])
+
+
 def _comes_from(optimizer: Any, library: str, *names: str) -> bool:
     return any(
         each.__module__.partition(".")[0] == library and each.__name__ in names

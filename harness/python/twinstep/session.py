@@ -13,7 +13,7 @@ import torch.distributed as dist
 from . import models
 from .objectives.backward import BackwardReader
 from .objectives.text import labelled_pieces
-from .optimizers import inner_optimizer
+from .optimizers import inner_optimizer, is_trained
 from .options import CannotRecord, Options
 from .shares import Share, gather_shares
 from .step import Step, fingerprint
@@ -104,7 +104,7 @@ class Session:
     def _parameters(self, optimizers: Sequence[Any] | None = None) -> list[Any]:
         chosen = self.optimizers() if optimizers is None else optimizers
         every = (each for one in chosen for group in one.param_groups for each in group["params"])
-        return [each for each in dict.fromkeys(every) if each.requires_grad]
+        return [each for each in dict.fromkeys(every) if is_trained(each)]
 
     def _wants(self, module: Any) -> bool:
         self._saw_ddp |= isinstance(module, torch.nn.parallel.DistributedDataParallel)
@@ -206,6 +206,8 @@ class Session:
         if self._recording and record["parameters"]:
             self.step.keep_gradient(record["parameters"])
             self.step.clippings.append(record)
+        elif not chosen:
+            self.step.idle_clippings.append(record)
         return record
 
     def _see_scale(self, scale: float) -> None:
@@ -262,7 +264,12 @@ class Session:
         if self._model is None:
             self._meet_model(step)
         if not step.updates.keys() <= set(self._trained.values()):
-            self._finish()  # it is another model's turn, or that of tensors that were frozen
+            if self.writer is not None and self.writer.trace is not None:
+                self.writer.add_notice(
+                    f"update {self._updates} trains other tensors, so the recording ended "
+                    "before it; begin there to check it"
+                )
+            self._finish()
             return
         self._writing = True  # the oracles' passes are not the script's
         with self._passes.paused():

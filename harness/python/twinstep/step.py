@@ -52,6 +52,9 @@ class Step:
     clippings: list[dict[str, Any]] = field(default_factory=list)
     updates: dict[Any, TensorUpdate] = field(default_factory=dict)
 
+    stepped_twice: set[Any] = field(default_factory=set)
+    idle_clippings: list[dict[str, Any]] = field(default_factory=list)  # that clipped nothing
+
     begun: list[Any] = field(default_factory=list)  # optimizers
     finished: list[Any] = field(default_factory=list)
     skipped: bool = False
@@ -67,6 +70,7 @@ class Step:
         with_gradient = [each for each in parameters if each.grad is not None]
         self.raw = {each: gradient_of(each) for each in with_gradient}
         self.versions = {each: each.grad._version for each in with_gradient}
+        self.idle_clippings += self.clippings
         self.gradient, self.clippings = {}, []  # a clipping so far was not the step's last
 
     def keep_gradient(self, parameters: Iterable[Any]) -> None:
@@ -81,9 +85,13 @@ class Step:
         self.skipped |= bool(getattr(optimizer, "found_inf", False))
         scale = getattr(optimizer, "grad_scale", None)
         for group in optimizer.param_groups:
-            trained = [each for each in group["params"] if each.requires_grad]
+            trained = [each for each in group["params"] if optimizers.is_trained(each)]
             self.keep_gradient(trained)
             for each in trained:
+                if each in self.updates:
+                    self.stepped_twice.add(each)
+                    self.updates[each].settings = {"name": "other", "lr": 0}
+                    continue
                 applied = None if each.grad is None else gradient_of(each)
                 if scale is not None and applied is not None:
                     applied, self.gradient[each] = applied / scale, self.gradient[each] / scale

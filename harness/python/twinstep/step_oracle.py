@@ -43,9 +43,8 @@ class StepOracle:
             return observed | {"undecided": obstacle}, ()
         unexplained = self._unexplained(step, backwards, objective)
         if len(unexplained) == len(self._trained) or (objective.unknown and not shares[0].reduced):
-            return {
-                "undecided": "the optimizer's tensors are not those that the model computes with"
-            } | observed, ()
+            reason = "the optimizer steps copies of the model's tensors; let it step those instead"
+            return {"undecided": reason} | observed, ()
         observed |= {"unexplained": unexplained, "loss": objective.loss}
 
         plan = Plan((), list(self._trained), working, step.loss_scale)
@@ -123,7 +122,7 @@ class StepOracle:
                 "--loss FILE.py:FUNCTION" if unattended else "`loss=`"
             )
         else:
-            way = "record it with `Recorder(loss=...)` and `add_targets`"
+            way = "record the loop from Python with `loss=` and `add_targets` (docs/recorder.md)"
         if objective.unknown.startswith("is a sum") or " times " in objective.unknown:
             way = (
                 "say --weighting token if it should be the mean, or else divide it so for the check"
@@ -136,19 +135,21 @@ def _obstacle(shares: Sequence[Share], objective: Objective) -> str:
     prints = [one for each in shares for one in each.fingerprints]
     if not objective.calls and not objective.pieces:
         if objective.unknown and uses:
-            return f"the loss {objective.unknown}; give them with `add_batch` or `add_targets`"
+            return f"the loss {objective.unknown}; the recorder takes them (docs/recorder.md)"
         if not any(each.backwards for each in shares):
             return "no call of backward() made it; use that, and not autograd.grad, for the check"
         return (
-            "no call of a module was seen on the way to the loss; if that lies inside a compiled "
-            "function, compile the model alone, or set TORCHDYNAMO_DISABLE=1"
+            "no call of the model was seen on the way to the loss; a compiled function or a "
+            "reentrant checkpoint around the model hides it, so leave those out for the check"
         )
     if any(use.drew_random_numbers for use in uses):
         return (
             "the model draws random numbers, so no other run can repeat it; turn that off to decide"
         )
+    if any(one != each.fingerprints[0] for each in shares for one in each.fingerprints):
+        return "the weights change between the step's backward passes, as under SAM"
     if any(each != prints[0] for each in prints):
-        return "the weights differ between the step's backward passes, or between its ranks"
+        return "the ranks hold different weights, which under data parallelism is a bug"
     return ""
 
 

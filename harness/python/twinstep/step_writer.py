@@ -14,6 +14,7 @@ from .oracles.pristine import uses_tf32
 from .shares import Share
 from .step import Step, gradient_of
 from .step_oracle import StepOracle
+from .step_warnings import StepWarnings
 from .writer import TraceWriter
 
 
@@ -27,9 +28,10 @@ class StepWriter:
         }
         self._oracle: StepOracle | None = None
         self._updates: dict[str, int] = {}
+        self._last_notices: list[str] = []
         self._was_a_mean = False
         self._has_a_loss = False  # that a logged one can be compared with
-        self._left_out: list[str] = []
+        self._warnings = StepWarnings(model, trained)
         self._working = torch.float32
 
     @property
@@ -45,9 +47,18 @@ class StepWriter:
         }
         micro_batches = max(each.micro_batches for each in shares)
         pieces = objective.pieces or objective.declared
+        unknown = {
+            optimizers.description_of(found.optimizer)
+            for each, found in step.updates.items()
+            if found.settings["name"] == "other" and each not in step.stepped_twice
+        }
         observed: dict[str, Any] = {
-            "notices": [*notices, *objective.notices],
-            "warnings": self._warnings(step, objective),
+            "notices": [
+                *notices,
+                *objective.notices,
+                *(f"the reference has no {each}" for each in unknown),
+            ],
+            "warnings": self._warnings.of(step, shares, objective),
         }
         fields: dict[str, Any] = {
             "lr": next(iter(step.updates.values())).settings["lr"],
@@ -82,7 +93,12 @@ class StepWriter:
             for each, found in step.updates.items()
         }
         self._add_slots(tensors, "", after)
+        self._last_notices = observed["notices"]
         self.trace.add_step(weights=weights, updated=self._trained, tensors=tensors, **fields)
+
+    def add_notice(self, notice: str) -> None:
+        assert self.trace is not None
+        self.trace.amend_last_step(observed={"notices": [*self._last_notices, notice]})
 
     def add_log(self, logs: Mapping[str, Any]) -> None:
         """What a Trainer logged of the last step."""
@@ -90,7 +106,7 @@ class StepWriter:
         if (loss := logs.get("loss")) is not None and self._has_a_loss:
             rounding = 5e-5 if round(loss, 4) == loss else 0  # as transformers 4 logs it
             self.trace.amend_last_step(observed={"loss": loss, "loss_rounding": rounding})
-        if (norm := logs.get("grad_norm")) is not None and not self._left_out:
+        if (norm := logs.get("grad_norm")) is not None and not self._warnings.left_out:
             self.trace.amend_last_step(grad_norm=float(norm))
 
     def _objective_of(self, step: Step, shares: Sequence[Share]) -> Objective:
@@ -215,33 +231,3 @@ class StepWriter:
             self._names[each] for each, found in step.updates.items() if found.applied is None
         ]
         return gradient
-
-    def _warnings(self, step: Step, objective: Objective) -> list[dict[str, str]]:
-        self._left_out = [
-            name
-            for name, each in self._frozen.items()
-            if each.requires_grad and each.grad is not None
-        ]
-        found = [(name, "it gets a gradient, and is in no optimizer") for name in self._left_out]
-        found += [("", each) for each in objective.warnings]
-        if step.discarded and self.trace is not None:
-            found.append(
-                ("", "zero_grad discards backward passes before the optimizer has used them")
-            )
-        model = self._model
-        if models.is_from_transformers(model) and getattr(
-            model.config, "tie_word_embeddings", False
-        ):
-            head, table = (
-                getattr(each, "weight", None)
-                for each in (model.get_output_embeddings(), model.get_input_embeddings())
-            )
-            if head is not None and table is not None and head is not table:
-                name = next((name for name, each in model.named_parameters() if each is head), "")
-                found.append(
-                    (
-                        name,
-                        "the config ties it to the embeddings, and the model does not",
-                    )
-                )
-        return [{"tensor": tensor, "message": message} for tensor, message in found]

@@ -68,6 +68,9 @@ ScenarioResult check_trace(const Path& folder, Demands demands, Observer& observ
   ScenarioResult result = blank_result(trace);
   require_memory_for(trace, {.summary = {.step = trace.first_step()}});
 
+  if (!demands.required) demands.required = trace.demands().required;
+  demands.strict = demands.strict || trace.demands().strict;
+
   Judge judge(trace.subject(), trace.declared());
   LoopProgress progress(observer);
   for (int64_t step = trace.first_step(); step <= trace.steps(); ++step) {
@@ -75,16 +78,20 @@ ScenarioResult check_trace(const Path& folder, Demands demands, Observer& observ
     const StepRecord record = trace.read_step(step);
     if (result.first_divergence) continue;
     require_memory_for(trace, record);
-    progress.update(fmt::format("{}: judging step {} of {}", result.name, step, trace.steps()));
-    const bool passes = result.add_step(record.summary, judge.judge(record));
+    progress.update(fmt::format("judging step {} of {}", step, trace.steps()));
+    Comparisons comparisons = judge.judge(record);
+    // A step in which nothing was compared fails, unless a required stage can say so better.
+    if (comparisons.empty() && demands.required) {
+      result.add_unjudged_step(record.summary);
+      continue;
+    }
+    const bool passes = result.add_step(record.summary, std::move(comparisons));
     if (passes && std::ssize(result.steps) > kStepsInDetail)
       keep_the_worst_of_each_stage(result.steps.back().comparisons);
   }
   result.totals = judge.progress();
   result.assurance = judge.assurance();
   std::ranges::copy(judge.notices(), std::back_inserter(result.notices));
-  if (!demands.required) demands.required = trace.demands().required;
-  demands.strict = demands.strict || trace.demands().strict;
   result.meet(demands);
   return result;
 }
@@ -146,10 +153,9 @@ ScenarioResult check_script(const CheckRequest& request, Observer& observer) {
   if (std::ranges::any_of(fs::directory_iterator(folder), is_step))
     result = check_trace(folder, request.demands, observer);
   result.name = name_of_command(request.recording.command);
-  if (failure) {
-    result.stop(RunError("{}", *failure));
-  } else if (!result.first_divergence && result.totals &&
-             std::ssize(result.steps) < request.recording.steps) {
+  if (failure || result.steps.empty()) {
+    result.stop(RunError("{}", failure.value_or("the recorder wrote no step")));
+  } else if (!result.first_divergence && std::ssize(result.steps) < request.recording.steps) {
     result.notices.push_back(fmt::format("only {} of {} steps could be recorded",
                                          result.steps.size(), request.recording.steps));
   }

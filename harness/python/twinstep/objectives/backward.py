@@ -9,15 +9,15 @@ from typing import Any, Literal
 import torch
 
 from .. import models
-from ..documents import IGNORED, declared_targets, shifted
+from ..documents import declared_targets
 from ..oracles.borrowing import borrowed
-from ..watch.graph import Graph
+from ..watch.graph import Graph, ends_in_log_softmax
 from ..watch.passes import Edge, Pass, begin_pass, end_pass
-from .cross_entropy import Fit, Form, fit_cross_entropy, losses_of, roundoff
+from .cross_entropy import roundoff
 from .evidence import Backward, Use
-from .preference import log_probs_key, padded_like, recognise_dpo
+from .preference import log_probs_key, recognise_dpo
+from .targets import Clues, fit_of_fused_loss, fit_of_log_probs, fit_of_logits
 
-_MOST_MICRO_BATCHES = 256
 _LARGE_ROUNDING = 2**-8  # of a logit, and so relatively of a probability
 
 
@@ -51,7 +51,12 @@ class BackwardReader:
             [*(each.edge for each in self._heads.values()), *edges]
         )
         edges += [each.edge for each in self._heads.values()]
-        self._factors = graph.factors_before(edges) if self._whole else []
+        alone = self._whole and len(self._heads) == 1
+        self._clues = Clues(
+            factors=graph.factors_before(edges) if self._whole else [],
+            nll_targets=graph.nll_targets_before(edges) if alone else [],
+            value=graph.value if alone else None,
+        )
         for head in self._heads.values():
             head.gradient = graph.watch_total(head.edge)
 
@@ -60,7 +65,8 @@ class BackwardReader:
         key = models.logits_key(outputs)
         if key is not None and (edge := graph.output_edge(current, key)):
             unchanged = outputs[key]._version == current.versions[key]
-            return _Head("logits", edge, outputs[key]) if unchanged else None
+            if not ends_in_log_softmax(edge):
+                return _Head("logits", edge, outputs[key]) if unchanged else None
         targets = _library_targets(current)
         if targets is not None:
             key = log_probs_key(outputs, targets)
@@ -152,74 +158,20 @@ class BackwardReader:
         return backward
 
     def _fit(self, use: Use, current: Pass, head: _Head, gradient: Any) -> None:
-        declared = _library_targets(current)
         use.head = head.kind
+        use.likely_targets = labelled = _library_targets(current)
         if head.kind == "log_probs":
-            weights = -padded_like(gradient, declared)
-            doubt = torch.full_like(weights, 2 * roundoff(gradient.dtype))
-            use.fit = Fit(
-                declared.masked_fill(weights == 0, IGNORED),
-                weights,
-                -padded_like(head.value, declared),
-                doubt,
-            )
-            use.likely_targets = declared
+            use.fit = fit_of_log_probs(head.value, gradient, labelled)
         elif head.kind == "fused":
-            use.fit = _fit_of_fused_loss(current, declared, float(gradient))
-            use.likely_targets = declared
+            use.fit = fit_of_fused_loss(use, float(head.value), float(gradient), labelled)
         else:
             logits, gradient = head.value.movedim(head.dim, -1), gradient.movedim(head.dim, -1)
-            self._fit_logits(use, current, logits, gradient, declared)
-
-    def _fit_logits(
-        self, use: Use, current: Pass, logits: Any, gradient: Any, declared: Any
-    ) -> None:
-        shape, active = logits.shape[:-1], (gradient != 0).any(-1).cpu()
-        given = [
-            each.cpu()
-            for _, each in models.tensors_in(use.named)
-            if each.dtype == torch.long and each.shape == shape
-        ]
-        next_tokens = shifted(given[0]) if given and len(shape) > 1 else None
-        if declared is not None and declared.shape != shape:
-            declared = None
-        fit = fit_cross_entropy(
-            logits, gradient, [declared, next_tokens, *given[1:]], self._factors
-        )
-        uses_own_loss = declared is not None and "loss" in use.cotangents
-
-        likely = declared if fit is None or uses_own_loss else fit.targets
-        if likely is None and next_tokens is not None:
-            likely = next_tokens.masked_fill(~active, IGNORED)
-        use.likely_targets = likely
-        if not active.any():  # no target, or none with a weight
-            nothing = torch.full(shape, IGNORED)
-            if declared is None or (declared == IGNORED).all():
-                fit = Fit(
-                    nothing,
-                    torch.zeros(shape).double(),
-                    torch.zeros(shape).double(),
-                    torch.ones(shape),
-                )
-        elif fit is None and likely is not None and len(self._heads) == 1:
-            fit = _fit_by_value(logits, likely, self._graph.value)
-        elif fit is not None and uses_own_loss and not fit.targets.equal(declared):
-            # The library's loss is defined by the labels, whatever it really used.
-            if (weight := fit.common_weight()) is not None:
-                losses = torch.where(
-                    declared != IGNORED, fit.losses.sum() / (declared != IGNORED).sum(), 0
-                )
-                doubt = torch.full(
-                    shape, float(fit.doubt[fit.chosen].median()), dtype=torch.float64
-                )
-                fit = Fit(declared, fit.weights, losses, doubt, fit.form).with_weight(weight)
-        use.fit = fit
-        narrow = self._graph.product_dtype in models.NARROW
-        if (
-            narrow
-            and float(logits.abs().max()) * roundoff(self._graph.product_dtype) > _LARGE_ROUNDING
-        ):
-            use.logits = logits.cpu()
+            use.fit, use.likely_targets = fit_of_logits(
+                use, logits, gradient, labelled, self._clues
+            )
+            dtype = self._graph.product_dtype
+            if dtype in models.NARROW and logits.abs().max() * roundoff(dtype) > _LARGE_ROUNDING:
+                use.logits = logits.cpu()
 
     def _weigh_balance(self, use: Use, current: Pass, backward: Backward) -> None:
         """The loss's value says what weight the term should have, even if it got no gradient."""
@@ -272,32 +224,6 @@ def _use_of(current: Pass, cotangents: dict[str, Any]) -> Use:
             if each._version == current.versions[key]
         },
     )
-
-
-def _fit_of_fused_loss(current: Pass, targets: Any, gradient: float) -> Fit:
-    """A kernel that gives no logits stands for the library's loss: a sum, over a count."""
-    chosen = targets != IGNORED
-    count = max(int(chosen.sum()), 1)
-    divisor = float(current.named.get("num_items_in_batch") or count)
-    losses = chosen.double() * float(current.outputs["loss"]) * divisor / count
-    doubt = torch.full_like(losses, roundoff(torch.float32))
-    form = Form(
-        current.named.get("label_smoothing") or 0, current.named.get("lse_square_scale") or 0
-    )
-    return Fit(targets, losses, losses, doubt, form).with_weight(gradient / divisor)
-
-
-def _fit_by_value(logits: Any, targets: Any, value: float) -> Fit | None:
-    """A loss whose value is the mean cross-entropy, over a number of micro-batches, should have
-    that gradient too."""
-    losses, count = losses_of(logits, targets, Form()), int((targets != IGNORED).sum())
-    parts = float(losses.sum()) / count / value if count and value else 0
-    if not 0.5 < parts < _MOST_MICRO_BATCHES or not math.isclose(
-        parts, round(parts), rel_tol=2**-22
-    ):
-        return None
-    doubt = torch.full_like(losses, roundoff(torch.float32))
-    return Fit(targets, losses, losses, doubt).with_weight(1 / (round(parts) * count))
 
 
 def _has_its_value(backward: Backward, dtype: Any) -> bool:

@@ -16,6 +16,7 @@ from ..documents import IGNORED
 
 _CHUNK = 1 << 22  # elements
 _SAMPLED_ROWS = 256
+_ENOUGH_TO_ESTIMATE = 8  # rows, and classes
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Fit:
             return None
         weight = float((weights / doubt**2).sum() / (1 / doubt**2).sum())
         return weight if ((weights - weight).abs() <= 2 * doubt * abs(weight)).all() else None
+
+    def total_weight(self) -> float:
+        common = self.common_weight()
+        return float(self.weights.sum()) if common is None else common * int(self.chosen.sum())
 
     def with_weight(self, weight: float) -> "Fit":
         return replace(self, weights=weight * self.chosen.double())
@@ -102,9 +107,12 @@ def fit_cross_entropy(
         estimate = _estimate_form(
             x[sample].cpu().double(), c[sample].cpu().double(), targets[sample], c.dtype
         )
-        # In 16 bits an estimate is rough, and the numbers in the loss's own code are exact.
+        # The numbers in the loss's own code are exact, and an estimate is rough. In 16 bits the
+        # plain form fits a small smoothing too, so there an estimate from enough numbers is first.
         written = [each for each in _written_forms(factors, x.shape[-1]) if each != Form()]
-        for form in dict.fromkeys([*written, estimate, Form(estimate.smoothing), Form()]):
+        telling = c.dtype.itemsize == 2 and min(len(sample), x.shape[-1]) >= _ENOUGH_TO_ESTIMATE
+        estimates = [estimate, Form(estimate.smoothing)]
+        for form in dict.fromkeys([*written, *estimates * telling, Form(), *estimates]):
             if (found := _fit_weights(x, c, targets, rows, form)) is not None:
                 targets = targets.masked_fill(~active, IGNORED).view(shape)
                 weights, doubt = (each.view(shape) for each in found)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from .. import models
 from ..documents import IGNORED, Piece, split_batch
 from ..oracles.plain_runs import Replay
 from . import text
@@ -133,7 +132,7 @@ def _define_cross_entropy(
     loss = 0.0
     for backward in every:
         # What lies before or inside a pass gets the same correction as its targets' weights.
-        had = sum(float(fit.weights.sum()) for fit in backward.fits)
+        had = sum(fit.total_weight() for fit in backward.fits)
         ratio = sum(float(right[use].sum()) for use in backward.uses if use in right) / (had or 1)
         for use in backward.uses:
             balance_weight = use.balance_weight * balance_factor
@@ -152,15 +151,14 @@ def _define_cross_entropy(
         objective.name += " with balancing"
     pieces = hints.given or (_pieces_of(heads, hints, objective) if only_heads else [])
     objective.pieces = _as_a_mean(pieces, objective.weighting)
-    if models.is_causal_language_model(hints.model):
-        objective.warnings += text.warnings_about_targets(heads)
+    objective.warnings += text.warnings_about_targets(heads, hints.model)
 
 
 def _balance_factor(objective: Objective, heads: Sequence[Use], passes: int, ranks: int) -> float:
     """What turns the subject's weights of the balancing terms into the right ones. A coefficient
     that is not the config's, times the micro-batches or the ranks, is the script's own choice."""
     found = sum(use.balance_weight for use in heads)
-    of_targets = sum(float(use.fit.weights.sum()) for use in heads if use.fit is not None)
+    of_targets = sum(use.fit.total_weight() for use in heads if use.fit is not None)
     if not found or not of_targets:
         return 0
     setting = heads[0].balance_setting

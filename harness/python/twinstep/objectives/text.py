@@ -8,6 +8,7 @@ import torch
 
 from .. import models
 from ..documents import IGNORED, Layout, Piece, declared_targets, layout_of, split_batch
+from .cross_entropy import Fit
 from .evidence import Use
 
 _TEXT_ARGUMENTS = {
@@ -75,29 +76,59 @@ def splits(use: Use, targets: Any, model: Any, has_logits: bool) -> bool:
     return True
 
 
-def warnings_about_targets(heads: Sequence[Use]) -> Iterator[str]:
-    """Of a causal language model."""
-    matches: Counter[int] = Counter()  # by how far ahead the input equals the target
-    total = 0
-    for use in filter(_is_text, heads):
-        if use.fit is None or (layout := _layout(use, use.fit.targets)) is None:
-            continue
-        targets, chosen = use.fit.targets[:, :-1], use.fit.chosen[:, :-1]
+def warnings_about_targets(heads: Sequence[Use], model: Any) -> Iterator[str]:
+    causal = models.is_causal_language_model(model)
+    if causal:
+        yield from _about_boundaries(heads)
+    if causal or not models.is_from_transformers(model):
+        yield from _about_the_shift(heads)
+    elif (padding := getattr(model.config, "pad_token_id", None)) is not None:
+        yield from _about_padding_tokens(heads, padding, model.config.is_encoder_decoder)
+
+
+def _with_layouts(heads: Sequence[Use]) -> Iterator[tuple[Fit, Layout]]:
+    for use in heads:
+        if use.fit is not None and (layout := _layout(use, use.fit.targets)) is not None:
+            yield use.fit, layout
+
+
+def _about_boundaries(heads: Sequence[Use]) -> Iterator[str]:
+    for fit, layout in _with_layouts(heads):
         here, there = layout.real[:, :-1], layout.real[:, 1:]
         for wrong, what in (
             (~there, "some targets are padding"),
             (~here & there, "a left-padded row's first token is predicted from padding"),
             (here & layout.begins[:, 1:], "a document's first token is predicted from another"),
         ):
-            if (chosen & wrong).any():
+            if (fit.chosen[:, :-1] & wrong).any():
                 yield f"{what}; give those the label -100"
-        inner = chosen[:, :-1]
+
+
+def _about_the_shift(heads: Sequence[Use]) -> Iterator[str]:
+    matches: Counter[int] = Counter()  # by how far ahead the input equals the target
+    total = 0
+    for fit, layout in _with_layouts(heads):
+        inner = fit.chosen[:, :-2]
         total += int(inner.sum())
         for ahead in range(3):
-            same = targets[:, :-1] == layout.ids.roll(-ahead, 1)[:, :-2]
-            matches[ahead] += int(same[inner].sum())
+            matches[ahead] += int((fit.targets == layout.ids.roll(-ahead, 1))[:, :-2][inner].sum())
     if total >= _FEWEST_TARGETS and total > matches[1]:
         if matches[0] == total:
             yield "each position's target is its own input token: the labels were not shifted"
         if matches[2] == total:
             yield "each position's target is two tokens ahead: the labels were shifted twice"
+
+
+def _about_padding_tokens(heads: Sequence[Use], padding: int, writes_text: bool) -> Iterator[str]:
+    """Of a model that attends both ways, or has an encoder."""
+
+    def ends_in_padding(rows: Any) -> bool:
+        return (
+            rows.dim() == 2 and rows.shape[1] > 2 and bool((rows[:, -2:] == padding).all(1).any())
+        )
+
+    for use in filter(_is_text, heads):
+        if use.named.get("attention_mask") is None and ends_in_padding(use.named["input_ids"]):
+            yield "rows end in padding, and there is no attention_mask"
+        if use.fit is not None and writes_text and ends_in_padding(use.fit.targets):
+            yield "some targets are the padding token; give those the label -100"

@@ -10,6 +10,7 @@ import torch
 from .. import models
 from .passes import Edge, Pass, edge_of, marks_of
 
+_RESHAPING = ("View", "UnsafeView", "Reshape", "Transpose", "Permute", "Clone", "ToCopy")
 _SUMMING = ("Mean", "Sum", "Div", "ToCopy", "Index", "View", "Masked")
 _PRODUCTS = ("Mm", "Addmm", "Bmm", "Baddbmm", "Convolution", "Linear", "GroupedMm")
 
@@ -18,11 +19,23 @@ def _next_edges(node: Any) -> Iterator[tuple[int, Edge]]:
     return ((i, edge) for i, edge in enumerate(node.next_functions) if edge[0] is not None)
 
 
+def _signed(number: int) -> int:
+    """A node gives a negative number that it has saved as an unsigned one."""
+    return number - 2**64 if number >= 2**63 else number
+
+
 def _through_casts(edge: Edge) -> Edge:
     """accelerate hands out a copy in fp32, while the model's own loss uses the original."""
     while edge[0].name() == "ToCopyBackward0":
         edge = edge[0].next_functions[0]
     return edge
+
+
+def ends_in_log_softmax(edge: Edge) -> bool:
+    node = edge[0]
+    while node.name().startswith(_RESHAPING):
+        node = node.next_functions[0][0]
+    return bool(node.name() == "LogSoftmaxBackward0")
 
 
 def _is_a_square(node: Any) -> bool:
@@ -62,9 +75,8 @@ class Graph:
         nodes = self._log_softmaxes.get(current, [])
         if len(nodes) != 1:
             return None
-        result, dim = nodes[0]._saved_result.detach(), nodes[0]._saved_dim
-        # A negative dimension is saved as an unsigned number.
-        return nodes[0].next_functions[0], result, dim - 2**64 if dim >= 2**63 else dim
+        node = nodes[0]
+        return node.next_functions[0], node._saved_result.detach(), _signed(node._saved_dim)
 
     def _nodes_before(self, edges: Sequence[Edge]) -> Iterator[Any]:
         seen, waiting = set(edges), list(self._roots)
@@ -78,6 +90,16 @@ class Graph:
     def passes_only_through(self, edges: Sequence[Edge]) -> bool:
         """Whether the loss depends on no parameter once these tensors are held fixed."""
         return not any(hasattr(node, "variable") for node in self._nodes_before(edges))
+
+    def nll_targets_before(self, edges: Sequence[Edge]) -> list[Any]:
+        """Those that PyTorch's own cross-entropy was given, with -100 where they are ignored."""
+        nodes = [each for each in self._nodes_before(edges) if each.name().startswith("NllLoss")]
+        return [
+            each._saved_target.cpu().masked_fill(
+                each._saved_target.cpu() == _signed(each._saved_ignore_index), -100
+            )
+            for each in nodes
+        ]
 
     def factors_before(self, edges: Sequence[Edge]) -> list[tuple[float, bool]]:
         """The numbers by which the loss multiplies, each with whether it multiplies a square."""
