@@ -590,6 +590,14 @@ def test_two_models_that_take_turns_are_not_failed():
     assert "update" not in result["not_checked"]
 
 
+@pytest.mark.parametrize("index", [121, 493])
+def test_a_loss_taken_in_bf16_is_not_failed_once_the_data_is_learnt(index):
+    loop = draw(20261229, index)
+    assert (loop.precision, loop.loss, loop.skip) == ("bf16-weights", "z-loss", 120)
+    result, wrong = judge(loop)
+    assert not wrong, describe(result)
+
+
 @pytest.mark.parametrize("index", range(8))
 def test_random_loops(index):
     loop = draw("tests", index)

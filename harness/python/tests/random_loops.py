@@ -18,6 +18,7 @@ OPTIMIZERS = (
     *("adamw", "adamw", "fused", "adam", "sgd", "nesterov", "muon"),
     *("adafactor", "trainer-adafactor", "bitsandbytes", "torchao"),
 )
+VALUE_LIMIT = 0.01  # of the gradient, where a loop clips by value
 FAULTS = {
     "gradient": ("factor", "one-tensor", "undivided", "stale"),
     "update": ("length", "one-update", "uphill", "still"),
@@ -209,7 +210,7 @@ def clip(loop, tensors):
     if loop.clipping == "norm":
         clip_grad_norm_(tensors, 0.3)
     elif loop.clipping == "value":
-        clip_grad_value_(tensors, 0.01)
+        clip_grad_value_(tensors, VALUE_LIMIT)
     elif loop.clipping == "groups":
         for some in (tensors[:3], tensors[3:]):
             clip_grad_norm_(some, 0.1)
@@ -218,7 +219,7 @@ def clip(loop, tensors):
         torch._foreach_mul_(gradients, min(1, 0.5 / (norm + 1e-6)))
     elif loop.clipping == "own-value":
         for each in gradients:
-            each.clamp_(-0.01, 0.01)
+            each.clamp_(-VALUE_LIMIT, VALUE_LIMIT)
 
 
 def norm_of(tensors):
@@ -296,7 +297,10 @@ class Training:
         gradients = [each.grad for each in self.tensors if each.grad is not None]
         if self.faulty == "one-tensor":
             wrong = gradients[loop.seed % len(gradients)]
-            self.errors.append(loop.size * norm_of([wrong]) / norm_of(gradients))
+            # Where the loop's own clamp cuts every element, the training is that without the fault.
+            least = float(wrong.abs().min()) / self.scaler.get_scale()
+            if loop.clipping != "own-value" or least < VALUE_LIMIT:
+                self.errors.append(loop.size * norm_of([wrong]) / norm_of(gradients))
             wrong.mul_(1 + loop.size)
         elif self.faulty == "stale" and stale and not self.scaler.is_enabled():
             fresh = [now - old for now, old in zip(gradients, stale, strict=True)]

@@ -47,15 +47,16 @@ class StepOracle:
             return {"undecided": reason} | observed, ()
         observed |= {"unexplained": unexplained, "loss": objective.loss}
 
-        plan = Plan((), list(self._trained), working, step.loss_scale)
+        narrow_loss = any(each.narrow_softmax for each in backwards)
+        plan = Plan((), list(self._trained), working, step.loss_scale, narrow_loss=narrow_loss)
         with _weights_as_before(step):
             plans = self._oracles.plans(
                 objective, plan, len(shares) * max(shares[0].micro_batches, 1)
             )
             anchored = plans[0].replays[0].logits is not None
-            usual = observed["reference_may_judge"] = not anchored and self._is_as_the_header_says(
-                objective
-            )
+            # The reference takes its loss in fp32, from its own logits.
+            usual = not anchored and not narrow_loss and self._is_as_the_header_says(objective)
+            observed["reference_may_judge"] = usual
             if usual and not self.architecture.needs_plain_runs(
                 max(len(each.ids) for each in objective.pieces) + 1
             ):

@@ -82,7 +82,13 @@ class BackwardReader:
         if (again := self._read_uncompiled()) is not None:
             return again
         uses = {each: _use_of(each, cotangents) for each, cotangents in graph.cotangents.items()}
-        backward = Backward(list(uses.values()), graph.value, graph.product_dtype, graph.leaked)
+        backward = Backward(
+            list(uses.values()),
+            graph.value,
+            graph.product_dtype,
+            graph.leaked,
+            graph.narrow_softmax,
+        )
         dtypes = [torch.float32]
         for current, head in self._heads.items():
             gradient = head.gradient()

@@ -50,6 +50,7 @@ class Backward:
     value: float  # of the loss that it started from
     product_dtype: Any
     leaked: set[Any] = field(default_factory=set)  # parameters; their names once the step is over
+    narrow_softmax: bool = False
     kind: Literal["cross-entropy", "dpo", "unknown"] = "unknown"
     preference: Preference | None = None
 

@@ -60,6 +60,7 @@ class Plan:
     loss_scale: float = 1
     loss_offset: float = 0  # what the loss has beside the replays' terms
     together: int = 1  # documents in a micro-batch
+    narrow_loss: bool = False  # the subject takes its loss in the working precision
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class _Way:
     fused: bool = True
     scale: float = 1  # on the loss
     together: int = 1
+    loss_dtype: Any = None  # that the loss's gradient is taken in, if not fp32 or wider
 
 
 def default_logits(model: Any, ids: Any) -> Any:
@@ -154,6 +156,9 @@ class PlainRunner:
         ):
             # PyTorch sums some gradients token by token in the weights' dtype, over a whole batch.
             ways.append(_Way(scale=plan.loss_scale, together=plan.together))
+        if plan.narrow_loss:
+            # A sum of probabilities near 1 rounds by more than a learnt target lacks of it.
+            ways.append(_Way(scale=plan.loss_scale, loss_dtype=plan.working))
         noise = [self._finite_run(plan, way) for way in dict.fromkeys(ways)]
         return [self._run(plan, _Way(wide=True)), *noise]
 
@@ -226,7 +231,7 @@ class PlainRunner:
                 outputs = self._forward(module, replay, device, way)
             if not way.wide:
                 _require_the_same(outputs, replay, autocast)
-            terms = self._terms(outputs, replay, device, way.nudge)
+            terms = self._terms(outputs, replay, device, way)
             total = sum(each.sum() for each in terms)
             if torch.is_tensor(total) and total.requires_grad:
                 (total * way.scale).backward()
@@ -245,7 +250,7 @@ class PlainRunner:
         return dict(models.tensors_in(module(*args, **kwargs)))
 
     def _terms(
-        self, outputs: Mapping[str, Any], replay: Replay, device: Any, nudge: float
+        self, outputs: Mapping[str, Any], replay: Replay, device: Any, way: _Way
     ) -> list[Any]:
         terms = [
             (outputs[key].double() * each.to(device)).sum()
@@ -261,15 +266,23 @@ class PlainRunner:
             chosen = targets != IGNORED
         logits, targets, weights = logits[chosen], targets[chosen], weights[chosen]
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        if nudge:  # as in the judge's own run
+        if way.nudge:  # as in the judge's own run
             largest, index = logits.detach().max(-1, keepdim=True)
-            logits = logits.scatter_add(-1, index, nudge * largest * (1000 * largest).sin().sign())
-        losses = (self._loss or replay.form.losses)(logits, targets)
-        losses = losses.reshape(len(weights), -1).mean(1) if losses.numel() > 1 else losses
+            change = way.nudge * largest * (1000 * largest).sin().sign()
+            logits = logits.scatter_add(-1, index, change)
+
+        def losses_of(logits: Any) -> Any:
+            losses = (self._loss or replay.form.losses)(logits, targets)
+            return losses.reshape(len(weights), -1).mean(1) if losses.numel() > 1 else losses
+
+        losses = losses_of(logits)
         if replay.logits is not None:
             given = replay.logits.to(device)[chosen].to(logits.dtype)
-            anchored = replay.form.losses(given + (logits - logits.detach()), targets)
-            losses = losses.detach() + (anchored - anchored.detach())
+            logits = given + (logits - logits.detach())
+        if replay.logits is not None or way.loss_dtype is not None:
+            # The value stays, and the gradient is this one's.
+            other = losses_of(logits.to(way.loss_dtype or logits.dtype))
+            losses = losses.detach() + (other - other.detach())
         return [*terms, losses.double() * weights]
 
 

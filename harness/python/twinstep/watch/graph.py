@@ -54,6 +54,7 @@ class Graph:
         #: Parameters that the loss reaches other than through a pass of a module that holds them.
         self.leaked: set[Any] = set()
         self.product_dtype = torch.float32  # the narrowest that a matrix product gave
+        self.narrow_softmax = False  # whether a log-softmax ran in 16 bits
         self.log_sigmoid_inputs: list[Any] = []
         self.value = sum(
             float((a.detach().double() * b).sum()) for a, b in zip(roots, gradients, strict=True)
@@ -176,8 +177,10 @@ class Graph:
         name = node.name()
         if name == "LogSigmoidBackward0" and inside is None:
             self.log_sigmoid_inputs.append(node._saved_self.detach().double().flatten().cpu())
-        elif name == "LogSoftmaxBackward0" and inside is not None:
-            self._log_softmaxes.setdefault(inside, []).append(node)
+        elif name == "LogSoftmaxBackward0":
+            self.narrow_softmax |= node._input_metadata[0].dtype in models.NARROW
+            if inside is not None:
+                self._log_softmaxes.setdefault(inside, []).append(node)
         elif name.startswith(_PRODUCTS):
             dtypes = [each.dtype for each in getattr(node, "_input_metadata", ())]
             self.product_dtype = next(
