@@ -64,6 +64,10 @@ if(TWINSTEP_SANITIZERS)
   set(sanitize -fsanitize=${TWINSTEP_SANITIZERS} -fno-sanitize=vptr -fno-sanitize-recover=all)
   target_compile_options(twinstep_base INTERFACE ${sanitize} -O1 -g1)
   target_link_options(twinstep_base INTERFACE ${sanitize})
+  string(REPLACE "," ";" sanitizers ${TWINSTEP_SANITIZERS})
+  list(TRANSFORM sanitizers TOUPPER)
+  list(TRANSFORM sanitizers PREPEND TWINSTEP_SANITIZE_)
+  target_compile_definitions(twinstep_base INTERFACE ${sanitizers})
 endif()
 
 include(ci/setup/cmake/targets.cmake)
@@ -90,7 +94,7 @@ twinstep_library(twinstep_harness
   FOLDERS harness/cli harness/faults harness/input harness/io/process harness/judge harness/ranks
           harness/result harness/timing harness/workflows
   EXCEPT "cli/main.cpp"
-  USES twinstep_optimized twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB CLI11::CLI11
+  USES twinstep_emulated twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB CLI11::CLI11
        twinstep_boost)
 # The harness spends its time in LibTorch and in the trainers, which are both fully optimized.
 target_compile_options(twinstep_harness PRIVATE "$<$<CONFIG:Release>:${twinstep_light_optimization}>")

@@ -13,7 +13,7 @@ endif()
 
 twinstep_library(twinstep_optimized
   FOLDERS ${CMAKE_CURRENT_SOURCE_DIR}
-  EXCEPT "backend/(cpu/simd/|cpu/onednn_|cuda/)|nccl|^(example|public)/"
+  EXCEPT "backend/(cpu/simd/|cpu/onednn_|cuda/|emulated/)|nccl|^(example|public)/"
   USES twinstep_core twinstep_simd)
 
 if(dnnl_FOUND)
@@ -23,18 +23,33 @@ else()
   target_sources(twinstep_optimized PRIVATE backend/cpu/onednn_absent.cpp)
 endif()
 
+# The test device. The scheduler of its fibers is hidden from the thread sanitizer, which would take
+# it for a race.
+if(TWINSTEP_PROGRAM)
+  twinstep_library(twinstep_emulated FOLDERS backend/emulated USES twinstep_optimized)
+  set(scheduler backend/emulated/fiber.cpp backend/emulated/grid.cpp)
+  set_source_files_properties(${scheduler} backend/emulated/launch.cpp PROPERTIES
+    SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
+  if(TWINSTEP_SANITIZERS STREQUAL "thread")
+    set_source_files_properties(${scheduler} PROPERTIES COMPILE_OPTIONS "-fno-sanitize=thread;-O2")
+  endif()
+endif()
+
 if(TWINSTEP_CUDA)
   find_package(CUDAToolkit REQUIRED)
   find_path(NCCL_INCLUDE_DIR nccl.h REQUIRED)
   # nvcc sees our own kernels only, and none of LibTorch's headers or flags.
-  add_library(twinstep_cuda_lamb STATIC backend/cuda/lamb.cu)
-  target_include_directories(twinstep_cuda_lamb PRIVATE ${PROJECT_SOURCE_DIR})
-  set_target_properties(twinstep_cuda_lamb PROPERTIES
+  add_library(twinstep_cuda_kernels STATIC backend/cuda/launch.cu)
+  target_include_directories(twinstep_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR})
+  set_target_properties(twinstep_cuda_kernels PROPERTIES
     CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Shared POSITION_INDEPENDENT_CODE ON)
+  # With our own compiler, a kernel that spills registers stops the build.
+  target_compile_options(twinstep_cuda_kernels PRIVATE -Xptxas=--warn-on-spills
+    $<$<BOOL:${TWINSTEP_WARNINGS_AS_ERRORS}>:--Werror=all-warnings>)
 
   target_sources(twinstep_optimized PRIVATE
-    backend/cuda/cuda_backend.cpp backend/cuda/cuda_kernels.cpp collectives/nccl.cpp)
-  target_link_libraries(twinstep_optimized PRIVATE twinstep_cuda_lamb CUDA::cudart CUDA::cublas)
+    backend/cuda/cuda_backend.cpp backend/cuda/cuda_device.cpp collectives/nccl.cpp)
+  target_link_libraries(twinstep_optimized PRIVATE twinstep_cuda_kernels CUDA::cudart CUDA::cublas)
   target_include_directories(twinstep_optimized SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 else()
   target_sources(twinstep_optimized PRIVATE backend/cuda/cuda_absent.cpp collectives/nccl_absent.cpp)

@@ -2,6 +2,7 @@
 
 #include "optimized/model/transformer.h"
 #include "optimized/packing/data_cursor.h"
+#include "optimized/zero/resident_optimizer.h"
 
 namespace twinstep::optimized {
 
@@ -27,7 +28,7 @@ Parts standard_parts(const TrainingSpec& spec, const Corpus& corpus, int64_t doc
       .update_rule = [spec](auto... scalars) { return UpdateRule(spec.optimizer, scalars...); },
       .optimizer =
           [spec](const Partition& partition, const StateSource& source) {
-            return std::make_unique<ZeroOptimizer>(partition, spec.optimizer, source);
+            return make_optimizer(partition, spec.optimizer, source);
           }};
 }
 

@@ -37,7 +37,7 @@ def includes(root: Path) -> Iterator[tuple[PurePath, PurePath]]:
     for top in ("harness", "optimized", "reference"):
         for file in sorted((root / top).rglob("*")):
             is_test = file.stem.endswith(("_test", "_bench", "_fuzz"))
-            if file.suffix not in (".h", ".cpp", ".cu") or is_test:
+            if file.suffix not in (".h", ".cpp", ".cu", ".cuh") or is_test:
                 continue
             source = file.relative_to(root)
             yield source, source  # so that a folder with no includes is seen too

@@ -47,7 +47,7 @@ TEST(Bench, ClimbsALadderWhoseRungsAllTrainAlikeAndPassTheJudge) {
   std::set<std::pair<int, std::string>> spans;
   const Json events = Json::parse(read_text(trace)).at("traceEvents");
   for (const Json& event : events) spans.emplace(event["pid"], event["name"]);
-  for (const char* name : {"forward", "attention", "download gradients", "optimizer"}) {
+  for (const char* name : {"forward", "attention", "add gradients", "optimizer"}) {
     EXPECT_TRUE(spans.contains({0, name}) && spans.contains({1, name})) << name;
   }
   EXPECT_TRUE(ending.scenario()["bench"]["phase_seconds"].contains("backward"));

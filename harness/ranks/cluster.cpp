@@ -110,12 +110,15 @@ Execution Cluster::describe() {
                       .threads_per_rank = first.at("threads")};
   if (scenario_.training.zero.offload) {
     execution.offload_copies =
-        scenario_.training.device == Device::cpu ? "host to host" : "device to host";
+        scenario_.training.device == Device::cuda ? "device to host" : "host to host";
   }
   for (const Message& reply : replies) {
     execution.ranks.push_back({.device_state_bytes = reply.body.at("device_bytes"),
                                .host_state_bytes = reply.body.at("host_bytes"),
                                .peak_resident_bytes = reply.body.at("peak_bytes")});
+    if (reply.body.contains("peak_gpu_bytes")) {
+      execution.ranks.back().peak_gpu_bytes = reply.body["peak_gpu_bytes"].get<int64_t>();
+    }
   }
   return execution;
 }

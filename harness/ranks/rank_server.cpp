@@ -7,6 +7,7 @@
 #include "harness/timing/timeline.h"
 #include "optimized/backend/cpu/cpu_backend.h"
 #include "optimized/backend/cuda/cuda.h"
+#include "optimized/backend/emulated/emulated_backend.h"
 
 #include <ATen/Parallel.h>
 #include <csignal>
@@ -83,6 +84,7 @@ Message RankServer::start(const Json& command) {
   }
   if (std::exchange(resolved_, command.at("scenario")) != resolved_) {
     std::ofstream("/proc/self/clear_refs") << 5;  // a reused rank forgets its last scenario's peak
+    backend_->forget_peak();
     dataset_ = open_dataset(scenario_.data, training.model.vocab_size, training.seed);
   }
   std::optional<Path> checkpoint;
@@ -97,12 +99,15 @@ void RankServer::choose_device() {
   if (scenario_.training.device == Device::cpu) {
     device_name_ = "cpu";
     backend_ = std::make_unique<optimized::CpuBackend>(scenario_.training);
+  } else if (scenario_.training.device == Device::emulated) {
+    device_name_ = optimized::EmulatedBackend::kName;
+    backend_ = std::make_unique<optimized::EmulatedBackend>(scenario_.training);
   } else {
     const optimized::CudaDevices gpus = optimized::find_cuda_devices();
     if (gpus.names.empty()) throw RunError("device = \"cuda\", but {}", gpus.why_none);
     const int index = placement_.local_rank % static_cast<int>(gpus.names.size());
     device_name_ = gpus.names[index];
-    backend_ = optimized::make_cuda_backend(index);
+    backend_ = optimized::make_cuda_backend(index, scenario_.training);
     nccl = every_rank_has_a_gpu(gpus.names.size());
   }
   group_ = device_only(*backend_, join_group(nccl));
@@ -173,13 +178,18 @@ Message RankServer::save(const Json& command, const optimized::OnFile& on_file) 
 }
 
 Message RankServer::describe() const {
-  return {{{"device", device_name_},
-           {"matmul", backend_->kernels().matmul_library(dtype_of(scenario_.training.precision))},
-           {"transport", group_->transport()},
-           {"threads", at::get_num_threads()},
-           {"device_bytes", trainer_->state_bytes().device},
-           {"host_bytes", trainer_->state_bytes().host},
-           {"peak_bytes", peak_resident_bytes()}}};
+  Message reply{
+      {{"device", device_name_},
+       {"matmul", backend_->kernels().matmul_library(dtype_of(scenario_.training.precision))},
+       {"transport", group_->transport()},
+       {"threads", at::get_num_threads()},
+       {"device_bytes", trainer_->state_bytes().device},
+       {"host_bytes", trainer_->state_bytes().host},
+       {"peak_bytes", peak_resident_bytes()}}};
+  if (const auto use = backend_->memory_use(); use && scenario_.training.device == Device::cuda) {
+    reply.body["peak_gpu_bytes"] = use->peak_bytes;
+  }
+  return reply;
 }
 
 }  // namespace twinstep

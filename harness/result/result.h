@@ -56,6 +56,7 @@ struct RankMemory {
   int64_t device_state_bytes = 0;
   int64_t host_state_bytes = 0;
   int64_t peak_resident_bytes = 0;
+  std::optional<int64_t> peak_gpu_bytes;
 };
 
 /// How the optimized trainer really ran.

@@ -72,6 +72,7 @@ void add_execution(Json& json, const Execution& execution) {
     memory["device_state_bytes_per_rank"].push_back(rank.device_state_bytes);
     memory["host_state_bytes_per_rank"].push_back(rank.host_state_bytes);
     memory["peak_resident_bytes_per_rank"].push_back(rank.peak_resident_bytes);
+    if (rank.peak_gpu_bytes) memory["peak_gpu_bytes_per_rank"].push_back(*rank.peak_gpu_bytes);
   }
   json["execution"] = {{"device", execution.device},
                        {"matmul", execution.matmul},

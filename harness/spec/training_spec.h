@@ -11,8 +11,9 @@
 
 namespace twinstep {
 
-enum class Device : uint8_t { cpu, cuda };
-constexpr auto names_of(Device) { return names("cpu", "cuda"); }
+/// `emulated` runs the CUDA kernels on the host, for tests.
+enum class Device : uint8_t { cpu, cuda, emulated };
+constexpr auto names_of(Device) { return names("cpu", "cuda", "emulated"); }
 
 enum class MatmulLibrary : uint8_t { automatic, highway, onednn, libtorch };
 constexpr auto names_of(MatmulLibrary) { return names("auto", "highway", "onednn", "libtorch"); }
@@ -43,8 +44,9 @@ struct TrainingSpec {
   Precision precision = Precision::fp32;
   Device device = Device::cpu;
   MatmulLibrary matmul = MatmulLibrary::automatic;
-  bool fused_kernels = true;    // on the CPU; else LibTorch calls
+  bool fused_kernels = true;    // else LibTorch calls
   bool fused_optimizer = true;  // likewise
+  bool deterministic = false;   // on a GPU, attention's backward too gives the same bits every time
   bool recompute = false;
   bool shuffle = false;
   ModelSpec model;
@@ -54,6 +56,9 @@ struct TrainingSpec {
   OptimizerSpec optimizer;
   ZeroSpec zero;
   FlopCount earlier_flops;  // where the total of `needed` starts
+
+  /// Whether a second run ends on the same bits.
+  bool repeats() const { return device != Device::cuda || deterministic; }
 };
 
 }  // namespace twinstep

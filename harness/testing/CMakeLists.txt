@@ -15,6 +15,9 @@ target_compile_definitions(twinstep_tests PRIVATE
 target_compile_options(twinstep_tests PRIVATE -O0)
 target_precompile_headers(twinstep_tests PRIVATE <ci/setup/cmake/pch.h> <gmock/gmock.h>)
 twinstep_compile_together(twinstep_tests "harness/(cli|input|judge|timing)|[a-z]+")
+# It defines CUDA's words as macros.
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/optimized/backend/emulated/grid_test.cpp
+  PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 add_dependencies(twinstep_tests twinstep)
 gtest_discover_tests(twinstep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 set_target_properties(twinstep_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
@@ -42,13 +45,22 @@ add_test(NAME Matrix.EveryPairOfSettingsPassesOnRealProcesses
   COMMAND ${CMAKE_COMMAND} -E env TWINSTEP_PROGRAM=$<TARGET_FILE:twinstep>
           ${PROJECT_SOURCE_DIR}/ci/matrix --pairwise)
 
-if(TWINSTEP_SANITIZERS STREQUAL "thread")
-  list(FILTER test_sources INCLUDE REGEX "/(host_queues|ordering)_test.cpp$")
-  add_executable(twinstep_queue_tests fixtures.cpp thread_ranks.cpp ${test_sources})
-  target_link_libraries(twinstep_queue_tests PRIVATE
-    twinstep_optimized twinstep_harness GTest::gmock GTest::gtest_main)
-  target_compile_definitions(twinstep_queue_tests PRIVATE TWINSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-elseif(TWINSTEP_SANITIZERS AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+foreach(precision fp32 bf16 fp16)
+  add_test(NAME Emulated.TheRegressionSetPassesIn_${precision}
+    COMMAND ${CMAKE_COMMAND} -E env TWINSTEP_PROGRAM=$<TARGET_FILE:twinstep>
+            ${PROJECT_SOURCE_DIR}/ci/checks/emulated ${precision})
+endforeach()
+
+# The few that ci/gpu runs on a GPU, and ci/sanitize under the thread sanitizer.
+list(FILTER test_sources INCLUDE REGEX "/(conformance|costs|grid|host_queues|ordering)_test.cpp$")
+add_executable(twinstep_device_tests EXCLUDE_FROM_ALL fixtures.cpp thread_ranks.cpp
+  conformance/operations.cpp conformance/trial.cpp ${test_sources})
+target_link_libraries(twinstep_device_tests PRIVATE twinstep_harness GTest::gmock GTest::gtest_main)
+target_compile_definitions(twinstep_device_tests PRIVATE TWINSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_options(twinstep_device_tests PRIVATE -O0)
+set_target_properties(twinstep_device_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+if(TWINSTEP_SANITIZERS MATCHES "address" AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   # Coverage only of the readers, since it slows whatever has it.
   file(GLOB readers ../io/*.cpp ../input/data/*.cpp ../../optimized/checkpoint/*.cpp)
   set(owners TARGET_DIRECTORY twinstep_core twinstep_optimized)

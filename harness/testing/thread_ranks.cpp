@@ -1,7 +1,7 @@
 #include "harness/testing/thread_ranks.h"
 
 #include "harness/judge/judge.h"
-#include "optimized/backend/cpu/cpu_backend.h"
+#include "optimized/backend/emulated/emulated_backend.h"
 #include "optimized/collectives/c10d_group.h"
 
 #include <hwy/targets.h>
@@ -24,8 +24,7 @@ ThreadRanks::ThreadRanks(const TrainingSpec& spec, const Corpus& corpus,
   const auto store = c10::make_intrusive<c10d::HashStore>();
   in_parallel([&](int index) {
     Rank& rank = ranks_[index];
-    rank.backend =
-        parts.backend ? parts.backend(index) : std::make_unique<optimized::CpuBackend>(spec);
+    rank.backend = parts.backend ? parts.backend(index) : backend_for(spec);
     if (spec.zero.ranks == 1) {
       rank.group = std::make_unique<optimized::SoloGroup>(*rank.backend);
     } else {
@@ -83,6 +82,12 @@ TensorMap ThreadRanks::weights() {
   std::vector<TensorMap> weights(ranks_.size());
   on_each([&](RankTrainer& trainer, int rank) { weights[rank] = trainer.weights(); });
   return weights[0];
+}
+
+std::unique_ptr<optimized::Backend> backend_for(const TrainingSpec& spec) {
+  if (spec.device == Device::cuda) return optimized::make_cuda_backend(0, spec);
+  if (spec.device == Device::emulated) return std::make_unique<optimized::EmulatedBackend>(spec);
+  return std::make_unique<optimized::CpuBackend>(spec);
 }
 
 optimized::Start start_from(const TensorMap& weights) {

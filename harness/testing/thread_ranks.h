@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/testing/fixtures.h"
+#include "optimized/backend/cuda/cuda.h"
 #include "optimized/trainer.h"
 
 namespace twinstep::testing {
@@ -13,7 +14,7 @@ class ThreadRanks final : public Trainer {
   using GroupPtr = std::unique_ptr<optimized::Group>;
 
   struct Parts {
-    std::function<BackendPtr(int rank)> backend;                   // default: the CPU's
+    std::function<BackendPtr(int rank)> backend;                   // default: the spec's
     std::function<GroupPtr(optimized::Backend&, GroupPtr)> group;  // wraps the real one
   };
 
@@ -38,6 +39,13 @@ class ThreadRanks final : public Trainer {
 
   std::vector<Rank> ranks_;
 };
+
+/// On the spec's device.
+std::unique_ptr<optimized::Backend> backend_for(const TrainingSpec& spec);
+
+#define TWINSTEP_NEEDS_GPU()                                                          \
+  if (const auto gpus = twinstep::optimized::find_cuda_devices(); gpus.names.empty()) \
+  GTEST_SKIP() << gpus.why_none
 
 optimized::Start start_from(const TensorMap& weights);
 

@@ -76,7 +76,7 @@ ScenarioResult Job::blank_result(std::string command) const {
 }
 
 std::optional<std::string> Job::missing_device() const {
-  if (scenario.training.device == Device::cpu) return std::nullopt;
+  if (scenario.training.device != Device::cuda) return std::nullopt;
   const optimized::CudaDevices gpus = optimized::find_cuda_devices();
   if (!gpus.names.empty()) return std::nullopt;
   return "device = \"cuda\" needs a GPU, but " + gpus.why_none;
@@ -91,7 +91,7 @@ double Job::ranks_bytes() const {
                 training.batch.documents * scenario.data.max_length});
   const optimized::MemoryPlan plan = optimized::plan_memory(training);
   double per_rank = kBytesPerProcess + plan.host_state + plan.staging;
-  if (training.device == Device::cpu) per_rank += plan.device_state + plan.activations;
+  if (training.device != Device::cuda) per_rank += plan.device_state + plan.activations;
   return per_rank * (launched != nullptr ? 1 : training.zero.ranks);
 }
 
@@ -116,10 +116,11 @@ void Job::require_memory(double extra_bytes) const {
 
 std::string describe_setup(const TrainingSpec& training) {
   const ZeroSpec& zero = training.zero;
+  const std::string device =
+      training.device == Device::cpu ? "" : fmt::format(" {}", name_of(training.device));
   return fmt::format("{} {}{}, {} rank{}, ZeRO-{}{}", training.model.type,
-                     name_of(training.precision), training.device == Device::cuda ? " cuda" : "",
-                     zero.ranks, zero.ranks == 1 ? "" : "s", zero.stage,
-                     zero.offload ? " offload" : "");
+                     name_of(training.precision), device, zero.ranks, zero.ranks == 1 ? "" : "s",
+                     zero.stage, zero.offload ? " offload" : "");
 }
 
 }  // namespace twinstep

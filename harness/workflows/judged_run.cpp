@@ -107,7 +107,7 @@ bool ends_as_judged(const Job& job, Cluster& cluster, const TensorMap& judged, d
   const TensorMap weights = cluster.weights();
   Comparison comparison =
       compare_exactly(Stage::state, "weights of the timed run", weights, judged);
-  if (job.scenario.training.device == Device::cuda) {
+  if (!job.scenario.training.repeats()) {
     comparison.error = distance(weights, judged);
     comparison.allowed = gpu_allowance;
   }
@@ -121,7 +121,7 @@ bool ends_as_judged(const Job& job, Cluster& cluster, const TensorMap& judged, d
 
 void repeat_unrecorded(const Job& job, Cluster& cluster, const TensorMap& judged,
                        ScenarioResult& result) {
-  if (job.scenario.training.device != Device::cpu) return;
+  if (!job.scenario.training.repeats()) return;
   std::vector<std::string> notices;  // the judged run has given them already
   Pass pass(job, cluster, notices);
   cluster.warm_up();

@@ -13,6 +13,7 @@ double accumulate(GradientReducer& gradients, size_t count, const ForwardBackwar
     in_span("reduce", [&] { gradients.end_micro_batch(); });
     if (term.defined()) loss = loss.defined() ? loss.add(term) : term;
   }
+  in_span("reduce", [&] { gradients.end_step(); });
   return loss.defined() ? loss.item<double>() : 0;
 }
 

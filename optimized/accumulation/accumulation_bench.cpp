@@ -95,6 +95,7 @@ void accumulation(benchmark::State& state, const BackendPtr& backend) {
       model.forward_backward(*batch, 1, optimizer.weights(), gradients);
       gradients.end_micro_batch();
     }
+    gradients.end_step();
   };
   measure(state, step.work, accumulate, backend.get());
 }

@@ -12,6 +12,12 @@ enum class Place : uint8_t {
   pinned,  // on the host, where the device can copy to and from it while it computes
 };
 
+/// Of a device with memory of its own.
+struct MemoryUse {
+  int64_t peak_bytes;
+  int64_t allocations;  // from the driver; one that a cache serves does not count
+};
+
 /// A device: its memory, its queues and its kernels. On the CPU all three places are ordinary
 /// memory, but buffers keep their tags and queues are threads, so the same ordering runs for real.
 class Backend {
@@ -24,7 +30,17 @@ class Backend {
   virtual at::Tensor borrow(int64_t size, at::ScalarType dtype) {
     return allocate(size, dtype, Place::device);
   }
+  /// Sets device memory aside for what LibTorch's operators will allocate on their own.
+  virtual void set_aside(int64_t /*bytes*/) {}
   virtual bool on_device(const at::Tensor& tensor) const = 0;
+  virtual std::optional<MemoryUse> memory_use() const { return std::nullopt; }
+  /// A GPU's peak is that of the whole process, and goes back to what is in use now.
+  virtual void forget_peak() {}
+
+  /// Queues a copy on `compute()`. It waits for nothing, and `on_host` may be dropped at once.
+  virtual void upload(const at::Tensor& on_device, const at::Tensor& on_host) {
+    on_device.copy_(on_host);
+  }
 
   /// The queue that kernels and ATen calls run on.
   virtual Queue& compute() = 0;

@@ -4,13 +4,14 @@
 
 namespace twinstep::optimized {
 
-/// sum += terms, both flat fp32 on the host. It wakes no other thread: they are busy with backward.
-inline void add_on_this_thread(const at::Tensor& sum, const at::Tensor& terms) {
-  auto* total = sum.data_ptr<float>();
-  const auto* term = terms.const_data_ptr<float>();
-  const int64_t size = terms.numel();
+/// sum += terms. It wakes no other thread: they may be busy with backward.
+inline void add_on_this_thread(float* sum, const float* terms, int64_t size) {
 #pragma omp simd
-  for (int64_t i = 0; i < size; ++i) total[i] += term[i];
+  for (int64_t i = 0; i < size; ++i) sum[i] += terms[i];
+}
+
+inline void add_on_this_thread(const at::Tensor& sum, const at::Tensor& terms) {
+  add_on_this_thread(sum.data_ptr<float>(), terms.const_data_ptr<float>(), terms.numel());
 }
 
 }  // namespace twinstep::optimized

@@ -6,9 +6,13 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <span>
 
 namespace twinstep::optimized {
+
+/// The queries, the keys and the values, each [rows, heads, head_dim].
+using HeadViews = std::array<at::Tensor, 3>;
 
 struct HeadShape {
   int64_t heads = 0;
@@ -19,6 +23,12 @@ struct HeadShape {
   int64_t key_width() const { return kv_heads * head_dim; }
   /// A row of `qkv` holds all the queries, then the keys, then the values.
   int64_t qkv_width() const { return query_width() + 2 * key_width(); }
+
+  HeadViews views_of(const at::Tensor& qkv) const {
+    const at::Tensor all = qkv.unflatten(1, {heads + 2 * kv_heads, head_dim});
+    return {all.narrow(1, 0, heads), all.narrow(1, heads, kv_heads),
+            all.narrow(1, heads + kv_heads, kv_heads)};
+  }
 };
 
 /// Attention over the documents of a micro-batch.
@@ -27,32 +37,60 @@ struct Attention {
   double scale = 1;                 // of the scores
   int64_t window = INT64_MAX;       // a token attends to this many, itself included
   std::span<const int64_t> bounds;  // [documents + 1], on the host
+  at::Tensor device_bounds;         // the same in int32
   at::ScalarType working;           // the kernel may round its operands to this
   at::Tensor qkv;                   // [rows, qkv_width]
-  at::Tensor output;                // [rows, query_width]
+  /// [rows, query_width]. A GPU's fused kernels allocate this and `log_sums` themselves.
+  at::Tensor output;
   // From the forward kernel to the backward one, which may use either.
   at::Tensor log_sums;  // [heads, rows]: the log of each softmax's denominator
   std::vector<at::Tensor> kept;
 };
 
+/// The residual stream, with an addition that is still to be made.
+struct Residual {
+  at::Tensor stream;  // fp32
+  at::Tensor branch;
+};
+
 /// A norm over the last dimension: LayerNorm where there is a bias, else RMSNorm.
 struct Norm {
   at::Tensor input;       // [rows, width], or a view [rows, heads, width]
-  at::Tensor statistics;  // [..., 2]: the mean (0 for RMSNorm) and 1 / deviation
-  at::Tensor gain;        // [width]
-  at::Tensor bias;
+  at::Tensor statistics;  // [..., 2] in fp32: the mean (0 for RMSNorm) and 1 / deviation
+  at::Tensor gain_w;      // [width]
+  at::Tensor bias_w;
+  double gain_offset = 0;  // is added to the gain
+  double eps = 0;
+
+  /// In fp32, with its offset.
+  at::Tensor gain() const {
+    return gain_offset == 0 ? gain_w.to(at::kFloat) : gain_w.to(at::kFloat).add(gain_offset);
+  }
 };
 
 struct NormGradients {
   at::Tensor out;
-  at::Tensor input;  // may be `out` itself, unless it accumulates
-  bool accumulate;   // whether `input` is added to, as `gain` and `bias` always are
-  at::Tensor gain;
-  at::Tensor bias;  // undefined for RMSNorm
+  at::Tensor input;         // may be `out` itself, unless it accumulates
+  bool accumulate = false;  // whether `input`, then fp32, is added to
+  at::Tensor input_w;       // if defined, takes a rounded copy of `input`
+  at::Tensor gain;          // these two are fp32, and are added to
+  at::Tensor bias;
 };
 
-/// The model's operations on one device. One rule gives the dtypes: what a matrix product reads is
-/// in the working precision (marked `_w`), and everything else is fp32. Rows may be zero.
+/// What is done to the queries and keys before attention: a norm over each head, then a turn.
+struct HeadSteps {
+  HeadShape shape;
+  /// For the queries and the keys, or none. Their inputs take a copy of the heads as they were.
+  std::vector<Norm> norms;
+  /// [rows, width] in fp32, or undefined: the cosines of a row's angles, then the sines. A head's
+  /// elements after the first `width` do not turn.
+  at::Tensor cos_sin;
+};
+
+/// The model's operations on one device. What a matrix product reads is in the working precision,
+/// and is marked `_w`. The residual stream and the parameters' gradients are fp32. The other
+/// activations are fp32 too, or with a GPU's fused kernels all in the working precision. Sums are
+/// always taken in fp32. Rows may be zero.
 class Kernels {
  public:
   virtual ~Kernels() = default;
@@ -60,25 +98,38 @@ class Kernels {
   /// out [m, n] = or += a_w [m, k] @ b_w [k, n]. Either operand may be a transposed view.
   virtual void matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
                       bool accumulate) = 0;
+  /// out = x_w @ weight_w + bias_w
+  virtual void matmul_with_bias(const at::Tensor& out, const at::Tensor& x_w,
+                                const at::Tensor& weight_w, const at::Tensor& bias_w) = 0;
+  /// sums [width] += the rows of terms [rows, width]
+  virtual void add_column_sums(const at::Tensor& sums, const at::Tensor& terms) = 0;
 
-  /// table[indices[i]] += rows[i], in the same order every time.
-  virtual void add_rows(const at::Tensor& table, const at::Tensor& indices,
-                        const at::Tensor& rows) = 0;
+  /// out[i] = or += scale * table_w[indices[i]], in fp32.
+  virtual void look_up(const at::Tensor& out, const at::Tensor& table_w, const at::Tensor& indices,
+                       double scale, bool accumulate) = 0;
+  /// table[indices[i]] += scale * rows[i] for each i of `order`, which has those of one index side
+  /// by side. Both matrices are fp32.
+  virtual void add_rows(const at::Tensor& table, const at::Tensor& indices, const at::Tensor& order,
+                        const at::Tensor& rows, double scale) = 0;
 
-  /// Fills `norm.statistics` and `out`, which may be in any precision.
-  virtual void norm(const Norm& norm, double eps, const at::Tensor& out) = 0;
+  /// Fills `norm.statistics` and `out`, which may be in the working precision. If there are
+  /// `terms`, it first fills `norm.input`, which may be their stream, with their sum.
+  virtual void norm(const Norm& norm, const Residual& terms, const at::Tensor& out) = 0;
   virtual void norm_backward(const Norm& norm, const NormGradients& d) = 0;
 
-  /// Turns the queries and keys in place. `cos_sin` is [rows, width]: the cosines of a row's
-  /// angles, then the sines. A head's elements after the first `width` stay as they are. The
-  /// gradient is the same turn with `backward` set.
-  virtual void rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
-                      bool backward) = 0;
+  /// In place.
+  virtual void prepare_heads(const HeadSteps& steps, const at::Tensor& qkv) = 0;
+  /// Fills `d_qkv` from what attend_backward returned, and adds to the gradient of each norm's
+  /// gain.
+  virtual void prepare_heads_backward(const HeadSteps& steps, const HeadViews& d_prepared,
+                                      const at::Tensor& d_qkv,
+                                      std::span<const at::Tensor> d_gains) = 0;
 
   /// Causal attention within each document. Fills `output`.
   virtual void attend(Attention& attention) = 0;
-  virtual void attend_backward(const Attention& attention, const at::Tensor& d_output,
-                               const at::Tensor& d_qkv) = 0;
+  /// Returns the gradients: as views of `d_qkv`, or else in memory of their own.
+  virtual HeadViews attend_backward(const Attention& attention, const at::Tensor& d_output,
+                                    const at::Tensor& d_qkv) = 0;
 
   /// [rows, width] -> [rows, width]. An input of [rows, 2 * width] is gated: the gate, then up.
   virtual void activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) = 0;

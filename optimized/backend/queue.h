@@ -25,6 +25,8 @@ class Queue {
  public:
   virtual ~Queue() = default;
   virtual void copy(const at::Tensor& target, const at::Tensor& source) = 0;
+  /// sum += terms, both flat fp32 on the host, whose cores add them.
+  virtual void add(const at::Tensor& sum, const at::Tensor& terms) = 0;
   /// Later work on this queue starts only after `event`.
   virtual void wait(const EventPtr& event, WaitSite site = WaitSite::current()) = 0;
   /// Happens when all the work queued so far is done.
@@ -37,6 +39,7 @@ class HostQueue : public Queue {
   virtual void run(std::function<void()> task) = 0;
 
   void copy(const at::Tensor& target, const at::Tensor& source) override;
+  void add(const at::Tensor& sum, const at::Tensor& terms) override;
   void wait(const EventPtr& event, WaitSite site = WaitSite::current()) override;
 };
 

@@ -37,19 +37,23 @@ void StepKernels::apply(std::span<const StepSlice> slices, Precision working) {
   run_in_chunks(Pass::apply, slices, {}, working);
 }
 
+StepKernels::Chunks StepKernels::cut(std::span<const StepSlice> slices, Precision working) const {
+  Chunks cuts;
+  for (int i = 0; i < std::ssize(slices); ++i) {
+    for (int64_t begin = 0; begin < slices[i].size; begin += chunk_size_) {
+      cuts.chunks.push_back(
+          part_of(slices[i], begin, std::min(chunk_size_, slices[i].size - begin), working));
+      cuts.slice_of_chunk.push_back(i);
+    }
+  }
+  return cuts;
+}
+
 std::vector<SquaredNorms> StepKernels::run_in_chunks(Pass pass, std::span<const StepSlice> slices,
                                                      const StepCoefficients& coefficients,
                                                      Precision working) {
   const Span span(pass == Pass::gradient_squares ? "gradient norm" : "update");
-  std::vector<StepSlice> chunks;
-  std::vector<size_t> slice_of_chunk;
-  for (size_t i = 0; i < slices.size(); ++i) {
-    for (int64_t begin = 0; begin < slices[i].size; begin += chunk_size_) {
-      chunks.push_back(
-          part_of(slices[i], begin, std::min(chunk_size_, slices[i].size - begin), working));
-      slice_of_chunk.push_back(i);
-    }
-  }
+  const auto [chunks, slice_of_chunk] = cut(slices, working);
   std::vector<SquaredNorms> by_chunk(chunks.size());
   if (!chunks.empty()) run(pass, chunks, coefficients, working, by_chunk);
 

@@ -1,7 +1,6 @@
 #pragma once
 
-// The optimizer's arithmetic on one element. The CUDA kernels are made of these functions, and host
-// tests run the same ones, so this header needs nothing but the standard library.
+// What the optimizer's kernels are given. nvcc reads this, so it has nothing of LibTorch.
 
 #include <cmath>
 #include <cstdint>
@@ -51,26 +50,23 @@ struct SquaredNorms {
 
 enum class Pass : uint8_t { gradient_squares, advance_moments, apply };
 
-/// One pass over element `i`. `Working` is a type that rounds to the nearest when made from a
-/// float.
-template <typename Working>
-TWINSTEP_HOST_DEVICE void step_element(Pass pass, const StepSlice& s, int64_t i,
-                                       const StepCoefficients& c, SquaredNorms& sums) {
-  const auto square = [](double x) { return x * x; };
-  if (pass == Pass::gradient_squares) {
-    sums.u += square(s.gradient[i]);
-  } else if (pass == Pass::advance_moments) {
-    const float g = c.gradient_scale * s.gradient[i];
-    s.m[i] = fmaf(c.beta1, s.m[i], c.m_rate * g);
-    s.v[i] = fmaf(c.beta2, s.v[i], c.v_rate * g * g);
-    s.gradient[i] = fmaf(s.decay, s.w[i], c.m_scale * s.m[i] / (sqrtf(c.v_scale * s.v[i]) + c.eps));
-    sums.w += square(s.w[i]);
-    sums.u += square(s.gradient[i]);
-  } else {
-    const float updated = fmaf(-s.step_size, s.gradient[i], s.w[i]);
-    s.w[i] = updated;
-    if (s.working != nullptr) static_cast<Working*>(s.working)[i] = Working(updated);
-  }
+/// |w| / |u|, or 1 where either is zero.
+TWINSTEP_HOST_DEVICE inline double trust_ratio(const SquaredNorms& norms) {
+  return norms.w == 0 || norms.u == 0 ? 1 : sqrt(norms.w / norms.u);
 }
+
+/// How a tensor's step size follows from its trust ratio.
+struct TrustRule {
+  double rate = 0;
+  double lowest = 0;  // the ratio is kept within these
+  double highest = INFINITY;
+  bool exempts_all = false;  // an exempt tensor's ratio is 1
+  bool exempts_undecayed = false;
+
+  TWINSTEP_HOST_DEVICE float step_size(double ratio, float decay) const {
+    if (exempts_all || (exempts_undecayed && decay == 0)) return static_cast<float>(rate);
+    return static_cast<float>(rate * (ratio < lowest ? lowest : ratio > highest ? highest : ratio));
+  }
+};
 
 }  // namespace twinstep::optimized

@@ -22,47 +22,80 @@ at::Tensor standardized(const Norm& norm) {
   return (norm.input - norm.statistics.narrow(-1, 0, 1)) * norm.statistics.narrow(-1, 1, 1);
 }
 
-// Of one product over the pairs that are not masked. A fused operator does not tell its tiles.
-FlopCount causal_multiply_adds(const Attention& attention) {
-  int64_t pairs = 0;
-  for (size_t i = 1; i < attention.bounds.size(); ++i) {
-    pairs += attended_pairs(attention.bounds[i] - attention.bounds[i - 1], attention.window);
-  }
-  return FlopCount(pairs) * attention.shape.query_width();
-}
-
 at::Tensor activated(Activation kind, const at::Tensor& x) {
   return kind == Activation::silu ? at::silu(x) : at::gelu(x, "tanh");
 }
 
 }  // namespace
 
-void TorchKernels::add_rows(const at::Tensor& table, const at::Tensor& indices,
-                            const at::Tensor& rows) {
-  // On CUDA this sorts the indices, where index_add_ would sum by atomics in any order.
-  table.index_put_(c10::List<std::optional<at::Tensor>>({indices}), rows, /*accumulate=*/true);
+void TorchKernels::matmul_with_bias(const at::Tensor& out, const at::Tensor& x_w,
+                                    const at::Tensor& weight_w, const at::Tensor& bias_w) {
+  matmul(out, x_w, weight_w, /*accumulate=*/false);
+  out.add_(bias_w);
 }
 
-void TorchKernels::norm(const Norm& norm, double eps, const at::Tensor& out) {
+void TorchKernels::add_column_sums(const at::Tensor& sums, const at::Tensor& terms) {
+  sums.add_(terms.sum(0, /*keepdim=*/false, at::kFloat));
+}
+
+void TorchKernels::look_up(const at::Tensor& out, const at::Tensor& table_w,
+                           const at::Tensor& indices, double scale, bool accumulate) {
+  if (!accumulate) out.zero_();
+  out.add_(table_w.index_select(0, indices), scale);
+}
+
+void TorchKernels::add_rows(const at::Tensor& table, const at::Tensor& indices,
+                            const at::Tensor& order, const at::Tensor& rows, double scale) {
+  // On CUDA this sorts the indices, where index_add_ would sum by atomics in any order.
+  table.index_put_(c10::List<std::optional<at::Tensor>>({indices.index_select(0, order)}),
+                   rows.index_select(0, order).mul_(scale), /*accumulate=*/true);
+}
+
+void TorchKernels::norm(const Norm& norm, const Residual& terms, const at::Tensor& out) {
+  if (terms.stream.defined()) norm.input.copy_(terms.stream + terms.branch);
   const at::Tensor mean = norm.statistics.narrow(-1, 0, 1).zero_();
-  if (norm.bias.defined()) mean.copy_(row_means(norm.input));
-  norm.statistics.narrow(-1, 1, 1).copy_((row_means((norm.input - mean).square()) + eps).rsqrt());
-  const at::Tensor scaled = standardized(norm) * norm.gain;
-  out.copy_(norm.bias.defined() ? scaled + norm.bias : scaled);
+  if (norm.bias_w.defined()) mean.copy_(row_means(norm.input.to(at::kFloat)));
+  norm.statistics.narrow(-1, 1, 1).copy_(
+      (row_means((norm.input - mean).square()) + norm.eps).rsqrt());
+  const at::Tensor scaled = standardized(norm) * norm.gain();
+  out.copy_(norm.bias_w.defined() ? scaled + norm.bias_w : scaled);
 }
 
 void TorchKernels::norm_backward(const Norm& norm, const NormGradients& d) {
   const auto over_rows = [](const at::Tensor& x) { return x.flatten(0, -2).sum(0); };
   const at::Tensor z = standardized(norm);
-  const at::Tensor dz = d.out * norm.gain;
+  const at::Tensor dz = d.out * norm.gain();
   const at::Tensor across = dz - z * row_means(dz * z);
   if (d.bias.defined()) {
     across.sub_(row_means(dz));
-    d.bias.add_(over_rows(d.out));
+    d.bias.add_(over_rows(d.out.to(at::kFloat)));
   }
   d.gain.add_(over_rows(d.out * z));
   if (!d.accumulate) d.input.zero_();
   d.input.addcmul_(across, norm.statistics.narrow(-1, 1, 1));
+  if (d.input_w.defined()) d.input_w.copy_(d.input);
+}
+
+void TorchKernels::prepare_heads(const HeadSteps& steps, const at::Tensor& qkv) {
+  const HeadViews heads = steps.shape.views_of(qkv);
+  for (size_t i = 0; i < steps.norms.size(); ++i) {
+    steps.norms[i].input.copy_(heads[i]);
+    norm(steps.norms[i], {}, heads[i]);
+  }
+  if (steps.cos_sin.defined()) rotate(qkv, steps.shape, steps.cos_sin, /*backward=*/false);
+}
+
+void TorchKernels::prepare_heads_backward(const HeadSteps& steps, const HeadViews& d_prepared,
+                                          const at::Tensor& d_qkv,
+                                          std::span<const at::Tensor> d_gains) {
+  const HeadViews d_heads = steps.shape.views_of(d_qkv);
+  for (size_t i = 0; i < d_heads.size(); ++i) {
+    if (d_heads[i].data_ptr() != d_prepared[i].data_ptr()) d_heads[i].copy_(d_prepared[i]);
+  }
+  if (steps.cos_sin.defined()) rotate(d_qkv, steps.shape, steps.cos_sin, /*backward=*/true);
+  for (size_t i = 0; i < steps.norms.size(); ++i) {
+    norm_backward(steps.norms[i], {.out = d_heads[i], .input = d_heads[i], .gain = d_gains[i]});
+  }
 }
 
 void TorchKernels::rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
@@ -78,8 +111,12 @@ void TorchKernels::rotate(const at::Tensor& qkv, const HeadShape& shape, const a
 }
 
 void TorchKernels::attend(Attention& attention) {
-  if (attention.qkv.size(0) == 0) return;
   const HeadShape& shape = attention.shape;
+  const int64_t rows = attention.qkv.size(0);
+  if (!attention.output.defined()) {
+    attention.output = attention.qkv.new_empty({rows, shape.query_width()});
+  }
+  if (rows == 0) return;
   const at::AutoGradMode with_autograd(true);
   // A copy: the workspace is one tensor, and autograd would take any write to it for one to this.
   const at::Tensor qkv = attention.qkv.clone().requires_grad_();
@@ -99,7 +136,15 @@ void TorchKernels::attend(Attention& attention) {
           .flatten(1);
   attention.output.copy_(output.detach());
   attention.kept = {qkv, output};
-  tally(2 * causal_multiply_adds(attention));
+  tally_attention(attention, 2);
+}
+
+void TorchKernels::tally_attention(const Attention& attention, int products) {
+  int64_t pairs = 0;
+  for (size_t i = 1; i < attention.bounds.size(); ++i) {
+    pairs += attended_pairs(attention.bounds[i] - attention.bounds[i - 1], attention.window);
+  }
+  tally(FlopCount(pairs) * attention.shape.query_width() * products);
 }
 
 at::Tensor TorchKernels::fused_attention(const Attention& spec, const at::Tensor& q,
@@ -121,13 +166,15 @@ at::Tensor TorchKernels::fused_attention(const Attention& spec, const at::Tensor
   return at::cat(documents);
 }
 
-void TorchKernels::attend_backward(const Attention& attention, const at::Tensor& d_output,
-                                   const at::Tensor& d_qkv) {
-  if (attention.qkv.size(0) == 0) return;
-  const at::Tensor& qkv = attention.kept.at(0);
-  attention.kept.at(1).backward(d_output.to(attention.working));
-  d_qkv.copy_(std::exchange(qkv.mutable_grad(), {}));
-  tally(5 * causal_multiply_adds(attention));
+HeadViews TorchKernels::attend_backward(const Attention& attention, const at::Tensor& d_output,
+                                        const at::Tensor& d_qkv) {
+  if (attention.qkv.size(0) > 0) {
+    const at::Tensor& qkv = attention.kept.at(0);
+    attention.kept.at(1).backward(d_output.to(attention.working));
+    d_qkv.copy_(std::exchange(qkv.mutable_grad(), {}));
+    tally_attention(attention, 5);
+  }
+  return attention.shape.views_of(d_qkv);
 }
 
 void TorchKernels::activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) {

@@ -37,12 +37,14 @@ std::unique_ptr<Group> device_only(Backend& backend, std::unique_ptr<Group> grou
   return std::make_unique<DeviceOnlyGroup>(backend, std::move(group));
 }
 
+void Group::sum_on_device(const at::Tensor& buffer) { backend_.compute().wait(all_reduce(buffer)); }
+
 std::vector<double> Group::sum(std::vector<double> values) {
   if (size_ == 1 || values.empty()) return values;
   const at::Tensor on_host = at::from_blob(values.data(), {std::ssize(values)}, at::kDouble);
-  const at::Tensor on_device = backend_.allocate(on_host.numel(), at::kDouble, Place::device);
-  on_device.copy_(on_host);
-  backend_.compute().wait(all_reduce(on_device));
+  const at::Tensor on_device = backend_.borrow(on_host.numel(), at::kDouble);
+  backend_.upload(on_device, on_host);
+  sum_on_device(on_device);
   on_host.copy_(on_device);
   return values;
 }

@@ -21,6 +21,8 @@ class Group {
   /// Sends this rank's piece of `buffer` to every rank.
   virtual EventPtr all_gather(const at::Tensor& buffer) = 0;
 
+  /// An all-reduce that later work on `compute()` comes after.
+  void sum_on_device(const at::Tensor& buffer);
   /// Sums host values over the ranks, by way of the device. Blocks.
   std::vector<double> sum(std::vector<double> values);
 

@@ -11,147 +11,148 @@ Block::Block(LayerSpec spec, BlockLayout layout, Layers& layers)
       heads_{spec_.attention.heads, spec_.attention.kv_heads, spec_.attention.head_dim} {}
 
 Block::Saved Block::forward(const BucketView& bucket, const RowContext& rows, const at::Tensor& x,
-                            const at::Tensor& out) {
-  Saved saved;
-  const at::Tensor middle = layers_.workspace.take(x.size(0), x.size(1));
-  attention_forward(bucket, rows, x, middle, saved);
-  mlp_forward(bucket, middle, out, saved);
+                            const Residual& terms, const Residual& out) {
+  Saved saved = all_but_last_product(bucket, rows, x, terms, out);
+  saved.after_mlp =
+      project(layout_.mlp_out, layout_.mlp_post_norm, bucket, saved.activated_w, out.branch);
   return saved;
 }
 
-void Block::backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
-                     const at::Tensor& d_x) {
-  mlp_backward(bucket, saved, d_x);
-  attention_backward(bucket, rows, saved, d_x);
+Block::Saved Block::recompute(const BucketView& bucket, const RowContext& rows,
+                              const at::Tensor& x) {
+  const Residual out{layers_.workspace.take(x.size(0), x.size(1)),
+                     layers_.new_activations(x.size(0), x.size(1))};
+  // Backward reads the last product only through a post norm.
+  return spec_.post_norms ? forward(bucket, rows, x, {}, out)
+                          : all_but_last_product(bucket, rows, x, {}, out);
 }
 
-void Block::attention_forward(const BucketView& bucket, const RowContext& rows, const at::Tensor& x,
-                              const at::Tensor& out, Saved& saved) {
-  Workspace& workspace = layers_.workspace;
-  const int64_t n = x.size(0);
-  saved.before_attention = layers_.norm(layout_.attention_norm, bucket, x);
-  saved.attention = {.shape = heads_,
-                     .scale = spec_.attention.score_scale(),
-                     .window = spec_.attention.window.value_or(INT64_MAX),
-                     .bounds = rows.bounds,
-                     .working = layers_.working,
-                     .qkv = workspace.take(n, heads_.qkv_width()),
-                     .output = workspace.take(n, heads_.query_width()),
-                     .log_sums = workspace.take(heads_.heads, n)};
-  layers_.linear(layout_.qkv, bucket, saved.before_attention.output, saved.attention.qkv);
-  if (spec_.attention.qk_norm) norm_heads(bucket, saved);
-  in_span("attention", [&] {
-    if (rows.cos_sin.defined()) {
-      layers_.kernels.rotate(saved.attention.qkv, heads_, rows.cos_sin, /*backward=*/false);
-    }
-    layers_.kernels.attend(saved.attention);
-  });
-  saved.attended_w = layers_.to_working(saved.attention.output);
-  saved.after_attention = project_and_add(layout_.attention_out, layout_.attention_post_norm,
-                                          bucket, saved.attended_w, x, out);
-}
+Block::Saved Block::all_but_last_product(const BucketView& bucket, const RowContext& rows,
+                                         const at::Tensor& x, const Residual& terms,
+                                         const Residual& out) {
+  Saved saved;
+  saved.before_attention = layers_.norm(layout_.attention_norm, bucket, x, terms);
+  attend(bucket, rows, saved);
+  saved.after_attention = project(layout_.attention_out, layout_.attention_post_norm, bucket,
+                                  saved.attended_w, out.branch);
 
-void Block::attention_backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
-                               const at::Tensor& d_x) {
-  const Workspace::Scope scope(layers_.workspace);
-  const at::Tensor d_attended =
-      project_backward(layout_.attention_out, layout_.attention_post_norm, bucket, saved.attended_w,
-                       saved.after_attention, d_x);
-  const at::Tensor d_qkv = layers_.workspace.take(d_x.size(0), heads_.qkv_width());
-  in_span("attention", [&] {
-    layers_.kernels.attend_backward(saved.attention, d_attended, d_qkv);
-    if (rows.cos_sin.defined()) {
-      layers_.kernels.rotate(d_qkv, heads_, rows.cos_sin, /*backward=*/true);
-    }
-  });
-  if (spec_.attention.qk_norm) norm_heads_backward(bucket, saved, d_qkv);
-  const at::Tensor d_normed =
-      layers_.linear_backward(layout_.qkv, bucket, saved.before_attention.output, d_qkv);
-  layers_.norm_backward(layout_.attention_norm, bucket, saved.before_attention, d_normed, d_x,
-                        /*accumulate=*/true);
-}
-
-void Block::mlp_forward(const BucketView& bucket, const at::Tensor& x, at::Tensor out,
-                        Saved& saved) {
-  Workspace& workspace = layers_.workspace;
-  const int64_t n = x.size(0);
-  saved.before_mlp = layers_.norm(layout_.mlp_norm, bucket, x);
-  saved.preactivation = workspace.take(n, layout_.mlp_in.weight.shape[1]);
-  saved.activated_w = workspace.take(n, spec_.mlp.size, layers_.working);
+  saved.before_mlp = layers_.norm(layout_.mlp_norm, bucket, out.stream, {x, out.branch});
+  saved.preactivation = layers_.new_activations(x.size(0), layout_.mlp_in.weight.shape[1]);
+  saved.activated_w = layers_.new_working(x.size(0), spec_.mlp.size);
   layers_.linear(layout_.mlp_in, bucket, saved.before_mlp.output, saved.preactivation);
   in_span("activation", [&] {
     layers_.kernels.activate(spec_.mlp.activation, saved.preactivation, saved.activated_w);
   });
-  if (!out.defined()) {
-    if (!spec_.post_norms) return;  // backward reads the last product only through a post norm
-    out = workspace.take(n, x.size(1));
-  }
-  saved.after_mlp =
-      project_and_add(layout_.mlp_out, layout_.mlp_post_norm, bucket, saved.activated_w, x, out);
+  return saved;
 }
 
-void Block::mlp_backward(const BucketView& bucket, const Saved& saved, const at::Tensor& d_x) {
+void Block::attend(const BucketView& bucket, const RowContext& rows, Saved& saved) {
+  const at::Tensor& x_w = saved.before_attention.output;
+  const int64_t n = x_w.size(0);
+  Attention& attention = saved.attention;
+  attention = {.shape = heads_,
+               .scale = spec_.attention.score_scale(),
+               .window = spec_.attention.window.value_or(INT64_MAX),
+               .bounds = rows.bounds,
+               .device_bounds = rows.device_bounds,
+               .working = layers_.plan.working(),
+               .qkv = layers_.new_activations(n, heads_.qkv_width())};
+  if (!layers_.plan.attention_allocates()) {
+    attention.output = layers_.new_activations(n, heads_.query_width());
+    attention.log_sums = layers_.workspace.take(heads_.heads, n);
+  }
+  if (spec_.attention.qk_norm) {
+    for (const int64_t count : {heads_.heads, heads_.kv_heads}) {
+      saved.heads.push_back(
+          {layers_.new_activations(n * count, heads_.head_dim).view({n, count, heads_.head_dim}),
+           layers_.workspace.take(n * count, 2).view({n, count, 2})});
+    }
+  }
+  layers_.linear(layout_.qkv, bucket, x_w, attention.qkv);
+  in_span("attention", [&] {
+    layers_.kernels.prepare_heads(head_steps(bucket, rows, saved), attention.qkv);
+    layers_.kernels.attend(attention);
+  });
+  saved.attended_w = layers_.to_working(attention.output);
+}
+
+HeadSteps Block::head_steps(const BucketView& bucket, const RowContext& rows,
+                            const Saved& saved) const {
+  HeadSteps steps{.shape = heads_, .cos_sin = rows.cos_sin};
+  if (spec_.attention.qk_norm) {
+    steps.norms = {layers_.norm_of(layout_.q_norm, bucket, saved.heads[0]),
+                   layers_.norm_of(layout_.k_norm, bucket, saved.heads[1])};
+  }
+  return steps;
+}
+
+void Block::backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
+                     const StreamGradient& d_x) {
+  mlp_backward(bucket, saved, d_x);
+  attention_backward(bucket, rows, saved, d_x);
+}
+
+void Block::attention_backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
+                               const StreamGradient& d_x) {
+  const Workspace::Scope scope(layers_.workspace);
+  const at::Tensor d_attended =
+      project_backward(layout_.attention_out, layout_.attention_post_norm, bucket, saved.attended_w,
+                       saved.after_attention, d_x.branch);
+  const at::Tensor d_qkv = layers_.new_activations(d_attended.size(0), heads_.qkv_width());
+  const std::array d_gains{layout_.q_norm.weight.in(bucket.gradient),
+                           layout_.k_norm.weight.in(bucket.gradient)};
+  in_span("attention", [&] {
+    const HeadViews d_heads = layers_.kernels.attend_backward(saved.attention, d_attended, d_qkv);
+    layers_.kernels.prepare_heads_backward(head_steps(bucket, rows, saved), d_heads, d_qkv,
+                                           d_gains);
+  });
+  enter_backward(layout_.attention_norm, layout_.qkv, bucket, saved.before_attention, d_qkv, d_x);
+}
+
+void Block::mlp_backward(const BucketView& bucket, const Saved& saved, const StreamGradient& d_x) {
   const Workspace::Scope scope(layers_.workspace);
   const at::Tensor d_activated = project_backward(layout_.mlp_out, layout_.mlp_post_norm, bucket,
-                                                  saved.activated_w, saved.after_mlp, d_x);
+                                                  saved.activated_w, saved.after_mlp, d_x.branch);
   const at::Tensor d_preactivation_w =
-      layers_.workspace.take(d_x.size(0), saved.preactivation.size(1), layers_.working);
+      layers_.new_working(d_activated.size(0), saved.preactivation.size(1));
   in_span("activation", [&] {
     layers_.kernels.activate_backward(spec_.mlp.activation, saved.preactivation, d_activated,
                                       d_preactivation_w);
   });
-  const at::Tensor d_normed =
-      layers_.linear_backward(layout_.mlp_in, bucket, saved.before_mlp.output, d_preactivation_w);
-  layers_.norm_backward(layout_.mlp_norm, bucket, saved.before_mlp, d_normed, d_x,
-                        /*accumulate=*/true);
+  enter_backward(layout_.mlp_norm, layout_.mlp_in, bucket, saved.before_mlp, d_preactivation_w,
+                 d_x);
 }
 
-// In place, so backward needs a copy of the heads as they were.
-void Block::norm_heads(const BucketView& bucket, Saved& saved) {
-  const at::Tensor& qkv = saved.attention.qkv;
-  const int64_t width = heads_.query_width() + heads_.key_width();
-  const at::Tensor copy = layers_.workspace.take(qkv.size(0), width).copy_(qkv.narrow(1, 0, width));
-  const auto [queries, keys] = query_and_key_heads(copy);
-  const auto [normed_queries, normed_keys] = query_and_key_heads(qkv);
-  saved.queries = layers_.norm(layout_.q_norm, bucket, queries, normed_queries);
-  saved.keys = layers_.norm(layout_.k_norm, bucket, keys, normed_keys);
-}
-
-void Block::norm_heads_backward(const BucketView& bucket, const Saved& saved,
-                                const at::Tensor& d_qkv) {
-  const auto [d_q, d_k] = query_and_key_heads(d_qkv);
-  layers_.norm_backward(layout_.q_norm, bucket, saved.queries, d_q, d_q, /*accumulate=*/false);
-  layers_.norm_backward(layout_.k_norm, bucket, saved.keys, d_k, d_k, /*accumulate=*/false);
-}
-
-// Views of [rows, heads, head_dim] and [rows, kv_heads, head_dim].
-std::pair<at::Tensor, at::Tensor> Block::query_and_key_heads(const at::Tensor& qkv) const {
-  const at::Tensor all = qkv.unflatten(1, {qkv.size(1) / heads_.head_dim, heads_.head_dim});
-  return {all.narrow(1, 0, heads_.heads), all.narrow(1, heads_.heads, heads_.kv_heads)};
-}
-
-// The end of a sublayer: out = x + linear(in_w), or x + post_norm(linear(in_w)).
-Normed Block::project_and_add(const Layer& linear, const Layer& post_norm, const BucketView& bucket,
-                              const at::Tensor& in_w, const at::Tensor& x, const at::Tensor& out) {
+// The end of a sublayer: branch = linear(in_w), or post_norm(linear(in_w)).
+Normed Block::project(const Layer& linear, const Layer& post_norm, const BucketView& bucket,
+                      const at::Tensor& in_w, const at::Tensor& branch) {
   if (!spec_.post_norms) {
-    layers_.linear(linear, bucket, in_w, out.copy_(x), /*accumulate=*/true);
+    layers_.linear(linear, bucket, in_w, branch);
     return {};
   }
-  const at::Tensor projected = layers_.workspace.take(x.size(0), x.size(1));
+  const at::Tensor projected = layers_.new_activations(branch.size(0), branch.size(1));
   layers_.linear(linear, bucket, in_w, projected);
-  Normed normed = layers_.norm(post_norm, bucket, projected, out);
-  out.add_(x);
-  return normed;
+  return layers_.norm(post_norm, bucket, projected, {}, branch);
 }
 
 // Returns the gradient of `in_w`.
 at::Tensor Block::project_backward(const Layer& linear, const Layer& post_norm,
                                    const BucketView& bucket, const at::Tensor& in_w,
-                                   const Normed& normed, const at::Tensor& d_x) {
-  if (!spec_.post_norms) return layers_.linear_backward(linear, bucket, in_w, d_x);
-  const at::Tensor d_projected = layers_.workspace.take(d_x.size(0), d_x.size(1));
-  layers_.norm_backward(post_norm, bucket, normed, d_x, d_projected, /*accumulate=*/false);
+                                   const Normed& normed, const at::Tensor& d_branch) {
+  if (!spec_.post_norms) return layers_.linear_backward(linear, bucket, in_w, d_branch);
+  const at::Tensor d_projected = layers_.new_activations(d_branch.size(0), d_branch.size(1));
+  layers_.norm_backward(post_norm, bucket, normed, {.out = d_branch, .input = d_projected});
   return layers_.linear_backward(linear, bucket, in_w, d_projected);
+}
+
+// The start of a sublayer, linear(norm(x)). Adds the gradient of x to `d_x`.
+void Block::enter_backward(const Layer& norm, const Layer& linear, const BucketView& bucket,
+                           const Normed& normed, const at::Tensor& d_out,
+                           const StreamGradient& d_x) {
+  const at::Tensor d_normed = layers_.linear_backward(linear, bucket, normed.output, d_out);
+  layers_.norm_backward(
+      norm, bucket, normed,
+      {.out = d_normed, .input = d_x.stream, .accumulate = true, .input_w = d_x.rounded_copy()});
 }
 
 }  // namespace twinstep::optimized

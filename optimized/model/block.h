@@ -7,18 +7,27 @@ namespace twinstep::optimized {
 /// How a micro-batch's rows form documents.
 struct RowContext {
   std::span<const int64_t> bounds;
+  at::Tensor device_bounds;
   at::Tensor cos_sin;  // [rows, rotary width]; undefined without rotary positions
+};
+
+/// The gradient of the residual stream, which is also that of a branch that is added to it.
+struct StreamGradient {
+  at::Tensor stream;  // fp32
+  at::Tensor branch;  // the same as an activation: a rounded copy, or `stream` itself
+
+  at::Tensor rounded_copy() const { return branch.is_same(stream) ? at::Tensor() : branch; }
 };
 
 /// One layer of the transformer, with its backward pass written out:
 ///   x += attention_out(attend(qkv(norm(x))));  x += mlp_out(activate(mlp_in(norm(x))))
+/// Each addition is left to the norm that follows it, which has to read the sum anyway.
 class Block {
  public:
   /// What backward needs, in the workspace.
   struct Saved {
     Normed before_attention;
-    Normed queries;  // with `qk_norm`
-    Normed keys;
+    std::vector<Normed> heads;  // with `qk_norm`: of the queries and of the keys
     Attention attention;
     at::Tensor attended_w;
     Normed after_attention;  // with `post_norms`
@@ -30,31 +39,34 @@ class Block {
 
   Block(LayerSpec spec, BlockLayout layout, Layers& layers);
 
-  /// Writes the block's output for `x` [rows, hidden] to `out`. With `out` undefined it computes
-  /// only what backward needs.
+  /// `x` [rows, hidden] is the input, and is first filled with the sum of `terms` if there are any.
+  /// Fills `out`, whose sum is the output, and whose branch may be that of `terms`.
   Saved forward(const BucketView& bucket, const RowContext& rows, const at::Tensor& x,
-                const at::Tensor& out);
+                const Residual& terms, const Residual& out);
+  /// Only what backward needs.
+  Saved recompute(const BucketView& bucket, const RowContext& rows, const at::Tensor& x);
 
   /// Turns `d_x` from the gradient of the output into that of the input.
   void backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
-                const at::Tensor& d_x);
+                const StreamGradient& d_x);
 
  private:
-  void attention_forward(const BucketView& bucket, const RowContext& rows, const at::Tensor& x,
-                         const at::Tensor& out, Saved& saved);
+  Saved all_but_last_product(const BucketView& bucket, const RowContext& rows, const at::Tensor& x,
+                             const Residual& terms, const Residual& out);
+  void attend(const BucketView& bucket, const RowContext& rows, Saved& saved);
+  HeadSteps head_steps(const BucketView& bucket, const RowContext& rows, const Saved& saved) const;
+
   void attention_backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
-                          const at::Tensor& d_x);
-  void mlp_forward(const BucketView& bucket, const at::Tensor& x, at::Tensor out, Saved& saved);
-  void mlp_backward(const BucketView& bucket, const Saved& saved, const at::Tensor& d_x);
+                          const StreamGradient& d_x);
+  void mlp_backward(const BucketView& bucket, const Saved& saved, const StreamGradient& d_x);
 
-  void norm_heads(const BucketView& bucket, Saved& saved);
-  void norm_heads_backward(const BucketView& bucket, const Saved& saved, const at::Tensor& d_qkv);
-  std::pair<at::Tensor, at::Tensor> query_and_key_heads(const at::Tensor& qkv) const;
-
-  Normed project_and_add(const Layer& linear, const Layer& post_norm, const BucketView& bucket,
-                         const at::Tensor& in_w, const at::Tensor& x, const at::Tensor& out);
+  Normed project(const Layer& linear, const Layer& post_norm, const BucketView& bucket,
+                 const at::Tensor& in_w, const at::Tensor& branch);
   at::Tensor project_backward(const Layer& linear, const Layer& post_norm, const BucketView& bucket,
-                              const at::Tensor& in_w, const Normed& normed, const at::Tensor& d_x);
+                              const at::Tensor& in_w, const Normed& normed,
+                              const at::Tensor& d_branch);
+  void enter_backward(const Layer& norm, const Layer& linear, const BucketView& bucket,
+                      const Normed& normed, const at::Tensor& d_out, const StreamGradient& d_x);
 
   LayerSpec spec_;
   BlockLayout layout_;

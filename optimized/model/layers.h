@@ -1,5 +1,6 @@
 #pragma once
 
+#include "optimized/model/activation_plan.h"
 #include "optimized/model/layout.h"
 #include "optimized/model/workspace.h"
 
@@ -18,37 +19,43 @@ struct Normed {
   at::Tensor output;
 };
 
-/// Linear layers and norms, forward and backward, with results in the workspace.
-/// As in `Kernels`, `_w` marks the working precision, and all else is fp32.
+/// Linear layers and norms, forward and backward, with results in the workspace. `Kernels` says
+/// which dtype each tensor has.
 class Layers {
  public:
-  Layers(Backend& backend, at::ScalarType working, const NormSpec& norm)
-      : kernels(backend.kernels()), workspace(backend), working(working), norm_(norm) {}
+  Layers(Backend& backend, const TrainingSpec& spec)
+      : kernels(backend.kernels()), workspace(backend), plan(spec), norm_(spec.model.norm) {}
 
-  /// out = or += x_w @ weight + bias
+  /// New matrices, not initialised.
+  at::Tensor new_activations(int64_t rows, int64_t columns) {
+    return workspace.take(rows, columns, plan.activations());
+  }
+  at::Tensor new_working(int64_t rows, int64_t columns) {
+    return workspace.take(rows, columns, plan.working());
+  }
+  /// `x` itself, or a copy rounded to the working precision.
+  at::Tensor to_working(const at::Tensor& x);
+
+  /// out = x_w @ weight + bias
   void linear(const Layer& layer, const BucketView& bucket, const at::Tensor& x_w,
-              const at::Tensor& out, bool accumulate = false);
+              const at::Tensor& out);
   /// Adds to the layer's gradient, straight in the flat buffer, and returns the gradient of x.
   at::Tensor linear_backward(const Layer& layer, const BucketView& bucket, const at::Tensor& x_w,
                              const at::Tensor& d_out);
 
-  /// Into `out`, or without it into a new matrix in the working precision.
+  /// As Kernels::norm: into `out`, or without it into a new matrix in the working precision.
   Normed norm(const Layer& layer, const BucketView& bucket, const at::Tensor& x,
-              at::Tensor out = {});
-  /// Adds to the layer's gradient. d_x = or += the gradient of x.
+              const Residual& terms = {}, at::Tensor out = {});
+  /// Adds to the layer's gradient, which `d` leaves out.
   void norm_backward(const Layer& layer, const BucketView& bucket, const Normed& normed,
-                     const at::Tensor& d_out, const at::Tensor& d_x, bool accumulate);
-
-  /// `x` itself, or a copy rounded to the working precision.
-  at::Tensor to_working(const at::Tensor& x);
+                     NormGradients d);
+  Norm norm_of(const Layer& layer, const BucketView& bucket, const Normed& normed) const;
 
   Kernels& kernels;
   Workspace workspace;
-  const at::ScalarType working;
+  const ActivationPlan plan;
 
  private:
-  Norm tensors_of(const Layer& layer, const BucketView& bucket, const Normed& normed) const;
-
   NormSpec norm_;
 };
 

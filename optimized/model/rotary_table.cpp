@@ -59,8 +59,12 @@ void RotaryTable::look_up(const at::Tensor& positions, int64_t limit, at::Tensor
     std::vector<double> speeds(spec_.width / 2);
     for (int64_t pair = 0; pair < spec_.width / 2; ++pair)
       speeds[pair] = angular_speed(spec_, pair);
-    const at::Tensor angles = at::arange(limit, at::kDouble).outer(at::tensor(speeds));
-    table_ = at::cat({angles.cos(), angles.sin()}, 1).mul_(spec_.amplitude).to(out.options());
+    const at::Tensor angles =
+        at::arange(positions_for(limit), at::kDouble).outer(at::tensor(speeds));
+    const at::Tensor values = at::cat({angles.cos(), angles.sin()}, 1).mul_(spec_.amplitude);
+    table_.reset();
+    table_ = backend_.allocate(values.numel(), at::kFloat, Place::device).view(values.sizes());
+    backend_.upload(table_, values.to(at::kFloat));
   }
   at::index_select_out(out, table_, 0, positions);
 }

@@ -1,8 +1,9 @@
 #pragma once
 
 #include "harness/spec/model_spec.h"
+#include "optimized/backend/backend.h"
 
-#include <ATen/core/Tensor.h>
+#include <bit>
 
 namespace twinstep::optimized {
 
@@ -12,7 +13,12 @@ std::vector<RopeSpec> distinct_ropes(const ModelSpec& model);
 /// The cosines and sines of every position so far, computed in fp64.
 class RotaryTable {
  public:
-  explicit RotaryTable(RopeSpec spec) : spec_(std::move(spec)) {}
+  RotaryTable(RopeSpec spec, Backend& backend) : spec_(std::move(spec)), backend_(backend) {}
+
+  /// It grows by powers of two.
+  static int64_t positions_for(int64_t limit) {
+    return static_cast<int64_t>(std::bit_ceil<uint64_t>(limit));
+  }
 
   const RopeSpec& spec() const { return spec_; }
 
@@ -21,6 +27,7 @@ class RotaryTable {
 
  private:
   RopeSpec spec_;
+  Backend& backend_;
   at::Tensor table_;  // [positions, width]
 };
 

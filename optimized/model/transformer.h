@@ -2,6 +2,7 @@
 
 #include "harness/spec/training_spec.h"
 #include "optimized/model/block.h"
+#include "optimized/model/device_batch.h"
 #include "optimized/model/rotary_table.h"
 #include "optimized/model/stores.h"
 #include "optimized/packing/micro_batch.h"
@@ -23,20 +24,19 @@ class Transformer {
 
  private:
   void reserve_workspace(int64_t rows);
-  template <typename T>
-  at::Tensor upload(const std::vector<T>& values);
-  at::Tensor embed(const at::Tensor& bucket, const at::Tensor& tokens, const at::Tensor& positions);
-  void embed_backward(const at::Tensor& gradient, const at::Tensor& tokens,
-                      const at::Tensor& positions, const at::Tensor& d_x) const;
-  std::vector<RowContext> row_contexts(const MicroBatch& batch, const at::Tensor& positions);
-  at::Tensor loss_and_backward(const MicroBatch& batch, double loss_factor, const at::Tensor& x,
-                               const at::Tensor& d_x, WeightStore& weights,
-                               GradientStore& gradients);
+  at::Tensor embed(const at::Tensor& bucket, const DeviceBatch& batch);
+  void embed_backward(const at::Tensor& gradient, const DeviceBatch& batch,
+                      const at::Tensor& d_x) const;
+  std::vector<RowContext> row_contexts(const MicroBatch& batch, const DeviceBatch& on_device);
+  at::Tensor loss_and_backward(const DeviceBatch& batch, const at::Tensor& x, const at::Tensor& d_x,
+                               WeightStore& weights, GradientStore& gradients);
 
+  Backend& backend_;
   ModelSpec model_;
   ObjectiveSpec objective_;
   bool recompute_;
   int64_t micro_batch_tokens_;
+  int64_t reserved_rows_ = -1;
   ModelLayout layout_;
   Layers layers_;
   std::vector<Block> blocks_;

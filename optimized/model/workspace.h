@@ -5,7 +5,7 @@
 namespace twinstep::optimized {
 
 /// Device memory for activations, handed out as a stack. It allocates only when it
-/// is asked to reserve more.
+/// is asked to reserve more. The address sanitizer is told which bytes are in use.
 class Workspace {
  public:
   explicit Workspace(Backend& backend) : backend_(backend) {}
@@ -25,7 +25,7 @@ class Workspace {
     explicit Scope(Workspace& workspace) : workspace_(workspace), top_(workspace.top_) {}
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
-    ~Scope() { workspace_.top_ = top_; }
+    ~Scope() { workspace_.free_from(top_); }
 
    private:
     Workspace& workspace_;
@@ -33,6 +33,8 @@ class Workspace {
   };
 
  private:
+  void free_from(int64_t byte);
+
   Backend& backend_;
   at::Tensor memory_;
   int64_t top_ = 0;  // bytes

@@ -24,21 +24,24 @@ double scheduled_rate(const OptimizerSpec& spec, int64_t updates, int64_t total_
   return spec.lr * std::pow(std::sin(std::numbers::pi / 2 * remaining), 2);
 }
 
-double trust_ratio(const SquaredNorms& norms) {
-  return norms.w == 0 || norms.u == 0 ? 1 : std::sqrt(norms.w / norms.u);
-}
-
 UpdateRule::UpdateRule(const OptimizerSpec& spec, int64_t update, double rate,
                        double gradient_scale, double gradient_norm, TrustRatio trust)
-    : algorithm_(spec.algorithm), variant_(spec.variant), rate_(rate), trust_(trust) {
+    : ratio_(trust),
+      trust_{.rate = rate,
+             .exempts_all = spec.algorithm == Algorithm::adamw,
+             .exempts_undecayed = spec.variant == LambVariant::apex} {
+  if (spec.variant == LambVariant::deepspeed) {
+    trust_.lowest = kDeepSpeedMinTrust;
+    trust_.highest = kDeepSpeedMaxTrust;
+  }
   if (spec.clip_norm) gradient_scale *= *spec.clip_norm / std::max(gradient_norm, *spec.clip_norm);
 
   double m_scale = 1 / (1 - std::pow(spec.beta1, update));
   double v_scale = 1 / (1 - std::pow(spec.beta2, update));
   const bool corrects_rate =
-      variant_ == LambVariant::colossalai || variant_ == LambVariant::deepspeed;
-  if (algorithm_ == Algorithm::lamb && corrects_rate) {
-    rate_ *= m_scale / std::sqrt(v_scale);
+      spec.variant == LambVariant::colossalai || spec.variant == LambVariant::deepspeed;
+  if (spec.algorithm == Algorithm::lamb && corrects_rate) {
+    trust_.rate *= m_scale / std::sqrt(v_scale);
     m_scale = v_scale = 1;
   }
   coefficients_ = {.gradient_scale = static_cast<float>(gradient_scale),
@@ -49,17 +52,6 @@ UpdateRule::UpdateRule(const OptimizerSpec& spec, int64_t update, double rate,
                    .m_scale = static_cast<float>(m_scale),
                    .v_scale = static_cast<float>(v_scale),
                    .eps = static_cast<float>(spec.eps)};
-}
-
-float UpdateRule::step_size(const SquaredNorms& norms, float decay) const {
-  const bool exempt =
-      algorithm_ == Algorithm::adamw || (variant_ == LambVariant::apex && decay == 0);
-  if (exempt) return static_cast<float>(rate_);
-  double trust = trust_(norms);
-  if (variant_ == LambVariant::deepspeed) {
-    trust = std::clamp(trust, kDeepSpeedMinTrust, kDeepSpeedMaxTrust);
-  }
-  return static_cast<float>(rate_ * trust);
 }
 
 }  // namespace twinstep::optimized

@@ -8,9 +8,6 @@ namespace twinstep::optimized {
 /// The learning rate after `updates` updates: linear warm-up from zero, then the schedule's decay.
 double scheduled_rate(const OptimizerSpec& spec, int64_t updates, int64_t total_steps);
 
-/// |w| / |u|, or 1 where either is zero.
-double trust_ratio(const SquaredNorms& norms);
-
 /// The scalars of one update: all in which AdamW and the LAMB variants differ.
 class UpdateRule {
  public:
@@ -24,13 +21,17 @@ class UpdateRule {
   const StepCoefficients& coefficients() const { return coefficients_; }
 
   /// The rate times the trust ratio of a whole tensor.
-  float step_size(const SquaredNorms& norms, float decay) const;
+  float step_size(const SquaredNorms& norms, float decay) const {
+    return trust_.step_size(ratio_(norms), decay);
+  }
+  /// The same for a kernel to work out, unless the ratio is not `trust_ratio`.
+  std::optional<TrustRule> trust_rule() const {
+    return ratio_ == trust_ratio ? std::optional(trust_) : std::nullopt;
+  }
 
  private:
-  Algorithm algorithm_;
-  LambVariant variant_;
-  double rate_;
-  TrustRatio trust_;
+  TrustRatio ratio_;
+  TrustRule trust_;
   StepCoefficients coefficients_{};
 };
 

@@ -3,6 +3,7 @@
 #include "optimized/collectives/c10d_group.h"
 #include "optimized/public/require.h"
 #include "optimized/public/shards.h"
+#include "optimized/zero/resident_optimizer.h"
 
 #include <ATen/core/grad_mode.h>
 #include <fmt/ranges.h>
@@ -121,7 +122,7 @@ ZeroLamb::ZeroLamb(const NamedParameters& parameters, const ZeroLambOptions& opt
   own.partition = std::make_unique<optimized::Partition>(
       buckets_of(trained), ZeroSpec{peers.ranks, options.stage, options.offload},
       precision_of(first.scalar_type()), *own.backend, *own.group);
-  own.optimizer = std::make_unique<optimized::ZeroOptimizer>(*own.partition, own.spec, source);
+  own.optimizer = make_optimizer(*own.partition, own.spec, source);
 
   // From here on the model reads the working weights where the optimizer's kernel writes them.
   for (size_t bucket = 0; bucket < own.partition->plan.buckets(); ++bucket) {

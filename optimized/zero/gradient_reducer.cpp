@@ -14,19 +14,23 @@ GradientReducer::GradientReducer(const Partition& partition)
     if (keeps_whole_) {
       wholes_[bucket] = backend.allocate(plan.bucket_size(bucket), at::kFloat, Place::device);
     }
-    pieces_.push_back(
-        keeps_whole_ && !partition.offload
-            ? partition.own_piece(wholes_[bucket])
-            : backend.allocate(plan.piece_size(bucket), at::kFloat, partition.state_place));
+    const Place place = keeps_whole_ ? Place::pinned : partition.state_place;
+    pieces_.push_back(keeps_whole_ && !partition.offload
+                          ? partition.own_piece(wholes_[bucket])
+                          : backend.allocate(plan.piece_size(bucket), at::kFloat, place));
   }
-  if (partition.offload) downloader_.emplace(backend, staging_size(plan.largest_piece()));
+  if (!partition.offload) return;
+  if (keeps_whole_) {
+    copies_ = backend.make_copy_queue();
+  } else {
+    downloader_.emplace(backend, staging_size(plan.largest_piece()));
+  }
 }
 
 void GradientReducer::begin_step() {
   const Span span("clear gradients");
   for (size_t bucket = 0; bucket < pieces_.size(); ++bucket) {
-    if (keeps_whole_) wholes_[bucket].zero_();
-    if (!keeps_whole_ || partition_.offload) pieces_[bucket].zero_();
+    (keeps_whole_ ? wholes_ : pieces_)[bucket].zero_();
   }
 }
 
@@ -46,7 +50,14 @@ void GradientReducer::close(size_t bucket) {
   const at::Tensor whole = keeps_whole_ ? wholes_[bucket] : std::exchange(wholes_[bucket], {});
   Group& group = partition_.group;
   EventPtr done = partition_.stage == 0 ? group.all_reduce(whole) : group.reduce_scatter(whole);
-  if (downloader_) done = downloader_->add(pieces_[bucket], partition_.own_piece(whole), done);
+  const at::Tensor own = partition_.own_piece(whole);
+  if (copies_) {
+    copies_->wait(done);
+    copies_->copy(pieces_[bucket], own);
+    on_host_ = copies_->record();
+    return;  // the buffer stays, so backward has no need to wait
+  }
+  if (downloader_) on_host_ = done = downloader_->add(pieces_[bucket], own, done);
   reductions_.push_back({bucket, whole, done});
   if (reductions_.size() > kReductionsInFlight) finish_oldest();
 }
@@ -55,16 +66,19 @@ void GradientReducer::end_micro_batch() {
   while (!reductions_.empty()) finish_oldest();
 }
 
+void GradientReducer::end_step() {
+  if (!on_host_) return;
+  const Span span("reduce gradients");
+  std::exchange(on_host_, {})->synchronize();
+}
+
 void GradientReducer::finish_oldest() {
   const Span span("reduce gradients");
   const Reduction oldest = std::move(reductions_.front());
   reductions_.pop_front();
-  if (downloader_) {
-    oldest.done->synchronize();
-    return;
-  }
   partition_.backend.compute().wait(oldest.done);
-  if (!keeps_whole_) pieces_[oldest.bucket].add_(partition_.own_piece(oldest.whole));
+  if (keeps_whole_ || downloader_) return;
+  pieces_[oldest.bucket].add_(partition_.own_piece(oldest.whole));
 }
 
 std::vector<at::Tensor> GradientReducer::held_tensors() const {

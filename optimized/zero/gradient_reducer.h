@@ -23,10 +23,12 @@ class GradientReducer final : public GradientStore {
   void begin_micro_batch(bool last) { last_ = last; }
   at::Tensor open(size_t bucket) override;
   void close(size_t bucket) override;
-  /// Waits for the reductions that are under way.
+  /// Orders later work after the reductions that are under way.
   void end_micro_batch();
+  /// With offload, waits until the host has the sums.
+  void end_step();
 
-  /// After the last micro-batch: this rank's piece of the sum, where the optimizer's state is.
+  /// After the step's end: this rank's piece of the sum, where the optimizer's state is.
   const at::Tensor& piece(size_t bucket) const { return pieces_[bucket]; }
 
   /// Puts an infinity into the next bucket that closes, as an overflow on this rank would.
@@ -48,7 +50,10 @@ class GradientReducer final : public GradientStore {
   std::vector<at::Tensor> wholes_;  // unless `keeps_whole_`, defined only while open
   std::vector<at::Tensor> pieces_;
   std::deque<Reduction> reductions_;
+  // With offload, a whole gradient is copied straight into pinned pieces, and else added to them.
+  std::unique_ptr<Queue> copies_;
   std::optional<Downloader> downloader_;
+  EventPtr on_host_;
   bool last_ = false;
   bool overflow_ = false;
 };

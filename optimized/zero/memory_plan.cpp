@@ -1,6 +1,6 @@
 #include "optimized/zero/memory_plan.h"
 
-#include "optimized/model/workspace_size.h"
+#include "optimized/model/activation_plan.h"
 #include "optimized/zero/gradient_reducer.h"
 
 #include <algorithm>
@@ -36,8 +36,8 @@ MemoryPlan plan_memory(const TrainingSpec& spec) {
   plan.device_state =
       plan.working_weights + plan.device_gradients + (offload ? 0 : plan.optimizer_state);
   plan.host_state = offload ? plan.host_gradients + plan.optimizer_state : 0;
-  plan.staging =
-      offload ? 2 * (kFloat + working) * static_cast<double>(staging_size(largest_piece)) : 0;
+  const double staged = stage < 2 ? working : kFloat + working;  // bytes, by element
+  plan.staging = offload ? 2 * staged * static_cast<double>(staging_size(largest_piece)) : 0;
 
   // An upper bound: both ends of the model, and as many blocks as can be under way.
   const double ends = sizes.front() + sizes.back();
@@ -45,8 +45,7 @@ MemoryPlan plan_memory(const TrainingSpec& spec) {
   const auto blocks = [&](size_t count) {
     return largest_block * static_cast<double>(std::min(count, spec.model.layers.size()));
   };
-  plan.activations =
-      workspace_bytes(spec.model, spec.precision, spec.recompute, spec.batch.micro_batch_tokens);
+  plan.activations = ActivationPlan(spec).total_bytes(spec.batch.micro_batch_tokens);
   if (stage >= 2 && (shards > 1 || offload)) {
     plan.buckets_in_flight += kFloat * (ends + blocks(GradientReducer::kReductionsInFlight + 1));
   }

@@ -16,7 +16,8 @@ using namespace twinstep::testing;
 /// The waits that were reached, and the one to drop.
 class Waits {
  public:
-  explicit Waits(std::string dropped = "") : dropped_(std::move(dropped)) {}
+  explicit Waits(bool early_copies = false, std::string dropped = "")
+      : early_copies(early_copies), dropped_(std::move(dropped)) {}
 
   bool honours(WaitSite site) {
     const std::string name =
@@ -27,6 +28,8 @@ class Waits {
     return name != dropped_;
   }
   const std::set<std::string>& seen() const { return seen_; }
+
+  const bool early_copies;
 
  private:
   std::string dropped_;
@@ -45,10 +48,19 @@ struct LazyEvent final : Event {
   std::function<void()> catch_up;
 };
 
+/// With `early_copies` it is lazy only once it has been given an addition. That is the worst timing
+/// for a buffer that is written again while it is still to be read.
 class LazyQueue final : public LateQueue {
  public:
-  explicit LazyQueue(Waits& waits) : waits_(waits) {}
+  explicit LazyQueue(Waits& waits) : waits_(waits), early_(waits.early_copies) {}
 
+  void run(std::function<void()> task) override {
+    early_ ? task() : LateQueue::run(std::move(task));
+  }
+  void add(const at::Tensor& sum, const at::Tensor& terms) override {
+    early_ = false;
+    LateQueue::add(sum, terms);
+  }
   EventPtr record() override {
     return std::make_shared<LazyEvent>(waits_,
                                        [done = LateQueue::record()] { done->synchronize(); });
@@ -56,6 +68,7 @@ class LazyQueue final : public LateQueue {
 
  private:
   Waits& waits_;
+  bool early_;
 };
 
 class LazyBackend final : public CpuBackend {
@@ -158,12 +171,15 @@ TEST(Ordering, HoldsUnderTheWorstDelaysAndNeedsEveryWait) {
     for (int stage = 3; stage >= 0; --stage) {
       const ZeroSpec zero{.ranks = 2, .stage = stage, .offload = offload};
       const std::string expected = last_weights(zero, {});
-      Waits all;
-      ASSERT_EQ(last_weights(zero, lazy_parts(all)), expected) << "stage " << stage;
-      for (const std::string& site : all.seen()) {
-        Waits all_but_one(site);
-        if (!needed.contains(site) && last_weights(zero, lazy_parts(all_but_one)) != expected) {
-          needed.insert(site);
+      for (const bool early_copies : {false, true}) {
+        if (early_copies && !offload) continue;
+        Waits all(early_copies);
+        ASSERT_EQ(last_weights(zero, lazy_parts(all)), expected) << "stage " << stage;
+        for (const std::string& site : all.seen()) {
+          Waits all_but_one(early_copies, site);
+          if (!needed.contains(site) && last_weights(zero, lazy_parts(all_but_one)) != expected) {
+            needed.insert(site);
+          }
         }
       }
     }

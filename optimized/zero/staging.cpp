@@ -1,8 +1,5 @@
 #include "optimized/zero/staging.h"
 
-#include "optimized/backend/host_sum.h"
-#include "optimized/backend/span.h"
-
 #include <algorithm>
 
 namespace twinstep::optimized {
@@ -12,41 +9,32 @@ int64_t staging_size(int64_t largest_piece) {
 }
 
 Downloader::Downloader(Backend& backend, int64_t buffer_size)
-    : copies_(backend.make_copy_queue()), host_(backend.make_host_queue()) {
-  for (at::Tensor& buffer : buffers_) {
-    buffer = backend.allocate(buffer_size, at::kFloat, Place::pinned);
+    : copies_(backend.make_copy_queue()), additions_(backend.make_copy_queue()) {
+  for (StagingBuffer& buffer : buffers_) {
+    buffer = {backend.allocate(buffer_size, at::kFloat, Place::pinned), additions_->record()};
   }
 }
 
 EventPtr Downloader::add(const at::Tensor& host_sum, const at::Tensor& on_device,
                          const EventPtr& ready) {
-  host_->run([this, host_sum, on_device, ready] {
-    copies_->wait(ready);
-    copy_and_add(host_sum, on_device);
-  });
-  return host_->record();
-}
-
-void Downloader::copy_and_add(const at::Tensor& host_sum, const at::Tensor& on_device) {
-  const Span span("download gradients");
-  const std::vector<at::Tensor> chunks = on_device.split(buffers_[0].numel());
-  const auto start_copy = [&](size_t i) {
-    copies_->copy(buffers_[i % 2].narrow(0, 0, chunks[i].numel()), chunks[i]);
-    return copies_->record();
-  };
-  const std::vector<at::Tensor> sums = host_sum.split(buffers_[0].numel());
-  EventPtr next = start_copy(0);
-  for (size_t i = 0; i < chunks.size(); ++i) {
-    const EventPtr copied = next;
-    if (i + 1 < chunks.size()) next = start_copy(i + 1);
-    copied->synchronize();
-    add_on_this_thread(sums[i], buffers_[i % 2].narrow(0, 0, chunks[i].numel()));
+  copies_->wait(ready);
+  int64_t first = 0;
+  for (const at::Tensor& chunk : on_device.split(buffers_[0].memory.numel())) {
+    StagingBuffer& buffer = buffers_[turn_++ % 2];
+    const at::Tensor staged = buffer.memory.narrow(0, 0, chunk.numel());
+    copies_->wait(buffer.free);
+    copies_->copy(staged, chunk);
+    additions_->wait(copies_->record());
+    additions_->add(host_sum.narrow(0, first, chunk.numel()), staged);
+    buffer.free = additions_->record();
+    first += chunk.numel();
   }
+  return additions_->record();
 }
 
 Uploader::Uploader(Backend& backend, int64_t buffer_size, at::ScalarType dtype)
     : copies_(backend.make_copy_queue()) {
-  for (Buffer& buffer : buffers_) {
+  for (StagingBuffer& buffer : buffers_) {
     buffer = {backend.allocate(buffer_size, dtype, Place::pinned), copies_->record()};
   }
 }
@@ -54,11 +42,11 @@ Uploader::Uploader(Backend& backend, int64_t buffer_size, at::ScalarType dtype)
 EventPtr Uploader::fill(const at::Tensor& on_device, const Producer& produce) {
   int64_t first = 0;
   for (const at::Tensor& chunk : on_device.split(buffers_[0].memory.numel())) {
-    Buffer& buffer = buffers_[turn_++ % 2];
-    buffer.copied->synchronize();
+    StagingBuffer& buffer = buffers_[turn_++ % 2];
+    buffer.free->synchronize();
     produce(first, chunk.numel(), buffer.memory.data_ptr());
     copies_->copy(chunk, buffer.memory.narrow(0, 0, chunk.numel()));
-    buffer.copied = copies_->record();
+    buffer.free = copies_->record();
     first += chunk.numel();
   }
   return copies_->record();

@@ -12,21 +12,25 @@ namespace twinstep::optimized {
 /// The elements of a staging buffer: at most 2^20, and at most a quarter of the largest piece.
 int64_t staging_size(int64_t largest_piece);
 
-/// Brings gradients to the host, on a thread of its own, while backward goes on.
+struct StagingBuffer {
+  at::Tensor memory;
+  EventPtr free;  // what it held has been read
+};
+
+/// Adds gradients to their sums on the host, while backward goes on. No call blocks.
 class Downloader {
  public:
   Downloader(Backend& backend, int64_t buffer_size);
 
-  /// Once `ready` has happened: host_sum += on_device. Returns the event of that. Keeps
-  /// `on_device` alive until then.
+  /// Once `ready` has happened: host_sum += on_device. Returns the event of that, until which
+  /// `on_device` must stay as it is.
   EventPtr add(const at::Tensor& host_sum, const at::Tensor& on_device, const EventPtr& ready);
 
  private:
-  void copy_and_add(const at::Tensor& host_sum, const at::Tensor& on_device);
-
-  std::array<at::Tensor, 2> buffers_;
+  std::array<StagingBuffer, 2> buffers_;
+  size_t turn_ = 0;
   std::unique_ptr<Queue> copies_;
-  std::unique_ptr<HostQueue> host_;  // last: its tasks use the members above
+  std::unique_ptr<Queue> additions_;
 };
 
 /// Takes new weights to the device while the host computes the next ones.
@@ -41,12 +45,7 @@ class Uploader {
   EventPtr fill(const at::Tensor& on_device, const Producer& produce);
 
  private:
-  struct Buffer {
-    at::Tensor memory;
-    EventPtr copied;
-  };
-
-  std::array<Buffer, 2> buffers_;
+  std::array<StagingBuffer, 2> buffers_;
   size_t turn_ = 0;
   std::unique_ptr<Queue> copies_;
 };

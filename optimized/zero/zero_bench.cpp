@@ -4,7 +4,7 @@
 #include "harness/testing/gpt2.h"
 #include "optimized/collectives/c10d_group.h"
 #include "optimized/model/layout.h"
-#include "optimized/zero/zero_optimizer.h"
+#include "optimized/zero/resident_optimizer.h"
 #include "reference/optimizers/optimizer.h"
 
 #include <ATen/ops/full.h>
@@ -31,14 +31,14 @@ Work step_work() {
 void lamb(benchmark::State& state, const BackendPtr& backend, Precision precision, bool clipping) {
   SoloGroup group(*backend);
   const Partition partition(ModelLayout(gpt2_124m()).buckets, {}, precision, *backend, group);
-  ZeroOptimizer optimizer(partition, lamb_with_decay(), {filled});
+  const auto optimizer = make_optimizer(partition, lamb_with_decay(), {filled});
   for (size_t bucket = 0; bucket < partition.plan.buckets(); ++bucket) {
-    optimizer.gradients().piece(bucket).fill_(0.01);
+    optimizer->gradients().piece(bucket).fill_(0.01);
   }
   int64_t updates = 0;
   const auto step = [&] {
-    const double norm = clipping ? optimizer.gradient_norm() : 0;
-    optimizer.step(UpdateRule(lamb_with_decay(), ++updates, 1e-3, 1, norm));
+    const double norm = clipping ? optimizer->gradient_norm() : 0;
+    optimizer->step(UpdateRule(lamb_with_decay(), ++updates, 1e-3, 1, norm));
   };
   measure(state, step_work(), step, backend.get());
 }

@@ -37,7 +37,7 @@ class ZeroOptimizer {
   /// The norm of the summed gradient, the same on every rank.
   virtual double gradient_norm();
   /// Uses the gradient up.
-  void step(const UpdateRule& rule);
+  virtual void step(const UpdateRule& rule);
 
   /// A host copy of the whole tensors of one bucket.
   TensorMap gather(Part part, size_t bucket);
@@ -61,6 +61,7 @@ class ZeroOptimizer {
   std::vector<double> sum_over_shards(std::vector<double> values);
 
   const Partition& partition() const { return partition_; }
+  WorkingWeights& working_weights() { return working_; }
   StepKernels& kernels() { return kernels_; }
   /// This rank's slices of a bucket, in the order of the plan's.
   std::span<StepSlice> slices_of(size_t bucket) { return pieces_[bucket].slices; }

@@ -221,6 +221,7 @@ Scenario read_scenario(Settings root, const std::string& name, const Path& folde
   training.matmul = root.choice<MatmulLibrary>("matmul").value_or(training.matmul);
   training.fused_kernels = root.boolean("fused_kernels").value_or(training.fused_kernels);
   training.fused_optimizer = root.boolean("fused_optimizer").value_or(training.fused_optimizer);
+  training.deterministic = root.boolean("deterministic").value_or(training.deterministic);
   training.recompute = root.boolean("recompute").value_or(training.recompute);
   scenario.threads = small_integer(root, "threads", 1, kMaxThreads);
 
@@ -252,6 +253,13 @@ Scenario read_scenario(Settings root, const std::string& name, const Path& folde
   scenario.timed = root.boolean("timed").value_or(scenario.timed);
   if (scenario.min_speedup && !scenario.timed)
     expect.fail("min_speedup", "needs a timing, and timed is false; remove one of them");
+  if (training.device == Device::emulated) {
+    if (scenario.min_speedup) {
+      scenario.notices.emplace_back("expect.min_speedup is not checked: the device is emulated");
+    }
+    scenario.timed = false;
+    scenario.min_speedup.reset();
+  }
 
   // Only now are all keys known, so that one in the wrong table can be pointed to its own.
   root.refuse_unknown_keys();

@@ -60,6 +60,7 @@ Json scenario_json(const Scenario& scenario) {
             {"events", Json::array()},
             {"expect", Json::object()}};
   set_if(json, "threads", scenario.threads);
+  if (training.deterministic) json["deterministic"] = true;
   if (!scenario.timed) json["timed"] = false;
   if (training.earlier_flops != 0) json["earlier_flops"] = training.earlier_flops.decimal();
   if (!scenario.fault.empty())

@@ -40,7 +40,7 @@ def padded(documents: list[Document], tokens: int) -> Iterator[Batch]:
         }
 
 
-def packed(documents: list[Document], tokens: int) -> Iterator[Batch]:
+def packed_rows(documents: list[Document], tokens: int) -> list[Document]:
     """First-fit decreasing. transformers finds the documents by their positions."""
     rows: list[Document] = []
     for document in longest_first(documents):
@@ -52,8 +52,25 @@ def packed(documents: list[Document], tokens: int) -> Iterator[Batch]:
         row["input_ids"] += document["input_ids"]
         row["labels"] += [IGNORED, *document["labels"][1:]]
         row["position_ids"] += range(length)
-    for row in rows:
+    return rows
+
+
+def packed(documents: list[Document], tokens: int) -> Iterator[Batch]:
+    for row in packed_rows(documents, tokens):
         yield {key: torch.tensor([values]) for key, values in row.items()}
+
+
+def packed_in_short_rows(documents: list[Document], tokens: int) -> Iterator[Batch]:
+    """Attention under a dense mask costs a row's square. Rows of twice the longest fill well."""
+    width = min(2 * max(len(each["input_ids"]) for each in documents), tokens)
+    rows, count = packed_rows(documents, width), tokens // width
+    for first in range(0, len(rows), count):
+        some = rows[first : first + count]
+        longest = max(len(row["input_ids"]) for row in some)
+        yield {
+            key: torch.tensor([row[key] + [filler] * (longest - len(row[key])) for row in some])
+            for key, filler in (("input_ids", 0), ("labels", IGNORED), ("position_ids", 0))
+        }
 
 
 WAYS = {
@@ -62,6 +79,9 @@ WAYS = {
     "document": alone,
     "compiled": alone,
     "compiled-targets": alone,  # and the head on targets only, through logits_to_keep
+    "compiled-padded": padded,
+    "compiled-packed": packed_in_short_rows,
+    "compiled-flex": packed,  # with FlexAttention, which skips what is masked; on a GPU only
 }
 
 
@@ -82,13 +102,20 @@ def make_optimizer(model: torch.nn.Module, spec: dict[str, Any]) -> torch.optim.
 
 class Loop:
     def __init__(self, way: str, folder: str, scenario: dict[str, Any]) -> None:
-        if scenario["precision"] == "fp16" or scenario["device"] != "cpu":
-            raise SystemExit("the transformers peer trains in fp32 or bf16, on the CPU")
+        if scenario["precision"] == "fp16":
+            raise SystemExit("the transformers peer trains in fp32 or bf16")
+        if way == "compiled-flex" and scenario["device"] != "cuda":
+            raise SystemExit("FlexAttention has a backward pass on a GPU only")
         if scenario["loss"]["weighting"] != "token":
             raise SystemExit('the transformers peer has loss.weighting = "token" only')
         self.way = way
         self.scenario = scenario
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+        self.device = scenario["device"]
+        attention = "flex_attention" if way == "compiled-flex" else None
+        self.model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation=attention
+        )
+        self.model.to(self.device).train()
         self.optimizer = make_optimizer(self.model, scenario["optimizer"])
         compiled = way.startswith("compiled")
         self.summed_loss = torch.compile(self.forward, dynamic=True) if compiled else self.forward
@@ -101,18 +128,24 @@ class Loop:
         count = sum(label != IGNORED for each in documents for label in each["labels"][1:])
         if count == 0:
             return None
-        total = 0.0
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
         for batch in WAYS[self.way](documents, self.scenario["batch"]["micro_batch_tokens"]):
             shifted = torch.nn.functional.pad(batch.pop("labels")[:, 1:], (0, 1), value=IGNORED)
             targets = shifted.flatten()
             if self.way == "compiled-targets":
                 batch["logits_to_keep"] = (targets != IGNORED).nonzero().flatten()
                 targets = targets[batch["logits_to_keep"]]
-            with torch.autocast("cpu", enabled=self.scenario["precision"] == "bf16"):
-                loss = self.summed_loss(batch, targets) / count
+            inputs = {key: self.upload(each) for key, each in batch.items()}
+            narrow = self.scenario["precision"] == "bf16"
+            with torch.autocast(self.device, torch.bfloat16, enabled=narrow):
+                loss = self.summed_loss(inputs, self.upload(targets)) / count
             loss.backward()
-            total += loss.item()
-        return total
+            total += loss.detach()
+        return total.item()
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Without waiting for the GPU, as a DataLoader with pinned memory lets a loop do."""
+        return tensor.pin_memory().cuda(non_blocking=True) if self.device == "cuda" else tensor
 
     def step(self, documents: list[Document], lr: float) -> float | None:
         self.optimizer.zero_grad()
@@ -123,6 +156,8 @@ class Loop:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.optimizer.step()
+        if self.device == "cuda":
+            torch.cuda.synchronize()  # a timed step is over when the device is done
         return loss
 
 

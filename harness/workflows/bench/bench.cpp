@@ -29,6 +29,11 @@ double ceiling_of(const Job& job, bool again = false) {
   return ceiling_of_run(job.scenario.training, again);
 }
 
+void require_real_device(const Job& job) {
+  if (job.scenario.training.device != Device::emulated) return;
+  throw InputError("bench: device = \"emulated\" is for tests, and its speed means nothing");
+}
+
 /// The scenario with some keys changed.
 struct Variant {
   BenchEntry entry;
@@ -40,6 +45,7 @@ class Bench {
   /// Reads everything, so that bad input stops the command before anything runs.
   Bench(const BenchRequest& request, Observer& observer)
       : request_(request), observer_(observer), job_(request.scenario, request) {
+    require_real_device(job_);
     stretch_schedule(job_);
     if (request.ladder) {
       std::vector<Rung> rungs = ladder_of(job_.scenario, job_.total_threads());
@@ -144,6 +150,7 @@ class Bench {
     std::ranges::copy(entry.overrides, std::back_inserter(request.overrides));
     request.overrides.emplace_back("events=[]");  // an event may name a rank that the variant lacks
     variants_.push_back({std::move(entry), Job(request_.scenario, request)});
+    require_real_device(variants_.back().job);
     stretch_schedule(variants_.back().job);
   }
 

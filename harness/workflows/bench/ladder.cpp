@@ -15,10 +15,10 @@ std::vector<Rung> ladder_of(const Scenario& scenario, int total_threads) {
   if (cpu && training.matmul != MatmulLibrary::libtorch) {
     techniques.push_back({"+ fast matrix products", {"matmul=libtorch"}});
   }
-  if (cpu && training.fused_kernels) {
+  if (training.fused_kernels) {
     techniques.push_back({"+ fused kernels", {"fused_kernels=false"}});
   }
-  if (cpu && training.fused_optimizer) {
+  if (training.fused_optimizer) {
     techniques.push_back({"+ fused optimizer", {"fused_optimizer=false"}});
   }
   if (zero.ranks > 1) {
@@ -27,7 +27,7 @@ std::vector<Rung> ladder_of(const Scenario& scenario, int total_threads) {
   }
   if (zero.offload) techniques.push_back({"+ offload", {"zero.offload=false"}});
 
-  std::vector<Rung> rungs{{cpu ? "padded rows, LibTorch calls" : "padded rows"}};
+  std::vector<Rung> rungs{{"padded rows, LibTorch calls"}};
   for (const Rung& technique : techniques) {
     for (Rung& below : rungs) {
       below.overrides.insert(below.overrides.end(), technique.overrides.begin(),

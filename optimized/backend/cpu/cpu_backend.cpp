@@ -6,16 +6,13 @@
 
 namespace twinstep::optimized {
 
-CpuBackend::CpuBackend(const TrainingSpec& spec) : late_copies_(spec.zero.late_copies) {
+CpuBackend::CpuBackend(const TrainingSpec& spec)
+    : late_copies_(spec.zero.late_copies),
+      step_kernels_(make_host_step_kernels(spec.fused_optimizer)) {
   if (spec.fused_kernels) {
     kernels_ = std::make_unique<CpuKernels>(spec.matmul);
   } else {
     kernels_ = std::make_unique<PlainKernels>(spec.matmul);
-  }
-  if (spec.fused_optimizer) {
-    step_kernels_ = std::make_unique<CpuStepKernels>();
-  } else {
-    step_kernels_ = std::make_unique<PlainStepKernels>();
   }
 }
 

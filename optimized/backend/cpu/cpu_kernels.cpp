@@ -50,19 +50,32 @@ void for_each_row(const at::Tensor& matrix, const Body& body) {
   for_each_index(matrix.numel() / matrix.size(-1), matrix.size(-1), body);
 }
 
-/// Returns a function from a row's index to its NormRow.
-auto norm_rows(const Norm& norm) {
-  const simd::NormRow shared{
-      .gain = norm.gain.const_data_ptr<float>(),
-      .bias = norm.bias.defined() ? norm.bias.const_data_ptr<float>() : nullptr,
-      .width = norm.input.size(-1)};
-  return [shared, input = Rows(norm.input), statistics = Rows(norm.statistics)](int64_t i) {
-    simd::NormRow row = shared;
-    row.input = input[i];
-    row.statistics = statistics[i];
+/// A norm's rows, with its parameters in fp32.
+class NormRows {
+ public:
+  explicit NormRows(const Norm& norm)
+      : input_(norm.input),
+        statistics_(norm.statistics),
+        gain_(norm.gain()),
+        bias_(norm.bias_w.defined() ? norm.bias_w.to(at::kFloat) : at::Tensor()),
+        shared_{.gain = gain_.const_data_ptr<float>(),
+                .bias = bias_.defined() ? bias_.const_data_ptr<float>() : nullptr,
+                .width = gain_.numel()} {}
+
+  simd::NormRow operator[](int64_t i) const {
+    simd::NormRow row = shared_;
+    row.input = input_[i];
+    row.statistics = statistics_[i];
     return row;
-  };
-}
+  }
+
+ private:
+  Rows input_;
+  Rows statistics_;
+  at::Tensor gain_;
+  at::Tensor bias_;
+  simd::NormRow shared_;
+};
 
 // A task for each document and key head, the longest first.
 std::vector<simd::AttentionTask> attention_tasks(const Attention& attention) {
@@ -117,21 +130,27 @@ std::string CpuKernels::matmul_library(at::ScalarType dtype) const {
 }
 
 void CpuKernels::add_rows(const at::Tensor& table, const at::Tensor& indices,
-                          const at::Tensor& rows) {
+                          const at::Tensor& order, const at::Tensor& rows, double scale) {
   const Rows sums(table);
   const Rows terms(rows);
   const auto* index = indices.const_data_ptr<int64_t>();
-  const int64_t width = rows.size(1);
-  for (int64_t i = 0; i < rows.size(0); ++i) {
-    std::transform(terms[i], terms[i] + width, sums[index[i]], sums[index[i]], std::plus());
+  for (const int64_t i : std::span(order.const_data_ptr<int64_t>(), order.numel())) {
+    simd::add(sums[index[i]], terms[i], static_cast<float>(scale), rows.size(1), sums[index[i]]);
   }
 }
 
-void CpuKernels::norm(const Norm& norm, double eps, const at::Tensor& out) {
-  const auto row = norm_rows(norm);
+void CpuKernels::norm(const Norm& norm, const Residual& terms, const at::Tensor& out) {
+  const bool adds = terms.stream.defined();
+  const NormRows rows(norm);
+  const Rows x(norm.input);
+  const Rows stream = adds ? Rows(terms.stream) : x;
+  const Rows branch = adds ? Rows(terms.branch) : x;
   const Rows y(out);
-  for_each_row(norm.input,
-               [&](int64_t i) { simd::norm(row(i), static_cast<float>(eps), y.working(i)); });
+  for_each_row(norm.input, [&](int64_t i) {
+    const simd::NormRow row = rows[i];
+    if (adds) simd::add(stream[i], branch[i], 1, row.width, x[i]);
+    simd::norm(row, static_cast<float>(norm.eps), y.working(i));
+  });
 }
 
 void CpuKernels::norm_backward(const Norm& norm, const NormGradients& d) {
@@ -143,13 +162,13 @@ void CpuKernels::norm_backward(const Norm& norm, const NormGradients& d) {
   const bool has_bias = d.bias.defined();
   partial_sums_.assign(blocks * 2 * width, 0);
 
-  const auto row = norm_rows(norm);
+  const NormRows norm_rows(norm);
   const Rows dy(d.out);
   const Rows dx(d.input);
   for_each_index(blocks, kBlock * width, [&](int64_t block) {
     float* sums = &partial_sums_[block * 2 * width];
     for (int64_t i = block * kBlock; i < std::min(rows, (block + 1) * kBlock); ++i) {
-      simd::norm_backward(row(i), dy[i], dx[i], d.accumulate, sums,
+      simd::norm_backward(norm_rows[i], dy[i], dx[i], d.accumulate, sums,
                           has_bias ? sums + width : nullptr);
     }
   });
@@ -162,6 +181,7 @@ void CpuKernels::norm_backward(const Norm& norm, const NormGradients& d) {
   };
   add_sums(d.gain, 0);
   if (has_bias) add_sums(d.bias, width);
+  if (d.input_w.defined()) d.input_w.copy_(d.input);
 }
 
 void CpuKernels::rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
@@ -179,8 +199,8 @@ void CpuKernels::attend(Attention& attention) {
   tally(run_tasks(attention_tasks(attention), simd::attend));
 }
 
-void CpuKernels::attend_backward(const Attention& attention, const at::Tensor& d_output,
-                                 const at::Tensor& d_qkv) {
+HeadViews CpuKernels::attend_backward(const Attention& attention, const at::Tensor& d_output,
+                                      const at::Tensor& d_qkv) {
   const float* qkv = attention.qkv.const_data_ptr<float>();
   const float* output = attention.output.const_data_ptr<float>();
   const float* dy = d_output.const_data_ptr<float>();
@@ -189,6 +209,7 @@ void CpuKernels::attend_backward(const Attention& attention, const at::Tensor& d
     return simd::attend_backward(task, {dy + (task.output - output), dx + (task.q - qkv),
                                         dx + (task.k - qkv), dx + (task.v - qkv)});
   }));
+  return attention.shape.views_of(d_qkv);
 }
 
 void CpuKernels::activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) {

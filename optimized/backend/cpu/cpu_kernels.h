@@ -1,26 +1,24 @@
 #pragma once
 
 #include "harness/spec/training_spec.h"
-#include "optimized/backend/kernels.h"
+#include "optimized/backend/torch_kernels.h"
 
 namespace twinstep::optimized {
 
 /// Spreads the Highway kernels of simd/ over the threads.
-class CpuKernels final : public Kernels {
+class CpuKernels final : public TorchKernels {
  public:
   explicit CpuKernels(MatmulLibrary library) : library_(library) {}
 
   void matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
               bool accumulate) override;
-  void add_rows(const at::Tensor& table, const at::Tensor& indices,
-                const at::Tensor& rows) override;
-  void norm(const Norm& norm, double eps, const at::Tensor& out) override;
+  void add_rows(const at::Tensor& table, const at::Tensor& indices, const at::Tensor& order,
+                const at::Tensor& rows, double scale) override;
+  void norm(const Norm& norm, const Residual& terms, const at::Tensor& out) override;
   void norm_backward(const Norm& norm, const NormGradients& d) override;
-  void rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
-              bool backward) override;
   void attend(Attention& attention) override;
-  void attend_backward(const Attention& attention, const at::Tensor& d_output,
-                       const at::Tensor& d_qkv) override;
+  HeadViews attend_backward(const Attention& attention, const at::Tensor& d_output,
+                            const at::Tensor& d_qkv) override;
   void activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) override;
   void activate_backward(Activation kind, const at::Tensor& input, const at::Tensor& d_out,
                          const at::Tensor& d_input_w) override;
@@ -30,6 +28,9 @@ class CpuKernels final : public Kernels {
   std::string matmul_library(at::ScalarType dtype) const override;
 
  private:
+  void rotate(const at::Tensor& qkv, const HeadShape& shape, const at::Tensor& cos_sin,
+              bool backward) override;
+
   MatmulLibrary library_;
   std::vector<float> partial_sums_;
 };

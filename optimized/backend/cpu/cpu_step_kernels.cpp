@@ -1,6 +1,7 @@
 #include "optimized/backend/cpu/cpu_step_kernels.h"
 
 #include "optimized/backend/cpu/simd/lamb.h"
+#include "optimized/backend/torch_step_kernels.h"
 
 #include <ATen/Parallel.h>
 
@@ -20,6 +21,11 @@ void CpuStepKernels::run(Pass pass, std::span<const StepSlice> chunks,
       }
     }
   });
+}
+
+std::unique_ptr<StepKernels> make_host_step_kernels(bool fused) {
+  if (fused) return std::make_unique<CpuStepKernels>();
+  return std::make_unique<TorchStepKernels>(at::kCPU);
 }
 
 }  // namespace twinstep::optimized

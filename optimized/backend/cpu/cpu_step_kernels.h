@@ -14,4 +14,7 @@ class CpuStepKernels final : public StepKernels {
            Precision working, std::span<SquaredNorms> sums) override;
 };
 
+/// For state on the host: those, or unless `fused` the ATen calls.
+std::unique_ptr<StepKernels> make_host_step_kernels(bool fused);
+
 }  // namespace twinstep::optimized

@@ -4,12 +4,11 @@
 // what each kernel's benchmark stands beside.
 
 #include "harness/spec/training_spec.h"
-#include "optimized/backend/step_kernels.h"
 #include "optimized/backend/torch_kernels.h"
 
 namespace twinstep::optimized {
 
-class PlainKernels : public TorchKernels {
+class PlainKernels final : public TorchKernels {
  public:
   explicit PlainKernels(MatmulLibrary library) : library_(library) {}
 
@@ -22,16 +21,6 @@ class PlainKernels : public TorchKernels {
                              const at::Tensor& v) override;
 
   MatmulLibrary library_;
-};
-
-/// A loop over whole tensors, with a pass over memory for each operation.
-class PlainStepKernels final : public StepKernels {
- public:
-  PlainStepKernels() : StepKernels(/*chunk_size=*/int64_t{1} << 40) {}
-
- private:
-  void run(Pass pass, std::span<const StepSlice> chunks, const StepCoefficients& coefficients,
-           Precision working, std::span<SquaredNorms> sums) override;
 };
 
 }  // namespace twinstep::optimized

@@ -10,6 +10,8 @@ constexpr const char* kReason = "this build has no CUDA back end (see docs/gpu.m
 
 CudaDevices find_cuda_devices() { return {.why_none = kReason}; }
 
-std::unique_ptr<Backend> make_cuda_backend(int) { throw RunError("{}", kReason); }
+std::unique_ptr<Backend> make_cuda_backend(int, const TrainingSpec&) {
+  throw RunError("{}", kReason);
+}
 
 }  // namespace twinstep::optimized

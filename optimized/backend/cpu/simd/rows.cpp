@@ -31,6 +31,12 @@ HWY_INLINE void fill(WorkingRow out, int64_t size, const Value& value) {
   });
 }
 
+void run_add(const float* a, const float* b, float factor, int64_t size, float* out) {
+  for_each_vector(size, [&](int64_t i, auto lanes) {
+    store(hn::MulAdd(load(b + i, lanes), splat(factor), load(a + i, lanes)), out + i, lanes);
+  });
+}
+
 void run_norm(const NormRow& row, float eps, WorkingRow out) {
   const auto input = [&](int64_t i, auto lanes) { return load(row.input + i, lanes); };
   const float mean = row.bias != nullptr ? mean_of(row.width, input) : 0;
@@ -185,6 +191,11 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace twinstep::optimized::simd {
+
+HWY_EXPORT(run_add);
+void add(const float* a, const float* b, float factor, int64_t size, float* out) {
+  HWY_DYNAMIC_DISPATCH(run_add)(a, b, factor, size, out);
+}
 
 HWY_EXPORT(run_norm);
 void norm(const NormRow& row, float eps, WorkingRow out) {

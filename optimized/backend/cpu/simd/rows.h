@@ -16,6 +16,9 @@ struct WorkingRow {
   Precision precision;
 };
 
+/// out = a + factor * b. `out` may be either.
+void add(const float* a, const float* b, float factor, int64_t size, float* out);
+
 /// A null `bias` means RMSNorm.
 struct NormRow {
   const float* input;
