@@ -45,11 +45,9 @@ add_test(NAME Matrix.EveryPairOfSettingsPassesOnRealProcesses
   COMMAND ${CMAKE_COMMAND} -E env TWINSTEP_PROGRAM=$<TARGET_FILE:twinstep>
           ${PROJECT_SOURCE_DIR}/ci/matrix --pairwise)
 
-foreach(precision fp32 bf16 fp16)
-  add_test(NAME Emulated.TheRegressionSetPassesIn_${precision}
-    COMMAND ${CMAKE_COMMAND} -E env TWINSTEP_PROGRAM=$<TARGET_FILE:twinstep>
-            ${PROJECT_SOURCE_DIR}/ci/checks/emulated ${precision})
-endforeach()
+add_test(NAME Emulated.TheRegressionSetPasses
+  COMMAND ${CMAKE_COMMAND} -E env TWINSTEP_PROGRAM=$<TARGET_FILE:twinstep>
+          ${PROJECT_SOURCE_DIR}/ci/checks/emulated --once)
 
 # The few that ci/gpu runs on a GPU, and ci/sanitize under the thread sanitizer.
 list(FILTER test_sources INCLUDE REGEX "/(conformance|costs|grid|host_queues|ordering)_test.cpp$")

@@ -173,7 +173,7 @@ void one_norm(Trial& t, Size size, NormPlace place, bool centred) {
 
 void norms(Trial& t) {
   // More rows than a GPU has blocks; the widest that one holds, and one wider.
-  for_each_size(t, {{3100, 8}, {2, 8192}, {2, 8200}}, [&](Size size, size_t number) {
+  for_each_size(t, {{3100, 8}, {2, 6144}, {2, 8192}, {2, 8200}}, [&](Size size, size_t number) {
     one_norm(t, size, static_cast<NormPlace>(number % 4), /*centred=*/true);
     one_norm(t, size, static_cast<NormPlace>((number + 2) % 4), /*centred=*/false);
   });

@@ -21,7 +21,8 @@ T* data_or_null(const at::Tensor& tensor) {
 }
 
 bool fits_a_block(const Norm& norm) {
-  return norm.input.dim() == 2 && norm.input.size(1) <= kWidestNorm;
+  const int widest = norm.bias_w.defined() ? kWidestLayerNorm : kWidestRmsNorm;
+  return norm.input.dim() == 2 && norm.input.size(1) <= widest;
 }
 
 NormRows norm_rows_of(const Norm& norm) {

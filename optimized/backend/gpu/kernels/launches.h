@@ -43,7 +43,9 @@ struct SumScratch {
   unsigned* arrivals;  // zero between launches
 };
 
-constexpr int kWidestNorm = 8192;  // a block holds a row in its registers
+// A block holds a row in its registers, of which a LayerNorm needs more.
+constexpr int kWidestRmsNorm = 8192;
+constexpr int kWidestLayerNorm = 6144;
 constexpr int kWidestHead = 480;   // a warp holds a head
 constexpr int kStepChunk = 32768;  // the elements that a block of the optimizer takes
 

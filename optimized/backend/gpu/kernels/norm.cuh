@@ -8,7 +8,9 @@
 namespace twinstep::optimized::gpu {
 namespace {
 
-constexpr int kNormThreads = kWidestNorm / kPerThread;  // at most
+// At most.
+constexpr int kNormThreads = kWidestRmsNorm / kPerThread;
+constexpr int kLayerNormThreads = kWidestLayerNorm / kPerThread;
 
 template <typename T, typename Input, bool kAligned>
 __global__ void __launch_bounds__(kNormThreads) norm_forward(const NormForward a) {
@@ -56,7 +58,8 @@ __global__ void __launch_bounds__(kNormThreads) norm_forward(const NormForward a
 //   d_input = (dz - mean(dz) - z * mean(dz * z)) / deviation, without mean(dz) for RMSNorm.
 // A block takes many rows, and keeps its sums for the gain and the bias in registers.
 template <typename T, typename Input, bool kAligned, bool kCentred>
-__global__ void __launch_bounds__(kNormThreads) norm_backward(const NormBackward a) {
+__global__ void __launch_bounds__(kCentred ? kLayerNormThreads : kNormThreads)
+    norm_backward(const NormBackward a) {
   const NormRows& norm = a.norm;
   const int column = threadIdx.x * kPerThread;
   const int count = norm.width - column;
@@ -77,10 +80,10 @@ __global__ void __launch_bounds__(kNormThreads) norm_backward(const NormBackward
       dz[i] *= gain[i] + norm.gain_offset;
       totals = {fmaf(dz[i], z[i], totals.first), totals.second + dz[i]};
     }
+    Values<> d_input{};  // on its way while the block sums
+    if (a.accumulate) d_input = load<kAligned>(row_of<float>(a.d_input, row) + column, count);
     totals = kCentred ? block_reduce(totals) : Pair<float>{block_reduce(totals.first), 0};
 
-    Values<> d_input{};
-    if (a.accumulate) d_input = load<kAligned>(row_of<float>(a.d_input, row) + column, count);
     const float along_z = totals.first / norm.width;
     const float shift = totals.second / norm.width;
     TWINSTEP_UNROLL for (int i = 0; i < kPerThread; ++i) {
