@@ -67,8 +67,9 @@ class Judge {
   Comparisons judge_counters(Step& step);
   Comparisons judge_state(Step& step);
 
-  static Comparisons compare_gradient(Step& step, const TensorMap& gradient);
-  Comparisons compare_edited_gradient(Step& step);
+  static Comparisons compare_gradient(GradientCheck& check, const Step& step,
+                                      const TensorMap& gradient);
+  Comparisons compare_edited_gradient(GradientCheck& check, const Step& step);
   Comparisons compare_applied_gradient(const Step& step);
   Comparisons compare_update(const Step& step);
   TensorMap frozen_in(const TensorMap& weights) const;

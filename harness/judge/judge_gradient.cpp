@@ -34,7 +34,7 @@ Comparisons Judge::judge_loss(Step& step) {
   // A gradient tells more of the cause than one number can.
   if (!all_pass(comparisons) &&
       !find_unusable(Stage::gradient, "", parameters_, step.record.gradient)) {
-    const Comparisons gradient = compare_gradient(step, step.record.gradient);
+    const Comparisons gradient = compare_gradient(*step.reference, step, step.record.gradient);
     add_hint(comparisons, all_pass(gradient) ? "the gradient passes" : worst_of(gradient)->hint);
   }
   return comparisons;
@@ -61,8 +61,9 @@ Comparisons Judge::judge_gradient(Step& step) {
     coverage_.leave_undecided(Stage::gradient, name, reference::l2_norm(record.gradient.at(name)));
   }
 
-  Comparisons comparisons = observed.raw_gradient.empty() ? compare_gradient(step, record.gradient)
-                                                          : compare_edited_gradient(step);
+  Comparisons comparisons = observed.raw_gradient.empty()
+                                ? compare_gradient(*step.reference, step, record.gradient)
+                                : compare_edited_gradient(*step.reference, step);
   if (!all_pass(comparisons)) return comparisons;
   warnings_.see_gradient(record.gradient, step.reference->truth(), subject_.precision);
   if (observed.loss && !record.summary.loss && observed.undecided.empty()) {
@@ -73,8 +74,8 @@ Comparisons Judge::judge_gradient(Step& step) {
   return comparisons;
 }
 
-Comparisons Judge::compare_gradient(Step& step, const TensorMap& gradient) {
-  GradientCheck& check = step.reference.value();
+Comparisons Judge::compare_gradient(GradientCheck& check, const Step& step,
+                                    const TensorMap& gradient) {
   Comparisons comparisons = check.compare_gradient(gradient);
   if (!all_pass(comparisons))
     add_hint(comparisons, gradient_hint(check, step.record, gradient, comparisons));
@@ -83,22 +84,22 @@ Comparisons Judge::compare_gradient(Step& step, const TensorMap& gradient) {
 
 // The trainer's own code changed the gradient after backward. That may complete it, as a division
 // by the targets does; or clip it; or spoil it.
-Comparisons Judge::compare_edited_gradient(Step& step) {
+Comparisons Judge::compare_edited_gradient(GradientCheck& check, const Step& step) {
   const StepRecord& record = step.record;
   const Observed& observed = record.observed;
   // Without a known loss, all that can be judged is what backward made.
-  if (!observed.undecided.empty()) return compare_gradient(step, observed.raw_gradient);
-  Comparisons edited = step.reference.value().compare_gradient(record.gradient);
+  if (!observed.undecided.empty()) return compare_gradient(check, step, observed.raw_gradient);
+  Comparisons edited = check.compare_gradient(record.gradient);
   if (all_pass(edited)) return edited;
 
   const Edit edit = classify_edit(observed.raw_gradient, record.gradient, step.weights);
   const std::string action = "after backward, the trainer's own code " + edit.description;
   if (edit.kind == EditKind::constant || (edit.kind == EditKind::other && !subject_.inferred)) {
-    edited = compare_gradient(step, record.gradient);
+    edited = compare_gradient(check, step, record.gradient);
     add_hint(edited, action);
     return edited;
   }
-  Comparisons raw = compare_gradient(step, observed.raw_gradient);
+  Comparisons raw = compare_gradient(check, step, observed.raw_gradient);
   if (!all_pass(raw) && observed.edits > 1 && subject_.inferred) {
     return lacking(Stage::gradient, "",
                    action + ", and may have scaled it first; clip with torch.nn.utils to decide");

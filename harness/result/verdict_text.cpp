@@ -16,8 +16,7 @@ constexpr size_t kNamesShown = 4;
 using Row = std::vector<std::string>;
 
 std::string some_of(const std::vector<std::string>& names) {
-  const std::string shown =
-      fmt::format("{}", fmt::join(names | std::views::take(kNamesShown), ", "));
+  std::string shown = fmt::format("{}", fmt::join(names | std::views::take(kNamesShown), ", "));
   if (names.size() <= kNamesShown) return shown;
   return fmt::format("{} and {} more", shown, names.size() - kNamesShown);
 }

@@ -42,7 +42,7 @@ class Trace {
   void read_step_json(StepRecord& record) const;
   void read_documents(Settings& step, StepRecord& record) const;
   void read_groups(Settings groups, StepRecord& record) const;
-  void read_observed(Settings observed, StepRecord& record) const;
+  void read_observed(Settings table, StepRecord& record) const;
   std::vector<std::string> read_names(Settings& table, const std::string& key) const;
   void require_first_slots(const StepRecord& record, const Path& file) const;
   void read_step_tensors(StepRecord& record) const;

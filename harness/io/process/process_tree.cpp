@@ -69,7 +69,7 @@ ProcessTree::~ProcessTree() {
 }
 
 std::optional<int> ProcessTree::wait_for(double seconds) {
-  const auto status = supervisor_.value().wait_for(seconds);
+  const auto status = supervisor_ ? supervisor_->wait_for(seconds) : std::nullopt;
   return status ? std::optional(status->code) : std::nullopt;
 }
 

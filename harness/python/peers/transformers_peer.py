@@ -141,7 +141,7 @@ class Loop:
                 loss = self.summed_loss(inputs, self.upload(targets)) / count
             loss.backward()
             total += loss.detach()
-        return total.item()
+        return float(total)
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """Without waiting for the GPU, as a DataLoader with pinned memory lets a loop do."""

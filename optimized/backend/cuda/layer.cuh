@@ -66,6 +66,7 @@ __device__ Pack load_from_other_block(const void* from) {
   return load_aligned<Pack, true>(from);
 }
 
+// __stwb is the ordinary store, which the compiler cannot split as it may an assignment.
 template <typename Pack>
 __device__ void store_aligned(const Pack& pack, void* to) {
   Words<Pack> words;
