@@ -106,6 +106,25 @@ TEST_F(Run, AModelThatCannotFitIsRefusedWithTheEstimate) {
   EXPECT_THAT(ending.out, HasSubstr("needs about"));
 }
 
+TEST_F(Run, AsksOpenMpForNoMoreThreadsThanItsLimit) {
+  const Ending ending =
+      run_program({"run", Path(TWINSTEP_SOURCE_DIR) / "scenarios/quick/llama-packed.toml", "--set",
+                   "precision=bf16", "--set", "threads=2", "--set", "timed=false"},
+                  {"env", "OMP_THREAD_LIMIT=1", "OMP_DYNAMIC=true"});
+  EXPECT_EQ(ending.exit_code, 0) << ending.out;
+  EXPECT_EQ(ending.scenario()["execution"]["threads_per_rank"], 1);
+}
+
+TEST_F(Run, TheEmulatedDeviceIsNamedAsSuchAndNeverTimed) {
+  const Ending ending = run({"device=emulated", "expect.min_speedup=2"});
+  EXPECT_EQ(ending.exit_code, 0) << ending.out;
+  EXPECT_EQ(ending.scenario()["execution"]["device"], "CUDA kernels emulated on the host");
+  EXPECT_FALSE(ending.scenario().contains("speed") && !ending.scenario()["speed"].is_null());
+  EXPECT_THAT(ending.out, HasSubstr("expect.min_speedup is not checked"));
+  const Path scenario = Path(TWINSTEP_SOURCE_DIR) / "scenarios/regression/emulated-gpt2.toml";
+  EXPECT_EQ(run_program({"bench", scenario}).exit_code, 2);
+}
+
 TEST_F(Run, CudaWithoutAGpuIsAnErrorByNameAndSkippedInAFolder) {
   if (!optimized::find_cuda_devices().names.empty()) GTEST_SKIP() << "there is a GPU";
   const Ending named = run({"device=cuda"});

@@ -75,8 +75,7 @@ Message RankServer::start(const Json& command) {
   group_.reset();
   scenario_ = scenario_from_json(command.at("scenario"), "the resolved scenario");
   const TrainingSpec& training = scenario_.training;
-  at::set_num_threads(
-      scenario_.threads.value_or(std::max(usable_cores() / placement_.local_size, 1)));
+  use_threads(scenario_.threads.value_or(std::max(usable_cores() / placement_.local_size, 1)));
   choose_device();
   if (command.contains("prepared_data")) {
     scenario_.data.path = command["prepared_data"].get<std::string>();

@@ -1,5 +1,6 @@
 #include "harness/timing/threads.h"
 
+#include <ATen/Parallel.h>
 #include <omp.h>
 #include <sched.h>
 
@@ -17,7 +18,12 @@ int usable_cores() {
   if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) {
     cores = std::min(cores, static_cast<int>(std::ceil(quota / period)));
   }
-  return std::max(cores, 1);
+  return std::clamp(cores, 1, omp_get_thread_limit());
+}
+
+void use_threads(int threads) {
+  omp_set_dynamic(0);
+  at::set_num_threads(std::min(threads, omp_get_thread_limit()));
 }
 
 void rest_threads() { omp_pause_resource_all(omp_pause_soft); }

@@ -5,8 +5,6 @@
 #include "reference/gradient.h"
 #include "reference/trainer.h"
 
-#include <ATen/Parallel.h>
-
 namespace twinstep {
 namespace {
 
@@ -22,7 +20,7 @@ class TimedReference final : public TimedTrainer {
         threads_(threads) {}
 
   void warm_up() override {
-    at::set_num_threads(threads_);
+    use_threads(threads_);
     reference::loss_and_gradient(training_.model, trainer_.weights(), {first_document_},
                                  training_.objective, arithmetic_);
     wait_for(arithmetic_.device);

@@ -10,8 +10,6 @@
 #include "harness/timing/threads.h"
 #include "optimized/zero/memory_plan.h"
 
-#include <ATen/Parallel.h>
-
 namespace twinstep {
 namespace {
 
@@ -77,7 +75,7 @@ TensorMap judge_run(const Job& job, Cluster& cluster, const Judging& judging,
     pass->before_step();
     const StepRecord record = cluster.recorded_step();
     cluster.rest();
-    at::set_num_threads(judging.threads);
+    use_threads(judging.threads);
     result.totals = record.summary.progress;
     const bool passes = result.add_step(record.summary, judge.judge(record));
     rest_threads();

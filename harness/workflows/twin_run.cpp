@@ -11,7 +11,6 @@
 #include "reference/optimizers/optimizer.h"
 #include "reference/trainer.h"
 
-#include <ATen/Parallel.h>
 #include <fmt/format.h>
 
 namespace twinstep {
@@ -82,7 +81,7 @@ class TwinRun {
 
   double time_reference(reference::PlainTrainer& plain, int64_t step) {
     if (job_.scenario.overflows_in(step)) plain.overflow_next_step();
-    at::set_num_threads(job_.total_threads());
+    use_threads(job_.total_threads());
     const Stopwatch stopwatch;
     const StepSummary summary = plain.step();
     wait_for(device_);

@@ -9,12 +9,11 @@
 #include "harness/timing/ceiling.h"
 #include "harness/timing/interleaved_rounds.h"
 #include "harness/timing/peer.h"
+#include "harness/timing/threads.h"
 #include "harness/workflows/bench/ladder.h"
 #include "harness/workflows/bench/timed_optimized_trainer.h"
 #include "harness/workflows/command_line.h"
 #include "harness/workflows/job.h"
-
-#include <ATen/Parallel.h>
 
 #include <sstream>
 
@@ -25,7 +24,7 @@ constexpr double kReferenceBytesPerParameter = 32;
 constexpr double kPeerBytesPerParameter = 32;
 
 double ceiling_of(const Job& job, bool again = false) {
-  at::set_num_threads(job.total_threads());
+  use_threads(job.total_threads());
   return ceiling_of_run(job.scenario.training, again);
 }
 

@@ -8,7 +8,6 @@
 #include "harness/workflows/command_line.h"
 #include "harness/workflows/memory_need.h"
 
-#include <ATen/Parallel.h>
 #include <fmt/ranges.h>
 
 namespace twinstep {
@@ -63,7 +62,7 @@ void keep_the_worst_of_each_stage(Comparisons& comparisons) {
 }
 
 ScenarioResult check_trace(const Path& folder, Demands demands, Observer& observer) {
-  at::set_num_threads(usable_cores());
+  use_threads(usable_cores());
   const Trace trace(folder);
   ScenarioResult result = blank_result(trace);
   require_memory_for(trace, {.summary = {.step = trace.first_step()}});

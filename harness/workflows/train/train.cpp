@@ -8,10 +8,9 @@
 #include "harness/result/terminal.h"
 #include "harness/spec/step_record_json.h"
 #include "harness/timing/ceiling.h"
+#include "harness/timing/threads.h"
 #include "harness/workflows/command_line.h"
 #include "harness/workflows/train/train_folder.h"
-
-#include <ATen/Parallel.h>
 
 namespace twinstep {
 namespace {
@@ -31,7 +30,7 @@ class Training {
     if (request.peak_tflops) {
       peak_ = *request.peak_tflops * 1e12 * training_.zero.ranks;
     } else if (job.launched == nullptr) {  // a launcher's machines cannot be measured from here
-      at::set_num_threads(job.total_threads());
+      use_threads(job.total_threads());
       peak_ = speed_.ceiling_flops_per_second = ceiling_of_run(training_);
     }
   }

@@ -5,7 +5,8 @@
 // others as its barriers let it. Launches alternate between ascending and descending order, so a
 // result that depends on the order does not repeat.
 //
-// The sanitizers are told of the fibers. To the thread sanitizer only a barrier orders them.
+// The sanitizers are told of the fibers. To the thread sanitizer only a barrier orders them. It
+// tells about 250 threads apart, and may miss a race in a larger block.
 
 #include "optimized/backend/gpu/kernels/launches.h"
 

@@ -8,7 +8,7 @@
 namespace twinstep::optimized::gpu {
 namespace {
 
-constexpr int kHeadThreads = 256;
+constexpr int kHeadThreads = 128;
 
 /// Two runs of a head's elements. Where they turn, element i of one pairs with that of the other.
 struct Share {
@@ -140,7 +140,7 @@ __device__ void unnorm(Values<> (&d)[2], Values<> (&d_gain)[2], const PrepareHea
 
 // It also gathers the attention's three gradients into one matrix, for the product that follows.
 template <typename T, bool kAligned, bool kNormed>
-__global__ void __launch_bounds__(kHeadThreads, 2) heads_backward(const PrepareHeads a) {
+__global__ void __launch_bounds__(kHeadThreads, 4) heads_backward(const PrepareHeads a) {
   const HeadGroup& group = a.groups[blockIdx.y];
   const int lanes = lanes_of_head(a);
   const int at_once = kHeadThreads / lanes;

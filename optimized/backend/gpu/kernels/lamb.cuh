@@ -8,7 +8,7 @@
 namespace twinstep::optimized::gpu {
 namespace {
 
-constexpr int kStepThreads = 256;
+constexpr int kStepThreads = 128;
 constexpr int kFloatsAtOnce = 4;  // 16 bytes
 
 using Floats = Values<kFloatsAtOnce>;
