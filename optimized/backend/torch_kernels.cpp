@@ -28,6 +28,26 @@ at::Tensor activated(Activation kind, const at::Tensor& x) {
 
 }  // namespace
 
+at::Tensor attend_by_document(const HeadViews& qkv, std::span<const int64_t> bounds, int64_t window,
+                              double scale) {
+  const auto& [q, k, v] = qkv;
+  std::vector<at::Tensor> documents;
+  for (size_t i = 1; i < bounds.size(); ++i) {
+    const int64_t length = bounds[i] - bounds[i - 1];
+    const auto own = [&](const at::Tensor& x) {  // [1, heads, length, d]
+      return x.narrow(0, bounds[i - 1], length).transpose(0, 1).unsqueeze(0);
+    };
+    std::optional<at::Tensor> mask;
+    if (window < length) {
+      mask = at::ones({length, length}, q.options().dtype(at::kBool)).tril().triu(1 - window);
+    }
+    const at::Tensor mixed = at::scaled_dot_product_attention(
+        own(q), own(k), own(v), mask, /*dropout_p=*/0, /*is_causal=*/!mask, scale);
+    documents.push_back(mixed[0].transpose(0, 1));
+  }
+  return at::cat(documents);
+}
+
 void TorchKernels::matmul_with_bias(const at::Tensor& out, const at::Tensor& x_w,
                                     const at::Tensor& weight_w, const at::Tensor& bias_w) {
   matmul(out, x_w, weight_w, /*accumulate=*/false);
@@ -149,21 +169,7 @@ void TorchKernels::tally_attention(const Attention& attention, int products) {
 
 at::Tensor TorchKernels::fused_attention(const Attention& spec, const at::Tensor& q,
                                          const at::Tensor& k, const at::Tensor& v) {
-  std::vector<at::Tensor> documents;
-  for (size_t i = 1; i < spec.bounds.size(); ++i) {
-    const int64_t length = spec.bounds[i] - spec.bounds[i - 1];
-    const auto own = [&](const at::Tensor& x) {  // [1, heads, length, d]
-      return x.narrow(0, spec.bounds[i - 1], length).transpose(0, 1).unsqueeze(0);
-    };
-    std::optional<at::Tensor> mask;
-    if (spec.window < length) {
-      mask = at::ones({length, length}, q.options().dtype(at::kBool)).tril().triu(1 - spec.window);
-    }
-    const at::Tensor mixed = at::scaled_dot_product_attention(
-        own(q), own(k), own(v), mask, /*dropout_p=*/0, /*is_causal=*/!mask, spec.scale);
-    documents.push_back(mixed[0].transpose(0, 1));
-  }
-  return at::cat(documents);
+  return attend_by_document({q, k, v}, spec.bounds, spec.window, spec.scale);
 }
 
 HeadViews TorchKernels::attend_backward(const Attention& attention, const at::Tensor& d_output,

@@ -4,6 +4,11 @@
 
 namespace twinstep::optimized {
 
+/// LibTorch's attention on one document at a time, which autograd can differentiate. q, k, v and
+/// the result are [rows, heads, d].
+at::Tensor attend_by_document(const HeadViews& qkv, std::span<const int64_t> bounds, int64_t window,
+                              double scale);
+
 /// The kernels but `matmul` as ATen calls, on any device: `fused_kernels = false`. The fused
 /// kernels derive from these, and leave to them what they have nothing better for.
 class TorchKernels : public Kernels {

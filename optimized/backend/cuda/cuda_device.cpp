@@ -55,6 +55,9 @@ class CudaDevice final : public Device {
   // With a vector for its first argument, addmm is one call of cuBLASLt.
   void gemm_with_bias(const at::Tensor& out, const at::Tensor& x, const at::Tensor& weight,
                       const at::Tensor& bias) override {
+    // Only a rank's process comes here, so these settings reach no one else's products.
+    at::globalContext().setAllowBF16ReductionCuBLAS(false);
+    at::globalContext().setAllowFP16ReductionCuBLAS(false);
     at::Tensor result = out;
     at::addmm_out(result, bias, x, weight);
   }

@@ -29,14 +29,17 @@ void require_flash_operand(const at::Tensor& x, const FlashCall& call) {
               "flash attention would refuse or misread this operand");
 }
 
+std::vector<int64_t> bounds_of(const FlashCall& call) {
+  const int* bounds = call.bounds.const_data_ptr<int>();
+  return {bounds, bounds + call.bounds.numel()};
+}
+
 /// A call of flash attention as one of the CPU's kernel, in fp32.
 class WideAttention {
  public:
-  explicit WideAttention(const FlashCall& call) {
+  explicit WideAttention(const FlashCall& call) : bounds_(bounds_of(call)) {
     const auto& [q, k, v] = call.qkv;
     for (const at::Tensor& x : call.qkv) require_flash_operand(x, call);
-    const int* bounds = call.bounds.const_data_ptr<int>();
-    bounds_.assign(bounds, bounds + call.bounds.numel());
     TORCH_CHECK(
         bounds_.back() == q.size(0) && call.bounds.diff().le(call.longest).all().item<bool>(),
         "flash attention would leave rows out");
@@ -121,7 +124,12 @@ class EmulatedDevice final : public gpu::Device {
     return gradients;
   }
 
-  at::Tensor packed_attention(const FlashCall&) override { return {}; }
+  at::Tensor packed_attention(const FlashCall& call) override {
+    if (call.earlier_keys >= 0) return {};
+    const at::Tensor output = attend_by_document(call.qkv, bounds_of(call), INT64_MAX, call.scale);
+    // The first bound is 0. This has autograd save the bounds, as it does for the real operators.
+    return output.addcmul(output, call.bounds.narrow(0, 0, 1));
+  }
 
   void deterministically(const std::function<void()>& body) override { body(); }
 

@@ -69,11 +69,20 @@ void require_aligned(const void* pointer) {
   if (reinterpret_cast<uintptr_t>(pointer) % alignof(Pack) != 0) emulated::misaligned_access();
 }
 
+// Not memcpy, which the thread sanitizer must be told to pass over, since Gloo's threads race in
+// it.
+inline void copy_words(void* to, const void* from, size_t bytes) {
+  using Word [[gnu::may_alias]] = uint64_t;
+  for (size_t i = 0; i < bytes / sizeof(Word); ++i) {
+    static_cast<volatile Word*>(to)[i] = static_cast<const volatile Word*>(from)[i];
+  }
+}
+
 template <typename Pack>
 Pack load_aligned(const void* from) {
   require_aligned<Pack>(from);
   Pack pack;
-  std::memcpy(&pack, from, sizeof(pack));
+  copy_words(&pack, from, sizeof(pack));
   return pack;
 }
 
@@ -85,7 +94,7 @@ Pack load_from_other_block(const void* from) {
 template <typename Pack>
 void store_aligned(const Pack& pack, void* to) {
   require_aligned<Pack>(to);
-  std::memcpy(to, &pack, sizeof(pack));
+  copy_words(to, &pack, sizeof(pack));
 }
 
 }  // namespace

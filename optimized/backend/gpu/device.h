@@ -6,6 +6,9 @@
 
 namespace twinstep::optimized::gpu {
 
+/// For either of LibTorch's packed attentions, in whose grids they are y or z.
+constexpr int64_t kMostDocumentsAtOnce = 65535;
+
 /// The arguments of flash attention over packed documents, which is always causal here.
 struct FlashCall {
   HeadViews qkv;      // 16-bit, and aligned to 16 bytes

@@ -3,8 +3,6 @@
 namespace twinstep::optimized::gpu {
 namespace {
 
-constexpr size_t kMostFlashDocuments = 65535;  // they are the y of its grid
-
 int as_int(int64_t size) { return c10::checked_convert<int>(size, "a kernel's size"); }
 
 /// Of [rows, width], or of [rows, heads, head_dim]. A kernel would misread any other dtype.
@@ -195,7 +193,7 @@ void FusedKernels::prepare_heads_backward(const HeadSteps& steps, const HeadView
 
 bool FusedKernels::uses_flash(const Attention& attention) const {
   return device().has_flash() && flash_takes(attention.working, attention.shape.head_dim) &&
-         attention.qkv.size(0) > 0 && attention.bounds.size() <= kMostFlashDocuments &&
+         attention.qkv.size(0) > 0 && std::ssize(attention.bounds) <= kMostDocumentsAtOnce &&
          reinterpret_cast<uintptr_t>(attention.qkv.const_data_ptr()) % 16 == 0;
 }
 

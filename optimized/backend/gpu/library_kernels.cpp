@@ -42,7 +42,11 @@ FlashCall LibraryKernels::flash_call(const Attention& attention, HeadViews qkv) 
 
 at::Tensor LibraryKernels::fused_attention(const Attention& spec, const at::Tensor& q,
                                            const at::Tensor& k, const at::Tensor& v) {
-  const at::Tensor packed = device_.packed_attention(flash_call(spec, {q, k, v}));
+  FlashCall call = flash_call(spec, {q, k, v});
+  // Autograd saves them, and would take any write to the workspace for one to them.
+  call.bounds = call.bounds.clone();
+  const bool fits = call.bounds.numel() <= kMostDocumentsAtOnce;
+  const at::Tensor packed = fits ? device_.packed_attention(call) : at::Tensor();
   return packed.defined() ? packed : TorchKernels::fused_attention(spec, q, k, v);
 }
 

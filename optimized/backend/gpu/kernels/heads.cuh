@@ -163,15 +163,19 @@ __global__ void __launch_bounds__(kHeadThreads, 4) heads_backward(const PrepareH
   if constexpr (kNormed) {
     if (!normed || !sum_over_blocks(d_gain, a.scratch)) return;
     // What is left is the sum over the threads that hold the same elements of other heads.
-    __shared__ Values<> of_threads[kHeadThreads][2];
-    TWINSTEP_UNROLL for (int half = 0; half < 2; ++half) of_threads[threadIdx.x][half] =
-        d_gain[half];
+    __shared__ float of_threads[2][kPerThread][kHeadThreads];
+    TWINSTEP_UNROLL for (int half = 0; half < 2; ++half) {
+      TWINSTEP_UNROLL for (int i = 0; i < kPerThread; ++i) {
+        of_threads[half][i][threadIdx.x] = d_gain[half][i];
+      }
+    }
     __syncthreads();
     if (static_cast<int>(threadIdx.x) >= lanes) return;
     TWINSTEP_UNROLL for (int half = 0; half < 2; ++half) {
       Values<> total{};
       for (int thread = threadIdx.x; thread < kHeadThreads; thread += lanes) {
-        total = plus(total, of_threads[thread][half]);
+        TWINSTEP_UNROLL for (int i = 0; i < kPerThread; ++i) total[i] +=
+            of_threads[half][i][thread];
       }
       add_to(group.d_gain + own.column[half], total, own.count[half]);
     }
