@@ -96,8 +96,8 @@ def plant(mutants: list[Mutant], tree: Path) -> None:
         (tree / file).write_text(DECLARATION + code)
     append(tree / "optimized" / "parts.cpp", SWITCH)
     # A fault may well leave a variable unused, or mix signs.
-    append(tree / "CMakeLists.txt", "target_compile_options(twinstep_simd PRIVATE -w)\n")
-    append(tree / "CMakeLists.txt", "target_compile_options(twinstep_optimized PRIVATE -w)\n")
+    for target in ("twinstep_simd", "twinstep_optimized", "twinstep_emulated"):
+        append(tree / "CMakeLists.txt", f"target_compile_options({target} PRIVATE -w)\n")
 
 
 def passes(program: Path, scenarios: list[Path], mutant: int, reached: str | None = None) -> bool:
