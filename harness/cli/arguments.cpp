@@ -1,6 +1,7 @@
 #include "harness/cli/arguments.h"
 
 #include "harness/cli/option_kinds.h"
+#include "harness/cli/script_options.h"
 #include "harness/io/version.h"
 #include "harness/result/provenance.h"
 
@@ -139,24 +140,7 @@ class Parser {
     add_require(check, check_.demands, "gradient,update with a command");
     check.add_flag("--strict", check_.demands.strict, "Exit 1 if there is a warning");
 
-    RecordingRequest& recording = check_.recording;
-    const std::array of_a_command{
-        check.add_option("--steps", recording.steps, "The updates to record")
-            ->check(count())
-            ->capture_default_str(),
-        check.add_option("--skip", recording.skip, "The updates to let pass first")
-            ->check(count(0)),
-        check.add_option("--out", check_.out, "Keep the trace in this folder")->type_name("DIR"),
-        check
-            .add_option("--weighting", recording.weighting,
-                        "What the loss must be a mean over (default: as it is found)")
-            ->check(CLI::IsMember({"token", "sequence"})),
-        check.add_option("--loss", recording.loss, "The loss, as a function of logits and targets")
-            ->type_name("FILE.py:FUNCTION"),
-        check
-            .add_option("--reference", recording.reference, "A function that builds a plain model")
-            ->type_name("FILE.py:FUNCTION")};
-    for (CLI::Option* option : of_a_command) option->excludes(trace);
+    add_script_options(check, check_, trace);
     check.parse_complete_callback([this, trace] {
       if (trace->empty() == check_.recording.command.empty())
         throw CLI::ValidationError("check: name a trace, or give -- and a command, but not both");
@@ -178,6 +162,9 @@ class Parser {
       repro.get_option(name_of(kind))->excludes(list);
     }
     add_overrides(repro, repro_);
+    repro.add_flag_callback(
+        "--no-scripts", [this] { repro_.scripts = false; },
+        "With --all, leave out the bugs that are PyTorch scripts");
     repro.add_option("--seeds", repro_.seeds, "Try this many seeds, and count the catches")
         ->check(count())
         ->capture_default_str();
@@ -281,6 +268,7 @@ class Parser {
     for (const char* name : {"--base", "--base-program", "--base-command", "--head-command"}) {
       gate.get_option(name)->check(not_blank());
     }
+    add_script_options(gate, gate_, base_command);
     gate.add_option("--max-slowdown", gate_.rules.max_slowdown, "That is allowed (default: 5%)")
         ->type_name("PERCENT")
         ->transform(share());

@@ -8,7 +8,7 @@ namespace {
 using namespace testing;
 
 TEST(Repro, EveryBugReproducesWithItsHintAndHidesWithoutItsTrigger) {
-  const Ending ending = run_program({"repro", "--all"});
+  const Ending ending = run_program({"repro", "--all", "--no-scripts"});
   ASSERT_EQ(ending.exit_code, 0) << ending.out << ending.err;
   EXPECT_GE(ending.json["scenarios"].size(), 45);
   for (const Json& result : ending.json["scenarios"]) {
@@ -33,7 +33,8 @@ TEST(Repro, EveryFaultHasAScenarioAndTheOtherWayRound) {
   for (const auto& [kind, entries] : ending.json.items()) {
     for (const Json& entry : entries) {
       EXPECT_THAT(ending.out, HasSubstr(entry["name"].get<std::string>() + "\n"));
-      if (!entry.contains("not_applicable")) listed.insert(entry["name"]);
+      if (!entry.contains("not_applicable") && !entry.contains("script"))
+        listed.insert(entry["name"]);
     }
   }
   EXPECT_EQ(listed, faults);

@@ -68,9 +68,17 @@ Comparisons Judge::judge(const StepRecord& record) {
   step.outcome = outcome_of(step);
 
   Comparisons all;
-  for (const auto stage : {&Judge::judge_start, &Judge::judge_data, &Judge::judge_loss,
-                           &Judge::judge_gradient, &Judge::judge_grad_norm, &Judge::judge_update,
-                           &Judge::judge_counters, &Judge::judge_state}) {
+  const Stages by_definition{&Judge::judge_replicas<Stage::start>,
+                             &Judge::judge_start,
+                             &Judge::judge_data,
+                             &Judge::judge_loss,
+                             &Judge::judge_replicas<Stage::gradient>,
+                             &Judge::judge_gradient,
+                             &Judge::judge_grad_norm,
+                             &Judge::judge_update,
+                             &Judge::judge_counters,
+                             &Judge::judge_state};
+  for (const auto stage : record.base ? stages_by_base(step) : by_definition) {
     std::ranges::move((this->*stage)(step), std::back_inserter(all));
     if (!all_pass(all)) break;
   }
@@ -207,7 +215,7 @@ Comparisons Judge::judge_counters(Step& step) {
 
 Comparisons Judge::judge_state(Step& step) {
   const StepRecord& record = step.record;
-  Comparisons comparisons;
+  Comparisons comparisons = judge_replicas<Stage::state>(step);
   if (step.outcome != Outcome::updated) {
     compare_states(Stage::state, " after a skipped step", record.after, {step.weights, last_.slots},
                    comparisons);
@@ -220,13 +228,18 @@ Comparisons Judge::judge_state(Step& step) {
   if (record.working_weights.empty()) {
     std::ranges::move(lacking(Stage::state, "working weights"), std::back_inserter(comparisons));
   }
-  const TensorMap rounded = record.working_weights.empty()
-                                ? TensorMap()
-                                : copy_as(record.after.weights, dtype_of(subject_.precision));
+  if (record.working_weights.empty()) return comparisons;
+  // Another trainer's may be wider than its products, as under autocast.
+  const TensorMap& first = record.working_weights[0];
+  const TensorMap rounded =
+      copy_as(record.after.weights, script_ || first.empty() ? dtype_of(subject_.precision)
+                                                             : first.begin()->second.scalar_type());
   for (size_t rank = 0; rank < record.working_weights.size(); ++rank) {
     comparisons.push_back(compare_exactly(Stage::state,
                                           fmt::format("working weights of rank {}", rank),
                                           record.working_weights[rank], rounded));
+    if (!script_ && !comparisons.back().passes())
+      comparisons.back().hint = "the weights that the next pass reads are not the master weights";
   }
   return comparisons;
 }

@@ -1,8 +1,10 @@
 #pragma once
 
+#include "harness/judge/base_check.h"
 #include "harness/judge/coverage.h"
 #include "harness/judge/stages/dataset_check.h"
 #include "harness/judge/stages/gradient_check.h"
+#include "harness/judge/stages/sharding.h"
 #include "harness/judge/stages/update_check.h"
 #include "harness/judge/warnings.h"
 
@@ -56,7 +58,9 @@ class Judge {
     int64_t targets = 0;
     Outcome outcome = Outcome::updated;  // by the subject's account
     std::optional<GradientCheck> reference;
+    std::optional<BaseCheck> base;
   };
+  using Stages = std::vector<Comparisons (Judge::*)(Step&)>;
 
   Comparisons judge_start(Step& step);
   Comparisons judge_data(Step& step);
@@ -66,6 +70,19 @@ class Judge {
   Comparisons judge_update(Step& step);
   Comparisons judge_counters(Step& step);
   Comparisons judge_state(Step& step);
+
+  template <Stage stage>
+  Comparisons judge_replicas(Step& step) {
+    return compare_replicas(step.record, stage, subject_.precision);
+  }
+
+  // Where a base script is the oracle.
+  Stages stages_by_base(Step& step);
+  Comparisons judge_start_by_base(Step& step);
+  Comparisons judge_data_by_base(Step& step);
+  Comparisons judge_gradient_by_base(Step& step);
+  Comparisons judge_update_by_base(Step& step);
+  std::optional<Comparison> find_unusable_gradient(const StepRecord& record) const;
 
   static Comparisons compare_gradient(GradientCheck& check, const Step& step,
                                       const TensorMap& gradient);

@@ -40,16 +40,21 @@ Comparisons Judge::judge_loss(Step& step) {
   return comparisons;
 }
 
+std::optional<Comparison> Judge::find_unusable_gradient(const StepRecord& record) const {
+  for (const TensorMap* gradient :
+       {&record.gradient, &record.observed.raw_gradient, &record.observed.applied_gradient}) {
+    if (gradient != &record.gradient && gradient->empty()) continue;
+    if (auto failure = find_unusable(Stage::gradient, "values", parameters_, *gradient))
+      return failure;
+  }
+  return std::nullopt;
+}
+
 Comparisons Judge::judge_gradient(Step& step) {
   if (step.outcome != Outcome::updated) return {};
   const StepRecord& record = step.record;
   const Observed& observed = record.observed;
-  for (const TensorMap* gradient :
-       {&record.gradient, &observed.raw_gradient, &observed.applied_gradient}) {
-    if (gradient != &record.gradient && gradient->empty()) continue;
-    if (auto failure = find_unusable(Stage::gradient, "values", parameters_, *gradient))
-      return {*failure};
-  }
+  if (auto failure = find_unusable_gradient(record)) return {*failure};
   if (!step.reference) {
     return lacking(Stage::gradient, "documents",
                    observed.undecided.empty()
@@ -91,6 +96,8 @@ Comparisons Judge::compare_edited_gradient(GradientCheck& check, const Step& ste
   if (!observed.undecided.empty()) return compare_gradient(check, step, observed.raw_gradient);
   Comparisons edited = check.compare_gradient(record.gradient);
   if (all_pass(edited)) return edited;
+  if (find_clipping_by_shard(record, step.weights))  // which the next stage reports
+    return compare_gradient(check, step, observed.raw_gradient);
 
   const Edit edit = classify_edit(observed.raw_gradient, record.gradient, step.weights);
   const std::string action = "after backward, the trainer's own code " + edit.description;

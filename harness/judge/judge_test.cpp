@@ -122,11 +122,14 @@ TEST_F(Judging, ATwoPercentErrorOfScaleShowsInBf16AndIsNamed) {
   EXPECT_THAT(failure.hint, ::testing::ContainsRegex("1\\.0[12][0-9] times too large"));
 }
 
-TEST_F(Judging, AScaleThatExplainsOnlyPartOfAnErrorIsNotHinted) {
+TEST_F(Judging, AScaleIsHintedOnlyForTheTensorsThatItExplains) {
   const auto one_tensor = [](StepRecord& r) { r.gradient[kTensor] = r.gradient[kTensor] * 4; };
   const Comparison failure = first_failure(spec, one_tensor).value_or(Comparison{});
   EXPECT_EQ(failure.tensor, kTensor);
-  EXPECT_EQ(failure.hint, "");
+  EXPECT_THAT(failure.hint,
+              ::testing::HasSubstr("up_proj.weight alone, the gradient is 4.000 times"));
+  const auto unevenly = [](StepRecord& r) { r.gradient[kTensor] = r.gradient[kTensor].relu() * 4; };
+  EXPECT_EQ(first_failure(spec, unevenly).value_or(Comparison{.hint = "none failed"}).hint, "");
 }
 
 TEST_F(Judging, AnOverflowWithAmpleHeadroomIsWrong) {

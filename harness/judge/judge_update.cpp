@@ -20,6 +20,17 @@ Comparisons Judge::judge_grad_norm(Step& step) {
   if (step.outcome != Outcome::updated) return {};
   const StepRecord& record = step.record;
   Comparisons comparisons = compare_given_norms(record);
+  const auto with_cause = [&](Comparison comparison, double norm) {
+    const std::string cause = sharded_norm_hint(record, norm, comparison.allowed);
+    if (!comparison.passes() && !cause.empty()) comparison.hint += ": " + cause;
+    return comparison;
+  };
+  if (!all_pass(comparisons))
+    return {with_cause(comparisons[0], record.observed.clippings[0].norm.value_or(0))};
+  if (auto failure = find_clipping_by_shard(record, step.weights)) return {*failure};
+  if (Comparisons replicas = judge_replicas<Stage::grad_norm>(step); !replicas.empty())
+    return replicas;
+
   const std::optional<double>& norm = record.summary.grad_norm;
   if (!norm && comparisons.empty())
     return lacking(Stage::grad_norm, "norm", "the trainer reported no norm");
@@ -30,7 +41,10 @@ Comparisons Judge::judge_grad_norm(Step& step) {
     const Comparison before = update_check_.compare_norm(record.observed.raw_gradient, *norm);
     if (before.passes()) comparison = before;
   }
-  if (!comparison.passes()) comparison.hint = norm_hint(record.gradient, *norm, comparison.allowed);
+  if (!comparison.passes()) {
+    comparison.hint = norm_hint(record.gradient, *norm, comparison.allowed);
+    comparison = with_cause(comparison, *norm);
+  }
   comparisons.push_back(comparison);
   return comparisons;
 }

@@ -9,6 +9,7 @@ namespace twinstep {
 void to_json(Json& json, const Bug& bug) {
   json = {
       {"family", bug.family}, {"source", bug.source}, {"trigger", bug.trigger}, {"note", bug.note}};
+  if (!bug.script.empty()) json.update({{"script", bug.script}, {"against", name_of(bug.against)}});
   if (!bug.not_applicable.empty()) {
     json["not_applicable"] = bug.not_applicable;
     return;
@@ -39,6 +40,7 @@ std::string format_bug(const Scenario& scenario) {
   add("trigger", bug.trigger);
   add("shows at", bug.not_applicable.empty() ? name_of(bug.stage) : "");
   add("not run", bug.not_applicable);
+  add("script", bug.script);
   add("source", bug.source);
   add("note", bug.note);
   return text;

@@ -34,6 +34,22 @@ std::string format_figure(const Json& figure) {
   return with_commas(figure.is_string() ? figure.get<std::string>() : to_text(figure));
 }
 
+template <typename Number>
+Json or_null(const std::optional<Number>& number) {
+  return number ? Json(*number) : Json();
+}
+
+Json script_json(const ScriptFigures& script) {
+  return {{"command", script.command},
+          {"ranks", script.ranks},
+          {"step_seconds", script.step_seconds},
+          {"tokens_per_second", or_null(script.tokens_per_second)},
+          {"needed_flops_per_second", or_null(script.needed_flops_per_second)},
+          {"utilisation", or_null(script.utilisation)},
+          {"peak_resident_bytes", script.peak_resident_bytes},
+          {"peak_gpu_bytes", or_null(script.peak_gpu_bytes)}};
+}
+
 }  // namespace
 
 std::vector<Change> changes_between(const Json& base, const Json& head) {
@@ -73,6 +89,9 @@ Json gate_json(const GateResult& gate) {
     json["base_seconds"].push_back(sample.base);
     json["head_seconds"].push_back(sample.head);
   }
+  if (gate.scripts.size() == 2)
+    json["scripts"] = {{"base", script_json(gate.scripts[0])},
+                       {"head", script_json(gate.scripts[1])}};
   for (const Change& change : gate.changes.value_or(std::vector<Change>{})) {
     json["changes"].push_back(
         {{"name", change.name}, {"base", change.base}, {"head", change.head}});
@@ -84,6 +103,31 @@ std::string format_time_ratio(const GateResult& gate) {
   if (gate.samples.empty()) return "-";
   if (!std::isfinite(gate.ratio.high)) return fmt::format("{:.3f} [unknown]", gate.ratio.value);
   return fmt::format("{:.3f} [{:.3f}, {:.3f}]", gate.ratio.value, gate.ratio.low, gate.ratio.high);
+}
+
+std::string format_scripts(const std::vector<ScriptFigures>& scripts) {
+  if (scripts.empty()) return "";
+  Table rows{{"", "base", "head"}};
+  const auto add = [&](const char* name, const auto member, const auto& format) {
+    std::vector<std::string> row{fmt::format("  {}", name)};
+    for (const ScriptFigures& each : scripts) {
+      const std::optional<double> value = each.*member;
+      row.push_back(value ? format(*value) : "-");
+    }
+    if (row[1] != "-" || row[2] != "-") rows.push_back(row);
+  };
+  const auto bytes = [](double value) { return in_units(value, "B"); };
+  const auto whole = [](double value) { return with_commas(std::llround(value)); };
+  add("ranks", &ScriptFigures::ranks, whole);
+  add("a step", &ScriptFigures::step_seconds, format_seconds);
+  add("tokens/s", &ScriptFigures::tokens_per_second, whole);
+  add("needed FLOP/s", &ScriptFigures::needed_flops_per_second,
+      [](double value) { return in_units(value, "FLOP/s"); });
+  add("utilisation", &ScriptFigures::utilisation,
+      [](double value) { return fmt::format("{:.3g}%", 100 * value); });
+  add("peak memory of a rank", &ScriptFigures::peak_resident_bytes, bytes);
+  add("peak GPU memory of a rank", &ScriptFigures::peak_gpu_bytes, bytes);
+  return format_table(rows, {1, 2});
 }
 
 std::string format_changes(const std::vector<Change>& changes) {

@@ -36,6 +36,11 @@ struct Demands {
 /// The default of `check -- COMMAND` and of `gate`.
 inline std::vector<Stage> training_stages() { return {Stage::gradient, Stage::update}; }
 
+/// The default of `check --resume`.
+inline std::vector<Stage> resume_stages() {
+  return {Stage::start, Stage::data, Stage::gradient, Stage::update, Stage::counters};
+}
+
 struct Assurance {
   std::vector<Stage> checked;
   /// The other stages, then "STAGE/TENSOR" where a step left one tensor undecided.

@@ -2,8 +2,10 @@
 
 #include "harness/io/enum_names.h"
 #include "harness/spec/assurance.h"
+#include "harness/spec/base_step.h"
 #include "harness/spec/document.h"
 #include "harness/spec/flop_count.h"
+#include "harness/spec/layout.h"
 #include "harness/spec/optimizer_state.h"
 #include "harness/spec/training_spec.h"
 
@@ -115,6 +117,9 @@ struct Observed {
   std::vector<Clipping> clippings;
   TensorMap applied_gradient;  // as the optimizer got it, if that is not `gradient`
 
+  Layout layout;
+  ScriptAccount account;  // for a comparison with another run
+
   std::vector<Warning> warnings;
   std::vector<std::string> notices;
 };
@@ -139,6 +144,8 @@ struct StepRecord {
   std::map<std::string, std::shared_ptr<const ParameterGroup>> groups;
   /// In place of the reference's: one in fp64, then others at the subject's precision.
   std::vector<PlainRun> plain_runs;
+  /// In place of the reference, for every stage.
+  std::optional<BaseStep> base;
   Observed observed;
 
   /// A tensor's group, or else `optimizer` at this step's rate.

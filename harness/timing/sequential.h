@@ -6,6 +6,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 namespace twinstep {
@@ -14,7 +15,12 @@ namespace twinstep {
 struct PairedSample {
   double base = 0;
   double head = 0;
+  /// Of a sample of several turns: head's time over base's, without the turns that were disturbed.
+  std::optional<double> typical_ratio;
 };
+
+/// The mean times of the turns, and the interquartile mean of their log ratios.
+PairedSample sample_of(std::span<const PairedSample> turns);
 
 /// Head's time over base's.
 struct TimeRatio {
@@ -28,6 +34,11 @@ inline constexpr size_t kFewestSamples = 4;
 /// The interval misses the truth with probability at most `risk`, however often it is looked at
 /// and whenever sampling stops. It is unbounded with fewer than kFewestSamples.
 TimeRatio estimate_time_ratio(std::span<const PairedSample> samples, double risk);
+
+/// As that, but by the typical turns and samples, which a busy machine moves far less. Where the
+/// total times lie on the other side of the limit, as when every tenth step is slow, it is theirs.
+TimeRatio estimate_robustly(std::span<const PairedSample> samples, double risk,
+                            double max_slowdown);
 
 enum class Answer : uint8_t { faster, same, inconclusive, slower };
 constexpr auto names_of(Answer) { return names("faster", "same", "inconclusive", "slower"); }

@@ -14,6 +14,7 @@ from .results import (
     Comparison,
     Gate,
     GateChange,
+    GatedScript,
     Interval,
     Memory,
     Origin,
@@ -252,7 +253,23 @@ def _gate(table: JsonTable) -> Gate | None:
         for each in table.tables("changes")
     ]
     ratio = _interval(table, "time_ratio")
-    return Gate(table.text("answer"), ratio, table.amount("max_slowdown"), changes)
+    sides = table.table("scripts")
+    scripts = [_script(side, sides.table(side)) for side in ("base", "head") if sides]
+    return Gate(table.text("answer"), ratio, table.amount("max_slowdown"), changes, scripts)
+
+
+def _script(side: str, table: JsonTable) -> GatedScript:
+    return GatedScript(
+        side=side,
+        command=table.text("command"),
+        ranks=table.count("ranks"),
+        step_seconds=table.amount("step_seconds"),
+        tokens_per_second=table.amount("tokens_per_second"),
+        needed_flops_per_second=table.amount("needed_flops_per_second"),
+        utilisation=table.amount("utilisation"),
+        peak_resident_bytes=table.amount("peak_resident_bytes"),
+        peak_gpu_bytes=table.amount("peak_gpu_bytes"),
+    )
 
 
 def _exact(table: JsonTable, key: str) -> float | None:

@@ -109,11 +109,25 @@ class GateChange:
 
 
 @dataclass(frozen=True)
+class GatedScript:
+    side: str
+    command: str
+    ranks: int | None
+    step_seconds: float | None
+    tokens_per_second: float | None
+    needed_flops_per_second: float | None
+    utilisation: float | None
+    peak_resident_bytes: float | None
+    peak_gpu_bytes: float | None
+
+
+@dataclass(frozen=True)
 class Gate:
     answer: str
     time_ratio: Interval | None  # head over base
     max_slowdown: float | None
     changes: Sequence[GateChange]
+    scripts: Sequence[GatedScript] = ()  # base and head, where they were judged
 
 
 @dataclass(frozen=True)

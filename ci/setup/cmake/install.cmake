@@ -17,8 +17,8 @@ install(FILES ci/setup/cmake/torch.cmake ${PROJECT_BINARY_DIR}/twinstepConfig.cm
   ${PROJECT_BINARY_DIR}/twinstepConfigVersion.cmake DESTINATION lib/cmake/twinstep)
 
 install(DIRECTORY scenarios DESTINATION share/twinstep)
-install(DIRECTORY harness/python/twinstep reports/twinstep_reports DESTINATION share/twinstep/python
-  REGEX "(_test\\.py|/conftest\\.py|/testing|/__pycache__)$" EXCLUDE)
+install(DIRECTORY harness/python/twinstep harness/python/bugs reports/twinstep_reports
+  DESTINATION share/twinstep/python REGEX "(_test\\.py|/conftest\\.py|/testing|/__pycache__)$" EXCLUDE)
 install(DIRECTORY docs optimized/example DESTINATION share/twinstep)
 install(FILES README.md ci/setup/env/runtime.yml DESTINATION share/twinstep)
 

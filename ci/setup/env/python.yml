@@ -14,6 +14,7 @@ dependencies:
   - pip:
       - accelerate==1.16.0
       - bitsandbytes==0.51.0
+      - deepspeed==0.20.3
       - lightning==2.6.6
       - optax==0.2.8
       - peft==0.22.0

@@ -182,7 +182,9 @@ Bug read_bug(Settings& table) {
           .stage = stage.value_or(Stage{}),
           .step = table.integer("step", 1, kMaxCount),
           .says = text("says"),
-          .hidden_by = table.texts("hidden_by")};
+          .hidden_by = table.texts("hidden_by"),
+          .script = text("script"),
+          .against = table.choice<ScriptOracle>("against").value_or(ScriptOracle::base)};
   table.refuse_unknown_keys();
   if (!stage && bug.not_applicable.empty()) table.expect("stage", "the stage at which it shows");
   return bug;

@@ -22,6 +22,9 @@ struct ScriptEvent {
   bool in_save = false;      // kill: rank 0, between two files of a checkpoint
 };
 
+enum class ScriptOracle : uint8_t { base, resume };
+constexpr auto names_of(ScriptOracle) { return names("base", "resume"); }
+
 /// What a scenario of the catalogue says of its bug (docs/bugs.md).
 struct Bug {
   std::string family;
@@ -33,6 +36,9 @@ struct Bug {
   std::optional<int64_t> step;
   std::string says;                    // words of the hint, or of a crash's message
   std::vector<std::string> hidden_by;  // KEY=VALUE that together take the trigger away
+  /// A PyTorch script that has the bug, in place of a broken part of our trainer.
+  std::string script;
+  ScriptOracle against = ScriptOracle::base;
 };
 
 /// A scenario file with its defaults filled in (docs/scenarios.md).

@@ -89,6 +89,8 @@ void Trace::read_header() {
   declared_.schedule_steps = header.integer("schedule_steps", 1, kMaxCount);
   Settings observed = observed_table(header);
   setup_ = observed.text("setup");
+  against_ = observed.choice<Against>("against").value_or(against_);
+  config_ = observed.table("config").json();
   subject_.inferred = observed.boolean("inferred").value_or(false);
   demands_.strict = observed.boolean("strict").value_or(false);
   Settings required = observed.array("require");

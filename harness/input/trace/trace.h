@@ -6,6 +6,11 @@
 
 namespace twinstep {
 
+/// What a trace's steps are compared with: definitions, the runs of a base script in its folders
+/// base0, base1, ..., or the trace of a resumed run in its folder `resumed`.
+enum class Against : uint8_t { definition, base, resume };
+constexpr auto names_of(Against) { return names("definition", "base", "resume"); }
+
 /// A folder of steps recorded from any trainer (docs/traces.md). Throws InputError.
 class Trace {
  public:
@@ -25,10 +30,17 @@ class Trace {
   /// The stages that the recording command required, and whether it was strict.
   const Demands& demands() const { return demands_; }
 
+  Against against() const { return against_; }
+  /// The model's config.json where another run is its oracle, if it has one.
+  const Json& config() const { return config_; }
+  const Path& folder() const { return folder_; }
+
   int64_t first_step() const { return declared_.steps_before + 1; }
   /// The number of the last.
   int64_t steps() const { return last_step_; }
   StepRecord read_step(int64_t step) const;
+  /// All but the tensors and base's runs.
+  StepRecord read_step_without_tensors(int64_t step) const;
 
   /// The size of the largest step's tensors.
   double largest_step_bytes() const { return largest_step_bytes_; }
@@ -46,6 +58,8 @@ class Trace {
   std::vector<std::string> read_names(Settings& table, const std::string& key) const;
   void require_first_slots(const StepRecord& record, const Path& file) const;
   void read_step_tensors(StepRecord& record) const;
+  BaseStep read_base_step(StepRecord& record) const;
+  BaseRun read_base_run(const Path& stem) const;
   void choose_oracle(StepRecord& record) const;
   void check_plain_runs(const StepRecord& record, const Path& file) const;
   int64_t vocab_size() const {
@@ -56,6 +70,8 @@ class Trace {
   Subject subject_;
   Declared declared_;
   Demands demands_;
+  Against against_ = Against::definition;
+  Json config_;
   Json optimizer_;                   // as the header has it
   std::vector<std::string> frozen_;  // globs
   std::map<std::string, std::vector<int64_t>> shapes_;
@@ -67,9 +83,15 @@ class Trace {
   double largest_step_bytes_ = 0;
 };
 
+Path base_run_folder(const Path& trace, size_t run);
+/// Its `reason` says why base could not run in fp64.
+Path base_failure_file(const Path& trace);
+
 /// Reads a JSON file of a trace, and checks its unknown fields.
 Settings read_trace_settings(const Path& file);
 void refuse_slips(Settings& settings);
+std::optional<double> reported_number(Settings& step, const std::string& key);
+ScriptAccount read_account(Settings& table);
 /// The table `observed`. It is empty where that key holds a field of the producer's own.
 Settings observed_table(Settings& settings);
 

@@ -14,6 +14,36 @@ namespace {
 constexpr double kUsualLossScale = 65536;
 constexpr int kMostPlainRuns = 10;
 
+std::map<std::string, int64_t> read_counts(Settings table) {
+  std::map<std::string, int64_t> counts;
+  for (const auto& [key, value] : table.json().items())
+    counts[key] = table.integer(key, 1, kMaxCount).value_or(1);
+  return counts;
+}
+
+Layout read_layout(Settings table) {
+  Layout layout{.ways = read_counts(table.table("ways")),
+                .dimensions = read_counts(table.table("dimensions")),
+                .copies = read_counts(table.table("copies"))};
+  Settings data_ranks = table.array("data_ranks");
+  for (size_t i = 1; i <= data_ranks.json().size(); ++i)
+    layout.data_ranks.push_back(data_ranks.integer(std::to_string(i), 0, kMaxCount).value_or(0));
+  Settings replicas = table.array("replicas");
+  for (size_t i = 1; i <= replicas.json().size(); ++i) {
+    Settings each = replicas.table(std::to_string(i));
+    Settings ranks = each.array("ranks");
+    layout.replicas.push_back({.kind = each.text("kind").value_or(""),
+                               .tensor = each.text("tensor").value_or(""),
+                               .ranks = {ranks.integer("1", 0, kMaxCount).value_or(0),
+                                         ranks.integer("2", 0, kMaxCount).value_or(0)},
+                               .distance = reported_number(each, "distance").value_or(0),
+                               .size = reported_number(each, "size").value_or(0)});
+  }
+  return layout;
+}
+
+}  // namespace
+
 std::optional<double> reported_number(Settings& step, const std::string& key) {
   const Json value = step.raw(key);
   if (value.is_null()) return std::nullopt;
@@ -23,12 +53,16 @@ std::optional<double> reported_number(Settings& step, const std::string& key) {
   return number_from_json(value);
 }
 
-}  // namespace
-
-StepRecord Trace::read_step(int64_t step) const {
+StepRecord Trace::read_step_without_tensors(int64_t step) const {
   StepRecord record{.summary = {.step = step}};
   read_step_json(record);
+  return record;
+}
+
+StepRecord Trace::read_step(int64_t step) const {
+  StepRecord record = read_step_without_tensors(step);
   read_step_tensors(record);
+  if (against_ == Against::base) record.base = read_base_step(record);
   choose_oracle(record);
   return record;
 }
@@ -65,6 +99,18 @@ void Trace::read_step_json(StepRecord& record) const {
   if (step.boolean("skipped").value_or(false)) record.summary.outcome = Outcome::overflow;
   if (subject_.knows_optimizer) read_groups(step.array("groups"), record);
   read_observed(observed_table(step), record);
+  if (against_ == Against::definition) return;
+
+  Settings observed = observed_table(step);
+  ScriptAccount& account = record.observed.account = read_account(observed);
+  record.summary.loss = record.observed.loss ? record.observed.loss : account.backward_loss;
+  Settings groups = step.array("groups");
+  for (size_t i = 1; i <= groups.json().size(); ++i) {
+    Settings group = groups.table(std::to_string(i));
+    const std::vector<std::string> names = group.texts("parameters");
+    group.accept("parameters");
+    for (const std::string& name : names) account.settings[name] = group.json();
+  }
 }
 
 std::vector<std::string> Trace::read_names(Settings& table, const std::string& key) const {
@@ -90,6 +136,7 @@ void Trace::read_observed(Settings table, StepRecord& record) const {
   observed.loss_rounding = table.number("loss_rounding", kNotNegative).value_or(0);
   observed.edits = table.integer("edits", 0, kMaxCount).value_or(0);
   observed.notices = table.texts("notices");
+  observed.layout = read_layout(table.table("layout"));
 
   Settings clippings = table.array("clippings");
   for (size_t i = 1; i <= clippings.json().size(); ++i) {
@@ -149,11 +196,14 @@ void Trace::read_groups(Settings groups, StepRecord& record) const {
 void Trace::read_step_tensors(StepRecord& record) const {
   const SafetensorsFile file(step_file(record.summary.step, "safetensors"));
   TensorMap tensors = file.read_all();
+  TensorMap working;
   std::map<std::string, TensorMap*> kinds{{"weights", &record.before.weights},
                                           {"grad", &record.gradient},
                                           {"updated", &record.after.weights},
                                           {"raw_grad", &record.observed.raw_gradient},
-                                          {"applied_grad", &record.observed.applied_gradient}};
+                                          {"applied_grad", &record.observed.applied_gradient},
+                                          {"shard", &record.observed.layout.shards},
+                                          {"working", &working}};
   for (const std::string slot : kAllSlots) {
     kinds[slot] = &record.after.slots[slot];
     kinds[slot + "_before"] = &record.before.slots[slot];
@@ -183,12 +233,13 @@ void Trace::read_step_tensors(StepRecord& record) const {
     }
     (*kind->second)[shape->first] = tensor;
   }
+  if (!working.empty()) record.working_weights.push_back(std::move(working));
   check_plain_runs(record, file.path());
   if (record.summary.step == first_step()) require_first_slots(record, file.path());
 }
 
 void Trace::require_first_slots(const StepRecord& record, const Path& file) const {
-  if (!subject_.knows_optimizer) return;
+  if (!subject_.knows_optimizer || against_ != Against::definition) return;
   for (const Parameter& parameter : subject_.trained) {
     const ParameterGroup group = record.group_of(parameter.name, subject_.optimizer);
     if (group.optimizer.algorithm == Algorithm::muon && parameter.shape.size() != 2 &&

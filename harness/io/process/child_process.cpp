@@ -111,6 +111,8 @@ ChildProcess::~ChildProcess() {
   wait();
 }
 
+int ChildProcess::id() const { return state_->child.id(); }
+
 void ChildProcess::kill() {
   const pid_t pid = state_->child.id();
   if (!state_->status) ::kill(state_->group_killer ? -pid : pid, SIGKILL);

@@ -46,6 +46,7 @@ class ChildProcess {
   /// Kills it and waits for it.
   ~ChildProcess();
 
+  int id() const;
   /// Sends SIGKILL: to its whole process group, if it leads one.
   void kill();
   ExitStatus wait();

@@ -18,17 +18,29 @@ constexpr int kLifeline = 3;
 constexpr int kScratchHold = 4;
 constexpr int kPollMilliseconds = 20;
 
-std::vector<pid_t> own_children() {
-  std::vector<pid_t> children;
+// The fields of /proc/PID/stat from the state on. The name before them may hold anything.
+std::istringstream status_of(const Path& folder) {
+  std::string stat;
+  std::getline(std::ifstream(folder / "stat"), stat, '\0');
+  return std::istringstream(stat.substr(stat.rfind(')') + 1));
+}
+
+std::multimap<pid_t, pid_t> children_by_parent() {
+  std::multimap<pid_t, pid_t> children;
   for (const Path& folder : std::filesystem::directory_iterator("/proc")) {
-    std::string stat;  // "PID (NAME) STATE PARENT ...", where NAME may hold anything
-    if (!std::getline(std::ifstream(folder / "stat"), stat, '\0')) continue;
     pid_t pid = 0;
     pid_t parent = 0;
     char state = 0;
-    std::istringstream(stat) >> pid;
-    std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent;
-    if (pid > 0 && parent == getpid()) children.push_back(pid);
+    if ((std::istringstream(folder.filename()) >> pid) && (status_of(folder) >> state >> parent))
+      children.emplace(parent, pid);
+  }
+  return children;
+}
+
+std::vector<pid_t> own_children() {
+  std::vector<pid_t> children;
+  for (const auto& [parent, child] : children_by_parent()) {
+    if (parent == getpid()) children.push_back(child);
   }
   return children;
 }
@@ -71,6 +83,44 @@ ProcessTree::~ProcessTree() {
 std::optional<int> ProcessTree::wait_for(double seconds) {
   const auto status = supervisor_ ? supervisor_->wait_for(seconds) : std::nullopt;
   return status ? std::optional(status->code) : std::nullopt;
+}
+
+std::vector<int> ProcessTree::members() const {
+  const auto children = children_by_parent();
+  std::vector<pid_t> found{supervisor_ ? supervisor_->id() : 0};
+  for (size_t i = 0; i < found.size() && supervisor_; ++i) {
+    const auto [begin, end] = children.equal_range(found[i]);
+    for (auto each = begin; each != end; ++each) found.push_back(each->second);
+  }
+  found.erase(found.begin());
+  return found;
+}
+
+ProcessTree::Usage ProcessTree::usage() const {
+  constexpr int kFieldsBeforeTimes = 11;
+  constexpr int kTimes = 4;  // user and system, its own and its reaped children's
+  Usage usage;
+  for (const pid_t pid : members()) {
+    const Path folder = Path("/proc") / std::to_string(pid);
+    std::istringstream status = status_of(folder);
+    std::string word;
+    for (int i = 0; i < kFieldsBeforeTimes; ++i) status >> word;
+    double number = 0;
+    for (int i = 0; i < kTimes && status >> number; ++i)
+      usage.processor_seconds += number / static_cast<double>(sysconf(_SC_CLK_TCK));
+    std::ifstream io(folder / "io");
+    for (int i = 0; i < 2 && io >> word >> number; ++i) usage.bytes_moved += number;
+  }
+  return usage;
+}
+
+void ProcessTree::freeze() {
+  frozen_ = members();
+  for (const pid_t pid : frozen_) kill(pid, SIGSTOP);
+}
+
+void ProcessTree::thaw() {
+  for (const pid_t pid : std::exchange(frozen_, {})) kill(pid, SIGCONT);
 }
 
 int supervise(std::vector<std::string> arguments) {

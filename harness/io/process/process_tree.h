@@ -21,9 +21,23 @@ class ProcessTree {
   /// The command's exit code, as a shell gives it. Nothing if it still runs after that time.
   std::optional<int> wait_for(double seconds);
 
+  /// What its processes have used so far.
+  struct Usage {
+    double processor_seconds = 0;
+    double bytes_moved = 0;  // to and from files and pipes
+  };
+  Usage usage() const;
+
+  /// Stops all its processes where they are, until `thaw`.
+  void freeze();
+  void thaw();
+
  private:
+  std::vector<int> members() const;
+
   Descriptor lifeline_;  // the supervisor ends the tree when this closes
   std::optional<ChildProcess> supervisor_;
+  std::vector<int> frozen_;
 };
 
 /// Runs `env` with these arguments, and returns its exit code once all its descendants are gone.

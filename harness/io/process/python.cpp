@@ -19,6 +19,21 @@ std::string python_command(const std::string& module) {
       shell_word(shipped_python_path()), shell_word(python), module);
 }
 
+const std::optional<std::string>& python_with_torch() {
+  static const auto found = []() -> std::optional<std::string> {
+    const char* chosen = std::getenv("TWINSTEP_PYTHON");
+    const std::string python = chosen != nullptr ? chosen : "python3";
+    const char* has_torch = "import importlib.util as u; exit(u.find_spec('torch') is None)";
+    if (run_shell(shell_words({python, "-c", has_torch}) + " 2>/dev/null").exit_code == 0)
+      return python;
+    const auto checkout = own_checkout();
+    if (chosen != nullptr || !checkout) return std::nullopt;
+    const ShellEnding prefix = run_shell(shell_words({*checkout / "ci" / "environment", "python"}));
+    return prefix.exit_code == 0 ? std::optional(prefix.output + "/bin/python") : std::nullopt;
+  }();
+  return found;
+}
+
 ModelHelper::ModelHelper()
     : process_(
           "Python, which needs tokenizers, huggingface_hub and jinja2 (TWINSTEP_PYTHON chooses "

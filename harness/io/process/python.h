@@ -8,6 +8,10 @@ namespace twinstep {
 /// the checkout's own environment, else with python3.
 std::string python_command(const std::string& module);
 
+/// A Python that has PyTorch: $TWINSTEP_PYTHON, else python3, else the checkout's for its tests,
+/// which is installed if need be.
+const std::optional<std::string>& python_with_torch();
+
 /// The Python side of the model hub and of tokenizers (harness/python/twinstep/_models.py).
 class ModelHelper {
  public:

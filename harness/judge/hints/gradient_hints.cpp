@@ -70,6 +70,20 @@ std::vector<Candidate> candidates_for(const WrongGradient& wrong) {
                              {wrong.loss_scale, "the loss scale"}};
   if (ranks > 1 && micro_batches > 1)
     all.push_back({ranks * micro_batches, "ranks times micro-batches"});
+  const Layout& layout = wrong.record.observed.layout;
+  for (const auto& [name, size] : layout.dimensions)
+    all.push_back({static_cast<double>(size), "the size of the mesh dimension " + name});
+  for (const auto& [way, size] : layout.ways) {
+    const auto is_as_large = [&](const auto& dimension) { return dimension.second == size; };
+    if (size == std::ssize(layout.data_ranks) ||
+        std::ranges::any_of(layout.dimensions, is_as_large))
+      continue;
+    all.push_back({static_cast<double>(size),
+                   way == "pipeline stages" ? "the number of " + way : "the ranks of " + way});
+  }
+  if (wrong.record.base) {
+    all.push_back({static_cast<double>(wrong.record.base->micro_batches), "base's micro-batches"});
+  }
   if (wrong.scale > 1 || targets == 0) return all;
 
   if (const auto clip = wrong.subject.optimizer.clip_norm) {
@@ -109,6 +123,39 @@ std::string scale_hint(const WrongGradient& wrong) {
     hint += "; a whole number: compare it with the number of ranks or micro-batches";
   }
   return hint;
+}
+
+// Where the tensors that fail are one multiple of the truth, and the others are right.
+std::string partial_scale_hint(const WrongGradient& wrong) {
+  Comparisons failing;
+  double product = 0;
+  double squares = 0;
+  double allowed_squares = 0;
+  for (const Comparison& each : wrong.comparisons) {
+    if (each.passes() || each.tensor.empty()) continue;
+    failing.push_back(each);
+    product += inner_product(wrong.gradient.at(each.tensor), wrong.truth.at(each.tensor));
+    squares += each.size * each.size;
+    allowed_squares += each.allowed * each.allowed;
+  }
+  if (squares == 0) return "";
+  const std::string hint = scale_hint({.subject = wrong.subject,
+                                       .record = wrong.record,
+                                       .gradient = wrong.gradient,
+                                       .weights = wrong.weights,
+                                       .documents = wrong.documents,
+                                       .truth = wrong.truth,
+                                       .comparisons = failing,
+                                       .loss_scale = wrong.loss_scale,
+                                       .scale = product / squares,
+                                       .scale_doubt = std::sqrt(allowed_squares / squares)});
+  // A few numbers are always some multiple of the truth.
+  if (hint.empty() || wrong.truth.at(failing[0].tensor).numel() < 4) return "";
+  const std::string which = failing.size() == 1
+                                ? failing[0].tensor
+                                : fmt::format("{} tensors from {} to {}", failing.size(),
+                                              failing.front().tensor, failing.back().tensor);
+  return fmt::format("in {} alone, {}", which, hint);
 }
 
 // Where all that fails is tensors whose gradient is zero.
@@ -237,7 +284,8 @@ std::string gradient_hint(const GradientCheck& check, const StepRecord& record,
                             .scale_doubt = check.scale_doubt()};
   std::string hint = absence_hint(wrong);
   if (hint.empty()) hint = scale_hint(wrong);
-  return hint.empty() && check.uses_reference() ? DocumentWeights(wrong).hint() : hint;
+  if (hint.empty() && check.uses_reference()) hint = DocumentWeights(wrong).hint();
+  return hint.empty() ? partial_scale_hint(wrong) : hint;
 }
 
 }  // namespace twinstep

@@ -20,12 +20,6 @@ using reference::l2_norm;
 constexpr double kFloatRoundoff = 0x1p-24;
 constexpr double kTorchClipEpsilon = 1e-6;  // clip_grad_norm_ adds this to the norm
 
-// A beta that is rounded to fp32 moves 1 - beta, and the bias corrections, by this much of itself.
-double beta_error(const OptimizerSpec& spec) {
-  if (spec.slots().size() < 2) return 0;  // no Adam
-  return kFloatRoundoff / (1 - spec.beta1) + kFloatRoundoff / (1 - spec.beta2);
-}
-
 // The constants as another library may hold them. Rounded betas scale Adam's step by up to
 // `beta_error`. That turns the update's direction as much as scaling eps and the decay does.
 OptimizerSpec with_rounded_constants(OptimizerSpec spec) {
@@ -75,6 +69,11 @@ Comparison compare_slot(const std::string& name, const std::string& slot, const 
 }
 
 }  // namespace
+
+double beta_error(const OptimizerSpec& spec) {
+  if (spec.slots().size() < 2) return 0;  // no Adam
+  return kFloatRoundoff / (1 - spec.beta1) + kFloatRoundoff / (1 - spec.beta2);
+}
 
 void UpdateCheck::start_from(const OptimizerState& state) {
   for (const auto& [slot, tensors] : state.slots) {

@@ -7,6 +7,9 @@
 
 namespace twinstep {
 
+/// A beta that is rounded to fp32 moves 1 - beta, and the bias corrections, by this much of itself.
+double beta_error(const OptimizerSpec& spec);
+
 /// Judges the optimizer from the subject's own gradient, weights and earlier slots. Where the
 /// records lack a slot, it carries its own from their gradients.
 class UpdateCheck {

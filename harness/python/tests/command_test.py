@@ -1,6 +1,5 @@
 """`twinstep check -- COMMAND`, on real processes."""
 
-import json
 import os
 import re
 import signal
@@ -10,66 +9,16 @@ import time
 from pathlib import Path
 
 import pytest
+from commands import HERE, TORCHRUN, TRAINERS, is_running
 from unattended import describe
 
 import twinstep
 
-HERE = Path(__file__).parent
-TRAINERS = Path(os.environ.get("TWINSTEP_SHARED", HERE.parents[3] / "shared"), "trainers")
 HABITS = (
     *("plain", "closure", "direct-forward", "loss-outside", "compiled", "validation-with-grad"),
     *("eps-zero", "clip-then-log", "clip-by-group", "clip-by-value", "clip-max-norm", "dropout"),
     "bf16-weights",
 )
-LOOP = """
-import os, sys, tempfile, torch
-from pathlib import Path
-model = torch.nn.Linear(4, 5)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-def train(steps, model=model):
-    for _ in range(steps):
-        logits = model(torch.randn(6, 4))
-        torch.nn.functional.cross_entropy(logits, torch.randint(5, (6,))).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-"""
-
-
-@pytest.fixture
-def check(tmp_path):
-    """Gives the exit code, the result and the finished process. Nothing may be left in TMPDIR."""
-    scratch = tmp_path / "tmp"
-    scratch.mkdir()
-
-    def run(*words):
-        file = tmp_path / "result.json"
-        done = subprocess.run(
-            [os.environ["TWINSTEP_PROGRAM"], "check", "--json", file, *map(str, words)],
-            env=os.environ
-            | {"TMPDIR": str(scratch), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
-            capture_output=True,
-            text=True,
-            cwd=tmp_path,
-            check=False,
-        )
-        assert not list(scratch.iterdir())
-        result = json.loads(file.read_text())
-        return done.returncode, (result["scenarios"] or [result])[0], done
-
-    return run
-
-
-@pytest.fixture
-def script(tmp_path):
-    def write(code):
-        (tmp_path / "train.py").write_text(LOOP + code)
-        return ["--", sys.executable, "train.py"]
-
-    return write
-
-
-def is_running(pid):
-    return Path("/proc", str(pid)).exists()
 
 
 @pytest.mark.skipif(not TRAINERS.exists(), reason="needs the shared trainers")
@@ -83,6 +32,7 @@ def is_running(pid):
         ("moe_balance_loss_no_gradient.py", "gradient", "mlp.gate.weight"),
         ("dpo_accumulation_unscaled.py", "gradient", "4.000 times too large"),
         ("muon_not_orthogonalised.py", "update", "SGD without momentum"),
+        ("fsdp_clips_by_local_norm.py", "grad_norm", "the norm of its own shard"),
         ("head_left_out_of_optimizer.py", None, "lm_head.weight"),
         ("bf16_updates_round_away.py", None, "model.norm.weight"),
         *((f"loop_habits.py {each}", "gradient", "4.000 times too large") for each in HABITS[:-1]),
@@ -193,16 +143,7 @@ for each in model.parameters():
 torch.manual_seed(torch.distributed.get_rank())
 train(9, torch.nn.parallel.DistributedDataParallel(model) if {wrapped} else model)
 """)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launcher += [
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    code, result, _ = check("--", *launcher, "train.py")
+    code, result, _ = check("--", *TORCHRUN, "train.py")
     assert code == (0 if wrapped else 1), describe(result)
 
 

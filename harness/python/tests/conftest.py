@@ -1,7 +1,12 @@
+import json
 import os
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+from commands import LOOP
 
 ROOT = Path(__file__).resolve().parents[3]
 os.environ.setdefault("TWINSTEP_PROGRAM", str(ROOT / "build" / "cpu" / "twinstep"))
@@ -17,3 +22,41 @@ def script_environment():
     """For another Python, which is to import the package and `subjects`."""
     folders = [Path(__file__).parent, Path(__file__).parents[1]]
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+@pytest.fixture
+def program(tmp_path):
+    """Gives the exit code, the result and the finished process. Nothing may be left in TMPDIR."""
+    scratch = tmp_path / "tmp"
+    scratch.mkdir()
+
+    def run(command, *words):
+        file = tmp_path / "result.json"
+        done = subprocess.run(
+            [os.environ["TWINSTEP_PROGRAM"], command, "--json", file, *map(str, words)],
+            env=os.environ
+            | {"TMPDIR": str(scratch), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+            capture_output=True,
+            text=True,
+            cwd=tmp_path,
+            check=False,
+        )
+        assert not list(scratch.iterdir())
+        result = json.loads(file.read_text())
+        return done.returncode, (result["scenarios"] or [result])[0], done
+
+    return run
+
+
+@pytest.fixture
+def check(program):
+    return partial(program, "check")
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(code):
+        (tmp_path / "train.py").write_text(LOOP + code)
+        return ["--", sys.executable, "train.py"]
+
+    return write

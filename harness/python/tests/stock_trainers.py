@@ -1,5 +1,10 @@
-"""Usage: stock_trainers.py NAME. Libraries' trainers with their defaults, on a small model."""
+"""Usage: stock_trainers.py NAME [KEY=JSON]...
 
+Libraries' trainers with their defaults, on a small model. The keys change their arguments.
+"""
+
+import json
+import os
 import random
 import sys
 import tempfile
@@ -10,6 +15,7 @@ import transformers
 
 WORDS = [f"w{n}" for n in range(62)]
 DRAW = random.Random(1)
+CHANGES = {key: json.loads(value) for key, value in (each.split("=", 1) for each in sys.argv[2:])}
 
 
 def text():
@@ -58,11 +64,56 @@ def dataset(*columns):
     return datasets.Dataset.from_list([{each: text() for each in columns} for _ in range(64)])
 
 
-def trainer(folder, subject, **arguments):
+def trainer(folder, subject, before_trainer=None, **arguments):
     rows = torch.randint(2, 64, (96, 12)).tolist()
     records = [{"input_ids": ids, "labels": [-100] * 3 + ids[3:]} for ids in rows]
-    arguments = transformers.TrainingArguments(folder, use_cpu=True, **arguments)
-    transformers.Trainer(subject, arguments, train_dataset=records).train()
+    arguments = transformers.TrainingArguments(
+        **{"output_dir": folder, "use_cpu": True} | arguments | CHANGES
+    )
+    if before_trainer:
+        before_trainer()
+    transformers.Trainer(subject, arguments, train_dataset=records).train(
+        arguments.resume_from_checkpoint
+    )
+
+
+def as_on_gpus():
+    """accelerate shards only there."""
+    import accelerate
+
+    state = accelerate.PartialState._shared_state
+    state |= {
+        "num_processes": int(os.environ["WORLD_SIZE"]),
+        "process_index": int(os.environ["RANK"]),
+        "distributed_type": accelerate.DistributedType.MULTI_GPU,
+        "device": torch.device("cpu"),
+    }
+
+
+def with_fsdp(folder, version):
+    config = {"version": version, "fsdp_version": version, "sync_module_states": False}
+    trainer(folder, model(), as_on_gpus, fsdp="full_shard auto_wrap", fsdp_config=config)
+
+
+def with_zero(folder, stage):
+    from sharded_trainers import import_deepspeed
+
+    import_deepspeed()
+    automatic = (
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
+    buckets = {"reduce_bucket_size": 4096, "allgather_bucket_size": 4096}
+    config = dict.fromkeys(automatic, "auto") | {"zero_optimization": {"stage": stage} | buckets}
+    trainer(folder, model(), as_on_gpus, use_cpu=False, ddp_backend="gloo", deepspeed=config)
+
+
+def with_tp_plan(folder, counts_targets):
+    model().save_pretrained(folder)
+    subject = transformers.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")
+    subject.accepts_loss_kwargs = counts_targets
+    trainer(folder, subject, as_on_gpus)
 
 
 def sft_with_lora(folder):
@@ -84,7 +135,7 @@ def dpo(folder):
     trl.DPOTrainer(
         model(),
         model(),
-        trl.DPOConfig(folder, use_cpu=True, gradient_accumulation_steps=2),
+        trl.DPOConfig(folder, use_cpu=True, **{"gradient_accumulation_steps": 2} | CHANGES),
         train_dataset=dataset("prompt", "chosen", "rejected"),
         processing_class=tokenizer(),
     ).train()
@@ -99,7 +150,7 @@ def grpo(folder):
     trl.GRPOTrainer(
         model(),
         reward,
-        trl.GRPOConfig(folder, use_cpu=True, max_completion_length=8),
+        trl.GRPOConfig(folder, use_cpu=True, max_completion_length=8, **CHANGES),
         train_dataset=dataset("prompt"),
         processing_class=tokenizer(),
     ).train()
@@ -128,6 +179,7 @@ def lightning(folder):
 
 
 TRAINERS = {
+    "plain": lambda folder: trainer(folder, model()),
     "smoothing": lambda folder: trainer(folder, model(), label_smoothing_factor=0.1),
     "smoothing-accumulated": lambda folder: trainer(
         folder, model(), label_smoothing_factor=0.1, gradient_accumulation_steps=4
@@ -137,6 +189,12 @@ TRAINERS = {
     "balanced-accumulated": lambda folder: trainer(
         folder, mixture(output_router_logits=True), gradient_accumulation_steps=4
     ),
+    "fsdp1": lambda folder: with_fsdp(folder, 1),
+    "fsdp2": lambda folder: with_fsdp(folder, 2),
+    "zero2": lambda folder: with_zero(folder, 2),
+    "zero3": lambda folder: with_zero(folder, 3),
+    "tp-plan": lambda folder: with_tp_plan(folder, True),
+    "tp-plan-uncounted": lambda folder: with_tp_plan(folder, False),
     "sft-with-lora": sft_with_lora,
     "dpo": dpo,
     "grpo": grpo,

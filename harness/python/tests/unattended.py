@@ -6,6 +6,9 @@ from pathlib import Path
 import twinstep
 from twinstep.attach import attach
 
+OPTIONS = {"steps": 3, "skip": 0, "strict": False, "require": ["gradient", "update"]}
+OPTIONS |= dict.fromkeys(("weighting", "loss", "reference", "map"), "")
+
 
 class _Recorded(BaseException):
     pass
@@ -19,9 +22,8 @@ def check_function(train, **given):
     """The result, or {"verdict": "error", "reason": ...}."""
     with tempfile.TemporaryDirectory() as scratch:
         trace, events = Path(scratch, "trace"), {}
-        options = {"trace": trace, "scratch": scratch, "steps": 3, "skip": 0, "strict": False}
-        options |= {"weighting": "", "loss": "", "reference": "", "require": ["gradient", "update"]}
-        session = attach(options | given, events.__setitem__, _halt)
+        options = OPTIONS | {"trace": trace, "scratch": scratch} | given
+        session = attach(options, events.__setitem__, _halt)
         try:
             train()
             session.end()

@@ -1,75 +1,17 @@
 """Records the script that `twinstep check -- COMMAND` has started, and reports to that program."""
 
-import atexit
 import runpy
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from . import models
+from .base.head import HeadSession
+from .base.run import BaseSession
 from .options import CannotRecord, Options
-from .session import Session
-from .watch.patching import wrap
-
-Report = Callable[[str, str], None]
-
-
-class _ScriptSession(Session):
-    """Takes every optimizer that is made, and the modules that hold their parameters."""
-
-    def __init__(
-        self, options: Options, scratch: Path, report: Report, halt: Callable[[], None]
-    ) -> None:
-        self._made: list[weakref.ref[Any]] = []
-        self._scratch, self._report, self._halt = scratch, report, halt
-        self._claimed = False
-        super().__init__(options)
-        wrap(self.hooks, torch.optim.Optimizer, "__init__", self._make_optimizer)
-        wrap(self.hooks, torch.optim.Optimizer, "__setstate__", self._make_optimizer)
-        atexit.register(self.end)
-        self.hooks.callback(atexit.unregister, self.end)
-
-    def _make_optimizer(
-        self, original: Any, optimizer: Any, *arguments: Any, **keywords: Any
-    ) -> None:
-        original(optimizer, *arguments, **keywords)
-        if optimizer not in self.optimizers():
-            self._made.append(weakref.ref(optimizer))
-
-    def optimizers(self) -> Sequence[Any]:
-        return [each for each in (ref() for ref in self._made) if each is not None]
-
-    def holds(self, module: Any) -> bool:
-        return any(each.requires_grad for each in module.parameters())
-
-    def choose_model(self, called: Sequence[Any], trained: Sequence[Any]) -> Any:
-        return models.find_model(called, trained)
-
-    def on_event(self, event: str, text: str = "") -> None:
-        leads = not dist.is_initialized() or dist.get_rank() == 0
-        if event == "update" and leads and not self._claim():
-            return self.stop()
-        if leads or event == "error":
-            self._report(event, text)
-        if event in ("done", "error"):
-            self._halt()
-        return None
-
-    def _claim(self) -> bool:
-        """Of processes that train independently, the first to take a step is recorded."""
-        if not self._claimed:
-            try:
-                (self._scratch / "claim").touch(exist_ok=False)
-            except FileExistsError:
-                return False
-        self._claimed = True
-        return True
+from .pacing import Pacer
+from .script_session import Report, ScriptSession
 
 
 def _function(given: str, report: Report) -> Any:
@@ -100,8 +42,12 @@ def _wait_to_be_killed() -> None:
 
 def attach(
     given: Mapping[str, Any], report: Report, halt: Callable[[], None] = _wait_to_be_killed
-) -> Session:
-    """`given` is what harness/workflows/check/recording.cpp passes."""
+) -> Any:
+    """`given` is what harness/workflows/check/recording.cpp or gate/paced_script.cpp
+    passes. Returns what follows the script."""
+    scratch = Path(given["scratch"])
+    if given.get("timed"):
+        return Pacer(scratch, given["data_ranks"])
     options = Options(
         given["trace"],
         given["steps"],
@@ -112,5 +58,10 @@ def attach(
         unattended=True,
         require=given["require"],
         strict=given["strict"],
+        against=given.get("against", ""),
+        handover=Path(given["handover"]) if given.get("handover") else None,
     )
-    return _ScriptSession(options, Path(given["scratch"]), report, halt)
+    if (run := given.get("base_run")) is not None:
+        return BaseSession(run, _function(given["map"], report), options, scratch, report, halt)
+    session = HeadSession if options.against == "base" else ScriptSession
+    return session(options, scratch, report, halt)

@@ -3,28 +3,66 @@
 import dataclasses
 import gc
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 NARROW = (torch.bfloat16, torch.float16)
+# The attributes under which wrappers keep a module.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def class_of(module: Any) -> Any:
+    """fully_shard gives a module a new class, derived from its own."""
+    bases = type(module).__bases__
+    mixed = len(bases) == 2 and bases[0].__module__.startswith("torch.distributed.")
+    return bases[1] if mixed and type(module).__module__.startswith("torch.") else type(module)
+
+
+def _without_peft(module: Any) -> Any:
+    wrapped = class_of(module).__module__.startswith("peft.") and hasattr(module, "get_base_model")
+    return module.get_base_model() if wrapped else module
 
 
 def is_from_transformers(module: Any) -> bool:
     """One of the library's own models, with or without PEFT around it."""
-    if type(module).__module__.startswith("peft.") and hasattr(module, "get_base_model"):
-        module = module.get_base_model()
-    return type(module).__module__.startswith("transformers.") and hasattr(
-        module, "save_pretrained"
-    )
+    own = class_of(_without_peft(module))
+    return own.__module__.startswith("transformers.") and hasattr(own, "save_pretrained")
 
 
 def is_causal_language_model(module: Any) -> bool:
-    if not is_from_transformers(module):
-        return False
-    base = module.get_base_model() if type(module).__module__.startswith("peft.") else module
-    return type(base).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+    name = class_of(_without_peft(module)).__name__
+    return is_from_transformers(module) and name.endswith(("ForCausalLM", "LMHeadModel"))
+
+
+def is_ddp(module: Any) -> bool:
+    return isinstance(module, torch.nn.parallel.DistributedDataParallel)
+
+
+def is_deepspeed_engine(module: Any) -> bool:
+    return any(each.__name__ == "DeepSpeedEngine" for each in type(module).__mro__)
+
+
+def instances_of(library: str, name: str) -> list[Any]:
+    """The living objects of a class. None if the script has not imported its module."""
+    wanted = getattr(sys.modules.get(library), name, None)
+    return [each for each in gc.get_objects() if wanted in type(each).__mro__] if wanted else []
+
+
+def format_named_in(text: str) -> Any:
+    return torch.bfloat16 if "bf16" in text else torch.float16 if "fp16" in text else None
+
+
+def wrapped_by(module: Any) -> Any:
+    """What a wrapper of FSDP1, of checkpointing or of torch.compile holds."""
+    return next((module._modules[key] for key in _WRAPPED if key in module._modules), None)
+
+
+def plain_name(name: str) -> str:
+    """Of a module or a tensor, without those wrappers."""
+    return ".".join(each for each in name.split(".") if each and each not in _WRAPPED)
 
 
 def uncompiled(module: Any) -> Any:
@@ -32,9 +70,12 @@ def uncompiled(module: Any) -> Any:
 
 
 def shell_content(module: Any) -> Any:
-    """What DDP holds, or a transformers model inside a module that trains nothing else."""
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+    """What DDP, FSDP1 or DeepSpeed holds, or a transformers model inside a module that trains
+    nothing else."""
+    if is_ddp(module) or is_deepspeed_engine(module):
         return module.module
+    if "_fsdp_wrapped_module" in module._modules:
+        return module._fsdp_wrapped_module
     if is_from_transformers(module) or uncompiled(module) is not module:
         return None
     trained = {each for each in module.parameters() if each.requires_grad}

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from .layouts.parts import local
+
 Settings = dict[str, Any]
 
 _OTHER_FORMULAS = ("amsgrad", "maximize", "caution", "trust_clip")
@@ -19,10 +21,10 @@ _BITSANDBYTES_BLOCK = 256
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """Without accelerate's or Lightning's wrapper."""
+    """Without accelerate's, Lightning's or DeepSpeed's wrapper."""
     while type(optimizer).__module__.startswith(
-        ("accelerate.", "lightning.", "pytorch_lightning.")
-    ):
+        ("accelerate.", "lightning.", "pytorch_lightning.", "deepspeed.runtime.")
+    ) and hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer
 
@@ -138,6 +140,11 @@ def _adam(optimizer: Any, group: Mapping[str, Any], _: Any) -> Settings | None:
     return settings | {"guessed": True}
 
 
+def slot_named(key: str) -> str:
+    """A trace's name for a key of an optimizer's state."""
+    return next((slot for slot, keys in _SLOTS.items() if key in keys), key)
+
+
 def updates_of(optimizer: Any, group: Mapping[str, Any], parameter: Any) -> int:
     """The updates that it has made to this tensor. SGD's state tells only whether there was one."""
     state = optimizer.state.get(parameter, {})
@@ -161,7 +168,8 @@ def slots_of(optimizer: Any, settings: Settings, parameter: Any) -> dict[str, An
         if key is not None and state[key].numel() == torch.Size(shape).numel():
             slots[slot] = _dequantized(state, key).reshape(shape)
         elif not settings.get("guessed"):
-            slots[slot] = parameter.new_zeros(shape)
+            same = shape == list(parameter.shape)  # and then sharded as it is
+            slots[slot] = torch.zeros_like(parameter) if same else parameter.new_zeros(shape)
     return slots
 
 
@@ -170,4 +178,4 @@ def _dequantized(state: Mapping[str, Any], key: str) -> Any:
     if value.dtype == torch.uint8:  # bitsandbytes: codes, and each block's largest value
         scales = state[f"absmax{key[-1]}"].repeat_interleave(_BITSANDBYTES_BLOCK)[: value.numel()]
         return state[f"qmap{key[-1]}"][value.flatten().long()] * scales
-    return value.detach().clone() if type(value) is torch.Tensor else value.dequantize()
+    return value.detach().clone() if type(local(value)) is torch.Tensor else value.dequantize()

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from .objectives.normalisation import Weighting
 from .oracles.plain_runs import Logits, Loss
@@ -32,3 +33,6 @@ class Options:
     unattended: bool = False
     require: Sequence[str] = ()
     strict: bool = False
+    #: What it will be compared with, if not with definitions.
+    against: Literal["", "base", "resume"] = ""
+    handover: Path | None = None  # a folder for what base needs of head beside the trace

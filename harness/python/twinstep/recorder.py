@@ -14,7 +14,7 @@ from .documents import declared_targets, split_batch
 from .optimizers import inner_optimizer
 from .options import CannotRecord, Options
 from .oracles.plain_runs import Logits, Loss
-from .session import Session, refuse_shards
+from .session import Session
 from .writer import Document, Schedule, replaceable_files
 
 __all__ = ["CannotRecord", "Recorder"]
@@ -46,8 +46,8 @@ class _GivenSession(Session):
 class Recorder:
     """Records the next `steps` updates into `folder`, and then takes its hooks off again.
 
-    Use it in a `with` statement, or call `close`. `optimizer` may be a list of several. Under DDP
-    each rank makes one; rank 0 writes. docs/recorder.md explains the options.
+    Use it in a `with` statement, or call `close`. `optimizer` may be a list of several. Each
+    rank makes one; rank 0 writes. docs/recorder.md explains the options.
     """
 
     def __init__(
@@ -68,10 +68,12 @@ class Recorder:
         if steps < 1 or weighting not in ("token", "sequence"):
             raise ValueError('steps must be at least 1, and weighting "token" or "sequence"')
         replaceable_files(Path(folder), replace)  # refuses now, and not after the first step
+        by_deepspeed = models.is_deepspeed_engine(model)
         model = models.unwrapped(model)
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         optimizers = [inner_optimizer(each) for each in given]
-        _require_own_parameters(model, optimizers)
+        if not by_deepspeed:
+            _require_own_parameters(model, optimizers)
         options = Options(
             folder,
             steps,
@@ -142,11 +144,10 @@ class Recorder:
 
 def _require_own_parameters(model: Any, optimizers: Sequence[Any]) -> None:
     stepped = [each for one in optimizers for group in one.param_groups for each in group["params"]]
-    refuse_shards(stepped)
     if not set(stepped) <= set(model.parameters()):
         raise CannotRecord(
-            "the optimizer must step the model's own, whole parameters; for shards or separate "
-            "master weights, gather them and use TraceWriter"
+            "the optimizer must step the model's own parameters; for separate master weights, "
+            "use TraceWriter"
         )
     if not any(each.requires_grad for each in stepped):
         raise CannotRecord("no parameter of the optimizer requires a gradient")

@@ -1,22 +1,24 @@
 """Follows a training loop from pass to pass, and has each finished step written."""
 
 import math
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from . import models
-from .objectives.backward import BackwardReader
-from .objectives.text import labelled_pieces
+from .failures import DropoutIsOn, message_of
+from .layouts.layout import Layout, complete
+from .layouts.parts import is_flat, local
+from .layouts.pipeline import pipeline_layout
+from .layouts.zero import ZeroWatch, has_master_weights
+from .objectives.backward import BackwardReader, PassReader
 from .optimizers import inner_optimizer, is_trained
 from .options import CannotRecord, Options
-from .shares import Share, gather_shares
 from .step import Step, fingerprint
+from .step_output import StepOutput
 from .step_writer import StepWriter
 from .watch import dropout, interception
 from .watch.passes import PassWatch
@@ -28,10 +30,6 @@ _MOST_BACKWARDS = 4096
 _MOST_SKIPPED_STEPS = 100
 
 
-class DropoutIsOn(CannotRecord):
-    """The one refusal that stops the user's loop, since no step of it could be judged."""
-
-
 class Session:
     """Subclasses say which model and optimizers are meant, and what follows a recording."""
 
@@ -40,21 +38,23 @@ class Session:
         self.step = Step()
         self.steps_seen = 0
         self.active = True
-        self.writer: StepWriter | None = None
+        self.output: StepOutput | None = None
         self._updates = 0  # those that were skipped over too
-        self._model: Any = None
-        self._trained: dict[str, Any] = {}
+        self._trained: set[Any] = set()  # as the optimizers hold them
+        self._shells: list[Any] = []  # the wrappers of DDP, FSDP1 and DeepSpeed
+        self._zero: ZeroWatch | None = None
         self._idle: set[Any] = set()  # optimizers that sat the last step out
-        self._in_backward = self._writing = self._saw_ddp = self._awaits_log = False
+        self._in_backward = self._writing = self._awaits_log = False
         self._hidden_by_hooks: dict[Any, Any] = {}
-        self._scaler_may_skip = False
+        self._scaler_may_skip = self._has_trained = False
 
         self.hooks = hooks = ExitStack()
-        self._passes = PassWatch(hooks, self.guard, self._wants, self._on_pass)
+        self._passes = PassWatch(hooks, self.guard, self._wants, self._on_pass, self.on_call)
         self._dropout = dropout.DropoutSwitch(hooks) if options.unattended else None
         self._trainer = interception.TrainerWatch(
             hooks, self.guard, self._on_log, options.unattended
         )
+        self._pipeline = interception.PipelineWatch(hooks, self.guard, self._keep_raw_gradient)
         UpdateWatch(hooks, self.guard, self._before_update, self._after_update)
         interception.watch_clipping(hooks, self.guard, self.before_clipping)
         interception.watch_loss_scaling(hooks, self.guard, self._see_scale, self._after_scaler)
@@ -71,7 +71,10 @@ class Session:
         raise NotImplementedError
 
     def on_event(self, event: str, text: str = "") -> None:
-        """ "backward", "update", "progress", "recorded", "done", or "error" with its message."""
+        """ "backward", "update", "progress", "writing", "recorded", "done", or "error" with why."""
+
+    def on_call(self, module: Any) -> None:
+        """An outermost module is about to be called."""
 
     def stop(self) -> None:
         self.active = False
@@ -92,29 +95,52 @@ class Session:
             raise CannotRecord(str(error)) from None
         except Exception as error:
             self.stop()
-            self.on_event(
-                "error", str(error) if isinstance(error, CannotRecord) else _describe(error)
-            )
+            self.on_event("error", message_of(error))
             return None
+
+    @property
+    def writer(self) -> StepWriter | None:
+        return None if self.output is None else self.output.writer
 
     @property
     def _recording(self) -> bool:
         return self._updates >= self.options.skip
 
     def _parameters(self, optimizers: Sequence[Any] | None = None) -> list[Any]:
+        if self._zero is not None:
+            return self._zero.masters
         chosen = self.optimizers() if optimizers is None else optimizers
         every = (each for one in chosen for group in one.param_groups for each in group["params"])
         return [each for each in dict.fromkeys(every) if is_trained(each)]
 
     def _wants(self, module: Any) -> bool:
-        self._saw_ddp |= isinstance(module, torch.nn.parallel.DistributedDataParallel)
-        return self.holds(models.uncompiled(module)) and models.shell_content(module) is None
+        if models.shell_content(module) is None:
+            return self.holds(models.uncompiled(module))
+        if module not in self._shells:
+            self._meet_shell(module)
+        return False
+
+    def _meet_shell(self, shell: Any) -> None:
+        if models.is_deepspeed_engine(shell) and has_master_weights(shell):
+            self._zero = ZeroWatch(
+                self.hooks,
+                self.guard,
+                shell,
+                lambda: self.step if self._recording else None,
+                self._after_zero,
+            )
+        elif hasattr(shell, "_fsdp_wrapped_module"):
+            interception.watch_fsdp1_clipping(self.hooks, self.guard, self.before_clipping, shell)
+        elif not models.is_ddp(shell):
+            return
+        self._shells.append(shell)
 
     def _on_pass(self, module: Any) -> bool:
         self.finish_step()
         if self._awaits_log:
             self._after_step()
         self._trainer.attach()
+        self._pipeline.attach()
         if self._dropout is not None:
             self._dropout.turn_off(module)
         self.step.passes += module.training
@@ -137,21 +163,20 @@ class Session:
 
     def _before_backward(
         self, stack: ExitStack, tensors: Any, gradients: Any
-    ) -> BackwardReader | None:
+    ) -> BackwardReader | PassReader | None:
         self.on_event("backward")
+        self._has_trained = True
         self.finish_step()
         if not self.active or not self._recording:
             return None
         step, parameters = self.step, self._parameters()
-        refuse_shards(parameters)
         if len(step.backwards) >= _MOST_BACKWARDS:
             raise CannotRecord(
                 f"after {_MOST_BACKWARDS} backward passes no torch.optim.Optimizer has taken a step"
             )
-        holding = [
-            each for each in parameters if each.grad is not None and each.grad.to_dense().any()
-        ]
-        if not holding and any(each.any() for each in step.raw.values()):
+        holding = list(filter(_holds_gradient, parameters))
+        visible = self._zero is None and not any(map(is_flat, parameters))
+        if visible and not holding and any(local(each).any() for each in step.raw.values()):
             step.discarded += len(step.backwards)
             step.backwards, step.fingerprints = [], []
         if not step.backwards:
@@ -168,7 +193,7 @@ class Session:
             if gradients is None or torch.is_tensor(gradients)
             else gradients
         )
-        return BackwardReader(
+        return (PassReader if self.options.against else BackwardReader)(
             stack,
             roots,
             [
@@ -192,11 +217,15 @@ class Session:
         stack.callback(parameter.register_hook(keep).remove)
         hooks.update(theirs)
 
-    def _after_backward(self, reader: BackwardReader) -> None:
+    def _after_backward(self, reader: BackwardReader | PassReader) -> None:
         self.step.backwards.append(reader.finish(list(self._passes.without_gradient)))
         self._passes.without_gradient.clear()
-        self.step.after_backward(self._parameters())
+        self._keep_raw_gradient()
         self.step.raw |= self._hidden_by_hooks
+
+    def _keep_raw_gradient(self) -> None:
+        if self._recording:
+            self.step.after_backward(self._parameters())
 
     def before_clipping(self, parameters: Sequence[Any] | None = None) -> dict[str, Any]:
         """Returns the clipping's record, for its threshold."""
@@ -223,15 +252,21 @@ class Session:
 
     def _before_update(self, optimizer: Any) -> None:
         self._scaler_may_skip = False
+        if self._zero is not None and self._zero.stepping:
+            if self._recording:
+                self.step.before_update(optimizer)
+            return
         if optimizer in self.step.finished:
             self.finish_step()
         if not self.active or optimizer not in self.optimizers() or optimizer in self.step.begun:
             return
+        if not self._has_trained and not any(map(_holds_gradient, self._parameters([optimizer]))):
+            return  # as torch.distributed.checkpoint steps it, to make its state
+        self._has_trained = True
         if self._in_backward:
             raise CannotRecord(
                 "the optimizer steps inside backward, so no whole gradient ever exists"
             )
-        refuse_shards(self._parameters([optimizer]))
         self.step.begun.append(optimizer)
         if self._recording:
             self.step.before_update(optimizer)
@@ -242,9 +277,14 @@ class Session:
             return
         step.finished.append(optimizer)
         done = set(self._parameters(step.finished))
-        others = [each for each in self._parameters() if each not in done and each.grad is not None]
-        if not others:
+        others = [each for each in self._parameters() if each not in done]
+        # All ranks must agree, and FSDP1 gives an empty shard no gradient.
+        if not any(each.grad is not None or is_flat(each) for each in others):
             self.finish_step()
+
+    def _after_zero(self, optimizer: Any, skipped: bool) -> None:
+        self.step.begun, self.step.finished, self.step.skipped = [optimizer], [optimizer], skipped
+        self.finish_step()
 
     def finish_step(self) -> None:
         """Does nothing unless an optimizer has stepped."""
@@ -261,9 +301,9 @@ class Session:
                     "progress", f"let {self._updates} of {self.options.skip} updates pass"
                 )
             return
-        if self._model is None:
+        if not self._trained:
             self._meet_model(step)
-        if not step.updates.keys() <= set(self._trained.values()):
+        if not step.updates.keys() <= self._trained:
             if self.writer is not None and self.writer.trace is not None:
                 self.writer.add_notice(
                     f"update {self._updates} trains other tensors, so the recording ended "
@@ -273,7 +313,7 @@ class Session:
             return
         self._writing = True  # the oracles' passes are not the script's
         with self._passes.paused():
-            self._write(step)
+            self.write(step)
         self._writing = False
         self.steps_seen += 1
         self.on_event("recorded")
@@ -283,9 +323,12 @@ class Session:
 
     def _on_log(self, logs: Mapping[str, Any]) -> None:
         if self._awaits_log:
-            if self.writer is not None:
-                self.writer.add_log(logs)
+            self.add_log(logs)
             self._after_step()
+
+    def add_log(self, logs: Mapping[str, Any]) -> None:
+        if self.writer is not None:
+            self.writer.add_log(logs)
 
     def _after_step(self) -> None:
         self._awaits_log = False
@@ -310,62 +353,24 @@ class Session:
                 if waiting or each in step.finished or touched & set(self._parameters([each]))
             ]
         )
-        self._model = self.choose_model(called, trained)
-        wanted = set(trained)
-        self._trained = {
-            name: each for name, each in self._model.named_parameters() if each in wanted
-        }
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            self.writer = StepWriter(self._model, self._trained, self.options)
-
-    def _write(self, step: Step) -> None:
-        shares = gather_shares(step, self._model, self._trained, self._saw_ddp)
-        if not self.options.unattended:
-            self._refuse_dropout(shares)
-        if self.writer is not None:
-            which = f"update {self._updates - self.options.skip} of {self.options.steps}"
-            self.on_event("progress", f"recording {'a skipped step' if step.skipped else which}")
-            was_on = self._dropout is not None and self._dropout.was_on
-            self.writer.write(step, shares, ["dropout was turned off for this run"] * was_on)
-        if len(shares) > 1:
-            dist.barrier()  # so that every rank may now read the trace
-
-    def _refuse_dropout(self, shares: Sequence[Share]) -> None:
-        uses = [use for each in shares for backward in each.backwards for use in backward.uses]
-        labelled = any(each.given for each in shares) or labelled_pieces(uses)
-        rates = dropout.rates_in_use(self._model)
-        if labelled and rates and any(use.drew_random_numbers for use in uses):
-            raise DropoutIsOn(
-                f"dropout is on ({', '.join(rates[:3])}{', ...' * (len(rates) > 3)}), so no "
-                "reference can repeat the step; set every rate to 0 for this run"
-            )
-
-
-def refuse_shards(parameters: Sequence[Any]) -> None:
-    sharded = (
-        type(each).__name__ in ("DTensor", "FlatParameter")
-        or hasattr(each, "_fsdp_flattened")
-        or hasattr(each, "ds_id")
-        for each in parameters
-    )
-    if any(sharded):
-        raise CannotRecord(
-            "the parameters are sharded, which the recorder cannot follow; check the script "
-            "without sharding, or gather them and use TraceWriter"
+        layout = (self._zero.layout() if self._zero else pipeline_layout(trained)) or Layout(
+            self.choose_model(called, trained)
         )
+        self._trained = set(trained)
+        self.output = StepOutput(
+            complete(layout, self._shells), trained, self.options, self.on_event
+        )
+
+    def write(self, step: Step) -> None:
+        assert self.output is not None
+        which = f"update {self._updates - self.options.skip} of {self.options.steps}"
+        was_on = self._dropout is not None and self._dropout.was_on
+        self.output.write(step, which, ["dropout was turned off for this run"] * was_on)
+
+
+def _holds_gradient(tensor: Any) -> bool:
+    return tensor.grad is not None and bool(local(tensor.grad).to_dense().any())
 
 
 def _milestones(total: int) -> set[int]:
     return {math.ceil(total * tenth / 10) for tenth in range(1, 11)}
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, OSError):
-        return f"the trace could not be written: {error}"
-    ours = [
-        each
-        for each in traceback.extract_tb(error.__traceback__)
-        if str(Path(__file__).parent) in each.filename
-    ]
-    place = f"{Path(ours[-1].filename).name}:{ours[-1].lineno}"
-    return f"the recorder failed on this loop ({type(error).__name__} at {place}: {error})"

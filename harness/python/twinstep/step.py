@@ -9,6 +9,7 @@ import torch
 
 from . import optimizers
 from .documents import Piece
+from .layouts.parts import is_flat, local
 from .objectives.evidence import Backward
 
 
@@ -19,7 +20,8 @@ def gradient_of(parameter: Any) -> Any:
 
 def fingerprint(parameters: Iterable[Any]) -> list[float]:
     """Changes when any of them does."""
-    return [float(each.detach().sum(dtype=torch.float64).nan_to_num()) for each in parameters]
+    steady = (local(each.detach()) for each in parameters if not is_flat(each))
+    return [float(each.sum(dtype=torch.float64).nan_to_num()) for each in steady]
 
 
 @dataclass
@@ -27,11 +29,13 @@ class TensorUpdate:
     """One tensor, as its optimizer found it."""
 
     optimizer: Any
+    description: str  # of the optimizer
     settings: optimizers.Settings
     updates_before: int
     weights: Any
     applied: Any  # the gradient that the optimizer got; None if it had none
     slots_before: dict[str, Any]
+    slots_after: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -60,6 +64,18 @@ class Step:
     skipped: bool = False
     loss_scale: float = 1
 
+    narrow_updates: set[Any] = field(default_factory=set)  # whose optimizer multiplies in 16 bits
+
+    # Once the ranks' steps have been gathered.
+    layout: dict[str, Any] = field(default_factory=dict)  # as a trace has it
+    on_twin: bool = False  # the tensors are an unsharded copy's
+    shards: dict[Any, Any] = field(default_factory=dict)  # the rank that holds each element
+    working: dict[Any, Any] = field(default_factory=dict)  # copies of the new master weights
+    compute_format: Any = None  # of the weights in a pass, if narrower than those that are stepped
+    reduce_format: Any = None
+    obstacle: str = ""  # to judging the gradient by a definition
+    ambiguity: str = ""  # why not even a base can judge it
+
     # From the user.
     given: list[Piece] = field(default_factory=list)
     given_batches: int = 0
@@ -80,11 +96,11 @@ class Step:
                 if each.grad is not None and each in self.versions:
                     self.edits = max(self.edits, each.grad._version - self.versions[each])
 
-    def before_update(self, optimizer: Any) -> None:
+    def before_update(self, optimizer: Any, groups: Any = None) -> None:
         # A fused optimizer is called whatever happened, and skips and unscales by itself.
         self.skipped |= bool(getattr(optimizer, "found_inf", False))
         scale = getattr(optimizer, "grad_scale", None)
-        for group in optimizer.param_groups:
+        for group in groups or optimizer.param_groups:
             trained = [each for each in group["params"] if optimizers.is_trained(each)]
             self.keep_gradient(trained)
             for each in trained:
@@ -98,12 +114,17 @@ class Step:
                 settings = optimizers.settings_of(optimizer, group, each)
                 self.updates[each] = TensorUpdate(
                     optimizer,
+                    optimizers.description_of(optimizer),
                     settings,
                     optimizers.updates_of(optimizer, group, each),
                     each.detach().clone(),
                     applied,
                     optimizers.slots_of(optimizer, settings, each),
                 )
+
+    def after_updates(self) -> None:
+        for each, found in self.updates.items():
+            found.slots_after = optimizers.slots_of(found.optimizer, found.settings, each)
 
     def later_factor(self) -> float:
         """By how much the script's own code changed the gradient's norm after backward."""

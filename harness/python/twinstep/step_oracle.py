@@ -1,8 +1,10 @@
 """Says how a step's gradient is to be judged, or why it cannot be, and has the oracle run."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+import torch.distributed as dist
 
 from .objectives.evidence import Backward
 from .objectives.step_objective import Objective
@@ -12,6 +14,7 @@ from .oracles.choice import Oracles
 from .oracles.plain_runs import Plan
 from .shares import Share
 from .step import Step, fingerprint
+from .watch.patching import wrap
 from .writer import PlainRun
 
 
@@ -39,7 +42,7 @@ class StepOracle:
             observed |= {"undecided": self._advice(objective, backwards), "objective": "none"}
         elif self._options.loss is not None:
             observed["objective"] = "base"
-        if obstacle := _obstacle(shares, objective):
+        if obstacle := step.obstacle or _obstacle(shares, objective):
             return observed | {"undecided": obstacle}, ()
         unexplained = self._unexplained(step, backwards, objective)
         if len(unexplained) == len(self._trained) or (objective.unknown and not shares[0].reduced):
@@ -49,7 +52,7 @@ class StepOracle:
 
         narrow_loss = any(each.narrow_softmax for each in backwards)
         plan = Plan((), list(self._trained), working, step.loss_scale, narrow_loss=narrow_loss)
-        with _weights_as_before(step):
+        with _weights_as_before(step), _alone() if step.on_twin else ExitStack():
             plans = self._oracles.plans(
                 objective, plan, len(shares) * max(shares[0].micro_batches, 1)
             )
@@ -61,7 +64,7 @@ class StepOracle:
                 max(len(each.ids) for each in objective.pieces) + 1
             ):
                 return observed, ()
-            answer = self._oracles.answer(objective, plans)
+            answer = self._oracles.answer(objective, plans, step.on_twin)
         observed |= {"model": answer.oracle, "notices": answer.notices}
         if anchored:
             answer.notices.append(
@@ -69,7 +72,8 @@ class StepOracle:
                 "trainer's own logits"
             )
         if not answer.runs and not (usual and self.architecture.config):
-            observed["undecided"] = f"{answer.failure}; give a plain model as the reference"
+            what = "a base" if step.on_twin else "a plain model as the reference"
+            observed["undecided"] = f"{answer.failure}; give {what}"
             self.refusal = observed["undecided"] if objective.declared else self.refusal
         return observed, answer.runs
 
@@ -106,6 +110,7 @@ class StepOracle:
 
     def _advice(self, objective: Objective, backwards: Sequence[Backward]) -> str:
         unattended = self._options.unattended
+        by_base = ", or give a plain script with --base" if unattended else ""
         if any(each.leaked for each in backwards):
             return (
                 "the loss depends on weights other than through a model's outputs, as a penalty on "
@@ -116,7 +121,7 @@ class StepOracle:
             return (
                 "the loss weighs its targets by numbers from outside the model, as a policy "
                 "gradient does, so only the backward pass could be checked; if that is enough, "
-                "require `update` alone"
+                f"require `update` alone{by_base}"
             )
         if all(use.likely_targets is not None for each in backwards for use in each.uses):
             way = "give its formula with " + (
@@ -128,7 +133,7 @@ class StepOracle:
             way = (
                 "say --weighting token if it should be the mean, or else divide it so for the check"
             )
-        return f"the loss {objective.unknown}; to decide it, {way}"
+        return f"the loss {objective.unknown}; to decide it, {way}{by_base}"
 
 
 def _obstacle(shares: Sequence[Share], objective: Objective) -> str:
@@ -154,12 +159,23 @@ def _obstacle(shares: Sequence[Share], objective: Objective) -> str:
     return ""
 
 
+def _alone() -> ExitStack:
+    """The other ranks are waiting, so a collective would hang. Each first calls this function."""
+
+    def refuse(*_: Any) -> None:
+        raise RuntimeError("it talks to other ranks")
+
+    stack = ExitStack()
+    wrap(stack, dist.distributed_c10d, "_rank_not_in_group", refuse)
+    return stack
+
+
 @contextmanager
 def _weights_as_before(step: Step) -> Iterator[None]:
     now = {each: each.data for each in step.updates}
     try:
         for each, found in step.updates.items():
-            each.data = found.weights
+            each.data = found.weights.to(step.compute_format or found.weights.dtype)
         yield
     finally:
         for each, data in now.items():

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from . import models
 from .objectives.step_objective import Objective
-from .shares import Share
+from .shares import Share, same_inputs
 from .step import Step
 
 
@@ -52,6 +53,15 @@ class StepWarnings:
             yield "clipping was given no parameter, as by a generator that is used up"
         elif idle and not step.clippings:
             yield "the gradient is clipped before backward or after the step, which does nothing"
+        for first, other in combinations(shares, 2):
+            ranks = f"ranks {first.rank} and {other.rank}"
+            if other.rank in first.peers:
+                yield f"{ranks} compute each pass together, yet they get different inputs"
+            elif any(each.uses for each in first.backwards) and same_inputs(first, other):
+                yield f"{ranks} are data-parallel, yet they get the same inputs"
+            else:
+                continue
+            break
         modes = [use.modes[0] for each in shares for one in each.backwards for use in one.uses]
         if self._was_training and modes and not any(modes):
             yield "the model trains in eval mode after it was in train mode; call model.train()"

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from . import models, optimizers
+from . import models
+from .base import handover
 from .objectives.normalisation import Context
 from .objectives.step_objective import Hints, Objective, objective_of
 from .options import Options
@@ -24,7 +25,9 @@ class StepWriter:
         self._model, self._trained, self._options = model, trained, options
         self._names = {parameter: name for name, parameter in trained.items()}
         self._frozen = {
-            name: each for name, each in model.named_parameters() if name not in trained
+            name: each
+            for name, each in model.named_parameters()
+            if each not in self._names and each.is_floating_point()
         }
         self._oracle: StepOracle | None = None
         self._updates: dict[str, int] = {}
@@ -39,8 +42,9 @@ class StepWriter:
         return "" if self._oracle is None else self._oracle.refusal
 
     def write(self, step: Step, shares: Sequence[Share], notices: Sequence[str]) -> None:
-        objective = self._objective_of(step, shares)
-        self._note_precision(shares)
+        against = self._options.against
+        objective = Objective("") if against else self._objective_of(step, shares)
+        self._note_precision(step, shares)
         weights = {
             name: step.updates[each].weights if each in step.updates else each
             for name, each in self._trained.items()
@@ -48,9 +52,9 @@ class StepWriter:
         micro_batches = max(each.micro_batches for each in shares)
         pieces = objective.pieces or objective.declared
         unknown = {
-            optimizers.description_of(found.optimizer)
+            found.description
             for each, found in step.updates.items()
-            if found.settings["name"] == "other" and each not in step.stepped_twice
+            if found.settings["name"] == "other" and each not in step.stepped_twice and not against
         }
         observed: dict[str, Any] = {
             "notices": [
@@ -60,6 +64,8 @@ class StepWriter:
             ],
             "warnings": self._warnings.of(step, shares, objective),
         }
+        if step.layout:
+            observed["layout"] = step.layout
         fields: dict[str, Any] = {
             "lr": next(iter(step.updates.values())).settings["lr"],
             "documents": [each.document() for each in pieces],
@@ -72,10 +78,13 @@ class StepWriter:
         tensors: dict[str, dict[str, Any]] = {}
         if losses := [each.loss for each in shares if each.loss is not None]:
             fields["loss"] = sum(losses) / len(shares)
-        if self.trace is None or self._oracle is None:
-            self._oracle = StepOracle(self._model, self._trained, self._options, objective)
-            self.trace = self._start_trace(step, objective, self._oracle.architecture)
-            weights |= self._frozen if self._oracle.architecture.config else {}
+        if self.trace is None:
+            architecture = Architecture()
+            if not against:
+                self._oracle = StepOracle(self._model, self._trained, self._options, objective)
+                architecture = self._oracle.architecture
+            self.trace = self._start_trace(step, objective, architecture)
+            weights |= self._frozen if architecture.config or against else {}
             self._add_slots(
                 tensors,
                 "_before",
@@ -84,15 +93,15 @@ class StepWriter:
         if not step.skipped:
             fields["groups"] = self._groups(step)
             fields["gradient"] = self._add_gradients(step, tensors, observed)
+        if against:
+            observed |= handover.evidence_of(step, shares, self._trained)
+        elif self._oracle is not None and not step.skipped:
             evidence, fields["plain_runs"] = self._oracle.evidence(
                 step, shares, objective, self._working
             )
             observed |= evidence | {"notices": observed["notices"] + evidence["notices"]}
-        after = {
-            each: optimizers.slots_of(found.optimizer, found.settings, each)
-            for each, found in step.updates.items()
-        }
-        self._add_slots(tensors, "", after)
+        self._add_slots(tensors, "", {each: one.slots_after for each, one in step.updates.items()})
+        tensors["working"] = {self._names[each]: one for each, one in step.working.items()}
         self._last_notices = observed["notices"]
         self.trace.add_step(weights=weights, updated=self._trained, tensors=tensors, **fields)
 
@@ -103,7 +112,7 @@ class StepWriter:
     def add_log(self, logs: Mapping[str, Any]) -> None:
         """What a Trainer logged of the last step."""
         assert self.trace is not None
-        if (loss := logs.get("loss")) is not None and self._has_a_loss:
+        if (loss := logs.get("loss")) is not None and (self._has_a_loss or self._options.against):
             rounding = 5e-5 if round(loss, 4) == loss else 0  # as transformers 4 logs it
             self.trace.amend_last_step(observed={"loss": loss, "loss_rounding": rounding})
         if (norm := logs.get("grad_norm")) is not None and not self._warnings.left_out:
@@ -128,11 +137,12 @@ class StepWriter:
         )
         return objective
 
-    def _note_precision(self, shares: Sequence[Share]) -> None:
+    def _note_precision(self, step: Step, shares: Sequence[Share]) -> None:
         backwards = [backward for each in shares for backward in each.backwards]
         dtypes = [each.product_dtype for each in backwards]
         dtypes += [use.autocast for each in backwards for use in each.uses]
         dtypes += [each.dtype for each in self._model.parameters() if each.dim() > 1]
+        dtypes += [step.compute_format, step.reduce_format]
         self._working = next((each for each in dtypes if each in models.NARROW), self._working)
 
     def _start_trace(
@@ -150,12 +160,16 @@ class StepWriter:
             self._working, "tf32" if uses_tf32(self._model) else "fp32"
         )
         stepped = " and ".join(dict.fromkeys(type(each).__name__ for each in step.begun))
-        observed = {
-            "setup": f"{type(self._model).__name__} {precision}, {objective.name}, {stepped}",
+        ways = (f"{way} ({size})" for way, size in step.layout.get("ways", {}).items())
+        setup = [f"{type(self._model).__name__} {precision}", objective.name, stepped, *ways]
+        observed: dict[str, Any] = {
+            "setup": ", ".join(filter(None, setup)),
             "inferred": options.unattended,
             "require": list(options.require),
             "strict": options.strict,
         }
+        if options.against:
+            observed |= handover.header_of(self._model, options)
         return TraceWriter(
             options.folder,
             model=config if confirmed else None,
@@ -167,7 +181,7 @@ class StepWriter:
             weighting=objective.weighting,
             label_smoothing=objective.form.smoothing,
             z_loss=max(objective.form.z_loss, 0),
-            frozen=list(self._frozen) if config is not None else [],
+            frozen=list(self._frozen) if config is not None or options.against else [],
             first_step=max(options.skip, *self._updates.values()) + 1,
             producer=f"{type(self._model).__name__} with {stepped}, PyTorch {torch.__version__}",
             dataset=options.dataset,
@@ -209,7 +223,9 @@ class StepWriter:
         gradient, raw, applied = {}, {}, {}
         for name, each in self._trained.items():
             gradient[name] = step.gradient[each] if each in step.gradient else gradient_of(each)
-            raw[name] = step.raw[each] / step.loss_scale if each in step.raw else gradient[name]
+            raw[name] = step.raw.get(each, gradient[name])
+            if each in step.raw and step.loss_scale != 1:
+                raw[name] = raw[name] / step.loss_scale
             found = step.updates.get(each)
             applied[name] = (
                 gradient[name] if found is None or found.applied is None else found.applied
@@ -217,9 +233,11 @@ class StepWriter:
         for kind, other in (("raw_grad", raw), ("applied_grad", applied)):
             if not all(each.equal(gradient[name]) for name, each in other.items()):
                 tensors[kind] = other
+        if step.shards and (tensors.keys() & {"raw_grad", "applied_grad"} or step.clippings):
+            tensors["shard"] = {self._names[each]: one for each, one in step.shards.items()}
         observed["edits"] = max(step.edits - (step.loss_scale != 1), 0)
         observed["clippings"] = [
-            each
+            {key: value for key, value in each.items() if key != "complete"}
             | {
                 "parameters": [
                     self._names[one] for one in each["parameters"] if one in step.updates

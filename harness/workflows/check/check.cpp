@@ -1,106 +1,38 @@
 #include "harness/workflows/check/check.h"
 
-#include "harness/input/scenario/training_config.h"
 #include "harness/input/trace/trace.h"
 #include "harness/io/errors.h"
-#include "harness/spec/families/model_config.h"
-#include "harness/timing/threads.h"
+#include "harness/io/process/shell.h"
+#include "harness/io/process/temporary_folder.h"
+#include "harness/workflows/check/trace_check.h"
 #include "harness/workflows/command_line.h"
-#include "harness/workflows/memory_need.h"
 
 #include <fmt/ranges.h>
+
+#include <sstream>
 
 namespace twinstep {
 namespace {
 
-constexpr int64_t kStepsInDetail = 20;
-// For each trained parameter: the last step's outputs, and the judge's own moments.
-constexpr double kBytesPerTrainedParameter = 32;
-// For each parameter of the model: the reference in fp64, and a noise run.
-constexpr double kOracleBytesPerParameter = 36;
-
-ScenarioResult blank_result(const Trace& trace) {
-  const Subject& subject = trace.subject();
-  const std::string precision = subject.tf32 ? "tf32" : name_of(subject.precision);
-  const Json model =
-      subject.knows_model ? model_config_json(subject.model) : Json{{"model_type", "other"}};
-  Json optimizer{{"name", "other"}};
-  if (subject.knows_optimizer) {
-    optimizer = subject.optimizer.algorithm <= Algorithm::adamw ? optimizer_json(subject.optimizer)
-                                                                : trace.optimizer();
-  }
-  return {.name = trace.name(),
-          .setup = trace.setup().value_or(fmt::format("{} {}, {}", model.value("model_type", ""),
-                                                      precision, optimizer.value("name", ""))),
-          .resolved = {{"producer", trace.producer()},
-                       {"precision", precision},
-                       {"model", model},
-                       {"loss", objective_json(subject.objective)},
-                       {"optimizer", optimizer}},
-          .notices = trace.notices()};
-}
-
-void require_memory_for(const Trace& trace, const StepRecord& record) {
-  const Subject& subject = trace.subject();
-  double bytes = trace.largest_step_bytes();
-  for (const Parameter& each : subject.trained)
-    bytes += kBytesPerTrainedParameter * static_cast<double>(each.size());
-  if (subject.knows_model && record.plain_runs.empty() && !record.documents.empty()) {
-    bytes += kOracleBytesPerParameter * static_cast<double>(parameter_count(subject.model)) +
-             sizeof(double) * reference_activations(subject.model, record.documents);
-  }
-  require_memory(bytes, fmt::format("judging step {}", record.summary.step),
-                 "a smaller model or shorter documents");
-}
-
-// So that a long trace's result stays small.
-void keep_the_worst_of_each_stage(Comparisons& comparisons) {
-  std::ranges::stable_sort(
-      comparisons, {}, [](const Comparison& each) { return std::pair{each.stage, -each.ratio()}; });
-  const auto later = std::ranges::unique(comparisons, {}, &Comparison::stage);
-  comparisons = Comparisons(comparisons.begin(), later.begin());
-}
-
-ScenarioResult check_trace(const Path& folder, Demands demands, Observer& observer) {
-  use_threads(usable_cores());
-  const Trace trace(folder);
-  ScenarioResult result = blank_result(trace);
-  require_memory_for(trace, {.summary = {.step = trace.first_step()}});
-
-  if (!demands.required) demands.required = trace.demands().required;
-  demands.strict = demands.strict || trace.demands().strict;
-
-  Judge judge(trace.subject(), trace.declared());
-  LoopProgress progress(observer);
-  for (int64_t step = trace.first_step(); step <= trace.steps(); ++step) {
-    // Steps after a divergence are still read: bad input comes before a disagreement.
-    const StepRecord record = trace.read_step(step);
-    if (result.first_divergence) continue;
-    require_memory_for(trace, record);
-    progress.update(fmt::format("judging step {} of {}", step, trace.steps()));
-    Comparisons comparisons = judge.judge(record);
-    // A step in which nothing was compared fails, unless a required stage can say so better.
-    if (comparisons.empty() && demands.required) {
-      result.add_unjudged_step(record.summary);
-      continue;
-    }
-    const bool passes = result.add_step(record.summary, std::move(comparisons));
-    if (passes && std::ssize(result.steps) > kStepsInDetail)
-      keep_the_worst_of_each_stage(result.steps.back().comparisons);
-  }
-  result.totals = judge.progress();
-  result.assurance = judge.assurance();
-  std::ranges::copy(judge.notices(), std::back_inserter(result.notices));
-  result.meet(demands);
-  return result;
-}
+// Base runs once in fp64 and twice for the noise. A few samples of noise can all be small by
+// chance, so a failure that is near its allowance gets more, and one that is far from it fewer.
+constexpr size_t kUsualBaseRuns = 3;
+constexpr size_t kMostBaseRuns = 6;
+constexpr double kNearFailure = 10;
+constexpr double kFarFailure = 1000;
 
 // The script's file, or else the program.
 std::string name_of_command(const std::vector<std::string>& command) {
-  const auto script = std::ranges::find_if(command, [](const std::string& word) {
+  const auto is_script = [](const std::string& word) {
     return word.ends_with(".py") || word.ends_with(".sh");
-  });
-  return Path(script == command.end() ? command.at(0) : *script).filename();
+  };
+  if (const auto script = std::ranges::find_if(command, is_script); script != command.end())
+    return Path(*script).filename();
+  std::istringstream line(command.back());  // which may be a shell's
+  for (std::string word; line >> word;) {
+    if (is_script(word)) return Path(word).filename();
+  }
+  return Path(command.at(0)).filename();
 }
 
 std::vector<std::string> demand_words(const Demands& demands) {
@@ -118,19 +50,126 @@ std::string repeat_line(const CheckRequest& request) {
   words.insert(words.begin(), "check");
   const RecordingRequest& recording = request.recording;
   if (recording.command.empty()) words.push_back(request.trace);
-  const RecordingRequest usual;
-  for (const auto& [flag, value] :
-       {std::pair{"--steps", recording.steps == usual.steps ? "" : std::to_string(recording.steps)},
-        {"--skip", recording.skip == usual.skip ? "" : std::to_string(recording.skip)},
-        {"--weighting", recording.weighting},
-        {"--loss", recording.loss},
-        {"--reference", recording.reference}}) {
-    if (!value.empty()) words.insert(words.end(), {flag, value});
-  }
+  std::ranges::copy(recording_words(recording), std::back_inserter(words));
   if (!recording.command.empty()) words.emplace_back("--");
   words.insert(words.end(), recording.command.begin(), recording.command.end());
   return command_line(words);
 }
+
+bool has_steps(const Path& folder) {
+  const auto is_step = [](const Path& file) {
+    return glob_matches("step-*.json", file.filename());
+  };
+  std::error_code error;
+  return std::ranges::any_of(std::filesystem::directory_iterator(folder, error), is_step);
+}
+
+ScenarioResult unrecorded() { return {.setup = "-", .assurance = no_assurance()}; }
+
+/// Records a script, runs what it is compared with, and judges.
+class ScriptCheck {
+ public:
+  ScriptCheck(const CheckRequest& request, Path folder, Observer& observer)
+      : request_(request.recording),
+        demands_(request.demands),
+        folder_(std::move(folder)),
+        observer_(observer) {
+    if (!request_.resume.empty() && !demands_.required) demands_.required = resume_stages();
+  }
+
+  ScenarioResult run() {
+    ScenarioResult result = !request_.base.empty()     ? against_base()
+                            : !request_.resume.empty() ? against_resumed()
+                                                       : against_definitions();
+    result.name = name_of_command(request_.command);
+    if (failure_ || (result.steps.empty() && !result.first_divergence)) {
+      result.stop(RunError("{}", failure_.value_or("the recorder wrote no step")));
+    } else if (!result.first_divergence && request_.resume.empty() &&
+               std::ssize(result.steps) < request_.steps_to_record()) {
+      result.notices.push_back(fmt::format("only {} of {} steps could be recorded",
+                                           result.steps.size(), request_.steps_to_record()));
+    }
+    return result;
+  }
+
+ private:
+  ScenarioResult judged() { return check_trace(folder_, demands_, observer_); }
+
+  bool record_head(const Json& role) {
+    observer_.milestone("starting " + shell_words(request_.command));
+    if (const auto failure = record_command(request_, demands_, folder_, role, observer_))
+      failure_ = failure->reason;
+    return has_steps(folder_);
+  }
+
+  ScenarioResult against_definitions() {
+    return record_head(Json::object()) ? judged() : unrecorded();
+  }
+
+  ScenarioResult against_resumed() {
+    const Json role{{"against", "resume"}};
+    if (!record_head(role) || failure_) return unrecorded();
+    RecordingRequest resumed = request_;
+    resumed.command = in_shell(request_.resume);
+    resumed.skip = 0;
+    resumed.steps = request_.steps_to_record();
+    observer_.milestone("resuming with " + request_.resume);
+    const Path folder = folder_ / kResumedTrace;
+    if (const auto failure = record_command(resumed, demands_, folder, role, observer_))
+      failure_ = "the resumed run: " + failure->reason;
+    return has_steps(folder) ? judged() : unrecorded();
+  }
+
+  ScenarioResult against_base() {
+    const TemporaryFolder handover;
+    Json role{{"against", "base"}, {"handover", handover.path()}};
+    if (!record_head(role) || failure_) return unrecorded();
+    // As it is written first, so that a failure in fp64 is known to come from that.
+    if (!run_base(1, role) || !run_base(0, role)) return unrecorded();
+    ScenarioResult result = judged();
+    for (size_t run = 2; run < kMostBaseRuns && wants_run(run, result); ++run) {
+      if (!run_base(run, role)) return unrecorded();
+      result = judged();
+    }
+    return result;
+  }
+
+  bool wants_run(size_t run, const ScenarioResult& result) const {
+    if (std::filesystem::exists(base_failure_file(folder_))) return false;
+    if (!result.first_divergence) return run < kUsualBaseRuns;
+    const Comparison& failure = result.first_divergence->comparison;
+    const bool by_noise = failure.stage == Stage::gradient || failure.stage == Stage::update;
+    return by_noise && failure.ratio() < (run < kUsualBaseRuns ? kFarFailure : kNearFailure);
+  }
+
+  bool run_base(size_t run, Json role) {
+    RecordingRequest base = request_;
+    base.command = in_shell(request_.base);
+    role["base_run"] = run;
+    observer_.milestone(fmt::format("running base {}: {}",
+                                    run == 0 ? "in fp64" : "at head's precision", request_.base));
+    const auto failure = record_command(base, demands_, folder_, role, observer_);
+    if (!failure) return true;
+    if (run != 0 || failure->hung) {
+      failure_ = "base: " + failure->reason;
+      return false;
+    }
+    const std::string reason =
+        failure->operation.empty()
+            ? fmt::format("base runs as it is written, but not in fp64 ({})", failure->reason)
+            : fmt::format("base cannot run in fp64, because of the operator {}",
+                          failure->operation);
+    write_atomically(base_failure_file(folder_),
+                     {to_text({{"reason", reason + "; give it a plain way to do that"}})});
+    return true;
+  }
+
+  const RecordingRequest& request_;
+  Demands demands_;
+  Path folder_;
+  Observer& observer_;
+  std::optional<std::string> failure_;
+};
 
 ScenarioResult check_script(const CheckRequest& request, Observer& observer) {
   namespace fs = std::filesystem;
@@ -142,23 +181,7 @@ ScenarioResult check_script(const CheckRequest& request, Observer& observer) {
   const Path folder = request.out.empty() ? scratch.path() / "trace" : request.out;
   if (std::error_code error; !fs::create_directories(folder, error) && error)
     throw InputError("--out {}: {}", folder.string(), error.message());
-  const auto failure =
-      record_command(request.recording, request.demands, folder, scratch, observer);
-
-  ScenarioResult result{.setup = "-", .assurance = no_assurance()};
-  const auto is_step = [](const Path& file) {
-    return glob_matches("step-*.json", file.filename());
-  };
-  if (std::ranges::any_of(fs::directory_iterator(folder), is_step))
-    result = check_trace(folder, request.demands, observer);
-  result.name = name_of_command(request.recording.command);
-  if (failure || result.steps.empty()) {
-    result.stop(RunError("{}", failure.value_or("the recorder wrote no step")));
-  } else if (!result.first_divergence && std::ssize(result.steps) < request.recording.steps) {
-    result.notices.push_back(fmt::format("only {} of {} steps could be recorded",
-                                         result.steps.size(), request.recording.steps));
-  }
-  return result;
+  return ScriptCheck(request, folder, observer).run();
 }
 
 }  // namespace

@@ -1,25 +1,52 @@
 #pragma once
 
+#include "harness/io/files.h"
+#include "harness/io/json.h"
 #include "harness/io/observer.h"
-#include "harness/io/process/temporary_folder.h"
 #include "harness/spec/assurance.h"
 
 namespace twinstep {
 
-/// A training script to start unedited, and which of its updates to record.
+inline constexpr int64_t kUsualSteps = 3;
+inline constexpr int64_t kUsualStepsAroundResume = 8;
+
+/// A training script to start unedited, which of its updates to record, and what judges them.
 struct RecordingRequest {
   std::vector<std::string> command;
-  int64_t steps = 3;
+  std::optional<int64_t> steps;
   int64_t skip = 0;
+  std::optional<double> timeout;  // seconds
+
   std::string weighting;  // empty: as the recorder finds it
-  std::string loss;       // FILE.py:FUNCTION, like the next
+  std::string loss;       // FILE.py:FUNCTION, like the next two
   std::string reference;
+  std::string map;
+
+  std::string base;  // a shell command, like the next
+  std::string resume;
+
+  int64_t steps_to_record() const {
+    return steps.value_or(resume.empty() ? kUsualSteps : kUsualStepsAroundResume);
+  }
 };
 
-/// Runs the command until the recorder has written those updates to `trace`, and ends it. Returns
-/// why it could not, or nothing; the steps that it did record are whole. Throws InputError.
-std::optional<std::string> record_command(const RecordingRequest& request, const Demands& demands,
-                                          const Path& trace, const TemporaryFolder& scratch,
-                                          Observer& observer);
+/// The flags that make this request, but for its command.
+std::vector<std::string> recording_words(const RecordingRequest& recording);
+
+/// The words that run a shell command.
+std::vector<std::string> in_shell(const std::string& command);
+
+/// Why a command could not be recorded to the end. The steps that it did record are whole.
+struct RecordingFailure {
+  std::string reason;
+  bool hung = false;
+  std::string operation;  // that raised in fp64, if one did
+};
+
+/// Runs the command until the recorder has written those updates to `trace`, and ends it. `role`
+/// has further options of twinstep/attach.py. Throws InputError.
+std::optional<RecordingFailure> record_command(const RecordingRequest& request,
+                                               const Demands& demands, const Path& trace,
+                                               const Json& role, Observer& observer);
 
 }  // namespace twinstep

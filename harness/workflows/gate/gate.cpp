@@ -6,12 +6,13 @@
 #include "harness/result/result_json.h"
 #include "harness/workflows/command_line.h"
 #include "harness/workflows/gate/base.h"
+#include "harness/workflows/gate/script_gate.h"
 
 namespace twinstep {
 namespace {
 
 // The length of a sample.
-constexpr double kSecondsOfSteps = 2;       // starting its processes takes about 1 s
+constexpr double kSecondsOfSteps = 0.5;
 constexpr double kSecondsOfCommands = 0.2;  // a very short command runs many times
 // Base counts as hung if its `run` of one scenario takes longer than kPatienceSeconds +
 // kPatienceFactor * (head's time for all scenarios).
@@ -31,6 +32,13 @@ std::string gate_command_line(const GateRequest& request, std::vector<std::strin
 GateOutcome gate_commands(const GateRequest& request, Observer& observer) {
   const std::string base = request.base_command.value_or("");
   const std::string head = request.head_command.value_or("");
+  if (request.judge) {
+    std::vector<std::string> words = recording_words(request.recording);
+    words.insert(words.begin(), {"--judge", "--base-command", base, "--head-command", head});
+    ScenarioResult result = gate_scripts(request, observer);
+    result.command = gate_command_line(request, words);
+    return {.scenarios = {std::move(result)}, .base = {{"command", base}}};
+  }
   std::vector<ScenarioResult> results{
       {.name = "commands",
        .setup = "timing alone",

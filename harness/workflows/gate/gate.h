@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/workflows/check/recording.h"
 #include "harness/workflows/gate/paired_sampling.h"
 #include "harness/workflows/run.h"
 
@@ -12,6 +13,10 @@ struct GateRequest : RunRequest {
   std::optional<std::string> base_command;
   std::optional<std::string> head_command;  // with base_command
   GateRules rules;
+
+  bool judge = false;                 // the two commands are training scripts
+  RecordingRequest recording;         // of those, without the commands
+  std::optional<double> peak_tflops;  // of one rank
 };
 
 struct GateOutcome {
@@ -19,7 +24,8 @@ struct GateOutcome {
   Json base;  // what head was compared with: a revision, a program or a command
 };
 
-/// Judges the scenarios on head, and times them against base. Two commands are only timed.
+/// Judges the scenarios on head, and times them against base. Two commands are only timed,
+/// unless `judge` is set.
 GateOutcome run_gate(const GateRequest& request, Observer& observer);
 
 }  // namespace twinstep

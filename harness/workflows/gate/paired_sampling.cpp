@@ -12,11 +12,6 @@ constexpr double kRisk = 0.05;  // of a wrong interval anywhere in one gate
 constexpr double kHangFactor = 10;
 constexpr double kHangSeconds = 2;
 
-/// Makes the answer "inconclusive". Neither base nor head has failed.
-struct Undecided : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 GateResult& gate_of(ScenarioResult& result, const GateRules& rules) {
   GateResult& gate = result.gate ? *result.gate : result.gate.emplace();
   gate.max_slowdown = rules.max_slowdown;
@@ -51,27 +46,34 @@ class Sampler {
   }
 
  private:
-  Decision take_sample() {
-    Stopwatch stopwatch;
+  std::vector<PairedSample> take_turns() {
+    double seconds = timing_.sample_seconds;
     if (!base_) {
       base_ = timing_.start_base();
       head_ = timing_.start_head();
       measure_pair(/*base_first=*/true);  // fills caches, and waits until both have started
-      if (!timing_.fresh_processes) stopwatch = {};  // later samples have no start-up
+      if (timing_.fresh_processes) {
+        seconds = std::max(seconds, sample_clock_.seconds());
+      } else {
+        sample_clock_ = {};  // later samples have no start-up
+      }
     }
-    PairedSample sum;
-    double count = 0;
+    std::vector<PairedSample> turns;
     // The order swaps every time, so that a machine that speeds up or slows down favours neither.
-    while (count == 0 || sum.base + sum.head < timing_.sample_seconds) {
-      const PairedSample pair = measure_pair(pairs_++ % 2 == 0);
-      sum = {sum.base + pair.base, sum.head + pair.head};
-      count += 1;
+    for (double spent = 0; turns.empty() || spent < seconds;) {
+      turns.push_back(measure_pair(pairs_++ % 2 == 0));
+      spent += turns.back().base + turns.back().head;
     }
     if (timing_.fresh_processes) base_ = head_ = nullptr;
-    last_sample_seconds_ = stopwatch.seconds();
+    return turns;
+  }
 
-    gate_.samples.push_back({sum.base / count, sum.head / count});
-    gate_.ratio = estimate_time_ratio(gate_.samples, risk_);
+  Decision take_sample() {
+    sample_clock_ = {};
+    gate_.samples.push_back(sample_of(
+        timing_.take_turns ? timing_.take_turns(rules_.budget - clock_.seconds()) : take_turns()));
+    last_sample_seconds_ = sample_clock_.seconds();
+    gate_.ratio = estimate_robustly(gate_.samples, risk_, rules_.max_slowdown);
     progress_.update(fmt::format("{}: head/base is {} after sample {}", result_.name,
                                  format_time_ratio(gate_), gate_.samples.size()));
     return decide(gate_.ratio, rules_.max_slowdown);
@@ -133,6 +135,7 @@ class Sampler {
   GateResult& gate_;
   std::shared_ptr<TimedCommand> base_;
   std::shared_ptr<TimedCommand> head_;
+  Stopwatch sample_clock_;
   int64_t pairs_ = 0;
   double longest_run_ = 0;
   double last_sample_seconds_ = 0;

@@ -8,6 +8,11 @@
 
 namespace twinstep {
 
+/// Makes the answer "inconclusive". Neither base nor head has failed.
+struct Undecided : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 /// One comparison of head with base.
 struct PairedTiming {
   std::function<std::unique_ptr<TimedCommand>()> start_base;
@@ -15,7 +20,10 @@ struct PairedTiming {
   /// Whether every sample starts base and head anew. A process's memory layout biases all of its
   /// times alike, so samples from the same two processes would not be independent.
   bool fresh_processes = false;
-  double sample_seconds = 0;  // a sample measures pairs until their times add up to this
+  /// A sample measures pairs until their times add up to this, or to what the start took.
+  double sample_seconds = 0;
+  /// In place of all the above: the turns of one sample, given the seconds that are left.
+  std::function<std::vector<PairedSample>(double)> take_turns;
   ScenarioResult* result = nullptr;
 };
 

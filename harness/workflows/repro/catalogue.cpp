@@ -11,7 +11,7 @@ namespace twinstep {
 Path bug_file(const std::string& name) {
   if (name.ends_with(".toml")) return name;
   std::vector<std::string> names;
-  for (const char* purpose : {"bugs", "probes"}) {
+  for (const char* purpose : {"bugs", "scripts", "probes"}) {
     for (const Path& file : scenarios_in(builtin_scenarios(purpose))) {
       if (file.stem() == name) return file;
       names.push_back(file.stem());
@@ -27,6 +27,13 @@ Scenario load_bug(const Path& file, const std::vector<std::string>& overrides) {
     throw InputError("{}: has no [bug] table, which says where the bug must show; add one",
                      file.string());
   }
+  if (!scenario.bug->script.empty()) {
+    for (const std::string& each : overrides) {
+      if (each.starts_with("bug.") || each.starts_with("seed=")) continue;
+      throw InputError("--set {}: {} is a script, which takes only a seed", each, scenario.name);
+    }
+    return scenario;
+  }
   if (scenario.fault.empty() && scenario.bug->not_applicable.empty())
     scenario.fault = scenario.name;
   const Job checked(scenario);  // throws on bad input
@@ -36,7 +43,9 @@ Scenario load_bug(const Path& file, const std::vector<std::string>& overrides) {
 std::vector<Scenario> load_all_bugs(const std::vector<std::string>& overrides) {
   std::vector<Scenario> bugs;
   std::exception_ptr first_error;
-  for (const Path& file : scenarios_in(builtin_scenarios("bugs"))) {
+  std::vector<Path> files = scenarios_in(builtin_scenarios("bugs"));
+  std::ranges::copy(scenarios_in(builtin_scenarios("scripts")), std::back_inserter(files));
+  for (const Path& file : files) {
     try {
       bugs.push_back(load_bug(file, overrides));
     } catch (const InputError& error) {

@@ -1,5 +1,7 @@
 #include "harness/workflows/repro/repro.h"
 
+#include "harness/io/errors.h"
+#include "harness/io/process/python.h"
 #include "harness/workflows/command_line.h"
 #include "harness/workflows/judged_run.h"
 #include "harness/workflows/repro/catalogue.h"
@@ -16,7 +18,9 @@ std::vector<Reproduction> reproduce_bugs(const ReproRequest& request, Observer& 
   for (const std::string& name : names) bugs.push_back(load_bug(bug_file(name), request.overrides));
   if (request.all) {
     bugs = load_all_bugs(request.overrides);
-    std::erase_if(bugs, [](const Scenario& each) { return each.fault.empty(); });
+    std::erase_if(bugs, [&](const Scenario& each) {
+      return each.bug && !each.bug->script.empty() ? !request.scripts : each.fault.empty();
+    });
     for (const Scenario& bug : bugs) names.push_back(bug.name);
   }
 
@@ -24,6 +28,11 @@ std::vector<Reproduction> reproduce_bugs(const ReproRequest& request, Observer& 
   std::vector<Reproduction> reproductions;
   for (size_t i = 0; i < bugs.size(); ++i) {
     observer.progress(fmt::format("[{}/{}] {}", i + 1, bugs.size(), bugs[i].name));
+    std::optional<Bug>& bug = bugs[i].bug;
+    if (bug && !bug->script.empty() && bug->not_applicable.empty() && !python_with_torch()) {
+      bug->not_applicable = "its script needs a Python with PyTorch; name one in TWINSTEP_PYTHON";
+      if (!request.all) throw RunError("{}: {}", bugs[i].name, bug->not_applicable);
+    }
     Reproduction reproduction = reproduce(bugs[i], request.seeds, pool);
     std::vector<std::string> words{"repro", names[i]};
     if (request.seeds > 1) words.insert(words.end(), {"--seeds", std::to_string(request.seeds)});

@@ -9,6 +9,7 @@ namespace twinstep {
 struct ReproRequest : ScenarioRequest {
   std::vector<std::string> names;  // of bugs, or paths of their scenarios
   bool all = false;                // the whole catalogue instead
+  bool scripts = true;             // with its PyTorch scripts
   int64_t seeds = 1;               // from the scenario's own upwards
 };
 

@@ -1,5 +1,10 @@
 #include "harness/workflows/repro/reproduce.h"
 
+#include "harness/io/errors.h"
+#include "harness/io/process/places.h"
+#include "harness/io/process/python.h"
+#include "harness/io/process/shell.h"
+#include "harness/workflows/check/check.h"
 #include "harness/workflows/judged_run.h"
 
 namespace twinstep {
@@ -29,6 +34,36 @@ std::string why_not(const Bug& bug, const ScenarioResult& fixed, const ScenarioR
   return "";
 }
 
+// Beside the bug's file, or else among those that come with the program.
+Path script_of(const Scenario& scenario, const Bug& bug) {
+  for (const Path& folder :
+       {scenario.file.parent_path(), shipped_recorder().parent_path() / "bugs"}) {
+    if (std::filesystem::is_regular_file(folder / bug.script)) return folder / bug.script;
+  }
+  throw InputError("{}: there is no script {} beside it", scenario.file.string(), bug.script);
+}
+
+ScenarioResult check_script(const Scenario& scenario, const Bug& bug, bool broken) {
+  const TemporaryFolder checkpoints;
+  const auto command = [&](std::vector<std::string> words) {
+    words.insert(words.begin(), {python_with_torch().value_or(""), script_of(scenario, bug),
+                                 "--seed", std::to_string(scenario.training.seed)});
+    return words;
+  };
+  std::vector<std::string> flags;
+  if (broken) flags.emplace_back("--broken");
+  if (bug.against == ScriptOracle::resume)
+    flags.insert(flags.end(), {"--folder", checkpoints.path()});
+  CheckRequest request{.recording = {.command = command(flags)}};
+  if (bug.against == ScriptOracle::resume) {
+    request.recording.resume = shell_words(command(flags)) + " --resume";
+  } else {
+    request.recording.base = shell_words(command({"--plain"}));
+  }
+  Observer silent;
+  return check_trainer(request, silent);
+}
+
 }  // namespace
 
 Reproduction reproduce(const Scenario& scenario, int64_t seeds, RankPool& pool) {
@@ -40,10 +75,14 @@ Reproduction reproduce(const Scenario& scenario, int64_t seeds, RankPool& pool) 
         static_cast<int64_t>(twin.training.seed + static_cast<uint64_t>(all.seeds));
     // Loss curves are shown for the first seed. The others stop where the bug has shown.
     Judging judging{.past_divergence = all.seeds == 0};
-    ScenarioResult broken = judge_quickly(Job(twin), pool, judging);
+    const auto judge = [&](bool broken) {
+      return all.bug.script.empty() ? judge_quickly(Job(twin), pool, judging)
+                                    : check_script(twin, all.bug, broken);
+    };
+    ScenarioResult broken = judge(/*broken=*/true);
     if (all.seeds > 0 && broken.first_divergence) judging.last_step = broken.first_divergence->step;
     twin.fault.clear();
-    ScenarioResult fixed = judge_quickly(Job(twin), pool, judging);
+    ScenarioResult fixed = judge(/*broken=*/false);
 
     const std::string failure = why_not(all.bug, fixed, broken);
     all.caught += fixed.exit_code == ExitCode::ok && broken.first_divergence ? 1 : 0;

@@ -17,7 +17,7 @@ _REPORTED: "set[str]" = set()
 
 
 def _report(event: str, text: str = "") -> None:
-    if event != "progress" and event in _REPORTED:
+    if event in ("python", "torch", "backward", "update") and event in _REPORTED:
         return
     _REPORTED.add(event)
     with Path(_GIVEN["scratch"], "events.jsonl").open("a") as events:

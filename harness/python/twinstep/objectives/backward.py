@@ -10,6 +10,7 @@ import torch
 
 from .. import models
 from ..documents import declared_targets
+from ..layouts.parts import is_flat, is_on_mesh, whole
 from ..oracles.borrowing import borrowed
 from ..watch.graph import Graph, ends_in_log_softmax
 from ..watch.passes import Edge, Pass, begin_pass, end_pass
@@ -94,7 +95,8 @@ class BackwardReader:
             gradient = head.gradient()
             if gradient is not None:
                 dtypes.append(gradient.dtype)
-                self._fit(uses[current], current, head, gradient)
+                head.value = whole(head.value)
+                self._fit(uses[current], current, head, whole(gradient))
         dtype = max(dtypes, key=roundoff)
         if (
             not self._whole
@@ -127,6 +129,9 @@ class BackwardReader:
         """A compiled model hides how it made its loss, so its code is run once more, plainly."""
         used = self._graph.cotangents
         hidden = [each for each in used if each.compiled and each not in self._heads]
+        tensors = (one for each in hidden for one in each.module.parameters())
+        if any(is_on_mesh(each) or is_flat(each) or hasattr(each, "ds_id") for each in tensors):
+            return None
         scalars = all(
             each.numel() == 1 for cotangents in used.values() for each in cotangents.values()
         )
@@ -206,6 +211,24 @@ class BackwardReader:
             use.balance_weight = share * use.balance_setting
 
 
+class PassReader:
+    """In place of a BackwardReader where another run defines the loss: it only finds the passes."""
+
+    def __init__(self, stack: ExitStack, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
+        self._graph = Graph(stack, roots, gradients)
+
+    def finish(self, without_gradient: Sequence[Pass]) -> Backward:
+        graph = self._graph
+        return Backward(
+            [_use_of(each, {}) for each in graph.cotangents],
+            graph.value,
+            graph.product_dtype,
+            narrow_softmax=graph.narrow_softmax,
+            narrow_loss=graph.narrow_loss,
+            follows_inference=bool(without_gradient),
+        )
+
+
 def _library_targets(current: Pass) -> Any:
     return (
         declared_targets(current.named) if models.is_causal_language_model(current.module) else None
@@ -225,10 +248,11 @@ def _use_of(current: Pass, cotangents: dict[str, Any]) -> Use:
         current.drew_random_numbers,
         dict(cotangents),
         sizes={
-            key: float(each.double().nan_to_num(0, 0, 0).norm())
+            key: float(whole(each).double().nan_to_num(0, 0, 0).norm())
             for key, each in current.outputs.items()
             if each._version == current.versions[key]
         },
+        derived=bool(current.inputs),
     )
 
 

@@ -22,6 +22,7 @@ class Use:
     #: The gradient that came to each output from outside. Left out where `fit` says the same.
     cotangents: dict[str, Any]
     sizes: dict[str, float]  # the outputs' norms, by which a second run is known to be the same
+    derived: bool = False  # an argument is the output of an earlier pass
 
     #: Where the loss met the targets: at the logits; at the targets' log-probabilities; or inside
     #: the model, which gave its loss alone.
@@ -51,6 +52,8 @@ class Backward:
     product_dtype: Any
     leaked: set[Any] = field(default_factory=set)  # parameters; their names once the step is over
     narrow_softmax: bool = False
+    narrow_loss: bool = False  # some arithmetic outside the passes ran in 16 bits
+    follows_inference: bool = False  # passes without gradients came before it
     kind: Literal["cross-entropy", "dpo", "unknown"] = "unknown"
     preference: Preference | None = None
 

@@ -5,8 +5,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
 
 @contextmanager
@@ -54,21 +52,3 @@ def _restore(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:
 
 def _gpus_of(model: Any) -> list[Any]:
     return list({each.device for each in model.parameters() if each.is_cuda})
-
-
-def _widened(value: Any) -> Any:
-    if torch.is_tensor(value) and value.is_floating_point():
-        return value.double()
-    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
-
-
-class RealDouble(TorchDispatchMode):  # type: ignore[misc]
-    """Computes all in fp64. `.double()` does not: norms, softmax and losses call `.float()`."""
-
-    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.is_view:
-            return func(*args, **kwargs)
-        if func._schema.is_mutable:  # whose target must stay the same tensor
-            return func(*args[:1], *tree_map(_widened, args[1:]), **kwargs)
-        return tree_map(_widened, func(*tree_map(_widened, args), **tree_map(_widened, kwargs)))

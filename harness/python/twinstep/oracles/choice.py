@@ -60,11 +60,14 @@ class Oracles:
             return PlainRunner(self._model).sway(free) > _DROWNING_SWAY
         return False
 
-    def answer(self, objective: Objective, plans: Sequence[Plan]) -> Answer:
+    def answer(self, objective: Objective, plans: Sequence[Plan], on_twin: bool) -> Answer:
+        """`on_twin` if the model is a sharded one's copy, which may not compute the same."""
         answer = Answer()
         for oracle, run in self._ways_to_run(objective):
             for each in plans:
                 try:
+                    if oracle == "own" and on_twin:
+                        PlainRunner(self._model).repeat(plans[-1])
                     answer.runs = run(each)
                     if not all(
                         g.isfinite().all() for one in answer.runs for g in one.gradient.values()
@@ -74,6 +77,7 @@ class Oracles:
                     answer.failure = f"the library's code cannot stand for this model ({error})"
                 except Exception as error:  # the user's code may raise anything
                     what = "the reference module" if oracle == "base" else "the model"
+                    what += ", without its sharding," * (oracle == "own" and on_twin)
                     cause = str(error).strip().partition("\n")[0] or type(error).__name__
                     answer.failure = f"{what} could not be run plainly and in fp64 ({cause})"
                 else:

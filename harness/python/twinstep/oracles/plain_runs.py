@@ -15,7 +15,8 @@ from .. import models
 from ..documents import IGNORED
 from ..objectives.cross_entropy import Form, roundoff
 from ..writer import PlainRun
-from .borrowing import RealDouble, borrowed
+from .arithmetic import RealDouble
+from .borrowing import borrowed
 
 #: From the module and ids [rows, n], the logits [rows, n, vocabulary].
 Logits = Callable[[Any, Any], Any]
@@ -161,6 +162,10 @@ class PlainRunner:
             ways.append(_Way(scale=plan.loss_scale, loss_dtype=plan.working))
         noise = [self._finite_run(plan, way) for way in dict.fromkeys(ways)]
         return [self._run(plan, _Way(wide=True)), *noise]
+
+    def repeat(self, plan: Plan) -> None:
+        """Raises NotRepeatable unless the first call gives the outputs that it gave the subject."""
+        self._run(replace(plan, replays=plan.replays[:1]), _Way(scale=plan.loss_scale))
 
     def sway(self, plan: Plan) -> float:
         """How far a typical rounding of the logits moves the gradient, relatively."""

@@ -18,7 +18,7 @@ import torch
 
 from ..watch.dropout import DropoutSwitch
 from ..writer import PlainRun
-from .borrowing import RealDouble
+from .arithmetic import RealDouble
 from .plain_runs import Loss, PlainRunner, Plan
 
 # Our package's folder is on the path only while it is imported, since it has other neighbours.

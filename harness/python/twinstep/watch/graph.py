@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from .. import models
-from .passes import Edge, Pass, edge_of, marks_of
+from ..layouts.parts import whole
+from .passes import Edge, Pass, edge_of, marks_of, through_copies
 
 _RESHAPING = ("View", "UnsafeView", "Reshape", "Transpose", "Permute", "Clone", "ToCopy")
+_MOVING = (*_RESHAPING, "Slice", "Select", "Index", "Cat", "Split", "Alias", "Squeeze", "Unsqueeze")
 _SUMMING = ("Mean", "Sum", "Div", "ToCopy", "Index", "View", "Masked")
 _PRODUCTS = ("Mm", "Addmm", "Bmm", "Baddbmm", "Convolution", "Linear", "GroupedMm")
 
@@ -22,13 +24,6 @@ def _next_edges(node: Any) -> Iterator[tuple[int, Edge]]:
 def _signed(number: int) -> int:
     """A node gives a negative number that it has saved as an unsigned one."""
     return number - 2**64 if number >= 2**63 else number
-
-
-def _through_casts(edge: Edge) -> Edge:
-    """accelerate hands out a copy in fp32, while the model's own loss uses the original."""
-    while edge[0].name() == "ToCopyBackward0":
-        edge = edge[0].next_functions[0]
-    return edge
 
 
 def ends_in_log_softmax(edge: Edge) -> bool:
@@ -55,9 +50,11 @@ class Graph:
         self.leaked: set[Any] = set()
         self.product_dtype = torch.float32  # the narrowest that a matrix product gave
         self.narrow_softmax = False  # whether a log-softmax ran in 16 bits
+        self.narrow_loss = False  # or any arithmetic outside the passes
         self.log_sigmoid_inputs: list[Any] = []
         self.value = sum(
-            float((a.detach().double() * b).sum()) for a, b in zip(roots, gradients, strict=True)
+            float((whole(a).detach().double() * whole(b)).sum())
+            for a, b in zip(roots, gradients, strict=True)
         )
 
         self._stack = stack
@@ -96,9 +93,9 @@ class Graph:
         """Those that PyTorch's own cross-entropy was given, with -100 where they are ignored."""
         nodes = [each for each in self._nodes_before(edges) if each.name().startswith("NllLoss")]
         return [
-            each._saved_target.cpu().masked_fill(
-                each._saved_target.cpu() == _signed(each._saved_ignore_index), -100
-            )
+            whole(each._saved_target)
+            .cpu()
+            .masked_fill(whole(each._saved_target).cpu() == _signed(each._saved_ignore_index), -100)
             for each in nodes
         ]
 
@@ -139,7 +136,7 @@ class Graph:
             inside = None
         marks = marks_of(edge)
         for current, key in marks:
-            self._outputs[current, key] = _through_casts(edge)
+            self._outputs[current, key] = through_copies(edge)
         if not marks or any(current is inside for current, _ in marks):
             return inside, None
         self.cotangents.setdefault(marks[0][0], {})
@@ -175,6 +172,9 @@ class Graph:
 
     def _inspect(self, node: Any, inside: Pass | None) -> None:
         name = node.name()
+        if inside is None and not name.startswith(_MOVING):
+            results = getattr(node, "_input_metadata", ())
+            self.narrow_loss |= any(each.dtype in models.NARROW for each in results)
         if name == "LogSigmoidBackward0" and inside is None:
             self.log_sigmoid_inputs.append(node._saved_self.detach().double().flatten().cpu())
         elif name == "LogSoftmaxBackward0":

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.utils.clip_grad
 
+from ..layouts.parts import whole
 from .patching import Guard, wrap
 
 #: Gets the parameters before they are clipped, and returns the clipping's record to fill in.
@@ -30,12 +31,15 @@ def watch_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip) -> None:
     ) -> Any:
         parameters, record = begin(parameters)
         # The judge can check a norm that was given only if it has every tensor that is clipped.
-        given = given and len(record.get("parameters", ())) >= sum(
+        complete = len(record.get("parameters", ())) >= sum(
             each.grad is not None for each in parameters
         )
         guard(
             lambda: record.update(
-                max_norm=float(max_norm), norm=float(total_norm), given_norm=given
+                max_norm=float(max_norm),
+                norm=float(whole(total_norm)),
+                given_norm=given and complete,
+                complete=complete,
             )
         )
         return original(parameters, max_norm, total_norm, foreach)
@@ -43,7 +47,7 @@ def watch_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip) -> None:
     def by_norm(original: Any, parameters: Any, max_norm: Any, *rest: Any, **keywords: Any) -> Any:
         parameters, record = begin(parameters)
         norm = original(parameters, max_norm, *rest, **keywords)
-        guard(lambda: record.update(max_norm=float(max_norm), norm=float(norm)))
+        guard(lambda: record.update(max_norm=float(max_norm), norm=float(whole(norm))))
         return norm
 
     def by_value(
@@ -79,6 +83,18 @@ def watch_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip) -> None:
         wrap(stack, torch.nn.utils, name, unless_compiling(wrapper), imported_too=True)
 
 
+def watch_fsdp1_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip, root: Any) -> None:
+    def clip(original: Any, max_norm: Any, *rest: Any, **keywords: Any) -> Any:
+        # Where nothing is sharded it calls PyTorch's function, which is watched.
+        sharded = any(each.uses_sharded_strategy for each in root._all_handles)
+        record = (guard(on_clip, list(root.parameters())) if sharded else None) or {}
+        norm = original(max_norm, *rest, **keywords)
+        record.update(max_norm=float(max_norm), norm=float(norm), complete=True)
+        return norm
+
+    wrap(stack, root, "clip_grad_norm_", clip)
+
+
 def watch_loss_scaling(
     stack: ExitStack, guard: Guard, before: Callable[[float], None], after: Callable[[Any], None]
 ) -> None:
@@ -93,6 +109,25 @@ def watch_loss_scaling(
         return result
 
     wrap(stack, torch.amp.GradScaler, "step", step)
+
+
+class PipelineWatch:
+    """Calls `on_scaled()` when a stage has divided its gradient by the number of micro-batches."""
+
+    def __init__(self, stack: ExitStack, guard: Guard, on_scaled: Callable[[], None]) -> None:
+        self._stack, self._guard, self._on_scaled = stack, guard, on_scaled
+        self._attached = False
+
+    def attach(self) -> None:
+        """Does nothing until the library has been imported."""
+        module = sys.modules.get("torch.distributed.pipelining.stage")
+        if module is not None and not self._attached:
+            self._attached = True
+            wrap(self._stack, module._PipelineStageBase, "scale_grads", self._scale)
+
+    def _scale(self, original: Any, *arguments: Any, **keywords: Any) -> None:
+        original(*arguments, **keywords)
+        self._guard(self._on_scaled)
 
 
 class TrainerWatch:

@@ -52,6 +52,14 @@ def edge_of(tensor: Any) -> Edge:
     return edge.node, edge.output_nr
 
 
+def through_copies(edge: Edge) -> Edge:
+    """accelerate hands out a copy in fp32, and ZeRO-3 an alias, while the model's own loss uses
+    the original."""
+    while edge[0].name().startswith(("ToCopyBackward", "PreBackwardFunction")):
+        edge = edge[0].next_functions[edge[1]]
+    return edge
+
+
 def _random_state() -> list[Any]:
     on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return [torch.get_rng_state(), *on_gpu]
@@ -83,7 +91,11 @@ def end_pass(current: Pass, output: Any) -> None:
         current.outputs[key], current.versions[key] = tensor.detach(), tensor._version
         if tensor.grad_fn is not None and edge_of(tensor) not in current.inputs:
             current.compiled |= "Compiled" in tensor.grad_fn.name()
-            tensor.grad_fn.metadata.setdefault((_MARK, tensor.output_nr), []).append((current, key))
+            for node, number in {edge_of(tensor), through_copies(edge_of(tensor))} - {
+                *current.inputs
+            }:
+                if not hasattr(node, "variable"):  # a parameter's node outlives the pass
+                    node.metadata.setdefault((_MARK, number), []).append((current, key))
 
 
 def _runs_under_dynamo() -> bool:
@@ -100,11 +112,14 @@ class PassWatch:
         guard: Guard,
         wants: Callable[[Any], bool],
         on_start: Callable[[Any], bool],
+        on_call: Callable[[Any], None],
     ) -> None:
         """`wants(module)` is false for one that is no model, or only holds one. `on_start(module)`
-        announces a pass with gradients, and says whether to record it."""
+        announces a pass with gradients, and says whether to record it. `on_call(module)` comes
+        before both, and before a pass without gradients too."""
         self.without_gradient: deque[Pass] = deque(maxlen=4)  # as a reference model's are
         self._guard, self._wants, self._on_start = guard, wants, on_start
+        self._on_call = on_call
         self._original = original = torch.nn.Module.__call__
         self._pauses = 0
         self._closed = False
@@ -116,6 +131,11 @@ class PassWatch:
 
         self._wrapper = torch.nn.Module.__call__ = call
         stack.callback(self._close)
+
+    @property
+    def inside(self) -> bool:
+        """Whether a pass is under way, forward or backward."""
+        return self._pauses > 0
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -135,6 +155,7 @@ class PassWatch:
         torch.nn.Module.__call__ = self._original
 
     def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._guard(self._on_call, module)
         if not torch.is_grad_enabled():
             with self.paused():
                 output = self._original(module, *args, **kwargs)

@@ -1,0 +1,72 @@
+#include "harness/cli/script_options.h"
+
+namespace twinstep {
+namespace {
+
+std::array<CLI::Option*, 4> add_recording_options(CLI::App& command, RecordingRequest& recording,
+                                                  CLI::Option* base) {
+  return {
+      command
+          .add_option("--steps", recording.steps,
+                      "The updates to judge (default: 3; around a resume, 8)")
+          ->check(count()),
+      command.add_option("--skip", recording.skip, "The updates to let pass first")
+          ->check(count(0)),
+      command
+          .add_option("--map", recording.map,
+                      "From head's tensors, those that base names or arranges differently")
+          ->type_name("FILE.py:FUNCTION")
+          ->needs(base),
+      command
+          .add_option("--timeout", recording.timeout,
+                      "A script has hung after this long without a pass (default: by what it does)")
+          ->type_name("SECONDS")
+          ->check(number_from(1))};
+}
+
+}  // namespace
+
+void add_script_options(CLI::App& check, CheckRequest& request, CLI::Option* trace) {
+  RecordingRequest& recording = request.recording;
+  CLI::Option* base = check
+                          .add_option("--base", recording.base,
+                                      "A plain way to run the same training, as the oracle")
+                          ->type_name("'COMMAND'")
+                          ->check(not_blank());
+  CLI::Option* resume =
+      check
+          .add_option("--resume", recording.resume,
+                      "Goes on from a checkpoint of the command, and must go on as that does")
+          ->type_name("'COMMAND'")
+          ->check(not_blank())
+          ->excludes(base);
+  const std::array of_a_definition{
+      check
+          .add_option("--weighting", recording.weighting,
+                      "What the loss must be a mean over (default: as it is found)")
+          ->check(CLI::IsMember({"token", "sequence"})),
+      check.add_option("--loss", recording.loss, "The loss, as a function of logits and targets")
+          ->type_name("FILE.py:FUNCTION"),
+      check.add_option("--reference", recording.reference, "A function that builds a plain model")
+          ->type_name("FILE.py:FUNCTION")};
+  for (CLI::Option* option : of_a_definition) option->excludes(trace, base, resume);
+  for (CLI::Option* option : add_recording_options(check, recording, base)) option->excludes(trace);
+  CLI::Option* out =
+      check.add_option("--out", request.out, "Keep the trace in this folder")->type_name("DIR");
+  trace->excludes(base, resume, out);
+}
+
+void add_script_options(CLI::App& gate, GateRequest& request, CLI::Option* base_command) {
+  CLI::Option* judge =
+      gate.add_flag("--judge", request.judge,
+                    "The commands train: judge head by base, and time their steps alone")
+          ->needs(base_command);
+  for (CLI::Option* option : add_recording_options(gate, request.recording, judge))
+    option->needs(judge);
+  gate.add_option("--peak-tflops", request.peak_tflops,
+                  "One rank's peak, for utilisation (default: the processor's, measured)")
+      ->check(number_from(1e-9))
+      ->needs(judge);
+}
+
+}  // namespace twinstep

@@ -1,0 +1,13 @@
+#pragma once
+
+// The options by which a user's training script is recorded and compared.
+
+#include "harness/cli/option_kinds.h"
+
+namespace twinstep {
+
+/// None of them goes with `trace`.
+void add_script_options(CLI::App& check, CheckRequest& request, CLI::Option* trace);
+void add_script_options(CLI::App& gate, GateRequest& request, CLI::Option* base_command);
+
+}  // namespace twinstep

@@ -1,0 +1,204 @@
+#include "harness/judge/base_check.h"
+
+#include "harness/judge/hints/gradient_hints.h"
+#include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/exact.h"
+#include "harness/judge/stages/update_check.h"
+#include "harness/judge/stages/weight_change.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/zeros.h>
+#include <fmt/ranges.h>
+
+#include <ranges>
+
+namespace twinstep {
+namespace {
+
+bool is_kind(const std::optional<Edit>& edit, EditKind kind) { return edit && edit->kind == kind; }
+
+// An edit that is a round factor is part of the gradient. Any other may be a clipping.
+bool may_be_clipping(const std::optional<Edit>& edit) {
+  return edit && edit->kind != EditKind::constant;
+}
+
+std::string length_hint(const at::Tensor& change, const at::Tensor& truth) {
+  const double size = reference::l2_norm(truth);
+  if (reference::l2_norm(change) == 0) return "head leaves it as it is, and base does not";
+  if (size == 0) return "base leaves it as it is, and head does not";
+  const double factor = inner_product(change, truth) / (size * size);
+  const double cosine = factor * size / reference::l2_norm(change);
+  return fmt::format("the step is {:.4g} times as long as base's, at a cosine of {:.4f} to it",
+                     reference::l2_norm(change) / size, cosine);
+}
+
+}  // namespace
+
+std::string settings_hint(const ScriptAccount& found, const ScriptAccount& expected,
+                          const std::string& tensor, const char* whose) {
+  if (!found.settings.contains(tensor) || !expected.settings.contains(tensor)) return "";
+  std::vector<std::string> findings;
+  const Json& theirs = expected.settings.at(tensor);
+  for (const auto& [key, value] : found.settings.at(tensor).items()) {
+    if (key == "update" || !theirs.contains(key) || theirs[key] == value) continue;
+    findings.push_back(fmt::format("its {} is {}, and {} {}", key == "name" ? "optimizer" : key,
+                                   to_text(value), whose, to_text(theirs[key])));
+  }
+  return fmt::format("{}", fmt::join(findings, "; "));
+}
+
+Comparisons BaseCheck::compare_start(const TensorMap& earlier) const {
+  const TensorMap& truth = base_.runs[0].weights;
+  Comparisons all;
+  if (truth.empty()) all = {compare_exactly(Stage::start, "weights", weights_, earlier)};
+  // The later runs are nudged, and so would hide a small change.
+  const TensorMap& noisy = base_.runs[1].weights.empty() ? earlier : base_.runs[1].weights;
+  for (const auto& [name, expected] : truth) {
+    const at::Tensor& found = weights_.at(name);
+    const double floor = chain_roundoff(found.scalar_type()) * reference::l2_norm(expected);
+    all.push_back({.stage = Stage::start,
+                   .tensor = name,
+                   .quantity = "weights",
+                   .error = distance(found, expected),
+                   .allowed = kNoiseMultiple * distance(noisy.at(name), expected) + floor});
+  }
+  add_hint(all, truth.empty() ? "head changes it between the optimizer's steps, and base does not"
+                              : "between the optimizer's steps, base changes it in another way");
+  return all;
+}
+
+std::optional<Comparison> BaseCheck::compare_loss() const {
+  const bool logged = record_.observed.loss && base_.runs[0].logged_loss;
+  const auto kind = logged ? &BaseRun::logged_loss : &BaseRun::backward_loss;
+  const auto found = logged ? record_.observed.loss : record_.observed.account.backward_loss;
+  const std::optional<double> truth = base_.runs[0].*kind;
+  if (!found || !truth) return std::nullopt;
+  double noise = 0;
+  for (const BaseRun& run : base_.runs)
+    noise = std::max(noise, std::abs((run.*kind).value_or(*truth) - *truth));
+  const double floor = 2 * record_.observed.loss_rounding + chain_roundoff(at::kFloat) +
+                       chain_roundoff(dtype_of(subject_.precision)) * std::abs(*truth);
+  Comparison comparison{.stage = Stage::loss,
+                        .quantity = logged ? "logged loss" : "loss",
+                        .error = std::abs(*found - *truth),
+                        .allowed = kNoiseMultiple * noise + floor};
+  if (!comparison.passes()) {
+    comparison.hint =
+        fmt::format("the {} is {:.7g}, and base's {:.7g}", comparison.quantity, *found, *truth);
+  }
+  return comparison;
+}
+
+Comparisons BaseCheck::compare(const TensorMap& found, TensorMap BaseRun::* kind) const {
+  std::vector<PlainRun> runs;
+  runs.reserve(base_.runs.size());
+  for (const BaseRun& run : base_.runs) runs.push_back({at::zeros({1}, at::kDouble), run.*kind});
+  GradientCheck check(subject_, weights_, record_.documents, record_.loss_scale, runs);
+  Comparisons comparisons = check.compare_gradient(found);
+  if (!all_pass(comparisons))
+    add_hint(comparisons, gradient_hint(check, record_, found, comparisons));
+  return comparisons;
+}
+
+// A script that clips by its own code shows its gradient only before that code, and one that
+// divides by a count only after it. So each side may be taken at either point.
+const Comparisons& BaseCheck::compare_gradient() {
+  if (gradient_) return *gradient_;
+  const BaseRun& truth = base_.runs[0];
+  const TensorMap& raw = record_.observed.raw_gradient;
+  if (!raw.empty()) head_edit_ = classify_edit(raw, record_.gradient, weights_);
+  if (distance(truth.raw_gradient, truth.gradient) > 0)
+    base_edit_ = classify_edit(truth.raw_gradient, truth.gradient, weights_);
+
+  const bool head_clips = is_kind(head_edit_, EditKind::clipping);
+  const bool base_clips = is_kind(base_edit_, EditKind::clipping);
+  const auto compare_at = [&](bool head_raw, bool base_raw) {
+    return compare(head_raw ? raw : record_.gradient,
+                   base_raw ? &BaseRun::raw_gradient : &BaseRun::gradient);
+  };
+  gradient_ = compare_at(head_clips, base_clips);
+  for (const auto& [head_raw, base_raw] :
+       {std::pair{false, false}, {true, false}, {false, true}, {true, true}}) {
+    if (all_pass(*gradient_)) break;
+    // Two gradients that are clipped to the same norm would hide any factor between them.
+    if ((head_clips && base_clips) || (head_raw == head_clips && base_raw == base_clips)) continue;
+    if ((head_raw && !may_be_clipping(head_edit_)) || (base_raw && !may_be_clipping(base_edit_)))
+      continue;
+    if (Comparisons other = compare_at(head_raw, base_raw); all_pass(other)) gradient_ = other;
+  }
+  if (head_edit_ && head_edit_->kind == EditKind::constant)
+    add_hint(*gradient_, "after backward, head's own code " + head_edit_->description);
+  return *gradient_;
+}
+
+std::string BaseCheck::gradient_excuse() {
+  if (!base_.gradient_excuse.empty() || all_pass(compare_gradient())) return base_.gradient_excuse;
+  const bool head = is_kind(head_edit_, EditKind::clipping) && record_.observed.edits > 1;
+  const bool base = is_kind(base_edit_, EditKind::clipping) && base_.edits > 1;
+  if ((!head && !base) || !all_pass(compare_clipped())) return "";
+  return fmt::format(
+      "the clipped gradients agree, but {}'s own code may scale the gradient before it clips it; "
+      "clip with torch.nn.utils to decide",
+      head ? "head" : "base");
+}
+
+bool BaseCheck::clips() const {
+  return !record_.observed.clippings.empty() || !base_.clip_thresholds.empty() ||
+         is_kind(head_edit_, EditKind::clipping) || is_kind(base_edit_, EditKind::clipping);
+}
+
+Comparisons BaseCheck::compare_clipped() {
+  compare_gradient();
+  const BaseRun& truth = base_.runs[0];
+  if (!head_edit_ && !base_edit_ && record_.observed.applied_gradient.empty() &&
+      distance(truth.applied_gradient, truth.gradient) == 0)
+    return {};
+  const Comparisons all = compare(record_.applied_gradient(), &BaseRun::applied_gradient);
+  Comparison worst = *worst_of(all);
+  worst.stage = clips() ? Stage::update : Stage::gradient;
+  worst.quantity = clips() ? "clipping" : "values after backward";
+  worst.size = 0;
+  if (!worst.passes()) {
+    worst.hint = fmt::format(
+        "the gradients agree until they are {}: the optimizer gets one of norm {:.6g}, and base's "
+        "one of {:.6g}",
+        clips() ? "clipped" : "changed after backward",
+        reference::global_norm(record_.applied_gradient()),
+        reference::global_norm(truth.applied_gradient));
+  }
+  return {worst};
+}
+
+Comparisons BaseCheck::compare_update() const {
+  Comparisons all;
+  for (const auto& [name, before] : weights_) {
+    const at::Tensor truth = base_.runs[0].change.at(name).to(at::kDouble);
+    const BaseRun& noisiest = *std::ranges::max_element(
+        base_.runs, {}, [&](const BaseRun& run) { return distance(run.change.at(name), truth); });
+    const at::Tensor& after = record_.after.weights.at(name);
+    const ParameterGroup group = record_.group_of(name, subject_.optimizer);
+    const bool known = subject_.knows_optimizer && !group.unknown;
+    // The two may hold their constants in different formats, and sum their norms differently.
+    const double constants = known ? beta_error(group.optimizer) : 0;
+    Comparisons own = compare_change(
+        {.name = name,
+         .before = before,
+         .after = after,
+         .truth = truth,
+         .noisy = noisiest.change.at(name),
+         .separate_decay = known ? group.optimizer.lr * group.optimizer.decay_of(name) : 0,
+         .element_error = chain_roundoff(after.scalar_type()) + constants,
+         .scalar_error = constants + narrow_norm_error(before) + narrow_norm_error(truth),
+         .iterated = truth.dim() > 1});
+    if (!all_pass(own)) {
+      const std::string settings =
+          settings_hint(record_.observed.account, base_.account, name, "base's");
+      add_hint(own, length_hint(after.to(at::kDouble) - before, truth) +
+                        (settings.empty() ? "" : "; " + settings));
+    }
+    std::ranges::move(own, std::back_inserter(all));
+  }
+  return all;
+}
+
+}  // namespace twinstep

@@ -1,0 +1,168 @@
+#include "harness/judge/resume_judge.h"
+
+#include "harness/judge/base_check.h"
+#include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/exact.h"
+#include "harness/judge/stages/examples.h"
+#include "harness/judge/stages/weight_change.h"
+#include "reference/optimizers/optimizer.h"
+
+#include <ATen/TensorOperators.h>
+#include <fmt/format.h>
+
+namespace twinstep {
+namespace {
+
+constexpr const char* kUnbroken = "the unbroken run";
+
+bool took_update(const StepRecord& record) { return record.summary.outcome != Outcome::overflow; }
+
+// SGD, Muon and unknown optimizers keep no count that can be read.
+bool counts_updates(const Json& settings) {
+  const std::string name = settings.value("name", "other");
+  return name != "sgd" && name != "muon" && name != "other" && !settings.contains("guessed");
+}
+
+}  // namespace
+
+Comparisons ResumeJudge::judge(const StepRecord& resumed, const StepRecord& unbroken) {
+  Comparisons all;
+  for (const auto stage :
+       {&ResumeJudge::judge_start, &ResumeJudge::judge_data, &ResumeJudge::judge_rate,
+        &ResumeJudge::judge_gradient, &ResumeJudge::judge_update}) {
+    std::ranges::move((this->*stage)(resumed, unbroken), std::back_inserter(all));
+    if (!all_pass(all)) break;
+  }
+  coverage_.use({.model = Oracle::own, .objective = Oracle::own, .optimizer = Oracle::own});
+  coverage_.add_step(all);
+  first_ = false;
+  together_ = together_ && distance(resumed.after.weights, unbroken.after.weights) == 0;
+  return all;
+}
+
+Comparisons ResumeJudge::judge_start(const StepRecord& resumed, const StepRecord& unbroken) {
+  if (!together_) return {};
+  // Only the trained weights have an `updated`.
+  TensorMap weights;
+  for (const auto& [name, updated] : unbroken.after.weights)
+    weights[name] = unbroken.before.weights.at(name);
+  Comparisons all{compare_exactly(Stage::start, "weights", resumed.before.weights, weights)};
+  add_hint(all, first_
+                    ? fmt::format("no step of {} had these weights; this is the nearest", kUnbroken)
+                    : "the script changes them between its steps, and not as it did before");
+  if (!first_ || !all_pass(all)) return all;
+
+  for (const auto& [slot, expected] : unbroken.before.slots) {
+    if (expected.empty()) continue;
+    const TensorMap& found = resumed.before.slot(slot);
+    Comparison& each = all.emplace_back(compare_exactly(Stage::start, slot, found, expected));
+    if (each.passes()) continue;
+    each.hint = reference::global_norm(found) == 0
+                    ? "the optimizer's state is zero: it was not saved, or not loaded"
+                    : "the optimizer's state is not the one that went with these weights";
+  }
+  for (const auto& [name, theirs] : unbroken.observed.account.settings) {
+    const auto ours = resumed.observed.account.settings.find(name);
+    if (!all_pass(all) || !counts_updates(theirs) ||
+        ours == resumed.observed.account.settings.end())
+      continue;
+    const int64_t found = ours->second.value("update", int64_t{1}) - 1;
+    const int64_t expected = theirs.value("update", int64_t{1}) - 1;
+    if (found == expected) continue;
+    all.push_back(
+        compare_counts(Stage::start, "the optimizer's count of updates", found, expected));
+  }
+  return all;
+}
+
+Comparisons ResumeJudge::judge_data(const StepRecord& resumed, const StepRecord& unbroken) {
+  const ExampleComparison found =
+      compare_examples({"the resumed run", resumed.observed.account.examples},
+                       {kUnbroken, unbroken.observed.account.examples}, precision_);
+  // Once the weights differ by rounding, so may what a model samples.
+  if (!together_ && !found.comparison.passes() && resumed.observed.account.sampled) return {};
+  if (found.comparable) return {found.comparison};
+  coverage_.leave_undecided(Stage::data, "no call of the model was seen on the way to the loss");
+  return {};
+}
+
+Comparisons ResumeJudge::judge_rate(const StepRecord& resumed, const StepRecord& unbroken) {
+  Comparisons all;
+  for (const auto& [name, theirs] : unbroken.observed.account.settings) {
+    const auto ours = resumed.observed.account.settings.find(name);
+    if (ours == resumed.observed.account.settings.end()) continue;
+    const double found = ours->second.value("lr", 0.0);
+    const double expected = theirs.value("lr", 0.0);
+    all.push_back({.stage = Stage::counters,
+                   .quantity = "learning rate",
+                   .error = std::abs(found - expected),
+                   .allowed = chain_roundoff(at::kFloat) * expected});
+    if (all.back().passes()) continue;
+    all.back().hint =
+        fmt::format("the rate is {:.7g}, and {}'s {:.7g}", found, kUnbroken, expected);
+  }
+  if (resumed.loss_scale != unbroken.loss_scale && together_) {
+    all.push_back(unusable(Stage::counters, "loss scale",
+                           fmt::format("the loss scale is {:g}, and {}'s {:g}", resumed.loss_scale,
+                                       kUnbroken, unbroken.loss_scale)));
+  }
+  return all.empty() ? all : Comparisons{*worst_of(all)};
+}
+
+Comparisons ResumeJudge::judge_gradient(const StepRecord& resumed, const StepRecord& unbroken) {
+  if (!together_ || !took_update(resumed) || !took_update(unbroken)) return {};
+  const double roundoff = chain_roundoff(dtype_of(precision_));
+  const double floor = chain_roundoff(at::kFloat) * reference::global_norm(unbroken.gradient);
+  Comparisons all;
+  for (const auto& [name, expected] : unbroken.gradient) {
+    const double size = reference::l2_norm(expected);
+    all.push_back({Stage::gradient, name, "values", distance(resumed.gradient.at(name), expected),
+                   kNoiseMultiple * roundoff * size + floor, size});
+  }
+  if (all_pass(all)) return all;
+  if (resumed.observed.account.on_gpu ||
+      resumed.observed.layout.ways != unbroken.observed.layout.ways ||
+      resumed.micro_batches != unbroken.micro_batches) {
+    together_ = false;
+    coverage_.leave_undecided(Stage::gradient,
+                              "it differs, but so may the order of its sums on a GPU or in another "
+                              "layout; resume on a CPU in the same layout to decide");
+    return {};
+  }
+  add_hint(all, resumed.observed.account.random
+                    ? "the model draws random numbers, and the generator's state was not restored"
+                    : "the weights and the model's inputs are the same, so the loss depends on "
+                      "something that was not restored: a buffer, a count or another model");
+  return all;
+}
+
+Comparisons ResumeJudge::judge_update(const StepRecord& resumed, const StepRecord& unbroken) {
+  if (!together_ || !took_update(resumed) || !took_update(unbroken)) return {};
+  // Clipping passes an error of the whole gradient on to each tensor.
+  const double of_the_whole = distance(resumed.gradient, unbroken.gradient) /
+                              std::max(reference::global_norm(unbroken.gradient), 1e-300);
+  Comparisons all;
+  for (const auto& [name, updated] : unbroken.after.weights) {
+    const at::Tensor& before = unbroken.before.weights.at(name);
+    const at::Tensor truth = updated.to(at::kDouble) - before;
+    // An update follows what rounding did to its gradient.
+    const at::Tensor& gradient = unbroken.gradient.at(name);
+    const double moved = distance(resumed.gradient.at(name), gradient);
+    const double share = moved == 0 ? 0 : moved / std::max(reference::l2_norm(gradient), moved);
+    Comparisons own = compare_change({.name = name,
+                                      .before = before,
+                                      .after = resumed.after.weights.at(name),
+                                      .truth = truth,
+                                      .noisy = truth,
+                                      .element_error = kNoiseMultiple * (share + of_the_whole)});
+    const std::string settings =
+        settings_hint(resumed.observed.account, unbroken.observed.account, name, "before it was");
+    add_hint(own, settings.empty() ? "the gradient and the rate are the same, so the optimizer "
+                                     "depends on something that was not restored"
+                                   : settings);
+    std::ranges::move(own, std::back_inserter(all));
+  }
+  return all;
+}
+
+}  // namespace twinstep

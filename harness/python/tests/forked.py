@@ -1,0 +1,112 @@
+"""`check`, with or without a base, on functions that run in forked processes.
+
+They are forked from a server that has imported PyTorch, which saves a start of Python for each run.
+The functions must be picklable.
+"""
+
+import json
+import multiprocessing
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from unattended import OPTIONS
+
+import twinstep
+from twinstep.attach import attach
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+_PRELOADED = [
+    *("forked", "deepspeed", "transformers.models.llama.modeling_llama"),
+    *(f"torch.distributed.{each}" for each in ("fsdp", "pipelining", "tensor.parallel")),
+]
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(_PRELOADED)
+
+
+def _halt():
+    if dist.is_initialized():
+        dist.barrier()
+    os._exit(0)
+
+
+def _rank(rank, ranks, store, program, work):
+    torch.set_num_threads(1)
+    os.environ |= {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "WORLD_SIZE": str(ranks),
+        "TWINSTEP_PROGRAM": program,
+    }
+    os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    if ranks > 1:
+        dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
+    work()
+    _halt()
+
+
+def run_ranks(work, ranks):
+    """Whether all of them ended well."""
+    with tempfile.TemporaryDirectory() as folder:
+        given = (ranks, Path(folder, "store").as_uri(), os.environ["TWINSTEP_PROGRAM"], work)
+        processes = [_CONTEXT.Process(target=_rank, args=(rank, *given)) for rank in range(ranks)]
+        for each in processes:
+            each.start()
+        for each in processes:
+            each.join(300)
+            each.kill()
+    return all(each.exitcode == 0 for each in processes)
+
+
+def _train_attached(given, train):
+    def report(event, text=""):
+        with Path(given["scratch"], "events").open("a") as events:
+            print(json.dumps([event, text]), file=events)
+        if event == "error":
+            os._exit(1)
+
+    session = attach(given, report, _halt)
+    train()
+    session.end()
+
+
+def _record(train, ranks, given):
+    """Why it failed; empty if it did not."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "events")
+        file.touch()
+        ended = run_ranks(partial(_train_attached, given | {"scratch": scratch}, train), ranks)
+        events = dict(json.loads(each) for each in reversed(file.read_text().splitlines()))
+    return events.get("error") or ("" if ended and "recorded" in events else "it crashed")
+
+
+def _result(trace, failure):
+    return {"verdict": "error", "reason": failure} if failure else twinstep.check(trace)
+
+
+def check_ranks(train, ranks, **given):
+    with tempfile.TemporaryDirectory() as folder:
+        return _result(folder, _record(train, ranks, OPTIONS | {"trace": folder} | given))
+
+
+def check_by_base(head, base, ranks=1, base_ranks=1, runs=3, **given):
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as handover:
+        given = OPTIONS | {"trace": folder, "handover": handover, "against": "base"} | given
+        record_base = partial(_record, base, base_ranks)
+        failure = _record(head, ranks, given)
+        for run in range(runs):
+            failure = failure or record_base(given | {"base_run": run})
+        return _result(folder, failure)
+
+
+def check_resume(unbroken, resumed, ranks=1, **given):
+    with tempfile.TemporaryDirectory() as folder:
+        stages = ["start", "data", "gradient", "update", "counters"]
+        given = (
+            OPTIONS | {"trace": folder, "against": "resume", "steps": 8, "require": stages} | given
+        )
+        failure = _record(unbroken, ranks, given)
+        again = given | {"trace": f"{folder}/resumed", "skip": 0}
+        return _result(folder, failure or _record(resumed, ranks, again))

@@ -1,0 +1,178 @@
+"""`check --base`, `check --resume`, `gate --judge` and `repro` of scripts, on real processes."""
+
+import shlex
+import sys
+
+import pytest
+from commands import HERE, TORCHRUN, is_running
+from unattended import describe
+
+import twinstep
+
+PYTHON = shlex.quote(sys.executable)
+SEEDED = "torch.manual_seed(0)\n"
+STOCK = f"{PYTHON} {shlex.quote(str(HERE / 'stock_trainers.py'))}"
+SCRIPT_BUGS = sorted(each.stem for each in (HERE.parents[2] / "scenarios/scripts").glob("*.toml"))
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def test_a_kept_trace_holds_base_too(check, script, tmp_path):
+    words = script(SEEDED + "optimizer = torch.optim.RMSprop(model.parameters())\ntrain(3)")
+    code, result, _ = check("--out", "kept", "--base", f"{PYTHON} train.py", *words)
+    assert code == 0, describe(result)
+    again = twinstep.check(tmp_path / "kept")
+    assert (again["resolution"], again["oracle"]) == (result["resolution"], result["oracle"])
+
+
+def test_the_operator_that_has_no_fp64_is_named(check, script):
+    words = script("""
+@torch.library.custom_op("mine::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    assert x.dtype == torch.float32
+    return 2 * x
+twice.register_autograd(lambda _, gradient: 2 * gradient)
+model.register_forward_hook(lambda module, inputs, output: twice(output))
+torch.manual_seed(0)
+train(3)
+""")
+    code, result, _ = check("--base", f"{PYTHON} train.py", *words)
+    assert code == 5, describe(result)
+    assert "because of the operator mine::twice" in result["reason"]
+
+
+MISHAPS = {
+    "dies": "os.kill(os.getpid(), 9)",
+    "waits": "__import__('time').sleep(600)",
+    "spins": "exec('while True: pass')",
+}
+
+
+@pytest.mark.parametrize(
+    ("side", "mishap"),
+    [
+        *(("head", "waits"), ("base", "dies")),
+        *(
+            long("head", "dies"),
+            long("head", "spins"),
+            long("base", "waits"),
+            long("base", "spins"),
+        ),
+    ],
+)
+def test_a_rank_that_dies_or_hangs_ends_the_check(check, script, tmp_path, side, mishap):
+    script(f"""
+torch.distributed.init_process_group("gloo")
+print(os.getpid(), os.getppid(), file=open("pids", "a"))
+ddp = torch.nn.parallel.DistributedDataParallel(model)
+torch.manual_seed(torch.distributed.get_rank())
+train(1, ddp)
+if sys.argv[1] == "{side}" and torch.distributed.get_rank() == 1:
+    {MISHAPS[mishap]}
+train(9, ddp)
+""")
+    base = shlex.join([*TORCHRUN, "train.py", "base"])
+    timeout = ["--timeout", 8] * (mishap != "dies")
+    code, result, _ = check(*timeout, "--base", base, "--", *TORCHRUN, "train.py", "head")
+    assert code == 4, describe(result)
+    assert result["reason"].startswith("base: ") == (side == "base")
+    assert ("hangs" in result["reason"]) == (mishap != "dies")
+    assert not any(map(is_running, (tmp_path / "pids").read_text().split()))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "code"),
+    [
+        long("dpo", "", 0),
+        long("dpo", "bf16=false", 0),
+        long("grpo", "", 0),
+        long("grpo", "bf16=false", 0),
+        # Its mean is over each micro-batch's tokens, so accumulation changes it.
+        long("grpo", """bf16=false 'loss_type="bnpo"'""", 1),
+    ],
+)
+def test_trl_with_accumulation_against_without(check, name, changes, code):
+    def command(size, parts):
+        sizes = f"per_device_train_batch_size={size} gradient_accumulation_steps={parts}"
+        return f"{STOCK} {name} {sizes} {changes}"
+
+    found, result, _ = check("--base", command(16, 1), "--", *shlex.split(command(4, 4)))
+    assert found == code, describe(result)
+    assert code == 0 or result["first_divergence"]["stage"] == "gradient"
+
+
+@pytest.mark.parametrize(
+    ("name", "finding"),
+    [
+        *(long(each, "") for each in ("fsdp1", "fsdp2", "zero2", "zero3")),
+        # Two faults of transformers 5.9.
+        long("tp-plan", "2.000 times too large"),
+        long("tp-plan-uncounted", "the norm of rank 0's shard alone"),
+    ],
+)
+def test_the_trainer_sharded(check, name, finding):
+    code, result, _ = check(
+        "--", *TORCHRUN, HERE / "stock_trainers.py", name, "gradient_accumulation_steps=2"
+    )
+    assert (code, result["oracle"]["model"]) == (int(bool(finding)), "reference"), describe(result)
+    assert finding in describe(result)
+    assert result["warnings"] == []
+
+
+@pytest.mark.long
+def test_the_trainer_resumes(check, tmp_path):
+    command = f"""{STOCK} plain save_steps=3 'output_dir="out"'"""
+    resume = f"""{command} 'resume_from_checkpoint="out/checkpoint-3"'"""
+    code, result, _ = check("--resume", resume, "--", *shlex.split(command))
+    assert (code, len(result["steps"])) == (0, 5), describe(result)
+
+
+@pytest.mark.parametrize(
+    "name", [each if each == "moments-not-loaded" else long(each) for each in SCRIPT_BUGS]
+)
+def test_the_bugs_that_are_scripts_reproduce(program, name):
+    code, result, _ = program("repro", name)
+    assert code == 0, describe(result)
+    assert result["bug"]["says"] in (result["first_divergence"]["hint"] or "")
+
+
+def gate(program, *words):
+    commands = ("--base-command", f"{PYTHON} train.py 1", "--head-command", f"{PYTHON} train.py 2")
+    return program("gate", "--judge", "--steps", 1, *commands, *words)
+
+
+TOKENS = """
+torch.manual_seed(0)
+model = torch.nn.Embedding(5, 5)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+parts = int(sys.argv[1])
+for _ in range(20):
+    for ids in torch.randint(5, (4, 7)).chunk(parts):
+        (torch.nn.functional.cross_entropy(model(ids).mT, ids) / {}).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_gate_does_not_time_a_head_that_is_wrong(program, script):
+    script(TOKENS.format(1))
+    code, result, _ = gate(program)
+    assert (code, result["first_divergence"]["stage"]) == (1, "gradient")
+    assert "gate" not in result
+
+
+@pytest.mark.parametrize("alone", [False, long(True)])
+def test_a_gate_shows_both_scripts(program, script, tmp_path, alone):
+    lock = "import fcntl\nfcntl.flock(held := open('lock', 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    script(lock * alone + TOKENS.format("parts"))
+    # The limit lets the first few samples decide, whatever the times are.
+    code, result, done = gate(program, "--max-slowdown", "100000%", "--report", "page.html")
+    assert code == 0, describe(result)
+    for each in result["gate"]["scripts"].values():
+        assert each["tokens_per_second"] * each["step_seconds"] == pytest.approx(4 * 7)
+        assert each["peak_resident_bytes"] > 2**20
+    assert any("side by side" in each for each in result["notices"]) == alone
+    assert "tokens/s" in done.stdout
+    assert "Peak memory of a rank" in (tmp_path / "page.html").read_text()

@@ -1,0 +1,1 @@
+"""Runs a plain script as the oracle of another: `check --base`."""

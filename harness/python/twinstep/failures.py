@@ -1,0 +1,27 @@
+"""Says in one sentence why a recording ended early."""
+
+import traceback
+from pathlib import Path
+
+from .layouts.exchange import own_rank
+from .options import CannotRecord
+
+
+class DropoutIsOn(CannotRecord):
+    """The one refusal that stops the user's loop, since no step of it could be judged."""
+
+
+def message_of(error: Exception) -> str:
+    if isinstance(error, CannotRecord):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"the trace could not be written: {error}"
+    ours = [
+        each
+        for each in traceback.extract_tb(error.__traceback__)
+        if str(Path(__file__).parent) in each.filename
+    ]
+    if "gloo" in str(error).lower() and "onnection" in str(error):
+        return f"another rank died while rank {own_rank()} was waiting for it"
+    place = f"{Path(ours[-1].filename).name}:{ours[-1].lineno}"
+    return f"the recorder failed on this loop ({type(error).__name__} at {place}: {error})"

@@ -1,0 +1,81 @@
+"""What one rank holds of one tensor of the model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+#: A module, and its name for one of its parameters.
+Place = tuple[Any, str]
+
+
+def is_on_mesh(tensor: Any) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def local(tensor: Any) -> Any:
+    """This rank's own elements."""
+    return tensor._local_tensor if is_on_mesh(tensor) else tensor
+
+
+def whole(tensor: Any) -> Any:
+    """Every rank of a DTensor's mesh must call this together."""
+    if not is_on_mesh(tensor):
+        return tensor
+    with torch.no_grad():
+        gathered = tensor.full_tensor()
+    return gathered.wait() if hasattr(gathered, "wait") else gathered
+
+
+def is_flat(tensor: Any) -> bool:
+    """FSDP1's parameters, whose shapes and gradients come and go during a step."""
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_shard_param_infos")
+
+
+@dataclass(eq=False)
+class Part:
+    """A plain tensor, or a DTensor."""
+
+    held: Any  # what an optimizer steps
+    shape: tuple[int, ...]  # of the whole
+    places: list[Place] = field(default_factory=list)  # several if it is tied
+    shards: int = 1  # that it is cut into
+    #: A library promises that all ranks which have the tensor have the same one.
+    managed: bool = False
+    working: "Part | None" = None  # the copy that passes read, where `held` has master weights
+
+    def assemble(self, like_held: Any, dtype: Any) -> Any:
+        """The whole of its weights, its gradient or a slot. None stands for zeros."""
+        return whole(torch.zeros_like(self.held, dtype=dtype) if like_held is None else like_held)
+
+
+@dataclass(eq=False)
+class FlatPart(Part):
+    """A run of elements in a flat buffer, which it shares with other tensors."""
+
+    begin_in_held: int = 0
+    begin_in_whole: int = 0
+    count: int = 0
+    group: Any = None  # of the ranks that hold the other runs
+
+    def assemble(self, like_held: Any, dtype: Any) -> Any:
+        result = torch.zeros(self.shape, dtype=dtype, device=self.held.device)
+        if like_held is not None and self.count:
+            own = like_held.detach().flatten().narrow(0, self.begin_in_held, self.count)
+            result.view(-1).narrow(0, self.begin_in_whole, self.count).copy_(own)
+        if self.shards > 1:
+            if "gloo" not in dist.get_backend(self.group):  # an offloaded shard, under NCCL
+                result = result.cuda()
+            dist.all_reduce(result, group=self.group)
+        return result
+
+
+@dataclass(eq=False)
+class CutPart(Part):
+    """A plain tensor that a library has cut, and knows how to join."""
+
+    join: Any = None  # from this rank's piece to the whole
+
+    def assemble(self, like_held: Any, dtype: Any) -> Any:
+        return self.join(super().assemble(like_held, dtype).detach())

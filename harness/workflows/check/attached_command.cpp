@@ -1,0 +1,119 @@
+#include "harness/workflows/check/attached_command.h"
+
+#include "harness/io/errors.h"
+#include "harness/io/process/places.h"
+
+namespace twinstep {
+namespace {
+
+// A command that only waits has hung after this long: before its first pass, and after it.
+constexpr double kIdleSecondsAtStart = 60;
+constexpr double kIdleSeconds = 30;
+// Ranks and launchers poll while they wait, and a download takes little of a processor.
+constexpr double kBusyShare = 0.1;
+constexpr double kBusyBytes = 1 << 20;
+// One that computes without calling its model has: before its first update, when it may be
+// compiling; and later, unless it has been as silent before.
+constexpr double kSilentSecondsAtStart = 600;
+constexpr double kSilentSeconds = 60;
+constexpr double kSilenceFactor = 10;
+
+std::ifstream open_events(const Path& file) {
+  write_atomically(file, {});
+  return std::ifstream(file);
+}
+
+std::vector<std::string> environment_for(Json options, const Path& scratch) {
+  const char* path = std::getenv("PYTHONPATH");
+  std::string python_path = shipped_recorder() / "_site";
+  if (path != nullptr && *path != '\0') python_path += std::string(":") + path;
+  options["scratch"] = scratch;
+  // The command is killed and cannot clean up, so its temporary files go with our folder.
+  std::filesystem::create_directory(scratch / "tmp");
+  return {"TWINSTEP_RECORD=" + to_text(options),
+          "TWINSTEP_PROGRAM=" + own_program().string(),
+          "PYTHONPATH=" + python_path,
+          "PYTHONDONTWRITEBYTECODE=1",
+          "PYTHONUNBUFFERED=1",
+          "TMPDIR=" + (scratch / "tmp").string()};
+}
+
+}  // namespace
+
+AttachedCommand::AttachedCommand(const std::vector<std::string>& command, Json options,
+                                 const TemporaryFolder& scratch, std::optional<double> timeout)
+    : lines_(open_events(scratch.path() / "events.jsonl")),
+      tree_(command, environment_for(std::move(options), scratch.path()), scratch),
+      timeout_(timeout) {}
+
+bool AttachedCommand::watch(double seconds, Observer& observer) {
+  if (!exit_code_) exit_code_ = tree_.wait_for(seconds);
+  read_events(observer);
+  if (!exit_code_ && since_look_.seconds() > 1) look_for_hang();
+  return !exit_code_ && !hang_ && !has("error");
+}
+
+void AttachedCommand::read_events(Observer& observer) {
+  lines_.clear();
+  for (char c = 0; lines_.get(c);) {
+    line_ += c;
+    if (c != '\n') continue;
+    const Json event = Json::parse(std::exchange(line_, {}));
+    const std::string kind = event.at("event");
+    const std::string text = event.value("text", "");
+    if (kind == "progress") observer.milestone(text);
+    if (kind == "bad_input") throw InputError("{}", text);
+    if (kind == "writing" || kind == "recorded") in_oracle_ = kind == "writing";
+    if (kind != "error" || !has(kind)) events_[kind] = text;  // later errors follow from the first
+    note_life();
+  }
+}
+
+void AttachedCommand::note_life() {
+  longest_silence_ = std::max(longest_silence_, since_event_.seconds());
+  since_event_ = since_work_ = {};
+}
+
+void AttachedCommand::look_for_hang() {
+  since_look_ = {};
+  const double idle_limit = timeout_.value_or(has("alive") ? kIdleSeconds : kIdleSecondsAtStart);
+  const ProcessTree::Usage usage = tree_.usage();
+  if (std::abs(usage.processor_seconds - usage_.processor_seconds) > kBusyShare * idle_limit ||
+      std::abs(usage.bytes_moved - usage_.bytes_moved) > kBusyBytes) {
+    usage_ = usage;
+    since_work_ = {};
+  }
+  const double silence_limit =
+      timeout_.value_or(has("update") ? std::max(kSilentSeconds, kSilenceFactor * longest_silence_)
+                                      : kSilentSecondsAtStart);
+  const char* advice = "if it is only slow, raise --timeout";
+  if (since_work_.seconds() > idle_limit) {
+    hang_ = fmt::format("the command hangs: all its processes have been waiting for {:g} s; {}",
+                        idle_limit, advice);
+  } else if (has("alive") && !in_oracle_ && since_event_.seconds() > silence_limit) {
+    hang_ = fmt::format("the command hangs: no rank has called its model for {:.0f} s; {}",
+                        silence_limit, advice);
+  }
+}
+
+std::string AttachedCommand::text_of(const std::string& event) const {
+  return has(event) ? events_.at(event) : "";
+}
+
+std::optional<std::string> AttachedCommand::failure() const {
+  if (has("error")) return text_of("error");
+  if (has("done")) return std::nullopt;
+  if (exit_code_.value_or(0) == 0) return hang_;
+  return fmt::format("the command failed with exit code {}", exit_code_.value_or(0));
+}
+
+std::string AttachedCommand::why_no_step(int64_t skip) const {
+  if (has("update")) return fmt::format("it ended within the {} updates of --skip", skip);
+  if (has("backward")) return "it ran backward, but no torch.optim.Optimizer took a step";
+  if (has("torch")) return "it ended without training";
+  if (has("python")) return "it never imported PyTorch";
+  return "no Python of it loaded the recorder, which comes by PYTHONPATH; if it does start one, "
+         "let it add to that variable instead of replacing it, and leave out -I, -E and -S";
+}
+
+}  // namespace twinstep

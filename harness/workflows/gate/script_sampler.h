@@ -1,0 +1,20 @@
+#pragma once
+
+#include "harness/workflows/gate/paced_script.h"
+#include "harness/workflows/gate/paired_sampling.h"
+
+namespace twinstep {
+
+/// What is known of one of the two scripts.
+struct TimedScript {
+  ScriptFigures figures;
+  std::vector<int64_t> data_ranks;
+  std::vector<ScriptStep> steps;  // all that were timed
+};
+
+/// Samples of base's and head's steps, for `PairedTiming::take_turns`. Each starts both anew.
+std::function<std::vector<PairedSample>(double)> script_sampler(std::array<TimedScript, 2>& scripts,
+                                                                std::optional<double> timeout,
+                                                                std::vector<std::string>& notices);
+
+}  // namespace twinstep
