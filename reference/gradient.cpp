@@ -9,19 +9,29 @@
 #include <ATen/ops/zeros_like.h>
 
 namespace twinstep::reference {
-namespace {
 
-// What the loss is a mean over: targets, or documents that have one.
-int64_t denominator_of(const std::vector<Document>& documents, Weighting weighting) {
+std::vector<double> target_weights(const std::vector<Document>& documents, Weighting weighting) {
+  // The loss is a mean over the targets, or over the documents that have one.
   int64_t denominator = 0;
   for (const Document& document : documents) {
     const int64_t targets = document.targets();
     denominator += weighting == Weighting::token ? targets : std::min<int64_t>(targets, 1);
   }
-  return denominator;
+  std::vector<double> weights;
+  weights.reserve(documents.size());
+  for (const Document& document : documents) {
+    const int64_t own_targets = weighting == Weighting::sequence ? document.targets() : 1;
+    weights.push_back(1 / static_cast<double>(std::max<int64_t>(own_targets * denominator, 1)));
+  }
+  return weights;
 }
 
-}  // namespace
+// Position i predicts label i + 1; the last position predicts nothing.
+at::Tensor targets_of(const Document& document) {
+  const at::Tensor labels = at::tensor(document.labels).roll(-1);
+  labels[-1] = kIgnoredLabel;
+  return labels;
+}
 
 LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weights,
                                   const std::vector<Document>& documents,
@@ -33,24 +43,20 @@ LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weight
     result.gradient[name] = at::zeros_like(weight, at::promoteTypes(arithmetic.dtype, at::kFloat));
   }
 
-  const Weighting weighting = objective.weighting;
-  const int64_t denominator = denominator_of(documents, weighting);
+  const std::vector<double> weights_of_targets = target_weights(documents, objective.weighting);
   std::vector<at::Tensor> terms{at::zeros({0}, at::kDouble)};
-  for (const Document& document : documents) {
+  for (size_t i = 0; i < documents.size(); ++i) {
+    const Document& document = documents[i];
     const at::Tensor logits = model.logits(at::tensor(document.input_ids).to(arithmetic.device));
     // 2 FLOPs a multiply-add, and backward costs twice the forward.
     result.needed_flops +=
         6 * (model.work().blocks + model.work().head_per_row * document.targets());
     if (document.targets() == 0) continue;
 
-    // Position i predicts label i + 1; the last position predicts nothing.
-    at::Tensor labels = at::tensor(document.labels).roll(-1);
-    labels[-1] = kIgnoredLabel;
-    labels = labels.to(arithmetic.device);
+    const at::Tensor labels = targets_of(document).to(arithmetic.device);
     const at::Tensor losses = cross_entropy(
         objective, arithmetic.change_logits ? arithmetic.change_logits(logits) : logits, labels);
-    const int64_t own_targets = weighting == Weighting::sequence ? document.targets() : 1;
-    const double weight = 1 / static_cast<double>(own_targets * denominator);
+    const double weight = weights_of_targets[i];
     (losses.sum() * (weight * loss_scale)).backward();
 
     terms.push_back(

@@ -1,5 +1,6 @@
 #include "reference/model.h"
 
+#include "reference/pieces.h"
 #include "reference/rotary.h"
 
 #include <ATen/TensorOperators.h>
@@ -35,6 +36,7 @@ Model::Model(const ModelSpec& spec, const TensorMap& weights, Arithmetic arithme
       arithmetic_(std::move(arithmetic)),
       wide_(arithmetic_.dtype == at::kDouble ? at::kDouble : at::kFloat) {
   for (const auto& [name, shape, role, idle] : parameters_of(spec)) {
+    if (!weights.contains(name)) continue;
     // Embedding tables stay wide, as under autocast, so that their gradient is summed wide.
     const auto dtype = role == ParameterRole::embedding ? wide_ : arithmetic_.dtype;
     weights_[name] = weights.at(name).to(arithmetic_.device, dtype).detach().requires_grad_();
@@ -44,16 +46,18 @@ Model::Model(const ModelSpec& spec, const TensorMap& weights, Arithmetic arithme
 at::Tensor Model::logits(const at::Tensor& ids) {
   work_ = {};
   at::Tensor x = embed(ids);  // [n, hidden]
-  for (size_t i = 0; i < spec_.layers.size(); ++i) {
-    const LayerSpec& spec = spec_.layers[i];
-    const std::string layer = names_.layer(i);
-    at::Tensor h = attention(layer, spec.attention, norm(layer + names_.attention_norm, x));
-    x = x + (spec.post_norms ? norm(layer + names_.attention_post_norm, h) : h);
-
-    h = mlp(layer, spec.mlp, norm(layer + names_.mlp_norm, x));
-    x = x + (spec.post_norms ? norm(layer + names_.mlp_post_norm, h) : h);
-  }
+  for (size_t i = 0; i < spec_.layers.size(); ++i) x = block(i, x);
   return head(norm(names_.final_norm, x)).to(wide_);
+}
+
+at::Tensor Model::block(size_t index, const at::Tensor& input) {
+  const LayerSpec& spec = spec_.layers[index];
+  const std::string layer = names_.layer(index);
+  at::Tensor h = attention(index, norm(layer + names_.attention_norm, input));
+  const at::Tensor x = input + (spec.post_norms ? norm(layer + names_.attention_post_norm, h) : h);
+
+  h = mlp(layer, spec.mlp, norm(layer + names_.mlp_norm, x));
+  return x + (spec.post_norms ? norm(layer + names_.mlp_post_norm, h) : h);
 }
 
 at::Tensor Model::embed(const at::Tensor& ids) {
@@ -65,10 +69,17 @@ at::Tensor Model::embed(const at::Tensor& ids) {
   return x + look_up(names_.position_embedding, at::arange(ids.size(0), ids.options()));
 }
 
-at::Tensor Model::attention(const std::string& layer, const AttentionSpec& spec,
-                            const at::Tensor& x) {
+at::Tensor Model::attention(size_t index, const at::Tensor& x) {
+  const AttentionSpec& spec = spec_.layers[index].attention;
+  const std::string layer = names_.layer(index);
   const int64_t keys = spec.kv_heads * spec.head_dim;
   const auto qkv = project(layer, names_.qkv, {spec.heads * spec.head_dim, keys, keys}, x);
+  return linear(layer + names_.attention_out, mix(index, qkv));
+}
+
+at::Tensor Model::mix(size_t index, const std::vector<at::Tensor>& qkv) {
+  const AttentionSpec& spec = spec_.layers[index].attention;
+  const std::string layer = names_.layer(index);
   const auto split_heads = [&](const at::Tensor& all) {  // [n, heads * d] -> [heads, n, d]
     return all.unflatten(1, {-1, spec.head_dim}).transpose(0, 1);
   };
@@ -82,14 +93,18 @@ at::Tensor Model::attention(const std::string& layer, const AttentionSpec& spec,
     q = rotate(*spec.rope, q, wide_);
     k = rotate(*spec.rope, k, wide_);
   }
-  return linear(layer + names_.attention_out, attend(spec, q, k, split_heads(qkv[2])));
+  return attend(spec, q, k, split_heads(qkv[2]));
 }
 
 at::Tensor Model::mlp(const std::string& layer, const MlpSpec& spec, const at::Tensor& x) {
   const auto in = project(layer, names_.mlp_in, std::vector(spec.gated ? 2 : 1, spec.size), x);
+  return linear(layer + names_.mlp_out, activate(spec, in));
+}
+
+at::Tensor Model::activate(const MlpSpec& spec, const std::vector<at::Tensor>& in) {
   const at::Tensor activated =
       spec.activation == Activation::silu ? at::silu(in[0]) : at::gelu(in[0], "tanh");
-  return linear(layer + names_.mlp_out, spec.gated ? activated * in[1] : activated);
+  return spec.gated ? activated * in[1] : activated;
 }
 
 at::Tensor Model::head(const at::Tensor& x) {
@@ -160,22 +175,36 @@ at::Tensor Model::attend(const AttentionSpec& spec, const at::Tensor& q, const a
   const at::Tensor keys = k.repeat_interleave(q.size(0) / k.size(0), 0);
   const at::Tensor values = v.repeat_interleave(q.size(0) / v.size(0), 0);
   const int64_t window = std::min(spec.window.value_or(n), n);
-  const at::Tensor visible = at::ones({n, n}, q.options().dtype(at::kBool)).tril().triu(1 - window);
-  const auto pairs = visible.count_nonzero().item<int64_t>();
+  const int64_t pairs = window * n - window * (window - 1) / 2;
   work_.blocks += FlopCount(pairs) * q.size(0) * (keys.size(2) + values.size(2));
 
-  at::Tensor mixed;  // [heads, n, d]
+  const int64_t at_once = std::max<int64_t>(arithmetic_.most_scores / (q.size(0) * n), 1);
+  if (at_once >= n) return attend_from(spec, q, keys, values).transpose(0, 1).flatten(1);
+  return by_pieces({q, keys, values}, at_once, window,
+                   [this, &spec](const auto& piece) {
+                     return attend_from(spec, piece[0], piece[1], piece[2]);
+                   })
+      .transpose(0, 1)
+      .flatten(1);
+}
+
+// q [heads, m, d] are the last m of the n tokens of keys and values [heads, n, d] -> [heads, m, d]
+at::Tensor Model::attend_from(const AttentionSpec& spec, const at::Tensor& q,
+                              const at::Tensor& keys, const at::Tensor& values) const {
+  const int64_t m = q.size(1);
+  const int64_t n = keys.size(1);
+  const int64_t window = std::min(spec.window.value_or(n), n);
+  const at::Tensor visible =
+      at::ones({m, n}, q.options().dtype(at::kBool)).tril(n - m).triu(n - m + 1 - window);
   if (arithmetic_.fused) {
-    const auto mask = window < n ? std::optional(visible) : std::nullopt;
-    mixed = at::scaled_dot_product_attention(q.unsqueeze(0), keys.unsqueeze(0), values.unsqueeze(0),
-                                             mask, /*dropout_p=*/0, /*is_causal=*/!mask,
-                                             spec.score_scale())[0];
-  } else {
-    const at::Tensor scores = product(q, keys.transpose(1, 2)) * spec.score_scale();
-    const at::Tensor shares = scores.masked_fill(~visible, -INFINITY).softmax(-1, wide_);
-    mixed = product(shares.to(q.dtype()), values);
+    const auto mask = window < n || m < n ? std::optional(visible) : std::nullopt;
+    return at::scaled_dot_product_attention(q.unsqueeze(0), keys.unsqueeze(0), values.unsqueeze(0),
+                                            mask, /*dropout_p=*/0, /*is_causal=*/!mask,
+                                            spec.score_scale())[0];
   }
-  return mixed.transpose(0, 1).flatten(1);
+  const at::Tensor scores = product(q, keys.transpose(1, 2)) * spec.score_scale();
+  const at::Tensor shares = scores.masked_fill(~visible, -INFINITY).softmax(-1, wide_);
+  return product(shares.to(q.dtype()), values);
 }
 
 // A vector parameter as [tokens, size].

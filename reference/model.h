@@ -29,21 +29,34 @@ struct Arithmetic {
   TermObserver observe_terms;
   /// Optional. Stands for the rounding of the logits, before the loss reads them.
   std::function<at::Tensor(const at::Tensor&)> change_logits;
+  /// Attention keeps at most this many scores at once, and computes them again for backward.
+  int64_t most_scores = INT64_MAX;
 };
 
 /// A transformer on one document, as the textbook writes it. Autograd supplies the backward pass.
 class Model {
  public:
-  /// Refers to `spec`.
+  /// Refers to `spec`. With only some of the weights, only the parts that use those can be called.
   Model(const ModelSpec& spec, const TensorMap& weights, Arithmetic arithmetic);
 
   /// ids [n] -> logits [n, vocab], in fp32 or wider.
   at::Tensor logits(const at::Tensor& ids);
 
+  // Its parts, for those who take one at a time. All have a row for each token.
+  at::Tensor embed(const at::Tensor& ids);
+  at::Tensor block(size_t index, const at::Tensor& input);
+  at::Tensor norm(const std::string& module, const at::Tensor& x);
+  at::Tensor linear(const std::string& module, const at::Tensor& x);
+  /// From the projections q, k and v to the input of the last one.
+  at::Tensor mix(size_t index, const std::vector<at::Tensor>& qkv);
+  /// Of one projection, or of the gate and up.
+  static at::Tensor activate(const MlpSpec& spec, const std::vector<at::Tensor>& in);
+  at::Tensor head(const at::Tensor& x);
+
   /// The leaves that backward puts gradients on.
   const TensorMap& weights() const { return weights_; }
 
-  /// Multiply-adds of the last call, from the shapes of its products.
+  /// Multiply-adds since `logits` was last called, from the shapes of its products.
   struct Work {
     FlopCount blocks;
     FlopCount head_per_row;
@@ -51,17 +64,15 @@ class Model {
   const Work& work() const { return work_; }
 
  private:
-  at::Tensor embed(const at::Tensor& ids);
-  at::Tensor attention(const std::string& layer, const AttentionSpec& spec, const at::Tensor& x);
+  at::Tensor attention(size_t index, const at::Tensor& x);
   at::Tensor mlp(const std::string& layer, const MlpSpec& spec, const at::Tensor& x);
-  at::Tensor head(const at::Tensor& x);
 
   at::Tensor product(const at::Tensor& a, const at::Tensor& b) const;
   at::Tensor look_up(const std::string& module, const at::Tensor& ids);
-  at::Tensor linear(const std::string& module, const at::Tensor& x);
   std::vector<at::Tensor> project(const std::string& layer, const std::vector<std::string>& modules,
                                   const std::vector<int64_t>& widths, const at::Tensor& x);
-  at::Tensor norm(const std::string& module, const at::Tensor& x);
+  at::Tensor attend_from(const AttentionSpec& spec, const at::Tensor& q, const at::Tensor& keys,
+                         const at::Tensor& values) const;
   at::Tensor attend(const AttentionSpec& spec, const at::Tensor& q, const at::Tensor& k,
                     const at::Tensor& v);
   at::Tensor for_each_token(const std::string& name, int64_t tokens);

@@ -10,7 +10,7 @@ using namespace testing;
 TEST(Repro, EveryBugReproducesWithItsHintAndHidesWithoutItsTrigger) {
   const Ending ending = run_program({"repro", "--all", "--no-scripts"});
   ASSERT_EQ(ending.exit_code, 0) << ending.out << ending.err;
-  EXPECT_GE(ending.json["scenarios"].size(), 45);
+  EXPECT_GE(ending.json["scenarios"].size(), 60);
   for (const Json& result : ending.json["scenarios"]) {
     SCOPED_TRACE(result["name"].get<std::string>());
     const Json& bug = result["bug"];
@@ -22,6 +22,29 @@ TEST(Repro, EveryBugReproducesWithItsHintAndHidesWithoutItsTrigger) {
     EXPECT_EQ(result["repro"]["verdict_without_trigger"],
               bug["hidden_by"].empty() ? Json() : Json("pass"));
   }
+}
+
+TEST(Repro, InBf16KernelsAreNamedAndTheSumIsAsSharpAsInFp32) {
+  Words words{"repro", "bf16-accumulator"};
+  const Json bugs = run_program({"repro", "--list"}).json["bugs"];
+  for (const Json& bug : bugs) {
+    if (bug["family"] == "kernels") words.push_back(bug["name"]);
+  }
+  const Ending ending = run_program(with_settings(words, {"precision=bf16", "steps=1"}));
+  ASSERT_EQ(ending.exit_code, 0) << ending.out << ending.err;
+  for (const Json& result : ending.json["scenarios"]) {
+    const Json& found = result["first_divergence"];
+    EXPECT_EQ(found["module"], result["bug"].value("module", Json())) << result["name"];
+    if (result["name"] == "window-one-too-wide") {
+      EXPECT_THAT(to_text(found["tokens"]), HasSubstr("from position 16 of a document on"));
+    }
+  }
+  const Ending factors = run_program(with_settings({"repro", "gradient-factor", "tensor-factor"},
+                                                   {"precision=bf16", "fault_size=0.001"}));
+  ASSERT_EQ(factors.exit_code, 0) << factors.out;
+  for (const Json& result : factors.json["scenarios"])
+    EXPECT_THAT(to_text(result["first_divergence"]["hint"]),
+                ::testing::ContainsRegex("1\\.00(1|09)"));
 }
 
 TEST(Repro, EveryFaultHasAScenarioAndTheOtherWayRound) {

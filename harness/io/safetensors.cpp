@@ -2,8 +2,7 @@
 
 #include "harness/io/errors.h"
 #include "harness/io/json.h"
-
-#include <ATen/ops/empty.h>
+#include "harness/io/paging.h"
 
 #include <algorithm>
 #include <bit>
@@ -82,7 +81,9 @@ at::Tensor SafetensorsFile::read(const std::string& name) const {
   }
   if (bytes != entry.bytes) damaged(path_, fmt::format("{} does not fill its shape", name));
 
-  at::Tensor tensor = at::empty(entry.shape, dtype->second);
+  at::Tensor tensor = map_if_large(path_, entry.begin, entry.shape, dtype->second);
+  if (tensor.defined()) return tensor;
+  tensor = lasting_empty(entry.shape, dtype->second);
   std::ifstream file = open_input(path_);
   file.seekg(static_cast<std::streamoff>(entry.begin));
   if (!file.read(static_cast<char*>(tensor.data_ptr()), static_cast<std::streamsize>(bytes))) {

@@ -1,5 +1,7 @@
 #include "harness/io/tensor_map.h"
 
+#include "harness/io/paging.h"
+
 namespace twinstep {
 
 void add_with_prefix(TensorMap& target, const std::string& prefix, const TensorMap& source) {
@@ -17,7 +19,8 @@ TensorMap with_prefix(const TensorMap& tensors, const std::string& prefix) {
 TensorMap copy_as(const TensorMap& tensors, at::ScalarType dtype) {
   TensorMap copies;
   for (const auto& [name, tensor] : tensors) {
-    copies[name] = tensor.to(dtype, /*non_blocking=*/false, /*copy=*/true);
+    copies[name] = tensor.is_cpu() ? lasting_copy(tensor, dtype)
+                                   : tensor.to(dtype, /*non_blocking=*/false, /*copy=*/true);
   }
   return copies;
 }

@@ -1,10 +1,19 @@
 #include "harness/judge/coverage.h"
 
+#include "harness/judge/stages/sum_check.h"
+
 #include <algorithm>
 #include <cmath>
 
 namespace twinstep {
 namespace {
+
+// Only the whole can vouch for a stage.
+bool is_of_a_part(const Comparison& comparison) {
+  const std::string& what = comparison.quantity;
+  if (comparison.stage == Stage::gradient) return what != "values" && what != "scale";
+  return comparison.module.has_value();
+}
 
 // Moments and clipping may be right while the weights do not move, so they decide no update.
 bool can_decide(const Comparison& comparison) {
@@ -25,6 +34,10 @@ void Coverage::leave_undecided(Stage stage, const std::string& tensor, double si
   unjudged_squares_[stage] += size * size;
 }
 
+void Coverage::coarsen(Stage stage, double resolution) {
+  resolution_[stage] = std::max(resolution_[stage], resolution);
+}
+
 void Coverage::use(const Oracles& oracles) {
   for (const auto part : {&Oracles::model, &Oracles::objective, &Oracles::optimizer}) {
     Oracle& kept = oracles_.*part;
@@ -35,6 +48,11 @@ void Coverage::use(const Oracles& oracles) {
 
 void Coverage::add_step(const Comparisons& comparisons) {
   for (const Comparison& comparison : comparisons) {
+    if (comparison.module) modules_.insert(comparison.module->name);
+    if (comparison.quantity == kCommonWeight)
+      factor_resolution_ =
+          std::max(factor_resolution_.value_or(0), comparison.allowed + comparison.error);
+    if (comparison.passes() && is_of_a_part(comparison)) continue;
     compared_.insert(comparison.stage);
     if (can_decide(comparison) || !comparison.passes()) decided_.insert(comparison.stage);
     if (comparison.size > 0 &&
@@ -86,7 +104,9 @@ std::string Coverage::why_not_checked(Stage stage) const {
 }
 
 Assurance Coverage::assurance() const {
-  Assurance assurance{.oracles = oracles_};
+  Assurance assurance{.oracles = oracles_,
+                      .factor_resolution = factor_resolution_,
+                      .modules = std::ssize(modules_)};
   for (int i = 0; i < static_cast<int>(Stage::crash); ++i) {
     const auto stage = static_cast<Stage>(i);
     if (decided_.contains(stage) && !undecided_stages_.contains(stage)) {

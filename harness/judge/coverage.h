@@ -12,6 +12,8 @@ class Coverage {
   /// A step could not decide this stage. `reason` says why, and what would.
   void leave_undecided(Stage stage, const std::string& reason);
   void leave_undecided(Stage stage, const std::string& tensor, double size);
+  /// A relative error of up to this could hide in some part.
+  void coarsen(Stage stage, double resolution);
   /// The least independent of each part's oracles is kept.
   void use(const Oracles& oracles);
   void add_step(const Comparisons& comparisons);
@@ -30,6 +32,8 @@ class Coverage {
   std::set<std::string> undecided_tensors_;
   std::map<Stage, double> unjudged_squares_;  // of this step's tensors that were left out
   std::map<Stage, double> resolution_;
+  std::optional<double> factor_resolution_;
+  std::set<std::string> modules_;
   Oracles oracles_;
 };
 

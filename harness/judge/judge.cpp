@@ -47,7 +47,8 @@ Judge::Judge(Script script, at::Device device)
                     .device = device}) {
   last_.weights = std::move(script.first_weights);
   for (const auto& [name, weight] : last_.weights) {
-    last_.set_slots_of(name, reference::first_slots(subject_.optimizer, weight));
+    last_.set_slots_of(name,
+                       copy_as(reference::first_slots(subject_.optimizer, weight), at::kFloat));
   }
   progress_ = reference::first_progress(script.training);
   script_ = std::move(script);
@@ -80,6 +81,10 @@ Comparisons Judge::judge(const StepRecord& record) {
                              &Judge::judge_state};
   for (const auto stage : record.base ? stages_by_base(step) : by_definition) {
     std::ranges::move((this->*stage)(step), std::back_inserter(all));
+    const bool ends_passes = stage == &Judge::judge_gradient ||
+                             stage == &Judge::judge_gradient_by_base ||
+                             (stage == &Judge::judge_loss && !all_pass(all));
+    if (ends_passes && step.outcome == Outcome::updated) add_modules(record, all);
     if (!all_pass(all)) break;
   }
   coverage_.add_step(all);

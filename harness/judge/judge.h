@@ -84,6 +84,9 @@ class Judge {
   Comparisons judge_update_by_base(Step& step);
   std::optional<Comparison> find_unusable_gradient(const StepRecord& record) const;
 
+  /// To the comparisons of the whole model, which may have failed.
+  void add_modules(const StepRecord& record, Comparisons& all);
+
   static Comparisons compare_gradient(GradientCheck& check, const Step& step,
                                       const TensorMap& gradient);
   Comparisons compare_edited_gradient(GradientCheck& check, const Step& step);

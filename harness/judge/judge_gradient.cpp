@@ -4,6 +4,7 @@
 #include "harness/judge/judge.h"
 #include "harness/judge/stages/clipping.h"
 #include "harness/judge/stages/exact.h"
+#include "harness/judge/stages/sum_check.h"
 
 #include <fmt/format.h>
 
@@ -84,6 +85,14 @@ Comparisons Judge::compare_gradient(GradientCheck& check, const Step& step,
   Comparisons comparisons = check.compare_gradient(gradient);
   if (!all_pass(comparisons))
     add_hint(comparisons, gradient_hint(check, step.record, gradient, comparisons));
+  if (!all_pass(comparisons) || !check.subject().is_narrow()) return comparisons;
+
+  SumFindings sum = compare_with_sum(gradient, step.record.summing);
+  // A factor that the whole would have shown has been undone somewhere out of sight.
+  if (std::abs(sum.factor - 1) > 2 * check.scale_doubt() + sum.doubt) return comparisons;
+  if (!all_pass(sum.comparisons) && sum.comparisons.back().quantity == kCommonWeight)
+    add_hint(sum.comparisons, factor_hint(check, step.record, sum.factor, sum.doubt));
+  std::ranges::move(sum.comparisons, std::back_inserter(comparisons));
   return comparisons;
 }
 
@@ -94,15 +103,17 @@ Comparisons Judge::compare_edited_gradient(GradientCheck& check, const Step& ste
   const Observed& observed = record.observed;
   // Without a known loss, all that can be judged is what backward made.
   if (!observed.undecided.empty()) return compare_gradient(check, step, observed.raw_gradient);
-  Comparisons edited = check.compare_gradient(record.gradient);
-  if (all_pass(edited)) return edited;
+  if (all_pass(check.compare_gradient(record.gradient))) {
+    Comparisons edited = compare_gradient(check, step, record.gradient);
+    if (all_pass(edited)) return edited;
+  }
   if (find_clipping_by_shard(record, step.weights))  // which the next stage reports
     return compare_gradient(check, step, observed.raw_gradient);
 
   const Edit edit = classify_edit(observed.raw_gradient, record.gradient, step.weights);
   const std::string action = "after backward, the trainer's own code " + edit.description;
   if (edit.kind == EditKind::constant || (edit.kind == EditKind::other && !subject_.inferred)) {
-    edited = compare_gradient(check, step, record.gradient);
+    Comparisons edited = compare_gradient(check, step, record.gradient);
     add_hint(edited, action);
     return edited;
   }

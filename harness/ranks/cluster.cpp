@@ -1,6 +1,7 @@
 #include "harness/ranks/cluster.h"
 
 #include "harness/io/errors.h"
+#include "harness/ranks/tap_listener.h"
 #include "harness/spec/step_record_json.h"
 
 namespace twinstep {
@@ -54,8 +55,8 @@ void Cluster::expect_loss(int rank, const std::function<void()>& action) {
 
 StepSummary Cluster::step() { return call("step")[0].body.at("summary").get<StepSummary>(); }
 
-StepRecord Cluster::recorded_step() {
-  const std::vector<Message> replies = call("recorded_step");
+StepRecord Cluster::recorded_step(bool tapped) {
+  const std::vector<Message> replies = call("recorded_step", {{"tapped", tapped}});
   const TensorMap& tensors = replies[0].tensors;
   const auto state = [&](const std::string& prefix) {
     return OptimizerState::from_flattened(with_prefix(tensors, prefix));
@@ -74,6 +75,7 @@ StepRecord Cluster::recorded_step() {
       record.documents.push_back({document[0], document[1]});
     }
   }
+  add_tap_reports(replies, record);
   return record;
 }
 

@@ -30,7 +30,9 @@ class Cluster final : public Trainer {
   void kill_in_save(const optimized::CheckpointStore& store);
 
   StepSummary step() override;
-  StepRecord recorded_step() override;
+  StepRecord recorded_step() override { return recorded_step(/*tapped=*/false); }
+  /// With `tapped`, each rank also measures its modules.
+  StepRecord recorded_step(bool tapped);
   TensorMap weights() override;
 
   /// See RankTrainer::warm_up.

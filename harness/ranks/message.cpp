@@ -1,9 +1,9 @@
 #include "harness/ranks/message.h"
 
 #include "harness/io/errors.h"
+#include "harness/io/paging.h"
 #include "harness/io/safetensors.h"
 
-#include <ATen/ops/empty.h>
 #include <sys/socket.h>
 
 #include <cerrno>
@@ -49,7 +49,7 @@ Message Wire::receive() {
   Message message{.body = std::move(header["body"])};
   for (const Json& entry : header["tensors"]) {
     const auto dtype = static_cast<at::ScalarType>(entry[1].get<int>());
-    const at::Tensor tensor = at::empty(entry[2].get<std::vector<int64_t>>(), dtype);
+    const at::Tensor tensor = lasting_empty(entry[2].get<std::vector<int64_t>>(), dtype);
     read({static_cast<char*>(tensor.data_ptr()), tensor.nbytes()});
     message.tensors[entry[0]] = tensor;
   }

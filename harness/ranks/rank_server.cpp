@@ -2,6 +2,7 @@
 
 #include "harness/io/errors.h"
 #include "harness/ranks/assembly.h"
+#include "harness/ranks/tap_listener.h"
 #include "harness/spec/step_record_json.h"
 #include "harness/timing/threads.h"
 #include "harness/timing/timeline.h"
@@ -40,7 +41,7 @@ Message RankServer::handle(const Message& command) {
     watch_.begin_command(takes_step && scenario_.training.device == Device::cuda);
     if (verb == "start") return start(body);
     if (verb == "step") return step();
-    if (verb == "recorded_step") return recorded_step();
+    if (verb == "recorded_step") return recorded_step(body.value("tapped", false));
     if (verb == "profiled_step") return profiled_step();
     if (verb == "weights") return {.tensors = trainer_->weights()};
     if (verb == "save") return save(body, {});
@@ -154,7 +155,9 @@ Message RankServer::profiled_step() {
 
 void RankServer::settle() { backend_->compute().record()->synchronize(); }
 
-Message RankServer::recorded_step() {
+Message RankServer::recorded_step(bool tapped) {
+  std::optional<TapListener> taps;
+  if (tapped) taps.emplace(scenario_.training, [this] { watch_.begin_micro_batch(); });
   const StepRecord record = trainer_->recorded_step();
   Message reply{{{"summary", record.summary},
                  {"micro_batches", record.micro_batches.value_or(0)},
@@ -167,6 +170,7 @@ Message RankServer::recorded_step() {
   add_with_prefix(reply.tensors, "after/", record.after.flattened());
   add_with_prefix(reply.tensors, "gradient/", record.gradient);
   add_with_prefix(reply.tensors, "working/", record.working_weights.front());
+  if (taps && record.summary.outcome == Outcome::updated) taps->report(reply);
   return reply;
 }
 

@@ -30,7 +30,7 @@ class RankServer {
  private:
   Message start(const Json& command);
   Message step();
-  Message recorded_step();
+  Message recorded_step(bool tapped);
   Message profiled_step();
   Message save(const Json& command, const optimized::OnFile& on_file);
   Message describe() const;

@@ -10,6 +10,8 @@ void to_json(Json& json, const Bug& bug) {
   json = {
       {"family", bug.family}, {"source", bug.source}, {"trigger", bug.trigger}, {"note", bug.note}};
   if (!bug.script.empty()) json.update({{"script", bug.script}, {"against", name_of(bug.against)}});
+  if (bug.module)
+    json.update({{"module", bug.module->name}, {"direction", name_of(bug.module->direction)}});
   if (!bug.not_applicable.empty()) {
     json["not_applicable"] = bug.not_applicable;
     return;

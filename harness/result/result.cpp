@@ -16,13 +16,7 @@ ExitCode more_serious(ExitCode a, ExitCode b) {
 }
 
 bool ScenarioResult::add_step(const StepSummary& summary, Comparisons comparisons) {
-  const Comparison* worst = worst_of(comparisons);
-  // Where both a tensor and the whole are off, the tensor tells more.
-  Comparisons named;
-  std::ranges::copy_if(comparisons, std::back_inserter(named), [](const Comparison& each) {
-    return !each.passes() && !each.tensor.empty();
-  });
-  if (!named.empty()) worst = worst_of(named);
+  const Comparison* worst = most_telling(comparisons);
   const bool passes = worst != nullptr && worst->passes();
   if (!passes) {
     diverge(summary.step, worst != nullptr

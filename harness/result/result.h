@@ -81,6 +81,7 @@ struct ScenarioResult {
   std::optional<Divergence> first_divergence;
   Assurance assurance;
   std::vector<std::string> notices;
+  Json tested;  // a recorded trainer's model, data, versions and commit
 
   std::vector<StepResult> steps;
   std::optional<double> earlier_loss;  // the last one before `steps`, in a resumed run

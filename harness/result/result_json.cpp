@@ -1,5 +1,6 @@
 #include "harness/result/result_json.h"
 
+#include "harness/result/advice.h"
 #include "harness/result/provenance.h"
 #include "harness/result/summary.h"
 #include "harness/spec/step_record_json.h"
@@ -22,9 +23,12 @@ double finite_or_largest(double value) {
 Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 Json comparison_json(const Comparison& comparison) {
-  return {{"stage", name_of(comparison.stage)}, {"tensor", text_or_null(comparison.tensor)},
-          {"quantity", comparison.quantity},    {"error", finite_or_largest(comparison.error)},
-          {"allowed", comparison.allowed},      {"size", comparison.size}};
+  Json json{{"stage", name_of(comparison.stage)}, {"tensor", text_or_null(comparison.tensor)},
+            {"quantity", comparison.quantity},    {"error", finite_or_largest(comparison.error)},
+            {"allowed", comparison.allowed},      {"size", comparison.size}};
+  if (const auto& module = comparison.module)
+    json.update({{"module", module->name}, {"direction", name_of(module->direction)}});
+  return json;
 }
 
 Json step_json(const StepResult& step) {
@@ -107,6 +111,8 @@ void add_assurance(Json& json, const Assurance& assurance) {
     json["resolution"][name_of(stage)] =
         found == assurance.resolution.end() ? Json() : Json(found->second);
   }
+  if (assurance.factor_resolution) json["resolution"]["factor"] = *assurance.factor_resolution;
+  json["modules_checked"] = assurance.modules;
   json["why_not_checked"] = Json::object();
   for (const auto& [stage, reason] : assurance.reasons)
     json["why_not_checked"][name_of(stage)] = reason;
@@ -122,6 +128,7 @@ Json scenario_json(const ScenarioResult& result) {
             {"setup", result.setup},
             {"command", result.command}};
   add_assurance(json, result.assurance);
+  if (!result.tested.empty()) json["tested"] = result.tested;
   if (result.totals) add_totals(json, *result.totals);
   const std::optional<double> loss = result.final_loss();
   json["final_loss"] = loss ? Json(*loss) : Json();
@@ -151,7 +158,10 @@ Json scenario_json(const ScenarioResult& result) {
 void to_json(Json& json, const Divergence& divergence) {
   json = {{"step", divergence.step}};
   json.update(comparison_json(divergence.comparison));
+  for (const char* key : {"module", "direction"}) json.emplace(key, Json());
+  json["tokens"] = text_or_null(divergence.comparison.tokens);
   json["hint"] = text_or_null(divergence.comparison.hint);
+  json["next"] = text_or_null(what_to_try_next(divergence.comparison));
 }
 
 void to_json(Json& json, const DataReport& report) {

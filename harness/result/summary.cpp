@@ -56,7 +56,14 @@ std::string describe_resolution(const std::vector<const Assurance*>& all) {
                                                             as_percent(coarsest), name_of(stage))
                                               : "any error in the " + name_of(stage));
   }
-  return in_words(phrases) + " could have slipped by";
+  double factor = 0;
+  for (const Assurance* each : all)
+    factor = std::max(factor, each->factor_resolution.value_or(INFINITY));
+  const std::string sharper =
+      std::isfinite(factor) && factor > 0
+          ? fmt::format(", but no factor on the gradient beyond {}", as_percent(factor))
+          : "";
+  return in_words(phrases) + " could have slipped by" + sharper;
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "harness/result/verdict_text.h"
 
+#include "harness/result/advice.h"
 #include "harness/result/summary.h"
 
 #include <fmt/ranges.h>
@@ -91,8 +92,13 @@ Row gate_cells(const ScenarioResult& result) {
 
 std::string format_place(const Divergence& divergence) {
   const Comparison& comparison = divergence.comparison;
-  return fmt::format("step {}, stage {}{}", divergence.step, name_of(comparison.stage),
-                     comparison.tensor.empty() ? "" : ", tensor " + comparison.tensor);
+  std::string text = fmt::format("step {}, stage {}", divergence.step, name_of(comparison.stage));
+  if (const auto& module = comparison.module) {
+    text += fmt::format(
+        ", {} of {}", name_of(module->direction),
+        module->name.empty() ? "the model's outermost module" : "module " + module->name);
+  }
+  return comparison.tensor.empty() ? text : text + ", tensor " + comparison.tensor;
 }
 
 }  // namespace
@@ -122,7 +128,10 @@ std::string format_divergence(const Divergence& divergence) {
                       comparison.allowed);
   if (std::isfinite(comparison.ratio())) {
     text += fmt::format(" ({:.3g} times the allowance)", comparison.ratio());
+    if (comparison.size > 0)
+      text += fmt::format(", {:.3g}% of its size", 100 * comparison.error / comparison.size);
   }
+  if (!comparison.tokens.empty()) text += "\n  wrong " + comparison.tokens;
   if (!comparison.hint.empty()) text += "\n  " + comparison.hint;
   return text;
 }
@@ -140,6 +149,7 @@ std::string format_details(const ScenarioResult& result) {
   for (const std::string& notice : result.notices) text += fmt::format("  note: {}\n", notice);
   if (result.first_divergence && result.first_divergence->comparison.stage != Stage::crash) {
     text += format_divergence(*result.first_divergence) + "\n";
+    text += fmt::format("  next: {}\n", what_to_try_next(result.first_divergence->comparison));
   } else if (result.verdict() == "pass" || result.verdict() == "incomplete") {
     text += describe_not_checked(result);
   }

@@ -50,6 +50,10 @@ struct Assurance {
   Oracles oracles;
   /// For `gradient` and `update`: a larger relative error of the whole would have failed.
   std::map<Stage, double> resolution;
+  /// Where the targets' weights were read: a factor on the gradient that is further from 1 would
+  /// have failed.
+  std::optional<double> factor_resolution;
+  int64_t modules = 0;  // that were judged on their own inputs
   std::vector<Warning> warnings;
 };
 

@@ -30,6 +30,16 @@ void add_hint(Comparisons& comparisons, const std::string& hint) {
   }
 }
 
+const Comparison* most_telling(const Comparisons& comparisons) {
+  const Comparison* named = nullptr;
+  for (const Comparison& each : comparisons) {
+    if (each.passes()) continue;
+    if (each.module) return &each;
+    if (!each.tensor.empty() && (named == nullptr || each.ratio() > named->ratio())) named = &each;
+  }
+  return named != nullptr ? named : worst_of(comparisons);
+}
+
 const Comparison* worst_of(const Comparisons& comparisons) {
   const auto worst = std::ranges::max_element(comparisons, {}, &Comparison::ratio);
   return worst == comparisons.end() ? nullptr : &*worst;

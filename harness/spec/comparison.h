@@ -3,6 +3,7 @@
 #include "harness/io/enum_names.h"
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace twinstep {
@@ -24,6 +25,17 @@ constexpr auto names_of(Stage) {
                "crash");
 }
 
+enum class Direction : uint8_t { forward, backward };
+constexpr auto names_of(Direction) { return names("forward", "backward"); }
+
+/// A place inside the model.
+struct ModulePass {
+  std::string name;  // in named_modules(), where the model itself is ""
+  Direction direction = Direction::forward;
+
+  friend auto operator<=>(const ModulePass&, const ModulePass&) = default;
+};
+
 /// One measured distance from the truth, against what rounding can explain.
 struct Comparison {
   Stage stage = Stage::start;
@@ -33,6 +45,8 @@ struct Comparison {
   double allowed = 0;  // 0: it must be exact
   double size = 0;     // of the true value, in the same unit
   std::string hint;
+  std::optional<ModulePass> module;  // that was judged on its own inputs
+  std::string tokens;                // at which it is wrong, in words
 
   /// False for NaN.
   bool passes() const { return error <= allowed; }
@@ -52,6 +66,10 @@ using Comparisons = std::vector<Comparison>;
 bool all_pass(const Comparisons& comparisons);
 /// Gives the hint to those that fail.
 void add_hint(Comparisons& comparisons, const std::string& hint);
+
+/// The failure that tells most: the first module's, or else the worst tensor's, or else the worst.
+/// Where all pass, the closest. Null if there is none.
+const Comparison* most_telling(const Comparisons& comparisons);
 
 /// The one with the largest ratio; null if there is none.
 const Comparison* worst_of(const Comparisons& comparisons);

@@ -6,6 +6,7 @@
 #include "harness/spec/document.h"
 #include "harness/spec/flop_count.h"
 #include "harness/spec/layout.h"
+#include "harness/spec/module_evidence.h"
 #include "harness/spec/optimizer_state.h"
 #include "harness/spec/training_spec.h"
 
@@ -147,6 +148,8 @@ struct StepRecord {
   /// In place of the reference, for every stage.
   std::optional<BaseStep> base;
   Observed observed;
+  std::vector<ModuleMeasure> modules;  // in the order in which they ran
+  SumEvidence summing;
 
   /// A tensor's group, or else `optimizer` at this step's rate.
   ParameterGroup group_of(const std::string& name, const OptimizerSpec& optimizer) const {

@@ -15,7 +15,7 @@ struct Subject {
   /// It promises to take its long sums (norms, the loss, gradients of embeddings and of norms'
   /// parameters) in fp32 or wider. Otherwise it is allowed the error of PyTorch's narrower ones.
   bool sums_widely = false;
-  /// Where the reference runs to sample the noise. The truth is always computed on the CPU.
+  /// Where the reference runs to sample the noise.
   c10::Device device = c10::kCPU;
 
   bool tf32 = false;            // in fp32: its products read 11 significant bits
@@ -25,6 +25,9 @@ struct Subject {
   /// and the optimizer may be meant, and leaves a stage undecided where it would otherwise fail.
   bool inferred = false;
   std::vector<Parameter> trained;  // empty: all of the model's
+
+  /// Its products read fewer bits than fp32 has.
+  bool is_narrow() const { return precision != Precision::fp32 || tf32; }
 };
 
 }  // namespace twinstep

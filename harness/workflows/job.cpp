@@ -2,6 +2,7 @@
 
 #include "harness/input/scenario/first_weights.h"
 #include "harness/io/errors.h"
+#include "harness/judge/stages/blockwise.h"
 #include "harness/ranks/assembly.h"
 #include "harness/ranks/message.h"
 #include "harness/result/terminal.h"

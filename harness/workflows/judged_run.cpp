@@ -1,6 +1,7 @@
 #include "harness/workflows/judged_run.h"
 
 #include "harness/io/errors.h"
+#include "harness/io/paging.h"
 #include "harness/io/sha256.h"
 #include "harness/judge/judge.h"
 #include "harness/judge/noise/allowance.h"
@@ -15,13 +16,18 @@ namespace {
 
 // Records, first weights, the fp64 reference with its gradient, and a noise run.
 constexpr double kJudgeBytesPerParameter = 100;
+// What a rank gathers for its record, or the plain trainer that is timed.
+constexpr double kRecordBytesPerParameter = 36;
 
 Judge judge_for(const Job& job) {
   const TrainingSpec& training = job.scenario.training;
-  job.require_memory(job.reference_activation_bytes(sizeof(double)) +
-                     kJudgeBytesPerParameter *
-                         static_cast<double>(parameter_count(training.model)));
-  Script script{training, job.dataset.get(), all_weights(training.model, job.first_weights)};
+  const auto parameters = static_cast<double>(parameter_count(training.model));
+  job.require_memory(std::min<double>(kJudgeBytesPerParameter * parameters, Paging::kUsualBudget) +
+                     kRecordBytesPerParameter * parameters +
+                     (job.scenario.timed ? job.reference_activation_bytes(sizeof(float)) : 0));
+  Script script{training, job.dataset.get()};
+  for (const Parameter& each : parameters_of(training.model))
+    script.first_weights[each.name] = lasting_copy(job.first_weights(each), at::kFloat);
   for (const ScriptEvent& event : job.scenario.events) {
     if (event.action == Action::overflow) script.forced_overflows.insert(event.after_step + 1);
   }
@@ -32,6 +38,29 @@ void train_on(Pass& pass, Cluster& cluster, const std::function<void(const StepS
   for (; !pass->finished(); pass->after_step()) {
     pass->before_step();
     note(cluster.step());
+  }
+}
+
+// In fp32 the whole model is judged sharply enough, so taps are needed only to say where it is
+// wrong. For that the run is repeated up to the failure. `judge` has judged all steps before that.
+void name_the_module(const Job& job, Cluster& cluster, int64_t steps_taken, Judge judge,
+                     ScenarioResult& result) {
+  std::vector<std::string> notices;  // the judged run has given them already
+  Pass pass(job, cluster, notices);
+  for (int64_t step = 1; step < steps_taken; ++step) {
+    pass->before_step();
+    cluster.step();
+    pass->after_step();
+  }
+  pass->before_step();
+  const StepRecord record = cluster.recorded_step(/*tapped=*/true);
+  cluster.rest();
+  Comparisons comparisons = judge.judge(record);
+  const auto is_wrong_module = [](const Comparison& each) { return each.module && !each.passes(); };
+  if (std::ranges::none_of(comparisons, is_wrong_module)) return;
+  result.diverge(record.summary.step, *most_telling(comparisons));
+  for (StepResult& step : result.steps) {
+    if (step.summary.step == record.summary.step) step.comparisons = comparisons;
   }
 }
 
@@ -66,28 +95,38 @@ Pass::Pass(const Job& job, Cluster& cluster, std::vector<std::string>& notices) 
 
 TensorMap judge_run(const Job& job, Cluster& cluster, const Judging& judging,
                     ScenarioResult& result) {
+  const Paging paging;
   Judge judge = judge_for(job);
   Judge at_checkpoint = judge;
+  const bool tapped = job.scenario.training.precision != Precision::fp32;
   TensorMap weights;
+  int64_t steps_taken = 0;  // with those that are taken again
   for (Pass pass(job, cluster, result.notices);
        !pass->finished() && pass->steps() < judging.last_step;) {
     if (judging.before_step) judging.before_step(pass->steps() + 1);
     pass->before_step();
-    const StepRecord record = cluster.recorded_step();
+    const StepRecord record = cluster.recorded_step(tapped);
+    ++steps_taken;
     cluster.rest();
     use_threads(judging.threads);
     result.totals = record.summary.progress;
+    const Judge before = judge;
     const bool passes = result.add_step(record.summary, judge.judge(record));
     rest_threads();
-    if (!passes) result.assurance = judge.assurance();
-    if (!passes && !judging.past_divergence) return weights;
-
-    pass->after_step();
     if (!passes) {
-      train_on(pass, cluster,
-               [&](const StepSummary& summary) { result.add_unjudged_step(summary); });
+      result.assurance = judge.assurance();
+      if (judging.past_divergence) {
+        pass->after_step();
+        train_on(pass, cluster,
+                 [&](const StepSummary& summary) { result.add_unjudged_step(summary); });
+      }
+      const Stage stage = result.first_divergence.value_or(Divergence{}).comparison.stage;
+      if (!tapped && (stage == Stage::loss || stage == Stage::gradient))
+        name_the_module(job, cluster, steps_taken, before, result);
       return weights;
     }
+
+    pass->after_step();
     weights = record.after.weights;
     if (pass->saved_steps() == judge.progress().steps) at_checkpoint = judge;
     if (pass->steps() != judge.progress().steps) judge = at_checkpoint;

@@ -15,6 +15,8 @@ Block::Saved Block::forward(const BucketView& bucket, const RowContext& rows, co
   Saved saved = all_but_last_product(bucket, rows, x, terms, out);
   saved.after_mlp =
       project(layout_.mlp_out, layout_.mlp_post_norm, bucket, saved.activated_w, out.branch);
+  if (spec_.post_norms) tap_value(Point::mlp_projected, saved.after_mlp.input);
+  tap_value(Point::mlp_branch, out.branch);
   return saved;
 }
 
@@ -32,17 +34,25 @@ Block::Saved Block::all_but_last_product(const BucketView& bucket, const RowCont
                                          const Residual& out) {
   Saved saved;
   saved.before_attention = layers_.norm(layout_.attention_norm, bucket, x, terms);
+  tap_value(Point::input, x);
+  tap_value(Point::attention_normed, saved.before_attention.output);
   attend(bucket, rows, saved);
   saved.after_attention = project(layout_.attention_out, layout_.attention_post_norm, bucket,
                                   saved.attended_w, out.branch);
+  if (spec_.post_norms) tap_value(Point::attention_projected, saved.after_attention.input);
+  tap_value(Point::attention_branch, out.branch);
 
   saved.before_mlp = layers_.norm(layout_.mlp_norm, bucket, out.stream, {x, out.branch});
+  tap_value(Point::middle, out.stream);
+  tap_value(Point::mlp_normed, saved.before_mlp.output);
   saved.preactivation = layers_.new_activations(x.size(0), layout_.mlp_in.weight.shape[1]);
   saved.activated_w = layers_.new_working(x.size(0), spec_.mlp.size);
   layers_.linear(layout_.mlp_in, bucket, saved.before_mlp.output, saved.preactivation);
+  tap_value(Point::preactivation, saved.preactivation);
   in_span("activation", [&] {
     layers_.kernels.activate(spec_.mlp.activation, saved.preactivation, saved.activated_w);
   });
+  tap_value(Point::activated, saved.activated_w);
   return saved;
 }
 
@@ -69,11 +79,13 @@ void Block::attend(const BucketView& bucket, const RowContext& rows, Saved& save
     }
   }
   layers_.linear(layout_.qkv, bucket, x_w, attention.qkv);
+  tap_value(Point::qkv, attention.qkv);
   in_span("attention", [&] {
     layers_.kernels.prepare_heads(head_steps(bucket, rows, saved), attention.qkv);
     layers_.kernels.attend(attention);
   });
   saved.attended_w = layers_.to_working(attention.output);
+  tap_value(Point::attended, saved.attended_w);
 }
 
 HeadSteps Block::head_steps(const BucketView& bucket, const RowContext& rows,
@@ -88,8 +100,13 @@ HeadSteps Block::head_steps(const BucketView& bucket, const RowContext& rows,
 
 void Block::backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
                      const StreamGradient& d_x) {
+  tap_gradient(Point::output, d_x.stream);
+  tap_gradient(Point::mlp_branch, d_x.branch);
   mlp_backward(bucket, saved, d_x);
+  tap_gradient(Point::middle, d_x.stream);
+  tap_gradient(Point::attention_branch, d_x.branch);
   attention_backward(bucket, rows, saved, d_x);
+  tap_gradient(Point::input, d_x.stream);
 }
 
 void Block::attention_backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
@@ -97,7 +114,8 @@ void Block::attention_backward(const BucketView& bucket, const RowContext& rows,
   const Workspace::Scope scope(layers_.workspace);
   const at::Tensor d_attended =
       project_backward(layout_.attention_out, layout_.attention_post_norm, bucket, saved.attended_w,
-                       saved.after_attention, d_x.branch);
+                       saved.after_attention, d_x.branch, Point::attention_projected);
+  tap_gradient(Point::attended, d_attended);
   const at::Tensor d_qkv = layers_.new_activations(d_attended.size(0), heads_.qkv_width());
   const std::array d_gains{layout_.q_norm.weight.in(bucket.gradient),
                            layout_.k_norm.weight.in(bucket.gradient)};
@@ -106,21 +124,26 @@ void Block::attention_backward(const BucketView& bucket, const RowContext& rows,
     layers_.kernels.prepare_heads_backward(head_steps(bucket, rows, saved), d_heads, d_qkv,
                                            d_gains);
   });
-  enter_backward(layout_.attention_norm, layout_.qkv, bucket, saved.before_attention, d_qkv, d_x);
+  tap_gradient(Point::qkv, d_qkv);
+  enter_backward(layout_.attention_norm, layout_.qkv, bucket, saved.before_attention, d_qkv, d_x,
+                 Point::attention_normed);
 }
 
 void Block::mlp_backward(const BucketView& bucket, const Saved& saved, const StreamGradient& d_x) {
   const Workspace::Scope scope(layers_.workspace);
-  const at::Tensor d_activated = project_backward(layout_.mlp_out, layout_.mlp_post_norm, bucket,
-                                                  saved.activated_w, saved.after_mlp, d_x.branch);
+  const at::Tensor d_activated =
+      project_backward(layout_.mlp_out, layout_.mlp_post_norm, bucket, saved.activated_w,
+                       saved.after_mlp, d_x.branch, Point::mlp_projected);
+  tap_gradient(Point::activated, d_activated);
   const at::Tensor d_preactivation_w =
       layers_.new_working(d_activated.size(0), saved.preactivation.size(1));
   in_span("activation", [&] {
     layers_.kernels.activate_backward(spec_.mlp.activation, saved.preactivation, d_activated,
                                       d_preactivation_w);
   });
-  enter_backward(layout_.mlp_norm, layout_.mlp_in, bucket, saved.before_mlp, d_preactivation_w,
-                 d_x);
+  tap_gradient(Point::preactivation, d_preactivation_w);
+  enter_backward(layout_.mlp_norm, layout_.mlp_in, bucket, saved.before_mlp, d_preactivation_w, d_x,
+                 Point::mlp_normed);
 }
 
 // The end of a sublayer: branch = linear(in_w), or post_norm(linear(in_w)).
@@ -138,18 +161,23 @@ Normed Block::project(const Layer& linear, const Layer& post_norm, const BucketV
 // Returns the gradient of `in_w`.
 at::Tensor Block::project_backward(const Layer& linear, const Layer& post_norm,
                                    const BucketView& bucket, const at::Tensor& in_w,
-                                   const Normed& normed, const at::Tensor& d_branch) {
+                                   const Normed& normed, const at::Tensor& d_branch,
+                                   Point projected) {
   if (!spec_.post_norms) return layers_.linear_backward(linear, bucket, in_w, d_branch);
   const at::Tensor d_projected = layers_.new_activations(d_branch.size(0), d_branch.size(1));
   layers_.norm_backward(post_norm, bucket, normed, {.out = d_branch, .input = d_projected});
+  tap_gradient(projected, d_projected);
+  tap_gradient(projected == Point::mlp_projected ? Point::mlp_branch : Point::attention_branch,
+               d_branch);
   return layers_.linear_backward(linear, bucket, in_w, d_projected);
 }
 
 // The start of a sublayer, linear(norm(x)). Adds the gradient of x to `d_x`.
 void Block::enter_backward(const Layer& norm, const Layer& linear, const BucketView& bucket,
-                           const Normed& normed, const at::Tensor& d_out,
-                           const StreamGradient& d_x) {
+                           const Normed& normed, const at::Tensor& d_out, const StreamGradient& d_x,
+                           Point after_norm) {
   const at::Tensor d_normed = layers_.linear_backward(linear, bucket, normed.output, d_out);
+  tap_gradient(after_norm, d_normed);
   layers_.norm_backward(
       norm, bucket, normed,
       {.out = d_normed, .input = d_x.stream, .accumulate = true, .input_w = d_x.rounded_copy()});

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "optimized/model/layers.h"
+#include "optimized/model/taps.h"
 
 namespace twinstep::optimized {
 
@@ -64,9 +64,10 @@ class Block {
                  const at::Tensor& in_w, const at::Tensor& branch);
   at::Tensor project_backward(const Layer& linear, const Layer& post_norm, const BucketView& bucket,
                               const at::Tensor& in_w, const Normed& normed,
-                              const at::Tensor& d_branch);
+                              const at::Tensor& d_branch, Point projected);
   void enter_backward(const Layer& norm, const Layer& linear, const BucketView& bucket,
-                      const Normed& normed, const at::Tensor& d_out, const StreamGradient& d_x);
+                      const Normed& normed, const at::Tensor& d_out, const StreamGradient& d_x,
+                      Point after_norm);
 
   LayerSpec spec_;
   BlockLayout layout_;

@@ -23,8 +23,8 @@ struct Normed {
 /// which dtype each tensor has.
 class Layers {
  public:
-  Layers(Backend& backend, const TrainingSpec& spec)
-      : kernels(backend.kernels()), workspace(backend), plan(spec), norm_(spec.model.norm) {}
+  Layers(Backend& backend, Kernels& own_kernels, const TrainingSpec& spec)
+      : kernels(own_kernels), workspace(backend), plan(spec), norm_(spec.model.norm) {}
 
   /// New matrices, not initialised.
   at::Tensor new_activations(int64_t rows, int64_t columns) {

@@ -11,14 +11,14 @@
 
 namespace twinstep::optimized {
 
-Transformer::Transformer(const TrainingSpec& spec, Backend& backend)
+Transformer::Transformer(const TrainingSpec& spec, Backend& backend, Kernels& kernels)
     : backend_(backend),
       model_(spec.model),
       objective_(spec.objective),
       recompute_(spec.recompute),
       micro_batch_tokens_(spec.batch.micro_batch_tokens),
       layout_(spec.model),
-      layers_(backend, spec) {
+      layers_(backend, kernels, spec) {
   for (size_t i = 0; i < model_.layers.size(); ++i) {
     blocks_.emplace_back(model_.layers[i], layout_.blocks[i], layers_);
   }
@@ -31,6 +31,7 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
   Workspace& workspace = layers_.workspace;
   const int64_t n = std::ssize(batch.tokens);
   reserve_workspace(n);
+  Taps::tell(&Taps::begin, batch, loss_factor);
   const Workspace::Scope whole_pass(workspace);
   const auto new_rows = [&] { return workspace.take(n, model_.hidden_size); };
   const DeviceBatch on_device(batch, model_, loss_factor, workspace, backend_);
@@ -47,6 +48,7 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
   for (size_t i = 0; i < blocks_.size(); ++i) {
     const BucketView bucket{.weights = weights.acquire(ModelLayout::block_bucket(i))};
     weights.prefetch(ModelLayout::block_bucket(i) + 1);
+    Taps::tell(&Taps::enter, ModelLayout::block_bucket(i));
     x.push_back(new_rows());
     // The branches lie where their gradient will.
     const Residual out{recompute_ ? x[i + 1] : new_rows(), d_x.branch};
@@ -59,6 +61,7 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
     terms = out;
   }
   at::add_out(x.back(), terms.stream, terms.branch);
+  tap_value(Point::output, x.back());
 
   phase.emplace("head and loss");
   at::Tensor loss = loss_and_backward(on_device, x.back(), d_x.stream.zero_(), weights, gradients);
@@ -70,8 +73,11 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
     const size_t index = ModelLayout::block_bucket(i);
     const BucketView bucket{weights.acquire(index), gradients.open(index)};
     if (i > 0) weights.prefetch(index - 1);
+    Taps::tell(&Taps::enter, index);
+    Taps::tell(&Taps::open, index, bucket);
     blocks_[i].backward(bucket, rows[i],
                         recompute_ ? blocks_[i].recompute(bucket, rows[i], x[i]) : saved[i], d_x);
+    Taps::tell(&Taps::finish);
     gradients.close(index);
   }
   embed_backward(gradients.open(ModelLayout::kEmbeddingBucket), on_device, d_x.stream);
@@ -113,11 +119,17 @@ at::Tensor Transformer::loss_and_backward(const DeviceBatch& batch, const at::Te
       return workspace.take(count, plan.logits_stride(), dtype).narrow(1, 0, model_.vocab_size);
     };
 
+    Taps::tell(&Taps::enter, layout_.output_bucket());
+    Taps::tell(&Taps::open, layout_.output_bucket(), output);
+    if (model_.tied_head) Taps::tell(&Taps::open, ModelLayout::kEmbeddingBucket, head);
     at::Tensor chosen = workspace.take(count, model_.hidden_size);
     at::index_select_out(chosen, x, 0, chunk(batch.target_rows));
     const Normed normed = layers_.norm(layout_.final_norm, output, chosen);
     const at::Tensor logits = new_logits(plan.activations());
     layers_.linear(layout_.head, head, normed.output, logits);
+    tap_value(Point::input, chosen);
+    tap_value(Point::head_normed, normed.output);
+    tap_value(Point::logits, logits);
 
     const at::Tensor d_logits_w =
         plan.working() == plan.activations() ? logits : new_logits(plan.working());
@@ -127,9 +139,13 @@ at::Tensor Transformer::loss_and_backward(const DeviceBatch& batch, const at::Te
     });
     const at::Tensor d_normed =
         layers_.linear_backward(layout_.head, head, normed.output, d_logits_w);
+    tap_gradient(Point::logits, d_logits_w);
+    tap_gradient(Point::head_normed, d_normed);
     const at::Tensor d_chosen = workspace.take(count, model_.hidden_size);
     layers_.norm_backward(layout_.final_norm, output, normed, {.out = d_normed, .input = d_chosen});
     d_x.index_copy_(0, chunk(batch.target_rows), d_chosen);
+    tap_gradient(Point::input, d_chosen);
+    Taps::tell(&Taps::finish);
   }
   gradients.close(layout_.output_bucket());
   return (losses.to(at::kDouble) * batch.target_weights).sum();
@@ -144,18 +160,25 @@ at::Tensor Transformer::embed(const at::Tensor& bucket, const DeviceBatch& batch
     layers_.kernels.look_up(x, layout_.position_embedding.in(bucket), batch.positions, 1,
                             /*accumulate=*/true);
   }
+  Taps::tell(&Taps::enter, ModelLayout::kEmbeddingBucket);
+  Taps::tell(&Taps::open, ModelLayout::kEmbeddingBucket, BucketView{.weights = bucket});
+  tap_value(Point::output, x);
   return x;
 }
 
 void Transformer::embed_backward(const at::Tensor& gradient, const DeviceBatch& batch,
                                  const at::Tensor& d_x) const {
   const Span span("embedding");
+  Taps::tell(&Taps::enter, ModelLayout::kEmbeddingBucket);
+  Taps::tell(&Taps::open, ModelLayout::kEmbeddingBucket, BucketView{.gradient = gradient});
+  tap_gradient(Point::output, d_x);
   if (model_.learned_positions) {
     layers_.kernels.add_rows(layout_.position_embedding.in(gradient), batch.positions,
                              batch.position_order, d_x, 1);
   }
   layers_.kernels.add_rows(layout_.token_embedding.in(gradient), batch.tokens, batch.token_order,
                            d_x, model_.embedding_scale);
+  Taps::tell(&Taps::finish);
 }
 
 // One for each layer. Layers with the same rotary positions share their cosines and sines.

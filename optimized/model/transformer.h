@@ -12,7 +12,9 @@ namespace twinstep::optimized {
 /// The model on packed rows, without autograd. The residual stream stays in fp32.
 class Transformer {
  public:
-  Transformer(const TrainingSpec& spec, Backend& backend);
+  Transformer(const TrainingSpec& spec, Backend& backend)
+      : Transformer(spec, backend, backend.kernels()) {}
+  Transformer(const TrainingSpec& spec, Backend& backend, Kernels& kernels);
 
   const ModelLayout& layout() const { return layout_; }
 

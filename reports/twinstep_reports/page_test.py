@@ -41,6 +41,41 @@ def test_a_failure_comes_first_with_its_place_hint_and_command(report):
     ) in verdicts
 
 
+def test_a_wrong_module_is_drawn_in_the_models_order(report):
+    def of_module(name, direction, error):
+        return comparison("gradient", None, error) | {
+            "module": name,
+            "direction": direction,
+            "size": 100,
+        }
+
+    wrong = of_module("layers.1.norm", "backward", 25) | {
+        "tokens": "at 3 of 9 tokens",
+        "next": "read it",
+    }
+    names = ["embed", "layers.0.norm", "layers.1.norm", "head"]
+    every = [of_module(each, "forward", 0.2) for each in names]
+    every += [of_module("head", "backward", 0.1), wrong]
+    scenario = bare(
+        "own",
+        verdict="fail",
+        steps=[{"step": 1, "comparisons": every}],
+        first_divergence=wrong | {"step": 1},
+    )
+    scenario["tested"] = {"model": "Tiny", "commit": "abc123", "versions": {"torch": "2.14"}}
+    page = report(result(scenario))
+    for words in (
+        "backward of layers.1.norm",
+        "25% of the true value",
+        "at 3 of 9",
+        "Try next: read it",
+    ):
+        assert words in page.text("verdicts")
+    assert all(each in page.text("origin") for each in ("Tiny", "abc123", "2.14"))
+    [figure] = [each for each in page.figures if each.name.startswith("modules")]
+    assert [each for each in svg_texts(figure) if each in names] == names
+
+
 def test_an_error_without_scenarios_gives_its_reason(report):
     stopped = {"format": "twinstep-result/1", "verdict": "error", "scenarios": []}
     page = report(stopped | {"reason": "the disk is full"})

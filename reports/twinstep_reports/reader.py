@@ -132,6 +132,7 @@ def _scenario(table: JsonTable, kind: str, origin: Origin) -> Scenario:
             ": ".join(filter(None, (each.text("tensor"), each.text("message"))))
             for each in table.tables("warnings")
         ],
+        tested=table.table("tested").flattened(),
         counts=table.table("counts").flattened(),
         data=table.table("data").flattened(),
         execution=table.table("execution").flattened(),
@@ -169,6 +170,10 @@ def _comparison(table: JsonTable, step: int) -> Comparison:
         allowed=math.nan if allowed is None else allowed,
         size=table.number("size"),
         hint=table.text("hint"),
+        module=table.text("module") if table.has("module") else None,
+        direction=table.text("direction"),
+        tokens=table.text("tokens"),
+        next=table.text("next"),
     )
 
 

@@ -38,6 +38,14 @@ class Comparison:
     allowed: float
     size: float | None
     hint: str
+    module: str | None = None  # the model itself is ""
+    direction: str = ""
+    tokens: str = ""
+    next: str = ""
+
+    @property
+    def relative_error(self) -> float | None:
+        return self.error / self.size if self.size and self.error < math.inf else None
 
     @property
     def ratio(self) -> float:
@@ -171,6 +179,7 @@ class Scenario:
     notices: Sequence[str]
     warnings: Sequence[str]
 
+    tested: Mapping[str, str]  # a recorded trainer's model, data, versions and commit
     counts: Mapping[str, str]
     data: Mapping[str, str]
     execution: Mapping[str, str]

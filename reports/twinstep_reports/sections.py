@@ -10,6 +10,7 @@ from .charts.allowance import errors_chart, ranking_chart
 from .charts.bugs import bug_chart
 from .charts.canvas import Chart
 from .charts.losses import curves_of, losses_chart
+from .charts.modules import has_modules, modules_chart
 from .charts.resources import memory_chart, packs_chart, phases_chart
 from .charts.speed import gate_chart, ladder_chart, speedups_chart
 from .charts.timeline import history_chart
@@ -22,7 +23,7 @@ from .verdicts import choose
 # A figure takes up to half a second, and nobody reads hundreds.
 MOST_FIGURES = 8
 MOST_ROWS = 24
-MOST_BUGS = 60  # the whole catalogue
+MOST_BUGS = 90  # the whole catalogue
 
 Drawings = Mapping[Scenario, Callable[[], Chart]]  # not yet drawn, since most may be left out
 
@@ -50,6 +51,11 @@ def draw_sections(
 
     drawings: dict[str, Drawings] = {
         "errors": where(lambda each: each.comparisons, errors_chart),
+        "modules": {
+            each: partial(modules_chart, each)
+            for each in (scenarios if len(scenarios) == 1 else runs)
+            if has_modules(each)
+        },
         "losses": where(curves_of, losses_chart),
         "ladder": where(lambda each: each.trainers, ladder_chart),
         "phases": where(lambda each: each.phase_seconds, phases_chart),

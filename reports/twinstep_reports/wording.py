@@ -87,6 +87,8 @@ def interval(value: Interval | None) -> str:
 
 def place(comparison: Comparison) -> str:
     words = f"step {comparison.step}, stage {comparison.stage}"
+    if comparison.module is not None:
+        words += f", {comparison.direction} of {comparison.module or 'the outermost module'}"
     return f"{words}, tensor {comparison.tensor}" if comparison.tensor else words
 
 

@@ -185,6 +185,8 @@ Bug read_bug(Settings& table) {
           .hidden_by = table.texts("hidden_by"),
           .script = text("script"),
           .against = table.choice<ScriptOracle>("against").value_or(ScriptOracle::base)};
+  const Direction direction = table.choice<Direction>("direction").value_or(Direction::backward);
+  if (const auto module = table.text("module")) bug.module = {*module, direction};
   table.refuse_unknown_keys();
   if (!stage && bug.not_applicable.empty()) table.expect("stage", "the stage at which it shows");
   return bug;

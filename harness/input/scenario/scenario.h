@@ -36,6 +36,7 @@ struct Bug {
   std::optional<int64_t> step;
   std::string says;                    // words of the hint, or of a crash's message
   std::vector<std::string> hidden_by;  // KEY=VALUE that together take the trigger away
+  std::optional<ModulePass> module;    // that must be named
   /// A PyTorch script that has the bug, in place of a broken part of our trainer.
   std::string script;
   ScriptOracle against = ScriptOracle::base;

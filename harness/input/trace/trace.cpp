@@ -91,6 +91,7 @@ void Trace::read_header() {
   setup_ = observed.text("setup");
   against_ = observed.choice<Against>("against").value_or(against_);
   config_ = observed.table("config").json();
+  tested_ = observed.table("tested").json();
   subject_.inferred = observed.boolean("inferred").value_or(false);
   demands_.strict = observed.boolean("strict").value_or(false);
   Settings required = observed.array("require");
@@ -141,7 +142,6 @@ void Trace::find_steps() {
             "last",
             file.string(), first_step());
       }
-      largest_step_bytes_ = std::max(largest_step_bytes_, static_cast<double>(fs::file_size(file)));
     }
   }
 }

@@ -42,11 +42,11 @@ class Trace {
   /// All but the tensors and base's runs.
   StepRecord read_step_without_tensors(int64_t step) const;
 
-  /// The size of the largest step's tensors.
-  double largest_step_bytes() const { return largest_step_bytes_; }
+  /// What was tested, as the recorder describes it. May be empty.
+  const Json& tested() const { return tested_; }
+  Path step_file(int64_t step, const char* extension) const;
 
  private:
-  Path step_file(int64_t step, const char* extension) const;
   void read_header();
   void try_model(Settings config);
   void find_steps();
@@ -58,6 +58,7 @@ class Trace {
   std::vector<std::string> read_names(Settings& table, const std::string& key) const;
   void require_first_slots(const StepRecord& record, const Path& file) const;
   void read_step_tensors(StepRecord& record) const;
+  void read_taps(StepRecord& record, TensorMap& tensors) const;
   BaseStep read_base_step(StepRecord& record) const;
   BaseRun read_base_run(const Path& stem) const;
   void choose_oracle(StepRecord& record) const;
@@ -72,6 +73,7 @@ class Trace {
   Demands demands_;
   Against against_ = Against::definition;
   Json config_;
+  Json tested_;
   Json optimizer_;                   // as the header has it
   std::vector<std::string> frozen_;  // globs
   std::map<std::string, std::vector<int64_t>> shapes_;
@@ -80,7 +82,6 @@ class Trace {
   std::vector<std::string> notices_;
   bool prefers_reference_ = false;  // `maybe_model` is known, so the stored plain runs are not used
   int64_t last_step_ = 0;
-  double largest_step_bytes_ = 0;
 };
 
 Path base_run_folder(const Path& trace, size_t run);

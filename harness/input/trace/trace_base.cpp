@@ -1,5 +1,6 @@
 // The runs of a base script, which lie in folders of head's trace.
 
+#include "harness/input/trace/module_json.h"
 #include "harness/input/trace/trace.h"
 #include "harness/io/errors.h"
 #include "harness/io/safetensors.h"
@@ -69,6 +70,16 @@ BaseStep Trace::read_base_step(StepRecord& record) const {
   for (const std::string& each : table.texts("notices")) record.observed.notices.push_back(each);
   for (const std::string& each : table.texts("warnings"))
     record.observed.warnings.push_back({"", each});
+  Settings as_written = read_trace_settings(file_of(1));
+  const SafetensorsFile file(with_extension(file_of(1), "safetensors"));
+  TensorMap tokens;
+  for (const auto& [name, shape] : file.shapes()) {
+    if (name.starts_with(kTokensPrefix)) tokens[name] = file.read(name);
+  }
+  const std::vector<ModuleMeasure> modules = read_modules(as_written, tokens);
+  record.modules.insert(record.modules.begin(), modules.begin(), modules.end());
+  for (const std::string& each : as_written.texts("module_notices"))
+    record.observed.notices.push_back(each);
   for (size_t run = 0; std::filesystem::exists(file_of(run)); ++run)
     base.runs.push_back(read_base_run(file_of(run)));
   return base;

@@ -2,9 +2,12 @@
 
 #include "harness/input/data/record.h"
 #include "harness/input/scenario/training_config.h"
+#include "harness/input/trace/module_json.h"
 #include "harness/input/trace/trace.h"
 #include "harness/io/errors.h"
 #include "harness/io/safetensors.h"
+#include "harness/judge/noise/allowance.h"
+#include "reference/optimizers/optimizer.h"
 
 #include <fmt/ranges.h>
 
@@ -40,6 +43,23 @@ Layout read_layout(Settings table) {
                                .size = reported_number(each, "size").value_or(0)});
   }
   return layout;
+}
+
+// PyTorch's own accumulation is trusted, so the sum is the gradient as backward left it. Each edit
+// after that rounds it once, and may round its factor.
+void sum_from_backward(StepRecord& record) {
+  SumEvidence& summing = record.summing;
+  if (summing.weights.empty() || record.observed.raw_gradient.size() != record.gradient.size())
+    return;
+  summing.sum = record.observed.raw_gradient;
+  for (const auto& [name, raw] : summing.sum) {
+    if (!record.gradient.contains(name)) continue;
+    const at::ScalarType dtype = record.gradient.at(name).scalar_type();
+    const double roundoff = chain_roundoff(dtype) * static_cast<double>(record.observed.edits + 1);
+    const double underflow = dtype == at::kHalf ? 0x1p-24 * std::sqrt(raw.numel()) : 0;
+    summing.rounding[name] = roundoff * reference::l2_norm(raw) + underflow;
+  }
+  if (summing.rounding.size() != summing.sum.size()) summing = {};
 }
 
 }  // namespace
@@ -196,6 +216,7 @@ void Trace::read_groups(Settings groups, StepRecord& record) const {
 void Trace::read_step_tensors(StepRecord& record) const {
   const SafetensorsFile file(step_file(record.summary.step, "safetensors"));
   TensorMap tensors = file.read_all();
+  read_taps(record, tensors);
   TensorMap working;
   std::map<std::string, TensorMap*> kinds{{"weights", &record.before.weights},
                                           {"grad", &record.gradient},
@@ -235,7 +256,17 @@ void Trace::read_step_tensors(StepRecord& record) const {
   }
   if (!working.empty()) record.working_weights.push_back(std::move(working));
   check_plain_runs(record, file.path());
+  sum_from_backward(record);
   if (record.summary.step == first_step()) require_first_slots(record, file.path());
+}
+
+// Takes the tensors that it reads out of `tensors`.
+void Trace::read_taps(StepRecord& record, TensorMap& tensors) const {
+  Settings step = read_trace_settings(step_file(record.summary.step, "json"));
+  Settings observed = observed_table(step);
+  record.modules = read_modules(observed, tensors);
+  record.summing.weights = read_weights(observed);
+  std::erase_if(tensors, [](const auto& each) { return each.first.starts_with(kTokensPrefix); });
 }
 
 void Trace::require_first_slots(const StepRecord& record, const Path& file) const {

@@ -1,7 +1,7 @@
 #include "harness/judge/hints/gradient_hints.h"
 
 #include "harness/judge/noise/allowance.h"
-#include "reference/gradient.h"
+#include "harness/judge/stages/blockwise.h"
 #include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
@@ -201,8 +201,8 @@ class DocumentWeights {
 
   // What the document adds to the true gradient.
   TensorMap term_of(const Document& document) const {
-    return times(reference::loss_and_gradient(wrong_.subject.model, wrong_.weights, {document},
-                                              wrong_.subject.objective, {.dtype = at::kDouble})
+    return times(reference_gradient(wrong_.subject.model, wrong_.weights, {document},
+                                    wrong_.subject.objective, {.dtype = at::kDouble})
                      .gradient,
                  share_of(document) / denominator_);
   }
@@ -268,6 +268,20 @@ class DocumentWeights {
 };
 
 }  // namespace
+
+std::string factor_hint(const GradientCheck& check, const StepRecord& record, double factor,
+                        double doubt) {
+  return scale_hint({.subject = check.subject(),
+                     .record = record,
+                     .gradient = record.gradient,
+                     .weights = check.weights(),
+                     .documents = check.documents(),
+                     .truth = check.truth(),
+                     .comparisons = {},
+                     .loss_scale = check.loss_scale(),
+                     .scale = factor,
+                     .scale_doubt = doubt});
+}
 
 std::string gradient_hint(const GradientCheck& check, const StepRecord& record,
                           const TensorMap& gradient, const Comparisons& comparisons) {

@@ -9,4 +9,8 @@ namespace twinstep {
 std::string gradient_hint(const GradientCheck& check, const StepRecord& record,
                           const TensorMap& gradient, const Comparisons& comparisons);
 
+/// For a gradient that is known to be `factor` times the true one, within a relative `doubt`.
+std::string factor_hint(const GradientCheck& check, const StepRecord& record, double factor,
+                        double doubt);
+
 }  // namespace twinstep

@@ -8,6 +8,23 @@
 #include <cmath>
 
 namespace twinstep {
+namespace {
+
+// In fp64, on pieces that stay in the cache.
+template <typename Term>
+double sum_by_pieces(const at::Tensor& a, const at::Tensor& b, const Term& term) {
+  constexpr int64_t kPiece = 1 << 18;
+  const auto pieces = [](const at::Tensor& x) { return x.flatten().split(kPiece); };
+  const auto wide = [](const at::Tensor& x) { return x.to(at::kCPU, at::kDouble); };
+  const std::vector<at::Tensor> others = pieces(b.numel() == a.numel() ? b : b.expand_as(a));
+  double sum = 0;
+  size_t index = 0;
+  for (const at::Tensor& piece : pieces(a))
+    sum += term(wide(piece), wide(others[index++])).template item<double>();
+  return sum;
+}
+
+}  // namespace
 
 double unit_roundoff(at::ScalarType dtype) {
   if (dtype == at::kBFloat16) return 0x1p-8;
@@ -29,7 +46,10 @@ double narrow_norm_error(const at::Tensor& tensor) {
 }
 
 double distance(const at::Tensor& a, const at::Tensor& b) {
-  return reference::l2_norm(a.to(at::kCPU, at::kDouble) - b.to(at::kCPU, at::kDouble));
+  return std::sqrt(sum_by_pieces(a, b, [](const at::Tensor& x, const at::Tensor& y) {
+    const at::Tensor difference = x - y;
+    return difference.dot(difference);
+  }));
 }
 
 double distance(const TensorMap& a, const TensorMap& b) {
@@ -39,10 +59,7 @@ double distance(const TensorMap& a, const TensorMap& b) {
 }
 
 double inner_product(const at::Tensor& a, const at::Tensor& b) {
-  const auto flat = [](const at::Tensor& tensor) {
-    return tensor.to(at::kCPU, at::kDouble).flatten();
-  };
-  return flat(a).dot(flat(b)).item<double>();
+  return sum_by_pieces(a, b, [](const at::Tensor& x, const at::Tensor& y) { return x.dot(y); });
 }
 
 }  // namespace twinstep

@@ -210,9 +210,9 @@ Clipped replay_clippings(const StepRecord& record) {
     const double norm = clipping.norm.value_or(std::sqrt(squares));
     const double factor = std::min(1.0, clipping.max_norm / (norm + kClipEpsilon));
     for (const std::string& name : clipping.parameters) {
-      at::Tensor& tensor = clipped.gradient.at(name);
+      const at::Tensor& tensor = clipped.gradient.at(name);
       const auto& limit = clipping.max_value;
-      tensor = limit ? tensor.clamp(-*limit, *limit) : tensor * factor;
+      limit ? tensor.clamp_(-*limit, *limit) : tensor.mul_(factor);
     }
     // A trainer's own code may leave the epsilon out.
     clipped.doubt += doubt + (clipping.norm || norm == 0 ? 0 : kClipEpsilon / norm);

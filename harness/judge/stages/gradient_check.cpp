@@ -4,6 +4,7 @@
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/noise/narrow_sums.h"
 #include "harness/judge/noise/noise_runs.h"
+#include "harness/judge/stages/blockwise.h"
 #include "harness/judge/stages/exact.h"
 #include "reference/optimizers/optimizer.h"
 
@@ -50,10 +51,9 @@ GradientCheck::GradientCheck(const Subject& subject, TensorMap weights,
       plain_runs_(plain_runs),
       dtype_(dtype_of(subject.precision)),
       roundoff_(unit_roundoff(subject.tf32 ? at::kHalf : dtype_)),
-      truth_(plain_runs.empty()
-                 ? reference::loss_and_gradient(subject.model, weights_, documents,
-                                                subject.objective, {.dtype = at::kDouble})
-                 : from_record(plain_runs[0])) {
+      truth_(plain_runs.empty() ? reference_gradient(subject.model, weights_, documents,
+                                                     subject.objective, {.dtype = at::kDouble})
+                                : from_record(plain_runs[0])) {
   if (!subject.trained.empty()) truth_.gradient = only(truth_.gradient, subject.trained);
   true_norm_ = reference::global_norm(truth_.gradient);
   if (!plain_runs.empty() && !is_finite(truth_)) {
@@ -71,8 +71,8 @@ reference::LossAndGradient GradientCheck::run_at_precision(reference::Arithmetic
   const bool wide = static_cast<bool>(arithmetic.round_operand);
   arithmetic.dtype = wide ? at::kFloat : dtype_;
   arithmetic.device = subject_.device;
-  return reference::loss_and_gradient(subject_.model, wide ? copy_as(weights_, dtype_) : weights_,
-                                      documents_, subject_.objective, arithmetic, scale);
+  return reference_gradient(subject_.model, wide ? copy_as(weights_, dtype_) : weights_, documents_,
+                            subject_.objective, arithmetic, scale);
 }
 
 bool GradientCheck::has_ample_headroom() const {
@@ -88,7 +88,7 @@ reference::LossAndGradient GradientCheck::run_for_noise(size_t number) const {
   const NoiseRun kind = noise_runs(subject_.precision)[number];
   if (kind.nudged_logits) {
     const auto nudge = [this](const at::Tensor& logits) { return nudged(logits, roundoff_ / 2); };
-    return reference::loss_and_gradient(
+    return reference_gradient(
         subject_.model, weights_, documents_, subject_.objective,
         {.dtype = at::kFloat, .device = subject_.device, .change_logits = nudge});
   }

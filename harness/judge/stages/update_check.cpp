@@ -1,5 +1,6 @@
 #include "harness/judge/stages/update_check.h"
 
+#include "harness/io/paging.h"
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/stages/exact.h"
 #include "harness/judge/stages/weight_change.h"
@@ -203,8 +204,8 @@ void UpdateCheck::compare_tensor(const StepRecord& record, const std::string& na
       if (group.state_block)
         comparison.allowed += quantization_error(true_value, *group.state_block);
     }
-    true_slots_[name][slot] = recorded ? all.at(name) : true_value;
-    noisy_slots_[name][slot] = recorded ? all.at(name) : noisy_value;
+    true_slots_[name][slot] = recorded ? all.at(name) : lasting_copy(true_value, at::kDouble);
+    noisy_slots_[name][slot] = recorded ? all.at(name) : lasting_copy(noisy_value, master);
   }
 
   const double decay = spec.lr * spec.decay_of(name);

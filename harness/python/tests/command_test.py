@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from commands import HERE, TORCHRUN, TRAINERS, is_running
+from forked import check_script
 from unattended import describe
 
 import twinstep
@@ -32,7 +33,12 @@ HABITS = (
         ("moe_balance_loss_no_gradient.py", "gradient", "mlp.gate.weight"),
         ("dpo_accumulation_unscaled.py", "gradient", "4.000 times too large"),
         ("muon_not_orthogonalised.py", "update", "SGD without momentum"),
-        ("fsdp_clips_by_local_norm.py", "grad_norm", "the norm of its own shard"),
+        pytest.param(
+            "fsdp_clips_by_local_norm.py",
+            "grad_norm",
+            "the norm of its own shard",
+            marks=pytest.mark.long,
+        ),
         ("head_left_out_of_optimizer.py", None, "lm_head.weight"),
         ("bf16_updates_round_away.py", None, "model.norm.weight"),
         *((f"loop_habits.py {each}", "gradient", "4.000 times too large") for each in HABITS[:-1]),
@@ -41,14 +47,13 @@ HABITS = (
 )
 def test_the_shared_trainers(check, words, stage, finding, broken):
     file, *arguments = words.split()
-    code, result, _ = check(
-        "--", sys.executable, TRAINERS / file, *arguments, *["--broken"] * broken
-    )
+    command = TRAINERS / file, *arguments, *["--broken"] * broken
+    result = check("--", sys.executable, *command)[1] if "fsdp" in file else check_script(*command)
+    assert result["verdict"] == ("fail" if broken and stage else "pass"), describe(result)
     if broken and stage:
-        assert (code, result["first_divergence"]["stage"]) == (1, stage), describe(result)
+        assert result["first_divergence"]["stage"] == stage, describe(result)
         assert finding in describe(result)
         return
-    assert code == 0, describe(result)
     warned = [each["tensor"] for each in result["warnings"]]
     assert finding in warned if broken else not warned or "bf16-weights" in words
 
@@ -62,22 +67,22 @@ def test_late_steps_of_a_run_that_learns_by_heart_in_bf16(check):
 
 
 @pytest.mark.parametrize(
-    ("name", "code", "words"),
+    ("name", "verdict", "words"),
     [
-        ("smoothing-accumulated", 1, "4.000 times too large"),
-        ("mixture", 0, ""),
-        ("balanced-accumulated", 1, "mlp.gate.weight"),
-        ("sft-with-lora", 0, ""),
-        ("dpo", 0, ""),
-        ("grpo", 5, "policy gradient"),
-        ("lightning", 0, ""),
+        ("smoothing-accumulated", "fail", "4.000 times too large"),
+        ("mixture", "pass", ""),
+        ("balanced-accumulated", "fail", "mlp.gate.weight"),
+        ("sft-with-lora", "pass", ""),
+        ("dpo", "pass", ""),
+        ("grpo", "incomplete", "policy gradient"),
+        ("lightning", "pass", ""),
     ],
 )
-def test_stock_trainers(check, name, code, words):
-    found, result, _ = check("--", sys.executable, HERE / "stock_trainers.py", name)
-    assert found == code, describe(result)
+def test_stock_trainers(name, verdict, words):
+    result = check_script(HERE / "stock_trainers.py", name)
+    assert result["verdict"] == verdict, describe(result)
     assert words in describe(result)
-    if code == 0 and name != "lightning":  # what a Trainer logs
+    if verdict == "pass" and name != "lightning":  # what a Trainer logs
         assert not {"loss", "grad_norm"} & set(result["not_checked"])
 
 
@@ -105,6 +110,19 @@ Path("model.pt").touch()
         )
     assert twinstep.check(tmp_path / "kept")["resolution"] == result["resolution"]
     assert check("--out", "kept", *words)[0] == 2
+
+
+def test_one_step_is_on_disk_at_a_time(check, script, tmp_path):
+    words = script("""
+import json
+trace = Path(json.loads(os.environ["TWINSTEP_RECORD"])["trace"])
+for _ in range(5):
+    train(1)
+    print(len(list(trace.glob("*.safetensors"))), file=open("counts", "a"))
+""")
+    code, result, _ = check("--steps", 5, *words)
+    assert (code, len(result["steps"])) == (0, 5), describe(result)
+    assert (tmp_path / "counts").read_text().split() == ["1"] * 4
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

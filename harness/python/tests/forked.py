@@ -7,8 +7,10 @@ The functions must be picklable.
 import json
 import multiprocessing
 import os
+import runpy
+import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -17,10 +19,12 @@ from unattended import OPTIONS
 
 import twinstep
 from twinstep.attach import attach
+from twinstep.oracles import pristine
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 _PRELOADED = [
     *("forked", "deepspeed", "transformers.models.llama.modeling_llama"),
+    *("transformers.trainer", "peft"),
     *(f"torch.distributed.{each}" for each in ("fsdp", "pipelining", "tensor.parallel")),
 ]
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -60,6 +64,17 @@ def run_ranks(work, ranks):
     return all(each.exitcode == 0 for each in processes)
 
 
+def _fork_clean_process():
+    """For the pristine oracle, before the script can patch anything."""
+    ours, theirs = multiprocessing.Pipe()
+    if os.fork() == 0:
+        ours.close()
+        pristine.serve(theirs.fileno())
+        os._exit(0)
+    theirs.close()
+    pristine._worker = cache(lambda _: ours)
+
+
 def _train_attached(given, train):
     def report(event, text=""):
         with Path(given["scratch"], "events").open("a") as events:
@@ -67,6 +82,7 @@ def _train_attached(given, train):
         if event == "error":
             os._exit(1)
 
+    _fork_clean_process()
     session = attach(given, report, _halt)
     train()
     session.end()
@@ -89,6 +105,16 @@ def _result(trace, failure):
 def check_ranks(train, ranks, **given):
     with tempfile.TemporaryDirectory() as folder:
         return _result(folder, _record(train, ranks, OPTIONS | {"trace": folder} | given))
+
+
+def _run_script(words):
+    sys.argv = list(map(str, words))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def check_script(*words, **given):
+    """A script that starts no process."""
+    return check_ranks(partial(_run_script, words), 1, **given)
 
 
 def check_by_base(head, base, ranks=1, base_ranks=1, runs=3, **given):

@@ -130,7 +130,7 @@ def test_the_trainer_resumes(check, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [each if each == "moments-not-loaded" else long(each) for each in SCRIPT_BUGS]
+    "name", [each if each == "router-softmax-taken-twice" else long(each) for each in SCRIPT_BUGS]
 )
 def test_the_bugs_that_are_scripts_reproduce(program, name):
     code, result, _ = program("repro", name)

@@ -39,6 +39,7 @@ def check_function(train, **given):
 def describe(result):
     """For the message of a failed assertion."""
     found = result.get("first_divergence") or {}
-    keys = ("step", "stage", "tensor", "quantity", "error", "allowed", "hint")
+    keys = ("step", "stage", "module", "direction", "tensor", "quantity", "error", "allowed")
+    keys += ("tokens", "hint")
     parts = [result["verdict"], result.get("reason"), *(found.get(key) for key in keys)]
     return " | ".join(str(each) for each in parts if each)

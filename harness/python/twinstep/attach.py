@@ -58,6 +58,7 @@ def attach(
         unattended=True,
         require=given["require"],
         strict=given["strict"],
+        one_step_at_a_time=given.get("one_step_at_a_time", False),
         against=given.get("against", ""),
         handover=Path(given["handover"]) if given.get("handover") else None,
     )

@@ -1,5 +1,6 @@
 """What the recorder needs to know about modules: wrappers, libraries, inputs and outputs."""
 
+import copy
 import dataclasses
 import gc
 import inspect
@@ -159,3 +160,22 @@ def copied(value: Any, convert: Callable[[Any], Any] = lambda tensor: tensor) ->
     if type(value) is dict:
         return {key: copied(each, convert) for key, each in value.items()}
     return value
+
+
+def replaced(value: Any, stand_ins: Mapping[int, Any]) -> Any:
+    """With each tensor whose id is there replaced. Containers that hold none stay as they are."""
+    if torch.is_tensor(value):
+        return stand_ins.get(id(value), value)
+    if not any(id(each) in stand_ins for _, each in tensors_in(value)):
+        return value
+    if isinstance(value, tuple | list):
+        items = [replaced(each, stand_ins) for each in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    result = copy.copy(value)
+    if isinstance(value, Mapping):
+        for key, each in value.items():
+            result[key] = replaced(each, stand_ins)
+        return result
+    for each in dataclasses.fields(value):
+        object.__setattr__(result, each.name, replaced(getattr(value, each.name), stand_ins))
+    return result

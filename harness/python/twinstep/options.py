@@ -33,6 +33,7 @@ class Options:
     unattended: bool = False
     require: Sequence[str] = ()
     strict: bool = False
+    one_step_at_a_time: bool = False  # the program removes each step before the next is written
     #: What it will be compared with, if not with definitions.
     against: Literal["", "base", "resume"] = ""
     handover: Path | None = None  # a folder for what base needs of head beside the trace

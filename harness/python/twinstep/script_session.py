@@ -69,9 +69,17 @@ class ScriptSession(Session):
             return self.stop()
         if leads or event == "error":
             self._report(event, text)
+        if event == "writing" and self.options.one_step_at_a_time:
+            self._wait_for_room()
         if event in ("done", "error"):
             self._halt()
         return None
+
+    def _wait_for_room(self) -> None:
+        for file in Path(self.options.folder).glob("step-*.safetensors"):
+            self._report("full", "")
+            while file.exists():
+                time.sleep(0.01)
 
     def _claim(self) -> bool:
         """Of processes that train independently, the first to take a step is recorded."""

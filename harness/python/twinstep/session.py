@@ -14,6 +14,7 @@ from .layouts.layout import Layout, complete
 from .layouts.parts import is_flat, local
 from .layouts.pipeline import pipeline_layout
 from .layouts.zero import ZeroWatch, has_master_weights
+from .modules.listener import Listener
 from .objectives.backward import BackwardReader, PassReader
 from .optimizers import inner_optimizer, is_trained
 from .options import CannotRecord, Options
@@ -33,6 +34,8 @@ _MOST_SKIPPED_STEPS = 100
 class Session:
     """Subclasses say which model and optimizers are meant, and what follows a recording."""
 
+    taps_modules = True
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.step = Step()
@@ -47,10 +50,18 @@ class Session:
         self._in_backward = self._writing = self._awaits_log = False
         self._hidden_by_hooks: dict[Any, Any] = {}
         self._scaler_may_skip = self._has_trained = False
+        self._end_listening: Callable[[], None] = lambda: None
 
         self.hooks = hooks = ExitStack()
-        self._passes = PassWatch(hooks, self.guard, self._wants, self._on_pass, self.on_call)
         self._dropout = dropout.DropoutSwitch(hooks) if options.unattended else None
+        self._listener = (
+            Listener(hooks, self.guard, self._has_plain_twin, self._dropout)
+            if self.taps_modules
+            else None
+        )
+        self._passes = PassWatch(
+            hooks, self.guard, self._wants, self._on_pass, self.on_call, self._listener
+        )
         self._trainer = interception.TrainerWatch(
             hooks, self.guard, self._on_log, options.unattended
         )
@@ -113,6 +124,12 @@ class Session:
         every = (each for one in chosen for group in one.param_groups for each in group["params"])
         return [each for each in dict.fromkeys(every) if is_trained(each)]
 
+    def _has_plain_twin(self, module: Any) -> bool:
+        options = self.options
+        if options.against:
+            return options.against == "base"
+        return options.reference is not None or models.is_from_transformers(module)
+
     def _wants(self, module: Any) -> bool:
         if models.shell_content(module) is None:
             return self.holds(models.uncompiled(module))
@@ -144,14 +161,19 @@ class Session:
         if self._dropout is not None:
             self._dropout.turn_off(module)
         self.step.passes += module.training
+        if self._listener is not None:
+            self._listener.recording = self._recording
         return self.active and self._recording
 
     def _backward(
         self, original: Any, tensors: Any, grad_tensors: Any = None, *rest: Any, **keywords: Any
     ) -> Any:
-        if torch.compiler.is_compiling() or self._in_backward or self._writing or not self.active:
+        if torch.compiler.is_compiling() or self._writing or not self.active:
             return original(tensors, grad_tensors, *rest, **keywords)
         with ExitStack() as stack:
+            if self._in_backward:
+                self.guard(self._before_inner_backward, stack, tensors, grad_tensors)
+                return original(tensors, grad_tensors, *rest, **keywords)
             stack.enter_context(self._passes.paused())  # checkpoints call modules again
             stack.callback(setattr, self, "_in_backward", False)
             self._in_backward = True
@@ -160,6 +182,10 @@ class Session:
             if reader is not None:
                 self.guard(self._after_backward, reader)
         return None
+
+    def _before_inner_backward(self, stack: ExitStack, tensors: Any, gradients: Any) -> None:
+        if self._listener is not None:
+            self._listener.before_inner_backward(stack, *_roots(tensors, gradients))
 
     def _before_backward(
         self, stack: ExitStack, tensors: Any, gradients: Any
@@ -187,20 +213,21 @@ class Session:
             if each._backward_hooks and not dist.is_initialized():
                 self._see_before_hooks(stack, each)
 
-        roots = [tensors] if torch.is_tensor(tensors) else list(tensors)
-        given = (
-            [gradients] * len(roots)
-            if gradients is None or torch.is_tensor(gradients)
-            else gradients
-        )
-        return (PassReader if self.options.against else BackwardReader)(
-            stack,
-            roots,
-            [
-                torch.ones_like(root) if each is None else each
-                for root, each in zip(roots, given, strict=True)
-            ],
-        )
+        roots, given = _roots(tensors, gradients)
+        reader = (PassReader if self.options.against else BackwardReader)(stack, roots, given)
+        if self._listener is not None:
+            graph = reader.graph
+            listening = stack.enter_context(ExitStack())
+            self._end_listening = listening.close
+            listening.enter_context(
+                self._listener.in_backward(
+                    list(graph.cotangents), roots, given, graph.product_dtype
+                )
+            )
+            listening.enter_context(
+                self._passes.paused(listening=any(each.tapped for each in graph.cotangents))
+            )
+        return reader
 
     def _see_before_hooks(self, stack: ExitStack, parameter: Any) -> None:
         """A hook on a parameter may clip, so the gradient is also kept as it arrives."""
@@ -218,6 +245,7 @@ class Session:
         hooks.update(theirs)
 
     def _after_backward(self, reader: BackwardReader | PassReader) -> None:
+        self._end_listening()
         self.step.backwards.append(reader.finish(list(self._passes.without_gradient)))
         self._passes.without_gradient.clear()
         self._keep_raw_gradient()
@@ -292,6 +320,8 @@ class Session:
         if not step.finished or not self.active:
             return
         recording, self.step = self._recording, Step()
+        if self._listener is not None:
+            step.heard = self._listener.take()
         self._idle = set(self.optimizers()) - set(step.finished)
         self._updates += not step.skipped
         self.on_event("update")
@@ -366,6 +396,18 @@ class Session:
         which = f"update {self._updates - self.options.skip} of {self.options.steps}"
         was_on = self._dropout is not None and self._dropout.was_on
         self.output.write(step, which, ["dropout was turned off for this run"] * was_on)
+
+
+def _roots(tensors: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
+    """From the arguments of `backward`."""
+    roots = [tensors] if torch.is_tensor(tensors) else list(tensors)
+    given = (
+        [gradients] * len(roots) if gradients is None or torch.is_tensor(gradients) else gradients
+    )
+    return roots, [
+        torch.ones_like(root) if each is None else each
+        for root, each in zip(roots, given, strict=True)
+    ]
 
 
 def _holds_gradient(tensor: Any) -> bool:

@@ -47,6 +47,14 @@ def gather_shares(step: Step, layout: Layout, trained: Mapping[str, Any]) -> lis
                 _as_the_twin_needs_it(use, layout.compute)
         backward.leaked = {names[each] for each in backward.leaked if each in names}
 
+    if step.heard is not None:
+        step.heard.paths = {each: models.plain_name(path) for each, path in paths.items()}
+        if step.heard.passes and (layout.peers or layout.stages):
+            step.heard.passes = []
+            step.heard.notices.add(
+                "a rank has only a part of each pass, so no module was held against a plain one"
+            )
+
     own = Share(
         rank=own_rank(),
         backwards=step.backwards,

@@ -66,6 +66,8 @@ class Step:
 
     narrow_updates: set[Any] = field(default_factory=set)  # whose optimizer multiplies in 16 bits
 
+    heard: Any = None  # by the taps, on this rank
+
     # Once the ranks' steps have been gathered.
     layout: dict[str, Any] = field(default_factory=dict)  # as a trace has it
     on_twin: bool = False  # the tensors are an unsharded copy's

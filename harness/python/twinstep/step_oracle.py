@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from .modules.differences import Findings
+from .modules.evidence import findings_of
 from .objectives.evidence import Backward
 from .objectives.step_objective import Objective
 from .options import Options
@@ -33,7 +37,12 @@ class StepOracle:
         self._first_frozen = self._frozen_fingerprint()
 
     def evidence(
-        self, step: Step, shares: Sequence[Share], objective: Objective, working: Any
+        self,
+        step: Step,
+        shares: Sequence[Share],
+        objective: Objective,
+        working: Any,
+        gradient: Mapping[str, Any],
     ) -> tuple[dict[str, Any], Sequence[PlainRun]]:
         """Fields of the step's `observed`, and plain runs unless the reference will do."""
         backwards = [backward for each in shares for backward in each.backwards]
@@ -52,7 +61,12 @@ class StepOracle:
 
         narrow_loss = any(each.narrow_softmax for each in backwards)
         plan = Plan((), list(self._trained), working, step.loss_scale, narrow_loss=narrow_loss)
-        with _weights_as_before(step), _alone() if step.on_twin else ExitStack():
+        # Where each module is judged too, no fault can hide in a wider allowance than is stated.
+        if step.heard.passes and objective.loss is not None:
+            plan = replace(
+                plan, found=PlainRun(torch.tensor([objective.loss], dtype=torch.float64), gradient)
+            )
+        with _weights_as_before(step), alone() if step.on_twin else ExitStack():
             plans = self._oracles.plans(
                 objective, plan, len(shares) * max(shares[0].micro_batches, 1)
             )
@@ -76,6 +90,16 @@ class StepOracle:
             observed["undecided"] = f"{answer.failure}; give {what}"
             self.refusal = observed["undecided"] if objective.declared else self.refusal
         return observed, answer.runs
+
+    def findings(self, step: Step, working: Any) -> Findings:
+        """On the modules."""
+        with _weights_as_before(step), alone():
+            return findings_of(
+                step.heard,
+                self._oracles.module_oracle(working),
+                working,
+                self._options.reference is not None,
+            )
 
     def _frozen_fingerprint(self) -> list[float]:
         return fingerprint(
@@ -159,14 +183,15 @@ def _obstacle(shares: Sequence[Share], objective: Objective) -> str:
     return ""
 
 
-def _alone() -> ExitStack:
+def alone() -> ExitStack:
     """The other ranks are waiting, so a collective would hang. Each first calls this function."""
 
     def refuse(*_: Any) -> None:
         raise RuntimeError("it talks to other ranks")
 
     stack = ExitStack()
-    wrap(stack, dist.distributed_c10d, "_rank_not_in_group", refuse)
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        wrap(stack, dist.distributed_c10d, "_rank_not_in_group", refuse)
     return stack
 
 

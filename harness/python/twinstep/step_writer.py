@@ -7,15 +7,19 @@ import torch
 
 from . import models
 from .base import handover
-from .objectives.normalisation import Context
+from .modules.evidence import findings_of
+from .modules.measures import as_evidence
+from .objectives.cross_entropy import roundoff
+from .objectives.normalisation import Context, weights_of
 from .objectives.step_objective import Hints, Objective, objective_of
 from .options import Options
 from .oracles.architectures import Architecture
 from .oracles.pristine import uses_tf32
 from .shares import Share
 from .step import Step, gradient_of
-from .step_oracle import StepOracle
+from .step_oracle import StepOracle, alone
 from .step_warnings import StepWarnings
+from .tested import description_of
 from .writer import TraceWriter
 
 
@@ -36,6 +40,7 @@ class StepWriter:
         self._has_a_loss = False  # that a logged one can be compared with
         self._warnings = StepWarnings(model, trained)
         self._working = torch.float32
+        self._steps = 0
 
     @property
     def refusal(self) -> str:
@@ -97,13 +102,44 @@ class StepWriter:
             observed |= handover.evidence_of(step, shares, self._trained)
         elif self._oracle is not None and not step.skipped:
             evidence, fields["plain_runs"] = self._oracle.evidence(
-                step, shares, objective, self._working
+                step, shares, objective, self._working, fields["gradient"]
             )
             observed |= evidence | {"notices": observed["notices"] + evidence["notices"]}
+        if not step.skipped:
+            self._add_taps(step, shares, objective, tensors, observed)
         self._add_slots(tensors, "", {each: one.slots_after for each, one in step.updates.items()})
         tensors["working"] = {self._names[each]: one for each, one in step.working.items()}
         self._last_notices = observed["notices"]
+        self._steps += 1
         self.trace.add_step(weights=weights, updated=self._trained, tensors=tensors, **fields)
+
+    def _add_taps(
+        self,
+        step: Step,
+        shares: Sequence[Share],
+        objective: Objective,
+        tensors: dict[str, dict[str, Any]],
+        observed: dict[str, Any],
+    ) -> None:
+        options, working = self._options, self._working
+        if self._oracle is not None:
+            findings = self._oracle.findings(step, working)
+            if findings.undecided and not observed.get("undecided"):
+                observed["undecided"] = findings.undecided
+            if shares[0].reduced and not (
+                options.loss or observed.get("undecided") or observed.get("unexplained")
+            ):
+                backwards = [each.backwards for each in shares]
+                observed["weights"] = weights_of(
+                    backwards, objective.weighting, step.loss_scale, roundoff(working)
+                )
+        else:
+            with alone():
+                findings = findings_of(step.heard, None, working, by_base=True)
+            if options.handover is not None:
+                handover.keep_taps(step, working, options.handover, self._steps)
+        observed["modules"], tensors["tokens"] = as_evidence(findings.measures)
+        observed["notices"] += dict.fromkeys(findings.notices)
 
     def add_notice(self, notice: str) -> None:
         assert self.trace is not None
@@ -167,6 +203,9 @@ class StepWriter:
             "inferred": options.unattended,
             "require": list(options.require),
             "strict": options.strict,
+            "tested": description_of(
+                self._model, self._trained, objective.pieces or objective.declared
+            ),
         }
         if options.against:
             observed |= handover.header_of(self._model, options)

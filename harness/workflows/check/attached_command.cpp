@@ -63,7 +63,8 @@ void AttachedCommand::read_events(Observer& observer) {
     const std::string text = event.value("text", "");
     if (kind == "progress") observer.milestone(text);
     if (kind == "bad_input") throw InputError("{}", text);
-    if (kind == "writing" || kind == "recorded") in_oracle_ = kind == "writing";
+    if (kind == "writing" || kind == "recorded" || kind == "measured")
+      in_oracle_ = kind == "writing";
     if (kind != "error" || !has(kind)) events_[kind] = text;  // later errors follow from the first
     note_life();
   }

@@ -24,6 +24,8 @@ class AttachedCommand {
   void note_life();
 
   bool has(const std::string& event) const { return events_.contains(event); }
+  /// As `has`, and forgets it.
+  bool take(const std::string& event) { return events_.erase(event) > 0; }
   /// That of the last such event.
   std::string text_of(const std::string& event) const;
   /// Why it could not go on: the recorder's refusal, a hang, or its exit code.

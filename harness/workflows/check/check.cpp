@@ -4,6 +4,7 @@
 #include "harness/io/errors.h"
 #include "harness/io/process/shell.h"
 #include "harness/io/process/temporary_folder.h"
+#include "harness/timing/threads.h"
 #include "harness/workflows/check/trace_check.h"
 #include "harness/workflows/command_line.h"
 
@@ -73,6 +74,7 @@ class ScriptCheck {
       : request_(request.recording),
         demands_(request.demands),
         folder_(std::move(folder)),
+        keeps_trace_(!request.out.empty()),
         observer_(observer) {
     if (!request_.resume.empty() && !demands_.required) demands_.required = resume_stages();
   }
@@ -93,17 +95,27 @@ class ScriptCheck {
   }
 
  private:
-  ScenarioResult judged() { return check_trace(folder_, demands_, observer_); }
+  ScenarioResult judged() { return TraceCheck(folder_, demands_).finish(observer_); }
 
-  bool record_head(const Json& role) {
+  bool record_head(const Json& role, const std::function<bool()>& on_full = {}) {
     observer_.milestone("starting " + shell_words(request_.command));
-    if (const auto failure = record_command(request_, demands_, folder_, role, observer_))
+    if (const auto failure = record_command(request_, demands_, folder_, role, observer_, on_full))
       failure_ = failure->reason;
     return has_steps(folder_);
   }
 
   ScenarioResult against_definitions() {
-    return record_head(Json::object()) ? judged() : unrecorded();
+    if (keeps_trace_) return record_head(Json::object()) ? judged() : unrecorded();
+    std::optional<TraceCheck> check;
+    const bool has_more = record_head({{"one_step_at_a_time", true}}, [&] {
+      if (!check) check.emplace(folder_, demands_);
+      const bool passes = check->judge_next_step();
+      rest_threads();
+      if (passes) check->remove_last_step();
+      return passes;
+    });
+    if (check) return check->finish(observer_);
+    return has_more ? judged() : unrecorded();
   }
 
   ScenarioResult against_resumed() {
@@ -167,6 +179,7 @@ class ScriptCheck {
   const RecordingRequest& request_;
   Demands demands_;
   Path folder_;
+  bool keeps_trace_;
   Observer& observer_;
   std::optional<std::string> failure_;
 };
@@ -188,7 +201,7 @@ ScenarioResult check_script(const CheckRequest& request, Observer& observer) {
 
 ScenarioResult check_trainer(const CheckRequest& request, Observer& observer) {
   ScenarioResult result = request.recording.command.empty()
-                              ? check_trace(request.trace, request.demands, observer)
+                              ? TraceCheck(request.trace, request.demands).finish(observer)
                               : check_script(request, observer);
   result.command = repeat_line(request);
   return result;

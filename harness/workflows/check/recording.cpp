@@ -57,12 +57,16 @@ std::vector<std::string> in_shell(const std::string& command) { return {"sh", "-
 
 std::optional<RecordingFailure> record_command(const RecordingRequest& request,
                                                const Demands& demands, const Path& trace,
-                                               const Json& role, Observer& observer) {
+                                               const Json& role, Observer& observer,
+                                               const std::function<bool()>& on_full) {
   Json options = recorder_options(request, demands, trace);
   options.update(role);
   const TemporaryFolder scratch;
   AttachedCommand command(request.command, options, scratch, request.timeout);
   while (command.watch(kSecondsBetweenLooks, observer) && !command.has("done")) {
+    if (!command.take("full")) continue;
+    if (!on_full()) return std::nullopt;
+    command.note_life();
   }
   if (auto reason = command.failure()) {
     return RecordingFailure{.reason = std::move(*reason),

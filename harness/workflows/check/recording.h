@@ -44,9 +44,11 @@ struct RecordingFailure {
 };
 
 /// Runs the command until the recorder has written those updates to `trace`, and ends it. `role`
-/// has further options of twinstep/attach.py. Throws InputError.
+/// has further options of twinstep/attach.py. `on_full` is called when the recorder waits for a
+/// step to be removed, and says whether to go on. Throws InputError.
 std::optional<RecordingFailure> record_command(const RecordingRequest& request,
                                                const Demands& demands, const Path& trace,
-                                               const Json& role, Observer& observer);
+                                               const Json& role, Observer& observer,
+                                               const std::function<bool()>& on_full = {});
 
 }  // namespace twinstep

@@ -8,18 +8,11 @@
 #include "harness/judge/stages/exact.h"
 #include "harness/spec/families/model_config.h"
 #include "harness/timing/threads.h"
-#include "harness/workflows/memory_need.h"
 
 namespace twinstep {
 namespace {
 
 constexpr int64_t kStepsInDetail = 20;
-// For each trained parameter: the last step's outputs, and the judge's own moments.
-constexpr double kBytesPerTrainedParameter = 32;
-// For each parameter of the model: the reference in fp64, and a noise run.
-constexpr double kOracleBytesPerParameter = 36;
-// Base's runs of a step are together about as large again.
-constexpr double kBaseRunsFactor = 2;
 
 ScenarioResult blank_result(const Trace& trace) {
   const Subject& subject = trace.subject();
@@ -39,21 +32,8 @@ ScenarioResult blank_result(const Trace& trace) {
                        {"model", model},
                        {"loss", objective_json(subject.objective)},
                        {"optimizer", optimizer}},
-          .notices = trace.notices()};
-}
-
-void require_memory_for(const Trace& trace, const StepRecord& record) {
-  const Subject& subject = trace.subject();
-  double bytes = trace.largest_step_bytes();
-  for (const Parameter& each : subject.trained)
-    bytes += kBytesPerTrainedParameter * static_cast<double>(each.size());
-  if (trace.against() == Against::base) bytes *= kBaseRunsFactor;
-  if (subject.knows_model && record.plain_runs.empty() && !record.documents.empty()) {
-    bytes += kOracleBytesPerParameter * static_cast<double>(parameter_count(subject.model)) +
-             sizeof(double) * reference_activations(subject.model, record.documents);
-  }
-  require_memory(bytes, fmt::format("judging step {}", record.summary.step),
-                 "a smaller model or shorter documents");
+          .notices = trace.notices(),
+          .tested = trace.tested()};
 }
 
 // So that a long trace's result stays small.
@@ -62,31 +42,6 @@ void keep_the_worst_of_each_stage(Comparisons& comparisons) {
       comparisons, {}, [](const Comparison& each) { return std::pair{each.stage, -each.ratio()}; });
   const auto later = std::ranges::unique(comparisons, {}, &Comparison::stage);
   comparisons = Comparisons(comparisons.begin(), later.begin());
-}
-
-void judge_steps(const Trace& trace, const Demands& demands, Observer& observer,
-                 ScenarioResult& result) {
-  Judge judge(trace.subject(), trace.declared());
-  LoopProgress progress(observer);
-  for (int64_t step = trace.first_step(); step <= trace.steps(); ++step) {
-    // Steps after a divergence are still read: bad input comes before a disagreement.
-    const StepRecord record = trace.read_step(step);
-    if (result.first_divergence) continue;
-    require_memory_for(trace, record);
-    progress.update(fmt::format("judging step {} of {}", step, trace.steps()));
-    Comparisons comparisons = judge.judge(record);
-    // A step in which nothing was compared fails, unless a required stage can say so better.
-    if (comparisons.empty() && demands.required) {
-      result.add_unjudged_step(record.summary);
-      continue;
-    }
-    const bool passes = result.add_step(record.summary, std::move(comparisons));
-    if (passes && std::ssize(result.steps) > kStepsInDetail)
-      keep_the_worst_of_each_stage(result.steps.back().comparisons);
-  }
-  result.totals = judge.progress();
-  result.assurance = judge.assurance();
-  std::ranges::copy(judge.notices(), std::back_inserter(result.notices));
 }
 
 // The step of the unbroken run that began from the nearest weights. At a rate of 0 several did, and
@@ -161,21 +116,55 @@ void judge_resume(const Trace& unbroken, ScenarioResult& result) {
 
 }  // namespace
 
-ScenarioResult check_trace(const Path& folder, Demands demands, Observer& observer) {
+TraceCheck::TraceCheck(const Path& folder, Demands demands)
+    : trace_(folder),
+      demands_(std::move(demands)),
+      judge_(trace_.subject(), trace_.declared()),
+      result_(blank_result(trace_)),
+      next_step_(trace_.first_step()) {
   use_threads(usable_cores());
-  const Trace trace(folder);
-  ScenarioResult result = blank_result(trace);
-  require_memory_for(trace, {.summary = {.step = trace.first_step()}});
+  if (!demands_.required) demands_.required = trace_.demands().required;
+  demands_.strict = demands_.strict || trace_.demands().strict;
+}
 
-  if (!demands.required) demands.required = trace.demands().required;
-  demands.strict = demands.strict || trace.demands().strict;
-  if (trace.against() == Against::resume) {
-    judge_resume(trace, result);
-  } else {
-    judge_steps(trace, demands, observer, result);
+bool TraceCheck::has_next_step() const {
+  return std::filesystem::exists(trace_.step_file(next_step_, "json"));
+}
+
+bool TraceCheck::judge_next_step() {
+  // Steps after a divergence are still read: bad input comes before a disagreement.
+  const StepRecord record = trace_.read_step(next_step_++);
+  if (result_.first_divergence) return false;
+  Comparisons comparisons = judge_.judge(record);
+  // A step in which nothing was compared fails, unless a required stage can say so better.
+  if (comparisons.empty() && demands_.required) {
+    result_.add_unjudged_step(record.summary);
+    return true;
   }
-  result.meet(demands);
-  return result;
+  const bool passes = result_.add_step(record.summary, std::move(comparisons));
+  if (passes && std::ssize(result_.steps) > kStepsInDetail)
+    keep_the_worst_of_each_stage(result_.steps.back().comparisons);
+  return passes;
+}
+
+void TraceCheck::remove_last_step() const {
+  for (const char* extension : {"json", "safetensors"})
+    std::filesystem::remove(trace_.step_file(next_step_ - 1, extension));
+}
+
+ScenarioResult TraceCheck::finish(Observer& observer) {
+  if (trace_.against() == Against::resume) {
+    judge_resume(trace_, result_);
+  } else {
+    for (LoopProgress progress(observer); has_next_step(); judge_next_step())
+      progress.update(
+          fmt::format("judging step {} of {}", next_step_, std::max(next_step_, trace_.steps())));
+    result_.totals = judge_.progress();
+    result_.assurance = judge_.assurance();
+    std::ranges::copy(judge_.notices(), std::back_inserter(result_.notices));
+  }
+  result_.meet(demands_);
+  return result_;
 }
 
 }  // namespace twinstep

@@ -1,6 +1,8 @@
 #pragma once
 
+#include "harness/input/trace/trace.h"
 #include "harness/io/observer.h"
+#include "harness/io/paging.h"
 #include "harness/result/result.h"
 
 namespace twinstep {
@@ -8,7 +10,27 @@ namespace twinstep {
 /// The folder of a trace that holds the resumed run's.
 inline constexpr const char* kResumedTrace = "resumed";
 
-/// Judges the steps in a trace's folder by whatever its header names. `demands` add to its own.
-ScenarioResult check_trace(const Path& folder, Demands demands, Observer& observer);
+/// Judges the steps in a trace's folder by whatever its header names. They may still be coming.
+class TraceCheck {
+ public:
+  /// `demands` add to the trace's own.
+  TraceCheck(const Path& folder, Demands demands);
+
+  bool has_next_step() const;
+  /// False once a step has failed.
+  bool judge_next_step();
+  /// Deletes the files of the step that was last judged.
+  void remove_last_step() const;
+  /// Judges the steps that are left.
+  ScenarioResult finish(Observer& observer);
+
+ private:
+  Paging paging_;
+  Trace trace_;
+  Demands demands_;
+  Judge judge_;
+  ScenarioResult result_;
+  int64_t next_step_;
+};
 
 }  // namespace twinstep

@@ -27,6 +27,11 @@ std::string why_not(const Bug& bug, const ScenarioResult& fixed, const ScenarioR
     return fmt::format("it shows at {}, and should at {}", place_of(comparison.stage, step),
                        place_of(bug.stage, bug.step));
   }
+  if (bug.module && comparison.module != bug.module) {
+    return fmt::format("it names {}, and should name the {} of {}",
+                       comparison.module ? comparison.module->name : "no module",
+                       name_of(bug.module->direction), bug.module->name);
+  }
   // Anything can crash, so a crash must be the right one.
   if (bug.stage == Stage::crash && comparison.hint.find(bug.says) == std::string::npos) {
     return fmt::format("it crashed, but without saying \"{}\"", bug.says);

@@ -1,12 +1,16 @@
 """What a script's trace holds beside its tensors, when another run is to be compared with it."""
 
 import json
+import pickle
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import models
+from ..modules.evidence import replays_of
 from ..options import Options
 from ..shares import Share
 from ..step import Step
@@ -61,3 +65,11 @@ def evidence_of(step: Step, shares: Sequence[Share], trained: Mapping[str, Any])
             ],
         },
     }
+
+
+def keep_taps(step: Step, working: Any, folder: Path, number: int) -> None:
+    """For base, which holds its modules against them. `number` counts the recorded steps from 0."""
+    passes = [each for each in replays_of(step.heard) if not each[0].path]
+    with suppress(pickle.PicklingError, AttributeError, TypeError):  # of a pass's own arguments
+        torch.save((passes, working, step.compute_format), folder / "taps.partial")
+        (folder / "taps.partial").replace(folder / f"taps-{number}.pt")

@@ -11,6 +11,8 @@ from .. import models, optimizers
 from ..layouts.exchange import from_rank, own_rank
 from ..layouts.layout import Layout
 from ..layouts.parts import is_flat, is_on_mesh
+from ..modules.differences import Findings
+from ..modules.measures import as_evidence
 from ..options import CannotRecord
 from ..script_session import ScriptSession
 from ..shares import gather_shares
@@ -20,6 +22,7 @@ from .ddp import PlainDdp
 from .examples import examples_of, loss_of
 from .head_trace import HeadTrace
 from .matching import Map, Matching, Mismatch
+from .modules import findings_by_base
 from .other_state import take_other_state
 from .precision import Precision
 from .samples import SampleReplay
@@ -28,6 +31,8 @@ from .step_tensors import tensors_of
 
 class BaseSession(ScriptSession):
     """Writes each step into the folder base0, base1, ... of head's trace."""
+
+    taps_modules = False
 
     def __init__(self, run: int, given_map: Map | None, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -48,6 +53,7 @@ class BaseSession(ScriptSession):
         self._given: dict[Any, Any] = {}  # the weights that were last put in
         self._before: dict[Any, Any] = {}  # and those that an optimizer started from
         self._update_excuse = ""
+        self._measures_modules, self._steps_measured, self._findings = run == 1, 0, Findings()
         self._last: tuple[Path, dict[str, Any]] | None = None
         self._is_last_step = False
         self._moved_early = False  # the first step's weights, between its passes and its update
@@ -98,8 +104,24 @@ class BaseSession(ScriptSession):
         take_other_state(model, self._matching, head.tensors["weights"], self.options.handover)
         self._precision.begin(model, self.optimizers())
         self._put_weights(head.tensors["weights"])
+        self._measure_modules()
         if self.options.skip:
             self._put_slots("_before")
+
+    def _measure_modules(self) -> None:
+        """For head's step that comes next. One run does it for all."""
+        assert self._matching is not None and self.options.handover is not None
+        if self._measures_modules and own_rank() == 0:
+            file = self.options.handover / f"taps-{self._steps_measured}.pt"
+            self._steps_measured += 1
+            self._writing, was_writing = True, self._writing
+            self._report("writing", "")
+            with self._passes.paused():
+                self._findings = findings_by_base(
+                    self._model, self._matching, self._head.tensors["weights"], file
+                )
+            self._report("measured", "")
+            self._writing = was_writing
 
     def _put_weights(self, weights: Mapping[str, Any]) -> None:
         assert self._matching is not None
@@ -177,11 +199,17 @@ class BaseSession(ScriptSession):
                 )
             }
             self._before = {}
+            modules, tokens = as_evidence(self._findings.measures)
+            tensors |= {f"tokens/{key}": each for key, each in tokens.items()}
             save_arrays(tensors, self._folder / f"{head.stem}.safetensors")
             self._moved_early = self._last is None and any(
                 key.startswith("weights/") for key in tensors
             )
-            self._last = self._folder / f"{head.stem}.json", self._account_of(step, shares)
+            self._last = (
+                self._folder / f"{head.stem}.json",
+                self._account_of(step, shares)
+                | {"modules": modules, "module_notices": self._findings.notices},
+            )
             self.add_log({})
         from_rank(0, None)
         if head.step.get("skipped"):
@@ -190,6 +218,8 @@ class BaseSession(ScriptSession):
         if any(each.get("state_block") for each in head.step.get("groups") or ()):
             self._put_slots("")
         self._is_last_step = not head.advance()
+        if not self._is_last_step:
+            self._measure_modules()
 
     def _after_step(self) -> None:
         self._awaits_log = False

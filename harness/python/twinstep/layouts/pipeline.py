@@ -65,6 +65,7 @@ def joined(backwards: Sequence[Backward], stages: int, twin: Any) -> list[Backwa
             },
             modes=uses[0].modes[:1],
             derived=False,
+            choices=[each for use in uses for each in use.choices],
             drew_random_numbers=any(use.drew_random_numbers for use in uses),
         )
         narrow = [each.product_dtype for each in chain if each.product_dtype in models.NARROW]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -37,7 +37,7 @@ class BackwardReader:
     """Make it before backward runs, and call `finish` afterwards."""
 
     def __init__(self, stack: ExitStack, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
-        self._graph = graph = Graph(stack, roots, gradients)
+        self.graph = graph = Graph(stack, roots, gradients)
         balances = {each: graph.output_edge(each, "aux_loss") for each in graph.cotangents}
         self._balances = {each: graph.watch_total(edge) for each, edge in balances.items() if edge}
         heads = {each: self._head_of(each) for each in graph.cotangents}
@@ -58,11 +58,13 @@ class BackwardReader:
             nll_targets=graph.nll_targets_before(edges) if alone else [],
             value=graph.value if alone else None,
         )
+        self._rounds = not self._whole or graph.rounds_before(edges)
+        self._squares = self._whole and graph.squares_before(edges)
         for head in self._heads.values():
             head.gradient = graph.watch_total(head.edge)
 
     def _head_of(self, current: Pass) -> _Head | None:
-        graph, outputs = self._graph, current.outputs
+        graph, outputs = self.graph, current.outputs
         key = models.logits_key(outputs)
         if key is not None and (edge := graph.output_edge(current, key)):
             unchanged = outputs[key]._version == current.versions[key]
@@ -79,7 +81,7 @@ class BackwardReader:
         return _Head("inner", *inner) if inner is not None else None
 
     def finish(self, without_gradient: Sequence[Pass]) -> Backward:
-        graph = self._graph
+        graph = self.graph
         if (again := self._read_uncompiled()) is not None:
             return again
         uses = {each: _use_of(each, cotangents) for each, cotangents in graph.cotangents.items()}
@@ -89,6 +91,7 @@ class BackwardReader:
             graph.product_dtype,
             graph.leaked,
             graph.narrow_softmax,
+            rounded_weights=self._rounds or graph.narrow_softmax,
         )
         dtypes = [torch.float32]
         for current, head in self._heads.items():
@@ -127,7 +130,7 @@ class BackwardReader:
 
     def _read_uncompiled(self) -> Backward | None:
         """A compiled model hides how it made its loss, so its code is run once more, plainly."""
-        used = self._graph.cotangents
+        used = self.graph.cotangents
         hidden = [each for each in used if each.compiled and each not in self._heads]
         tensors = (one for each in hidden for one in each.module.parameters())
         if any(is_on_mesh(each) or is_flat(each) or hasattr(each, "ds_id") for each in tensors):
@@ -135,7 +138,7 @@ class BackwardReader:
         scalars = all(
             each.numel() == 1 for cotangents in used.values() for each in cotangents.values()
         )
-        if not hidden or not scalars or self._graph.leaked or any(each.inputs for each in used):
+        if not hidden or not scalars or self.graph.leaked or any(each.inputs for each in used):
             return None
         roots, gradients = [], []
         with ExitStack() as stack:
@@ -160,9 +163,7 @@ class BackwardReader:
         linear = sum(
             float(each.outputs[key] * c) for each, found in used.items() for key, c in found.items()
         )
-        if not math.isclose(
-            linear, self._graph.value, rel_tol=2 * roundoff(backward.product_dtype)
-        ):
+        if not math.isclose(linear, self.graph.value, rel_tol=2 * roundoff(backward.product_dtype)):
             backward.kind = "unknown"
         for use in backward.uses:
             use.compiled = True
@@ -180,7 +181,12 @@ class BackwardReader:
             use.fit, use.likely_targets = fit_of_logits(
                 use, logits, gradient, labelled, self._clues
             )
-            dtype = self._graph.product_dtype
+            # A small z-loss that was not recognised would pass for a part of the weight.
+            if use.fit is not None and (
+                self._rounds or (self._squares and not use.fit.form.z_loss)
+            ):
+                use.fit = replace(use.fit, fine_doubt=None)
+            dtype = self.graph.product_dtype
             if dtype in models.NARROW and logits.abs().max() * roundoff(dtype) > _LARGE_ROUNDING:
                 use.logits = logits.cpu()
 
@@ -215,10 +221,10 @@ class PassReader:
     """In place of a BackwardReader where another run defines the loss: it only finds the passes."""
 
     def __init__(self, stack: ExitStack, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
-        self._graph = Graph(stack, roots, gradients)
+        self.graph = Graph(stack, roots, gradients)
 
     def finish(self, without_gradient: Sequence[Pass]) -> Backward:
-        graph = self._graph
+        graph = self.graph
         return Backward(
             [_use_of(each, {}) for each in graph.cotangents],
             graph.value,
@@ -253,6 +259,7 @@ def _use_of(current: Pass, cotangents: dict[str, Any]) -> Use:
             if each._version == current.versions[key]
         },
         derived=bool(current.inputs),
+        choices=current.choices,
     )
 
 

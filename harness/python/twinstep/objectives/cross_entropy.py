@@ -17,6 +17,8 @@ from ..documents import IGNORED
 _CHUNK = 1 << 22  # elements
 _SAMPLED_ROWS = 256
 _ENOUGH_TO_ESTIMATE = 8  # rows, and classes
+_MOST_AVERAGED = 16  # targets
+_SOFTMAX_BIAS = 2**-15  # of a probability in fp32, whose logit may be some tens
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class Fit:
     losses: Any  # from the subject's own logits
     doubt: Any  # relative, of each weight
     form: Form = Form()
+    #: Where the gradient was only rounded once, elementwise: the far smaller doubt of each weight,
+    #: which is independent of the others'.
+    fine_doubt: Any = None
 
     @property
     def chosen(self) -> Any:
@@ -54,6 +59,20 @@ class Fit:
             return None
         weight = float((weights / doubt**2).sum() / (1 / doubt**2).sum())
         return weight if ((weights - weight).abs() <= 2 * doubt * abs(weight)).all() else None
+
+    def common_doubt(self, among: Any = None) -> float:
+        """Relative, of `common_weight`."""
+        among = self.chosen if among is None else among
+        rough = float(self.doubt[among].median())
+        if self.fine_doubt is None:
+            return rough
+        trust = self.doubt[among] ** -2
+        fine = self.fine_doubt[among] * trust / trust.sum()
+        # Targets with the same context are rounded alike.
+        return min(
+            rough,
+            max(float(fine.norm()), float(fine.sum()) / math.sqrt(_MOST_AVERAGED)) + _SOFTMAX_BIAS,
+        )
 
     def total_weight(self) -> float:
         common = self.common_weight()
@@ -115,8 +134,8 @@ def fit_cross_entropy(
         for form in dict.fromkeys([*written, *estimates * telling, Form(), *estimates]):
             if (found := _fit_weights(x, c, targets, rows, form)) is not None:
                 targets = targets.masked_fill(~active, IGNORED).view(shape)
-                weights, doubt = (each.view(shape) for each in found)
-                return Fit(targets, weights, losses_of(logits, targets, form), doubt, form)
+                weights, doubt, fine = (each.view(shape) for each in found)
+                return Fit(targets, weights, losses_of(logits, targets, form), doubt, form, fine)
     return None
 
 
@@ -171,11 +190,13 @@ def _estimate_form(x: Any, c: Any, targets: Any, dtype: Any) -> Form:
     )
 
 
-def _fit_weights(x: Any, c: Any, targets: Any, rows: Any, form: Form) -> tuple[Any, Any] | None:
-    """Each row's weight and its relative doubt, if the form leaves only rounding unexplained."""
+def _fit_weights(
+    x: Any, c: Any, targets: Any, rows: Any, form: Form
+) -> tuple[Any, Any, Any] | None:
+    """Each row's weight and its two doubts, if the form leaves only rounding unexplained."""
     classes, unit = x.shape[-1], roundoff(c.dtype)
     weights = torch.zeros(len(x), dtype=torch.float64)
-    doubt = torch.ones_like(weights)
+    doubt, fine = torch.ones_like(weights), torch.ones_like(weights)
     least = torch.finfo(c.dtype).smallest_normal
     for some in _chunks(rows, classes):
         logits, found = x[some].cpu().double(), c[some].cpu().double()
@@ -201,4 +222,10 @@ def _fit_weights(x: Any, c: Any, targets: Any, rows: Any, form: Form) -> tuple[A
         if not ((error <= tolerance) & (at_target <= 2 * tolerance + own_doubt)).all():
             return None
         weights[some], doubt[some] = weight, own_doubt
-    return weights, doubt
+        # Roundings average out over the classes, unless all are alike or some flush to zero.
+        squares = expected.square()
+        reach = unit * (expected.abs() + least / rough.abs() / scale) + 2**-22
+        flushed = (squares * (found == 0)).sum(1)
+        averaged = (4 * (squares * reach**2 / 3).sum(1).sqrt() + 4 * flushed) / squares.sum(1)
+        fine[some] = averaged.where(logits.clamp_min(-1e4).std(1) > 8 * unit, 4 * own_doubt)
+    return weights, doubt, fine

@@ -23,6 +23,7 @@ class Use:
     cotangents: dict[str, Any]
     sizes: dict[str, float]  # the outputs' norms, by which a second run is known to be the same
     derived: bool = False  # an argument is the output of an earlier pass
+    choices: list[Any] = field(default_factory=list)  # that topk made
 
     #: Where the loss met the targets: at the logits; at the targets' log-probabilities; or inside
     #: the model, which gave its loss alone.
@@ -53,6 +54,7 @@ class Backward:
     leaked: set[Any] = field(default_factory=set)  # parameters; their names once the step is over
     narrow_softmax: bool = False
     narrow_loss: bool = False  # some arithmetic outside the passes ran in 16 bits
+    rounded_weights: bool = False  # the loss's code may round the targets' weights to 16 bits
     follows_inference: bool = False  # passes without gradients came before it
     kind: Literal["cross-entropy", "dpo", "unknown"] = "unknown"
     preference: Preference | None = None

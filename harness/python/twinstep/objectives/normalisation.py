@@ -40,7 +40,7 @@ def _parts_by_token(backward: Backward) -> _Part | None:
     weights = [fit.common_weight() for fit in fits]
     if not fits:
         return _Part(0, 0, 0)
-    doubt = max(float(fit.doubt[fit.chosen].median()) for fit in fits)
+    doubt = max(fit.common_doubt() for fit in fits)
     known = [each for each in weights if each is not None]
     if len(known) < len(weights) or not _alike(known, doubt):
         return None
@@ -55,8 +55,29 @@ def _parts_by_sequence(backward: Backward) -> _Part | None:
             if (weight := use.fit.common_weight(mask)) is None:
                 return None
             shares.append(weight * int(mask.sum()))
-            doubt = max(doubt, float(use.fit.doubt[mask].min()))
+            doubt = max(doubt, min(float(use.fit.doubt[mask].min()), use.fit.common_doubt(mask)))
     return _Part(shares[0], len(shares), doubt) if shares and _alike(shares, doubt) else None
+
+
+def weights_of(
+    ranks: Sequence[Sequence[Backward]], weighting: Weighting, loss_scale: float, roundoff: float
+) -> list[dict[str, float]]:
+    """For each backward pass, the weight that its targets or documents had in the step's gradient.
+    Empty if they have no common one, or if the loss is no cross-entropy."""
+    weights = []
+    for backward in (each for rank in ranks for each in rank):
+        if backward.kind != "cross-entropy":
+            return []
+        if not any(fit.chosen.any() for fit in backward.fits):
+            continue
+        part = (_parts_by_token if weighting == "token" else _parts_by_sequence)(backward)
+        if part is None:
+            return []
+        bias = part.doubt + 4 * roundoff * backward.rounded_weights
+        weights.append(
+            {"weight": part.weight / (len(ranks) * loss_scale), "count": part.count, "bias": bias}
+        )
+    return weights
 
 
 def _alike(values: Sequence[float], doubt: float) -> bool:

@@ -78,6 +78,7 @@ def _call(use: Use, **loss: Any) -> Replay:
         modes=use.modes,
         autocast=use.autocast,
         sizes={} if use.compiled else use.sizes,
+        choices=use.choices,
         **loss,
     )
 

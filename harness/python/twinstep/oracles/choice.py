@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from .. import models
 from ..documents import IGNORED
+from ..modules.evidence import Compare
 from ..objectives.step_objective import Objective
 from ..options import CannotRecord, Options
 from ..writer import PlainRun
 from .plain_runs import PlainRunner, Plan, Replay
-from .pristine import PristineError, pristine_runs
+from .pristine import PristineError, pristine_modules, pristine_runs
 
 # The judge allows 4 times the noise, and decides nothing where that is half of a value.
 _DROWNING_SWAY = 1 / 16
@@ -110,7 +112,20 @@ class Oracles:
             and not (own_loss and not objective.pieces)
         ):
             yield "pristine", lambda plan: pristine_runs(model, plan, options.loss)
-        yield "own", PlainRunner(model, logits=options.logits, loss=options.loss).runs
+        runner = PlainRunner(model, logits=options.logits, loss=options.loss)
+        yield "own", lambda plan: runner.runs(replace(plan, found=None))
+
+    def module_oracle(self, working: Any) -> Compare | None:
+        """A model's own code would only agree with itself."""
+        if self._names is not None:
+            own = dict(self._model.named_parameters(remove_duplicate=False))
+            runner = PlainRunner(
+                self._reference, {theirs: own[ours] for theirs, ours in self._names.items()}
+            )
+            return partial(runner.measure_modules, working=working)
+        if models.is_from_transformers(self._model):
+            return partial(pristine_modules, self._model, working=working)
+        return None
 
     def _run_reference(self, plan: Plan) -> list[PlainRun]:
         assert self._names is not None
@@ -120,7 +135,9 @@ class Oracles:
         trained = {name: theirs_of[id(own[name])] for name in plan.trained}
         replays = [replace(each, sizes={}) for each in plan.replays]
         runner = PlainRunner(self._reference, weights, self._options.logits, self._options.loss)
-        runs = runner.runs(replace(plan, replays=replays, trained=list(trained.values())))
+        runs = runner.runs(
+            replace(plan, replays=replays, trained=list(trained.values()), found=None)
+        )
         return [
             PlainRun(
                 run.loss_terms, {ours: run.gradient[theirs] for ours, theirs in trained.items()}

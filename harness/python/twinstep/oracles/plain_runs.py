@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import resources
 from typing import Any
 
@@ -13,10 +14,16 @@ import torch
 
 from .. import models
 from ..documents import IGNORED
+from ..modules.choices import Choice, replay_near_ties
+from ..modules.comparison import measure_modules
+from ..modules.measures import Measure
+from ..modules.taps import Taps
 from ..objectives.cross_entropy import Form, roundoff
 from ..writer import PlainRun
 from .arithmetic import RealDouble
 from .borrowing import borrowed
+from .narrow_kernels import narrow_where_needed
+from .sufficiency import is_within_noise
 
 #: From the module and ids [rows, n], the logits [rows, n, vocabulary].
 Logits = Callable[[Any, Any], Any]
@@ -43,6 +50,7 @@ class Replay:
     modes: Sequence[bool] = ()
     autocast: Any = None
     sizes: Mapping[str, float] = field(default_factory=dict)  # that its outputs must have
+    choices: Sequence[Choice] = ()  # the subject's, for near ties
 
     # Its loss: weighted targets, the routers' balancing term, and outputs times their cotangents.
     targets: Any = None
@@ -62,6 +70,8 @@ class Plan:
     loss_offset: float = 0  # what the loss has beside the replays' terms
     together: int = 1  # documents in a micro-batch
     narrow_loss: bool = False  # the subject takes its loss in the working precision
+    #: The subject's loss and gradient, if the noise need only be sampled until they lie within it.
+    found: PlainRun | None = None
 
 
 @dataclass(frozen=True)
@@ -121,7 +131,10 @@ def _batched(replays: Sequence[Replay], size: int) -> Iterator[Replay]:
 
 
 class PlainRunner:
-    """Leaves the model as it is. With `weights`, by every name of each tensor, it uses those."""
+    """Leaves the model as it is. With `weights`, by every name of each tensor, it uses those.
+
+    The truth is computed in `wide`. Only code that names no 16-bit format may be given fp32.
+    """
 
     def __init__(
         self,
@@ -129,8 +142,9 @@ class PlainRunner:
         weights: Mapping[str, Any] | None = None,
         logits: Logits | None = None,
         loss: Loss | None = None,
+        wide: Any = torch.float64,
     ) -> None:
-        self._model, self._weights = model, weights
+        self._model, self._weights, self._wide = model, weights, wide
         self._logits, self._loss = logits or default_logits, loss
 
     def runs(self, plan: Plan) -> list[PlainRun]:
@@ -160,8 +174,12 @@ class PlainRunner:
         if plan.narrow_loss:
             # A sum of probabilities near 1 rounds by more than a learnt target lacks of it.
             ways.append(_Way(scale=plan.loss_scale, loss_dtype=plan.working))
-        noise = [self._finite_run(plan, way) for way in dict.fromkeys(ways)]
-        return [self._run(plan, _Way(wide=True)), *noise]
+        runs = [self._run(plan, _Way(wide=True))]
+        for way in dict.fromkeys(ways):
+            runs.append(self._finite_run(plan, way))
+            if plan.found is not None and is_within_noise(plan.found, runs, roundoff(plan.working)):
+                break
+        return runs
 
     def repeat(self, plan: Plan) -> None:
         """Raises NotRepeatable unless the first call gives the outputs that it gave the subject."""
@@ -183,27 +201,51 @@ class PlainRunner:
                 break
         return run
 
-    def _run(self, plan: Plan, way: _Way) -> PlainRun:
+    def measure_modules(self, passes: Sequence[tuple[Replay, Taps]], working: Any) -> list[Measure]:
+        def lend(replay: Replay, taps: Taps, wide: bool, use: Any) -> None:
+            way = _Way(wide=wide)
+            trained = [models.plain_name(f"{replay.path}.{each}") for each in taps.parameters]
+            with self._borrowed(way, trained), self._prepared(replay, way, None) as (module, _):
+                use(module, lambda: self._call(module, replay, way))
+
+        return [
+            replace(
+                each,
+                module=models.plain_name(f"{replay.path}.{each.module}"),
+                tensor=each.tensor and models.plain_name(f"{replay.path}.{each.tensor}"),
+            )
+            for replay, taps in passes
+            for each in measure_modules(partial(lend, replay, taps), taps, working)
+        ]
+
+    @contextmanager
+    def _borrowed(self, way: _Way, trained: Sequence[str]) -> Iterator[dict[str, Any]]:
         def convert(tensor: Any) -> Any:
             if not way.wide or not tensor.is_floating_point():
                 return tensor
-            return (
-                tensor.to(way.round_to) if way.round_to and tensor.dim() > 1 else tensor
-            ).double()
+            return (tensor.to(way.round_to) if way.round_to and tensor.dim() > 1 else tensor).to(
+                self._wide
+            )
 
-        terms = [torch.tensor([plan.loss_offset] if plan.loss_offset else [], dtype=torch.float64)]
         with ExitStack() as stack:
             leaves = stack.enter_context(borrowed(self._model, convert, self._weights))
             stack.enter_context(_implementations(self._model, way))
             stack.enter_context(torch.enable_grad())
-            for name, leaf in leaves.items():
-                leaf.requires_grad_(leaf.requires_grad or name in plan.trained)
+            for name in leaves.keys() & trained:
+                leaves[name].requires_grad_()
+            yield leaves
+
+    def _run(self, plan: Plan, way: _Way) -> PlainRun:
+        terms = [torch.tensor([plan.loss_offset] if plan.loss_offset else [], dtype=torch.float64)]
+        with self._borrowed(way, plan.trained) as leaves:
             narrow = all(each.dtype == plan.working for each in leaves.values())
             autocast = None if way.wide or narrow or plan.working == torch.float32 else plan.working
             for replay in (
                 _batched(plan.replays, way.together) if way.together > 1 else plan.replays
             ):
-                terms += self._backward(replay, way, autocast)
+                with ExitStack() as stack:
+                    replay_near_ties(stack, replay.choices, roundoff(plan.working))
+                    terms += self._backward(replay, way, autocast)
         stored = torch.float64 if way == _Way(wide=True) else torch.float32
         gradient = {}
         for name in plan.trained:
@@ -212,14 +254,16 @@ class PlainRunner:
             gradient[name] = found.to("cpu", stored) / way.scale
         return PlainRun(torch.cat(terms), gradient)
 
-    def _backward(self, replay: Replay, way: _Way, autocast: Any) -> list[Any]:
+    @contextmanager
+    def _prepared(self, replay: Replay, way: _Way, autocast: Any) -> Iterator[tuple[Any, Any]]:
+        """Yields the module as the subject had it, and the dtype that autocast is to have."""
         module = self._model.get_submodule(replay.path)
         device = next(self._model.parameters()).device
         for name, buffer in module.named_buffers(remove_duplicate=False):
             value = replay.buffers.get(name, buffer).to(device, copy=True)
             owner, _, key = name.rpartition(".")
             module.get_submodule(owner)._buffers[key] = (
-                value.double() if way.wide and value.is_floating_point() else value
+                value.to(self._wide) if way.wide and value.is_floating_point() else value
             )
         submodules = list(module.modules())
         # Another implementation of the model has other modules, and takes the mode of the whole.
@@ -228,12 +272,18 @@ class PlainRunner:
             modes = modes[:1] * len(submodules)
         for each, training in zip(submodules, modes, strict=False):
             each.training = training
-        if not way.wide:
-            autocast = replay.autocast or autocast
+        with ExitStack() as stack:
+            if way.wide and self._wide == torch.float64:
+                stack.enter_context(RealDouble())
+                narrow_where_needed(stack)
+            yield module, None if way.wide else replay.autocast or autocast
 
-        with RealDouble() if way.wide else ExitStack():
-            with torch.autocast(device.type, autocast, enabled=autocast is not None):
-                outputs = self._forward(module, replay, device, way)
+    def _backward(self, replay: Replay, way: _Way, autocast: Any) -> list[Any]:
+        device = next(self._model.parameters()).device
+        with self._prepared(replay, way, autocast) as (module, autocast):
+            outputs = dict(
+                models.tensors_in(self._call(module, replace(replay, autocast=autocast), way))
+            )
             if not way.wide:
                 _require_the_same(outputs, replay, autocast)
             terms = self._terms(outputs, replay, device, way)
@@ -242,17 +292,20 @@ class PlainRunner:
                 (total * way.scale).backward()
         return [each.detach().flatten().cpu() for each in terms]
 
-    def _forward(self, module: Any, replay: Replay, device: Any, way: _Way) -> dict[str, Any]:
-        if replay.ids is not None:
-            ids = replay.ids.to(device)
-            return {"logits": self._logits(module, ids).reshape(*ids.shape, -1)}
+    def _call(self, module: Any, replay: Replay, way: _Way) -> Any:
+        device = next(self._model.parameters()).device
 
         def placed(value: Any) -> Any:
             value = value.to(device) if value.is_cuda else value
-            return value.double() if way.wide and value.is_floating_point() else value
+            return value.to(self._wide) if way.wide and value.is_floating_point() else value
 
-        args, kwargs = models.copied((replay.args, dict(replay.kwargs)), placed)
-        return dict(models.tensors_in(module(*args, **kwargs)))
+        autocast = None if way.wide else replay.autocast
+        with torch.autocast(device.type, autocast, enabled=autocast is not None):
+            if replay.ids is not None:
+                ids = replay.ids.to(device)
+                return {"logits": self._logits(module, ids).reshape(*ids.shape, -1)}
+            args, kwargs = models.copied((replay.args, dict(replay.kwargs)), placed)
+            return module(*args, **kwargs)
 
     def _terms(
         self, outputs: Mapping[str, Any], replay: Replay, device: Any, way: _Way
@@ -270,7 +323,9 @@ class PlainRunner:
         if not targets.is_floating_point() and targets.shape == logits.shape[:-1]:
             chosen = targets != IGNORED
         logits, targets, weights = logits[chosen], targets[chosen], weights[chosen]
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = logits.to(
+            torch.promote_types(logits.dtype, torch.float64 if way.wide else torch.float32)
+        )
         if way.nudge:  # as in the judge's own run
             largest, index = logits.detach().max(-1, keepdim=True)
             change = way.nudge * largest * (1000 * largest).sin().sign()

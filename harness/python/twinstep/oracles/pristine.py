@@ -2,11 +2,11 @@
 
 import atexit
 import copy
-import io
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,15 +16,22 @@ from typing import Any
 
 import torch
 
+from .. import models
+from ..modules.measures import Measure
+from ..modules.taps import Taps
 from ..watch.dropout import DropoutSwitch
+from ..watch.patching import wrap
 from ..writer import PlainRun
 from .arithmetic import RealDouble
-from .plain_runs import Loss, PlainRunner, Plan
+from .plain_runs import Loss, PlainRunner, Plan, Replay
 
 # Our package's folder is on the path only while it is imported, since it has other neighbours.
 _START = """import sys
 sys.path.insert(0, sys.argv[1]); import twinstep; del sys.path[0]
 from twinstep.oracles.pristine import serve; serve(int(sys.argv[2]))"""
+
+# Else glibc maps each large tensor anew, and a third of the time goes into page faults.
+_REUSED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 class PristineError(RuntimeError):
@@ -43,18 +50,25 @@ class _Request:
     buffer_dtypes: Mapping[str, Any]
     matmul_precision: str
     threads: int
+    #: What to run: a plan, or else these passes' modules.
     plan: Plan
+    passes: Sequence[tuple[Replay, Taps]]
     asks_for_loss: bool
 
 
 def _send(connection: Connection, message: Any) -> None:
-    data = io.BytesIO()
-    torch.save(message, data)
-    connection.send_bytes(data.getbuffer())
+    """Through a file, which the other end maps and removes."""
+    with tempfile.NamedTemporaryFile(suffix=".pt", delete=False) as file:
+        torch.save(message, file)
+    connection.send_bytes(os.fsencode(file.name))
 
 
 def _receive(connection: Connection) -> Any:
-    return torch.load(io.BytesIO(connection.recv_bytes()), weights_only=False)
+    file = Path(os.fsdecode(connection.recv_bytes()))
+    try:
+        return torch.load(file, weights_only=False, mmap=True)
+    finally:
+        file.unlink()
 
 
 @cache
@@ -66,7 +80,7 @@ def _worker(_owner: int) -> Connection:
     process = subprocess.Popen(
         [sys.executable, "-c", _START, package_folder, str(theirs.fileno())],
         pass_fds=[theirs.fileno()],
-        env=environment,
+        env=_REUSED_MEMORY | environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -78,7 +92,19 @@ def _worker(_owner: int) -> Connection:
 
 
 def pristine_runs(model: Any, plan: Plan, loss: Loss | None) -> list[PlainRun]:
-    """Raises PristineError."""
+    """Raises PristineError, like the next."""
+    return _ask(model, plan, (), loss)
+
+
+def pristine_modules(
+    model: Any, passes: Sequence[tuple[Replay, Taps]], working: Any
+) -> list[Measure]:
+    return _ask(model, Plan((), (), working), passes, None)
+
+
+def _ask(
+    model: Any, plan: Plan, passes: Sequence[tuple[Replay, Taps]], loss: Loss | None
+) -> list[Any]:
     wrapped = type(model).__module__.startswith("peft.")
     base = model.get_base_model() if wrapped else model
     buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -95,6 +121,7 @@ def pristine_runs(model: Any, plan: Plan, loss: Loss | None) -> list[PlainRun]:
         matmul_precision="high" if uses_tf32(model) else "highest",
         threads=torch.get_num_threads(),
         plan=replace(plan, replays=[_for_other_code(each, saved) for each in plan.replays]),
+        passes=[(_for_other_code(each, saved), taps) for each, taps in passes],
         asks_for_loss=loss is not None,
     )
     connection = _worker(os.getpid())
@@ -103,7 +130,7 @@ def pristine_runs(model: Any, plan: Plan, loss: Loss | None) -> list[PlainRun]:
         while True:
             kind, content = _receive(connection)
             if kind == "runs":
-                runs: list[PlainRun] = content
+                runs: list[Any] = content
                 return runs
             if kind == "error":
                 raise PristineError(content)
@@ -161,11 +188,20 @@ def _remote_loss(connection: Connection) -> Loss:
     return loss
 
 
+def _without_initialisation() -> ExitStack:
+    """The weights will be the subject's, and drawing others takes longer than a pass."""
+    stack = ExitStack()
+    for name in ("normal_", "uniform_"):
+        wrap(stack, torch.Tensor, name, lambda _, tensor, *__, **___: tensor)
+    return stack
+
+
 def _build(request: _Request) -> Any:
     config = copy.deepcopy(request.config)
     if config._attn_implementation not in ("eager", "sdpa"):
         config._attn_implementation = "eager"
-    model = request.model_class(config)
+    with _without_initialisation():
+        model = request.model_class(config)
     for name, adapter in request.adapters.items():
         import peft
 
@@ -210,10 +246,16 @@ def serve(descriptor: int) -> None:
             model = _build(request)
             dropout.turn_off(model)
             loss = _remote_loss(connection) if request.asks_for_loss else None
-            _send(
-                connection,
-                ("runs", PlainRunner(model, request.weights, loss=loss).runs(request.plan)),
+            plan = request.plan
+            # Beside the noise of 16 bits, fp32 is as true as fp64, in a third of the time.
+            wide = torch.float32 if plan.working in models.NARROW else torch.float64
+            runner = PlainRunner(model, request.weights, loss=loss, wide=wide)
+            found = (
+                runner.measure_modules(request.passes, plan.working)
+                if request.passes
+                else runner.runs(plan)
             )
+            _send(connection, ("runs", found))
         except (EOFError, ConnectionError):
             return
         except Exception as error:

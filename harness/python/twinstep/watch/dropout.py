@@ -1,8 +1,9 @@
 """Finds dropout, and turns it off. No other run can repeat its random choices."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -31,6 +32,8 @@ class DropoutSwitch:
 
     def __init__(self, stack: ExitStack) -> None:
         self.was_on = False
+        self.silenced: WeakSet[Any] = WeakSet()  # the modules whose rates were set to 0
+        self.on_dropout: Callable[[], None] = lambda: None  # where a function would have drawn
         for name in _FUNCTIONS:
             wrap(stack, torch.nn.functional, name, self._dropout)
         wrap(stack, torch.nn.functional, "scaled_dot_product_attention", self._attention)
@@ -39,10 +42,12 @@ class DropoutSwitch:
         for _, module, key in list(_rates(model)):
             self.was_on |= module.training
             setattr(module, key, 0.0)
+            self.silenced.add(module)
 
     def _note(self, in_use: bool) -> None:
         if in_use and not torch.compiler.is_compiling():
             self.was_on = True
+            self.on_dropout()
 
     def _dropout(
         self, _: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False

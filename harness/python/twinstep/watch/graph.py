@@ -111,6 +111,30 @@ class Graph:
                 factors.append((float(factor), _is_a_square(inputs[0][0])))
         return factors
 
+    def rounds_before(self, edges: Sequence[Edge]) -> bool:
+        """Whether the loss's own code may round a factor of its gradient to 16 bits."""
+        for node in self._nodes_before(edges):
+            name = node.name()
+            operands = [*getattr(node, "_input_metadata", ())] * (not name.startswith(_MOVING))
+            if name.startswith(("DivBackward", "MulBackward")):
+                operands += filter(
+                    torch.is_tensor,
+                    (getattr(node, f"_saved_{each}", None) for each in ("self", "other")),
+                )
+            if hasattr(node, "_forward_cls") and "BackwardFunction" not in name:
+                return True
+            if "Compiled" in name or any(each.dtype in models.NARROW for each in operands):
+                return True
+        return False
+
+    def squares_before(self, edges: Sequence[Edge]) -> bool:
+        """Whether the loss has a term such as z-loss."""
+        return any(
+            each.name() == "PowBackward0"
+            or (each.name() == "MulBackward0" and len([*_next_edges(each)]) == 2)
+            for each in self._nodes_before(edges)
+        )
+
     def watch_total(self, edge: Edge) -> Callable[[], Any]:
         """Gives the whole gradient of that tensor after backward, or None if it got none."""
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -35,6 +35,8 @@ class Pass:
     inputs: list[Edge] = field(default_factory=list)  # of arguments that need a gradient
     outputs: dict[str, Any] = field(default_factory=dict)  # detached
     versions: dict[str, int] = field(default_factory=dict)
+    choices: list[Any] = field(default_factory=list)  # that topk made
+    tapped: Any = None  # the listener's
 
     @property
     def named(self) -> dict[str, Any]:
@@ -65,16 +67,21 @@ def _random_state() -> list[Any]:
     return [torch.get_rng_state(), *on_gpu]
 
 
+def autocast_for(module: Any) -> Any:
+    """Its dtype, if it is on."""
+    device = next(module.parameters()).device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def begin_pass(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Pass:
     plain = models.uncompiled(module)
-    device = next(plain.parameters()).device.type
     return Pass(
         plain,
         models.copied(args),
         models.copied(dict(kwargs)),
         buffers=models.copied(dict(plain.named_buffers(remove_duplicate=False))),
         modes=[each.training for each in plain.modules()],
-        autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
+        autocast=autocast_for(plain),
         compiled=plain is not module,
         random_state=_random_state(),
         inputs=[
@@ -98,13 +105,22 @@ def end_pass(current: Pass, output: Any) -> None:
                     node.metadata.setdefault((_MARK, number), []).append((current, key))
 
 
-def _runs_under_dynamo() -> bool:
+def runs_under_dynamo() -> bool:
     callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
     return callback() not in (None, False)
 
 
+class Inside(Protocol):
+    """Listens to the modules within a pass."""
+
+    module_call: Any
+
+    def begin(self, current: Pass) -> None: ...
+    def end(self, current: Pass, output: Any) -> None: ...
+
+
 class PassWatch:
-    """Wraps `Module.__call__`, but not within a pass, so torch.compile never meets the wrapper."""
+    """Wraps `Module.__call__`, but not within a pass, so torch.compile never meets this wrapper."""
 
     def __init__(
         self,
@@ -113,19 +129,20 @@ class PassWatch:
         wants: Callable[[Any], bool],
         on_start: Callable[[Any], bool],
         on_call: Callable[[Any], None],
+        inside: Inside | None = None,
     ) -> None:
         """`wants(module)` is false for one that is no model, or only holds one. `on_start(module)`
         announces a pass with gradients, and says whether to record it. `on_call(module)` comes
         before both, and before a pass without gradients too."""
         self.without_gradient: deque[Pass] = deque(maxlen=4)  # as a reference model's are
         self._guard, self._wants, self._on_start = guard, wants, on_start
-        self._on_call = on_call
+        self._on_call, self._inside = on_call, inside
         self._original = original = torch.nn.Module.__call__
         self._pauses = 0
         self._closed = False
 
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._pauses or _runs_under_dynamo():
+            if torch.compiler.is_compiling() or self._pauses or runs_under_dynamo():
                 return original(module, *args, **kwargs)
             return self._call(module, args, kwargs)
 
@@ -138,17 +155,18 @@ class PassWatch:
         return self._pauses > 0
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        self._pause(1)
+    def paused(self, listening: bool = False) -> Iterator[None]:
+        self._pause(1, listening)
         try:
             yield
         finally:
             self._pause(-1)
 
-    def _pause(self, change: int) -> None:
+    def _pause(self, change: int, listening: bool = False) -> None:
         self._pauses += change
+        within = self._inside.module_call if self._inside and listening else self._original
         if not self._closed:
-            torch.nn.Module.__call__ = self._original if self._pauses else self._wrapper
+            torch.nn.Module.__call__ = within if self._pauses else self._wrapper
 
     def _close(self) -> None:
         self._closed = True
@@ -161,17 +179,30 @@ class PassWatch:
                 output = self._original(module, *args, **kwargs)
             self._guard(self._keep_without_gradient, module, args, kwargs, output)
             return output
-        if self._guard(self._follow_direct_forward, module) or not self._guard(self._wants, module):
+        if self._guard(self._follow_direct_forward, module):
+            return torch.nn.Module.__call__(module, *args, **kwargs)
+        if not self._guard(self._wants, module):
             return self._original(module, *args, **kwargs)
         current = self._guard(self._begin, module, args, kwargs)
-        with self.paused():
-            output = self._original(module, *args, **kwargs)
-        if current is not None:
-            self._guard(end_pass, current, output)
+        output = None
+        try:
+            with self.paused(listening=current is not None and current.tapped is not None):
+                output = self._original(module, *args, **kwargs)
+        finally:
+            if current is not None:
+                self._guard(self._end, current, output)
         return output
 
     def _begin(self, module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Pass | None:
-        return begin_pass(module, args, kwargs) if self._on_start(module) else None
+        current = begin_pass(module, args, kwargs) if self._on_start(module) else None
+        if current is not None and self._inside is not None:
+            self._inside.begin(current)
+        return current
+
+    def _end(self, current: Pass, output: Any) -> None:
+        if self._inside is not None:
+            self._inside.end(current, output)
+        end_pass(current, output)
 
     def _keep_without_gradient(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         outputs = dict(models.tensors_in(output))
@@ -197,10 +228,10 @@ class PassWatch:
                 sys.settrace(earlier)
                 self._pause(-1)
                 if current is not None:
-                    self._guard(end_pass, current, output)
+                    self._guard(self._end, current, output)
             return on_event
 
-        self._pause(1)
+        self._pause(1, listening=current is not None and current.tapped is not None)
         frame.f_trace, frame.f_trace_lines = on_event, False
         sys.settrace(earlier or (lambda *_: None))
         return True

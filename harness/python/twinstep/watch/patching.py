@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 #: Calls a function of ours. An error in it ends the recording, and not the training.
 Guard = Callable[..., Any]
 
@@ -32,3 +34,23 @@ def wrap(
     for each in owners:
         setattr(each, name, wrapped)
         stack.callback(setattr, each, name, original)
+
+
+def wrap_function_apply(stack: ExitStack, wrapper: Callable[..., Any]) -> None:
+    """Until the stack is closed, `F.apply(...)` is `wrapper(original, F, ...)` for every autograd
+    Function F, unless it is being compiled."""
+    owner = torch.autograd.Function
+    earlier = vars(owner)["apply"]
+    is_open = [True]
+
+    def original(function: Any, *arguments: Any, **keywords: Any) -> Any:
+        return earlier.__get__(None, function)(*arguments, **keywords)
+
+    def apply(function: Any, *arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling() or not is_open:  # a script may keep `F.apply`
+            return original(function, *arguments, **keywords)
+        return wrapper(original, function, *arguments, **keywords)
+
+    owner.apply = classmethod(apply)
+    stack.callback(setattr, owner, "apply", earlier)
+    stack.callback(is_open.clear)

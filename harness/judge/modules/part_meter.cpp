@@ -1,0 +1,194 @@
+#include "harness/judge/modules/part_meter.h"
+
+#include "harness/judge/modules/operations.h"
+#include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/blockwise.h"
+#include "reference/objectives/cross_entropy.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <ranges>
+
+namespace twinstep {
+namespace {
+
+/// What one way of computing makes of an operation.
+struct OperationResult {
+  at::Tensor output;
+  at::Tensor input_gradient;
+  TensorMap parameter_gradients;
+};
+
+at::Tensor row_norms(const at::Tensor& x) { return at::linalg_vector_norm(x, 2, {-1}); }
+
+class PartMeter {
+ public:
+  PartMeter(const TrainingSpec& spec, const TappedPart& part)
+      : part_(part), working_(dtype_of(spec.precision)) {
+    const auto rounded = [this](const at::Tensor& x) { return x.to(working_).to(at::kFloat); };
+    reference::Arithmetic mixed{.dtype = at::kFloat};
+    if (working_ != at::kFloat) mixed.round_operand = rounded;
+    for (reference::Arithmetic each : {reference::Arithmetic{}, mixed,
+                                       reference::Arithmetic{.dtype = working_, .fused = true}}) {
+      each.most_scores = kValuesAtOnce;
+      ways_.emplace_back(each.dtype, reference::Model(spec.model, part.weights, each));
+    }
+  }
+
+  void add(const Operation& operation, PartMeasures& measures) {
+    std::vector<OperationResult> results;  // the truth, then samples of the noise
+    for (auto& [dtype, model] : ways_ | std::views::take(operation.attends ? 3 : 2))
+      results.push_back(run(operation, dtype, model));
+    const auto of_each = [&](const auto& choose) {
+      std::vector<at::Tensor> tensors;
+      std::ranges::transform(results, std::back_inserter(tensors), choose);
+      return tensors;
+    };
+    if (!operation.is_loss) {
+      for (const Columns& each : operation.outputs) {
+        measures.forward.push_back(measure(
+            {.module = each.module, .quantity = each.quantity},
+            each.of(part_.values.at(operation.out)),
+            of_each([&](const OperationResult& result) { return each.of(result.output); })));
+      }
+      add_recomputation(operation, measures);
+    }
+
+    std::vector<ModuleMeasure> backward;
+    for (const auto& [name, truth] : results[0].parameter_gradients) {
+      ModuleMeasure& each = backward.emplace_back(
+          measure({.module = operation.out == Point::logits ? operation.module : parent_of(name),
+                   .direction = Direction::backward,
+                   .quantity = "parameter's gradient",
+                   .tensor = name},
+                  part_.added.at(name), of_each([&](const OperationResult& result) {
+                    return result.parameter_gradients.at(name);
+                  })));
+      // Of adding to the sum so far, and of the terms that cancel where it is zero in theory.
+      each.noise += chain_roundoff(at::kFloat) * part_.total;
+    }
+    if (operation.in)
+      add_input_gradient(operation, *operation.in, of_each(&OperationResult::input_gradient),
+                         backward);
+    if (const auto after = part_.gradients_afterwards.find(operation.out);
+        after != part_.gradients_afterwards.end()) {
+      backward.push_back(measure({.module = operation.module,
+                                  .direction = Direction::backward,
+                                  .method = Method::first_pass,
+                                  .quantity = "output's gradient"},
+                                 after->second, {part_.gradients.at(operation.out)}));
+    }
+    measures.backward.insert(measures.backward.begin(), backward.begin(), backward.end());
+  }
+
+ private:
+  OperationResult run(const Operation& operation, at::ScalarType dtype,
+                      reference::Model& model) const {
+    at::Tensor x;
+    if (operation.in) x = part_.values.at(*operation.in).to(dtype).detach().requires_grad_();
+    const at::Tensor y = operation.apply(model, x);
+    y.backward(
+        (operation.is_loss ? part_.rows.weights : part_.gradients.at(operation.out)).to(dtype));
+    OperationResult result{.output = y.detach(), .input_gradient = operation.in ? x.grad() : x};
+    for (const auto& [name, leaf] : model.weights()) {
+      if (leaf.grad().defined())
+        result.parameter_gradients[name] = std::exchange(leaf.mutable_grad(), {});
+    }
+    return result;
+  }
+
+  void add_recomputation(const Operation& operation, PartMeasures& measures) const {
+    const auto again = part_.recomputed.find(operation.out);
+    if (again == part_.recomputed.end()) return;
+    measures.forward.push_back(
+        measure({.module = operation.module, .method = Method::first_pass, .quantity = "output"},
+                again->second, {part_.values.at(operation.out)}));
+  }
+
+  void add_input_gradient(const Operation& operation, Point in,
+                          const std::vector<at::Tensor>& results,
+                          std::vector<ModuleMeasure>& measures) const {
+    const at::Tensor& total = part_.gradients.at(in);
+    const at::Tensor found =
+        operation.beside ? total.to(at::kDouble) - part_.gradients.at(*operation.beside) : total;
+    // What cancels in one piece of it, or was added to the stream, is rounded as the whole is.
+    const at::Tensor rounding = row_norms(total.to(at::kDouble)) * chain_roundoff(at::kFloat);
+    for (const Columns& columns : operation.inputs) {
+      std::vector<at::Tensor> own;
+      own.reserve(results.size());
+      for (const at::Tensor& each : results) own.push_back(columns.of(each));
+      ModuleMeasure& each = measures.emplace_back(measure({.module = columns.module,
+                                                           .direction = Direction::backward,
+                                                           .quantity = columns.quantity},
+                                                          columns.of(found), own));
+      each.tokens[static_cast<int>(TokenRow::noise)].add_(rounding);
+      each.noise += rounding.norm().item<double>();
+    }
+  }
+
+  // `results` are the truth, and then the samples of the noise.
+  ModuleMeasure measure(ModuleMeasure measure, const at::Tensor& found,
+                        const std::vector<at::Tensor>& results) const {
+    const at::Tensor truth = results[0].to(at::kDouble);
+    const at::Tensor sizes = row_norms(truth);
+    measure.size = sizes.norm().item<double>();
+    const auto distances = [&](const at::Tensor& x, double& along) {
+      const at::Tensor difference = x.to(at::kDouble) - truth;
+      if (measure.size > 0)
+        along = (difference * truth).sum().item<double>() / (measure.size * measure.size);
+      return row_norms(difference);
+    };
+    const at::Tensor errors = distances(found, measure.scale_error);
+    at::Tensor noise = at::zeros_like(errors);
+    for (const at::Tensor& each : results | std::views::drop(1)) {
+      double along = 0;
+      // A sample that overflows where the trainer did not decides nothing.
+      noise = noise.maximum(distances(each.to(found.scalar_type()), along).nan_to_num(1e30, 1e30));
+      measure.scale_noise = std::fmax(measure.scale_noise, std::abs(along));
+    }
+    measure.error = errors.norm().item<double>();
+    measure.noise = noise.norm().item<double>();
+    measure.roundoff = chain_roundoff(working_);
+    if (measure.tensor.empty())
+      measure.tokens = at::cat({at::stack({errors, noise, sizes}), part_.rows.places});
+    return measure;
+  }
+
+  const TappedPart& part_;
+  at::ScalarType working_;
+  std::vector<std::pair<at::ScalarType, reference::Model>> ways_;
+};
+
+}  // namespace
+
+PartMeasures measure_part(const TrainingSpec& spec, const TappedPart& part) {
+  const at::AutoGradMode with_graph(true);
+  PartMeter meter(spec, part);
+  PartMeasures measures;
+  for (const Operation& each : operations_of(spec, part)) meter.add(each, measures);
+  return measures;
+}
+
+// A logit's gradient is rounded relatively, so each is weighed by its own size, and all count
+// alike. Against the truth as it would be rounded, roundings that are all the same bias nothing.
+at::Tensor read_target_weights(const TrainingSpec& spec, const TappedPart& head) {
+  const at::AutoGradMode with_graph(true);
+  const at::Tensor& found = head.gradients.at(Point::logits);
+  const at::Tensor logits = head.values.at(Point::logits).to(at::kDouble).detach().requires_grad_();
+  reference::cross_entropy(spec.objective, logits, head.rows.ids).backward(head.rows.weights);
+  const at::Tensor& truth = logits.grad();
+  const at::Tensor terms = logits.detach().softmax(-1).scatter(1, head.rows.ids.unsqueeze(1), 1) +
+                           spec.objective.label_smoothing / static_cast<double>(logits.size(1));
+  const double least_normal = found.dtype() == at::kHalf ? 0x1p-14 : 0x1p-100;
+  const at::Tensor trust =
+      truth / (terms * head.rows.weights.abs().unsqueeze(1) + least_normal).square();
+  const auto along = [&](const at::Tensor& x) { return (x.to(at::kDouble) * trust).sum(1); };
+  return at::stack({along(found), along(truth.to(found.dtype())), along(truth)});
+}
+
+}  // namespace twinstep

@@ -1,0 +1,36 @@
+"""Holds head's modules against base's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..modules.differences import Findings
+from ..oracles.plain_runs import PlainRunner
+from ..step_oracle import alone
+from .matching import Matching
+
+
+def findings_by_base(
+    model: Any, matching: Matching, weights: Mapping[str, Any], file: Path
+) -> Findings:
+    """`weights` are head's, and `file` has its taps."""
+    findings = Findings()
+    try:
+        passes, working, compute = torch.load(file, weights_only=False, mmap=True)
+        given = {}
+        for each in model.parameters():
+            theirs = matching.to_base(each, weights)
+            given[each] = (
+                each if theirs is None else theirs.to(each.device, compute or theirs.dtype)
+            )
+        named = {name: given[each] for name, each in model.named_parameters(remove_duplicate=False)}
+        with alone():
+            findings.measures = PlainRunner(model, named).measure_modules(passes, working)
+    except Exception as error:  # the user's code may raise anything
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        findings.notices.append(
+            f"base's model cannot repeat head's calls, so no module was held against it ({cause})"
+        )
+    return findings

@@ -1,0 +1,1 @@
+"""Evidence on each module, from its own inputs (docs/modules.md)."""

@@ -1,0 +1,158 @@
+"""Sees the gradients that cross modules' boundaries.
+
+A node of our own in the graph would change the order in which gradients are added. So each tapped
+tensor is only marked, and hooks copy what arrives on the edges that lead to it. Autograd numbers
+its nodes as it makes them, which tells whether an edge comes from within a call.
+"""
+
+import bisect
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..layouts.parts import is_flat
+from .taps import Call, Taps, kept
+
+_MARK = "twinstep.taps"
+
+
+def _next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+@dataclass(eq=False)
+class Span:
+    """The nodes that one call has made."""
+
+    call: Call
+    parent: "Span | None"
+    begin: int
+    end: float = float("inf")
+
+
+class GradientTaps:
+    """For one pass, or for what a reentrant checkpoint repeats of it."""
+
+    def __init__(self, taps: Taps) -> None:
+        self._taps = taps
+        self._spans: list[Span] = []
+        self._open: Span | None = None
+        self._leaves: dict[int, tuple[Any, list[Any]]] = {}  # which have no node to mark
+        self._parameters: dict[int, tuple[Any, str]] = {}
+        self._views: list[tuple[Any, int, Call]] = []
+
+    def see_parameters(self, named: Any) -> None:
+        for name, each in named:
+            if type(each) is torch.nn.Parameter and each.requires_grad and not is_flat(each):
+                self._taps.parameters.add(self._parameters.setdefault(id(each), (each, name))[1])
+
+    def share_parameters(self, first: "GradientTaps") -> None:
+        self._parameters = first._parameters
+
+    def enter(self, call: Call, inputs: dict[str, Any]) -> None:
+        call.with_graph = True
+        self._open = Span(call, self._open, _next_node_number())
+        self._spans.append(self._open)
+        self._mark(self._open, inputs)
+
+    def leave(self, outputs: dict[str, Any]) -> None:
+        assert self._open is not None
+        span, self._open = self._open, self._open.parent
+        span.end = _next_node_number()
+        self._mark(span, outputs)
+
+    def _mark(self, span: Span, tensors: dict[str, Any]) -> None:
+        for key, tensor in tensors.items():
+            if not tensor.requires_grad:
+                continue
+            span.call.gradients.setdefault(key, [])
+            if tensor.grad_fn is None:
+                marks = self._leaves.setdefault(id(tensor), (tensor, []))[1]
+            else:
+                marks = tensor.grad_fn.metadata.setdefault((_MARK, tensor.output_nr), [])
+            marks.append((self, span, key))
+            if tensor._is_view():
+                self._views.append((tensor.detach(), tensor._version, span.call))
+
+    def begin_backward(self) -> None:
+        # Writing to a view leads its gradient past the node that was marked.
+        for view, version, call in self._views:
+            call.blurred |= view._version != version
+        self._views = []
+
+    def receivers(self, source: float, node: Any, number: int) -> list[tuple[list[Any], Any]]:
+        """The lists that take what the node numbered `source` sends to that output of `node`, each
+        with the dtype that it takes, if that is another."""
+        leaf = getattr(node, "variable", None)
+        marks = (
+            node.metadata.get((_MARK, number), [])
+            if leaf is None
+            else self._leaves.get(id(leaf), (None, []))[1]
+        )
+        found = [
+            (span.call.gradients[key], None)
+            for owner, span, key in marks
+            if owner is self
+            and (source >= span.end if key.startswith("out") else span.begin <= source < span.end)
+        ]
+        parameter, name = self._parameters.get(id(_parameter_behind(node)), (None, ""))
+        if parameter is not None and (call := self._call_that_made(source)) is not None:
+            found.append((call.parameter_gradients.setdefault(name, []), parameter.dtype))
+        return found
+
+    def _call_that_made(self, number: float) -> Call | None:
+        index = bisect.bisect_right(self._spans, number, key=lambda each: each.begin)
+        span = self._spans[index - 1] if index else None
+        while span is not None and number >= span.end:
+            span = span.parent
+        return None if span is None else span.call
+
+
+def _parameter_behind(node: Any) -> Any:
+    """Autocast makes one copy of a parameter for all its uses, so that stands for it."""
+    if node.name() == "ToCopyBackward0":
+        node = node.next_functions[0][0]
+    return getattr(node, "variable", None)
+
+
+def watch_gradients(
+    stack: ExitStack, every: Sequence[GradientTaps], roots: Sequence[Any], gradients: Sequence[Any]
+) -> None:
+    """Call it before backward runs from those roots."""
+
+    def receivers(source: float, node: Any, number: int) -> list[tuple[list[Any], Any]]:
+        return [one for each in every for one in each.receivers(source, node, number)]
+
+    for each in every:
+        each.begin_backward()
+    waiting, seen = [], set()
+    for root, gradient in zip(roots, gradients, strict=True):
+        edge = torch.autograd.graph.get_gradient_edge(root)
+        _deliver([(0, receivers(2**63, edge.node, edge.output_nr))], [gradient], None)
+        waiting.append(edge.node)
+    while waiting:
+        node = waiting.pop()
+        if node in seen or isinstance(_parameter_behind(node), torch.nn.Parameter):
+            continue
+        seen.add(node)
+        edges = [(i, edge) for i, edge in enumerate(node.next_functions) if edge[0] is not None]
+        routes = [
+            (i, found) for i, edge in edges if (found := receivers(node._sequence_nr(), *edge))
+        ]
+        if routes:
+            stack.callback(node.register_hook(partial(_deliver, routes)).remove)
+        waiting += [edge[0] for _, edge in edges]
+
+
+def _deliver(routes: Sequence[Any], gradients: Sequence[Any], _: Any) -> None:
+    with torch.utils._python_dispatch._disable_current_modes():
+        for index, lists in routes:
+            if gradients[index] is None or not lists:
+                continue
+            copy = kept(gradients[index])
+            for pieces, dtype in lists:
+                pieces.append(copy if dtype in (None, copy.dtype) else kept(copy.to(dtype)))

@@ -1,0 +1,48 @@
+#include "harness/result/advice.h"
+
+#include <fmt/format.h>
+
+namespace twinstep {
+
+std::string what_to_try_next(const Comparison& failure) {
+  if (const auto& module = failure.module) {
+    const std::string name = module->name.empty() ? "the model" : module->name;
+    if (module->direction == Direction::forward && failure.stage == Stage::gradient &&
+        failure.hint.find("computed again") != std::string::npos) {
+      return "turn checkpointing off; if that passes, look for a random state or a buffer that it "
+             "does not restore";
+    }
+    return fmt::format(
+        "read the {} code of {} itself, since its inputs were taken as they came, and put its "
+        "plain version back to see that nothing else fails",
+        name_of(module->direction), name);
+  }
+  switch (failure.stage) {
+    case Stage::start:
+      return "look at what sets the weights and the optimizer's state between steps, and at what a "
+             "checkpoint restores";
+    case Stage::data:
+      return "print this step's documents and labels, and look at the sampler, the packing and the "
+             "masks";
+    case Stage::loss:
+    case Stage::gradient:
+      return "run with one rank, one micro-batch and no packing, in fp32, and put those back one "
+             "at a time";
+    case Stage::grad_norm:
+      return "look at which tensors and ranks the norm is taken over, and whether before or after "
+             "the gradient is divided";
+    case Stage::update:
+      return "the gradient was right, so look at clipping, the parameter groups and the "
+             "optimizer's settings";
+    case Stage::counters:
+      return "look at how often the schedule and the counters advance, above all on skipped steps "
+             "and after a resume";
+    case Stage::state:
+      return "look at the copy from the master weights, and at what may run before it has ended";
+    case Stage::crash:
+      break;
+  }
+  return "";
+}
+
+}  // namespace twinstep
