@@ -75,6 +75,12 @@ class BlockOperations {
                     }});
     add_end(names_.mlp_out, names_.mlp_post_norm,
             {activated, mlp_projected, mlp_branch, middle, output});
+    for (Operation& each : all_) {
+      const bool in_attention = each.in == attention_normed || each.in == attended;
+      const bool in_mlp = each.in == mlp_normed || each.in == activated;
+      each.has_bias = (in_attention && (spec_.attention.qkv_bias || spec_.attention.out_bias)) ||
+                      (in_mlp && spec_.mlp.bias);
+    }
     return all_;
   }
 

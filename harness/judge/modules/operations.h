@@ -26,8 +26,9 @@ struct Operation {
   std::vector<Columns> inputs{{.module = module, .quantity = "input's gradient"}};
   /// The gradient that was in the stream before this operation added its own.
   std::optional<Point> beside;
-  bool attends = false;  // a fused kernel rounds in other places
-  bool is_loss = false;  // it gives each target's loss, which is not tapped
+  bool attends = false;   // a fused kernel rounds in other places
+  bool has_bias = false;  // its product may be rounded before that is added
+  bool is_loss = false;   // it gives each target's loss, which is not tapped
 };
 
 /// In the order of the forward pass. They refer to their arguments.

@@ -1,5 +1,6 @@
 #include "harness/judge/modules/part_meter.h"
 
+#include "harness/judge/modules/module_check.h"
 #include "harness/judge/modules/operations.h"
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/stages/blockwise.h"
@@ -16,6 +17,8 @@
 
 namespace twinstep {
 namespace {
+
+constexpr int kNudgedSamples = 6;
 
 /// What one way of computing makes of an operation.
 struct OperationResult {
@@ -40,10 +43,31 @@ class PartMeter {
     }
   }
 
+  // In a few tokens a few roundings decide attention's error, so a failure there gets more samples.
   void add(const Operation& operation, PartMeasures& measures) {
     std::vector<OperationResult> results;  // the truth, then samples of the noise
-    for (auto& [dtype, model] : ways_ | std::views::take(operation.attends ? 3 : 2))
-      results.push_back(run(operation, dtype, model));
+    for (auto& [dtype, model] : ways_) {
+      const bool rounds_inside = operation.attends || operation.has_bias;
+      if (results.size() < 2 || rounds_inside) results.push_back(run(operation, dtype, model));
+    }
+    PartMeasures own = measures_of(operation, results);
+    const auto passes = [](const ModuleMeasure& each) { return compare_module(each).passes(); };
+    if (operation.attends &&
+        !(std::ranges::all_of(own.forward, passes) && std::ranges::all_of(own.backward, passes))) {
+      for (int sample = 1; sample <= kNudgedSamples; ++sample) {
+        auto& [dtype, model] = ways_[1 + sample % 2];
+        results.push_back(run(operation, dtype, model, sample));
+      }
+      own = measures_of(operation, results);
+    }
+    measures.forward.insert(measures.forward.end(), own.forward.begin(), own.forward.end());
+    measures.backward.insert(measures.backward.begin(), own.backward.begin(), own.backward.end());
+  }
+
+ private:
+  PartMeasures measures_of(const Operation& operation,
+                           const std::vector<OperationResult>& results) const {
+    PartMeasures measures;
     const auto of_each = [&](const auto& choose) {
       std::vector<at::Tensor> tensors;
       std::ranges::transform(results, std::back_inserter(tensors), choose);
@@ -59,7 +83,7 @@ class PartMeter {
       add_recomputation(operation, measures);
     }
 
-    std::vector<ModuleMeasure> backward;
+    std::vector<ModuleMeasure>& backward = measures.backward;
     for (const auto& [name, truth] : results[0].parameter_gradients) {
       ModuleMeasure& each = backward.emplace_back(
           measure({.module = operation.out == Point::logits ? operation.module : parent_of(name),
@@ -83,17 +107,26 @@ class PartMeter {
                                   .quantity = "output's gradient"},
                                  after->second, {part_.gradients.at(operation.out)}));
     }
-    measures.backward.insert(measures.backward.begin(), backward.begin(), backward.end());
+    return measures;
   }
 
- private:
-  OperationResult run(const Operation& operation, at::ScalarType dtype,
-                      reference::Model& model) const {
+  // Off by up to one rounding, as its own digits and the sample's number decide.
+  at::Tensor nudged(const at::Tensor& x, int sample) const {
+    if (sample == 0) return x;
+    const at::Tensor wide = x.to(at::kDouble);
+    return wide *
+           (1 + unit_roundoff(working_) * (std::get<0>(wide.frexp()) * (1e6 * sample)).sin());
+  }
+
+  OperationResult run(const Operation& operation, at::ScalarType dtype, reference::Model& model,
+                      int sample = 0) const {
     at::Tensor x;
-    if (operation.in) x = part_.values.at(*operation.in).to(dtype).detach().requires_grad_();
+    if (operation.in)
+      x = nudged(part_.values.at(*operation.in), sample).to(dtype).detach().requires_grad_();
     const at::Tensor y = operation.apply(model, x);
     y.backward(
-        (operation.is_loss ? part_.rows.weights : part_.gradients.at(operation.out)).to(dtype));
+        nudged(operation.is_loss ? part_.rows.weights : part_.gradients.at(operation.out), sample)
+            .to(dtype));
     OperationResult result{.output = y.detach(), .input_gradient = operation.in ? x.grad() : x};
     for (const auto& [name, leaf] : model.weights()) {
       if (leaf.grad().defined())
@@ -117,7 +150,9 @@ class PartMeter {
     const at::Tensor found =
         operation.beside ? total.to(at::kDouble) - part_.gradients.at(*operation.beside) : total;
     // What cancels in one piece of it, or was added to the stream, is rounded as the whole is.
-    const at::Tensor rounding = row_norms(total.to(at::kDouble)) * chain_roundoff(at::kFloat);
+    const at::Tensor rounding =
+        (operation.is_loss ? part_.rows.weights.abs() : row_norms(total.to(at::kDouble))) *
+        chain_roundoff(at::kFloat);
     for (const Columns& columns : operation.inputs) {
       std::vector<at::Tensor> own;
       own.reserve(results.size());

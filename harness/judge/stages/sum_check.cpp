@@ -11,6 +11,9 @@
 namespace twinstep {
 namespace {
 
+constexpr double kMostDoubt =
+    0.1;  // of a weight that is judged, where little gradient is left to read
+
 struct Multiple {
   double value = 1;
   double doubt = 0;  // relative
@@ -61,7 +64,10 @@ Comparisons compare_tensors(const TensorMap& gradient, const SumEvidence& eviden
 SumFindings compare_with_sum(const TensorMap& gradient, const SumEvidence& evidence) {
   const Multiple multiple = common_multiple(gradient, evidence);
   SumFindings findings{.comparisons = compare_tensors(gradient, evidence, multiple)};
-  if (evidence.weights.empty() || !all_pass(findings.comparisons)) return findings;
+  std::vector<LossWeight> legible = evidence.weights;
+  std::erase_if(legible,
+                [&](const LossWeight& each) { return each.doubt + multiple.doubt > kMostDoubt; });
+  if (legible.empty() || !all_pass(findings.comparisons)) return findings;
 
   double total = 0;
   double bias = 0;
@@ -75,7 +81,7 @@ SumFindings compare_with_sum(const TensorMap& gradient, const SumEvidence& evide
   };
   double weighted = 0;
   double trust = 0;
-  for (const LossWeight& each : evidence.weights) {
+  for (const LossWeight& each : legible) {
     const double own_trust = std::pow(each.doubt + chain_roundoff(at::kFloat), -2);
     weighted += own_trust * share_of(each);
     trust += own_trust;
@@ -84,14 +90,14 @@ SumFindings compare_with_sum(const TensorMap& gradient, const SumEvidence& evide
   findings.doubt = bias + 1 / std::sqrt(trust);
 
   Comparisons unequal;
-  for (const LossWeight& each : evidence.weights) {
+  for (const LossWeight& each : legible) {
     unequal.push_back({.stage = Stage::gradient,
                        .quantity = "weight of some targets",
                        .error = std::abs(share_of(each) / findings.factor - 1),
                        .allowed = each.doubt + each.bias + findings.doubt,
                        .size = 1});
   }
-  const auto [lowest, highest] = std::ranges::minmax(evidence.weights, {}, share_of);
+  const auto [lowest, highest] = std::ranges::minmax(legible, {}, share_of);
   add_hint(unequal,
            fmt::format("documents are weighted unequally, from {:.4g} to {:.4g} times their share",
                        share_of(lowest), share_of(highest)));

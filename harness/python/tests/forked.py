@@ -39,13 +39,9 @@ def _halt():
 
 def _rank(rank, ranks, store, program, work):
     torch.set_num_threads(1)
-    os.environ |= {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "WORLD_SIZE": str(ranks),
-        "TWINSTEP_PROGRAM": program,
-    }
-    os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TWINSTEP_PROGRAM": program}
     if ranks > 1:
+        os.environ |= {"WORLD_SIZE": str(ranks), "RANK": str(rank), "LOCAL_RANK": str(rank)}
         dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
     work()
     _halt()

@@ -56,7 +56,7 @@ class Session:
         self._dropout = dropout.DropoutSwitch(hooks) if options.unattended else None
         self._listener = (
             Listener(hooks, self.guard, self._has_plain_twin, self._dropout)
-            if self.taps_modules
+            if self.taps_modules and options.against != "resume"
             else None
         )
         self._passes = PassWatch(

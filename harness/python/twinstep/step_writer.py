@@ -105,7 +105,7 @@ class StepWriter:
                 step, shares, objective, self._working, fields["gradient"]
             )
             observed |= evidence | {"notices": observed["notices"] + evidence["notices"]}
-        if not step.skipped:
+        if not step.skipped and step.heard is not None:
             self._add_taps(step, shares, objective, tensors, observed)
         self._add_slots(tensors, "", {each: one.slots_after for each, one in step.updates.items()})
         tensors["working"] = {self._names[each]: one for each, one in step.working.items()}

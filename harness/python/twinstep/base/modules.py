@@ -17,6 +17,8 @@ def findings_by_base(
 ) -> Findings:
     """`weights` are head's, and `file` has its taps."""
     findings = Findings()
+    if not file.exists():  # head skipped the step
+        return findings
     try:
         passes, working, compute = torch.load(file, weights_only=False, mmap=True)
         given = {}

@@ -35,9 +35,9 @@ class Precision:
         self._generator = torch.Generator().manual_seed(run)
         self.mode: Mode = RealDouble(on_failure) if self.wide else Rounding(self._bits_for)
         # Neither fp64 nor rounding alone can overflow, and head's trace says which steps to skip.
-        wrap(stack, torch.amp.GradScaler, "__init__", _switched_off("_enabled"))
+        wrap(stack, torch.amp.GradScaler, "__init__", self._switch_off)
         if self.wide or self._bits < 24:
-            wrap(stack, torch.autocast, "__init__", _switched_off("_enabled"))
+            wrap(stack, torch.autocast, "__init__", self._switch_off)
 
     def begin(self, model: Any, optimizers: Collection[Any]) -> None:
         """It lasts for the rest of the process."""
@@ -84,13 +84,10 @@ class Precision:
         softmax = narrow["loss"] and "softmax" in str(func)
         return self._bits if everything or softmax or is_product(func) else None
 
-
-def _switched_off(flag: str) -> Callable[..., None]:
-    def construct(original: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
-        original(self, *arguments, **keywords)
-        setattr(self, flag, False)
-
-    return construct
+    def _switch_off(self, construct: Any, made: Any, *arguments: Any, **keywords: Any) -> None:
+        construct(made, *arguments, **keywords)
+        if not self.mode.aside:
+            made._enabled = False
 
 
 def _widen(model: Any, optimizers: Collection[Any]) -> None:
