@@ -37,7 +37,7 @@ def test_a_failure_comes_first_with_its_place_hint_and_command(report):
     assert verdicts.index("bad") < verdicts.index("good")
     assert (
         "step 1, stage gradient, tensor head values: error 500, allowed 1 (500 times the "
-        "allowance) 4.000 times too large twinstep run bad.toml"
+        "allowance) That is 10,000% of the true value. 4.000 times too large twinstep run bad.toml"
     ) in verdicts
 
 

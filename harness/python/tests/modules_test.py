@@ -275,6 +275,61 @@ def fuse_norms(model):
     return model
 
 
+class Penalised(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x).tanh()
+        self.penalty = hidden.square().mean()
+        return 2 * hidden
+
+
+class WithPenalty(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.body = (
+            nn.Embedding(97, 24),
+            nn.Sequential(Penalised(24, 24), nn.Linear(24, 97)),
+        )
+
+    def forward(self, input_ids):
+        return self.body(self.embed(input_ids)) * (1 + self.body[0].penalty)
+
+
+def test_a_tensor_may_leave_a_module_by_an_attribute():
+    def loop():
+        torch.manual_seed(0)
+        train(WithPenalty(), "autocast")
+
+    with_reference = {"reference": f"{__file__}:WithPenalty"}
+    result = check_function(loop, steps=1, **with_reference)
+    assert (result["verdict"], result["modules_checked"]) == ("pass", 3), describe(result)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "autocast"])
+def test_a_balancing_loss_passes_its_gradient_past_the_layers(precision):
+    def loop():
+        sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        model = make_model(
+            "qwen3_moe",
+            output_router_logits=True,
+            router_aux_loss_coef=0.5,
+            num_key_value_heads=2,
+            **sizes,
+        )
+        optimizer, ids = torch.optim.SGD(model.parameters(), 0.05), torch.randint(3, 97, (2, 20))
+        with torch.autocast("cpu", enabled=precision == "autocast"):
+            loss = model(ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+
+    result = check_function(loop, steps=1)
+    assert result["verdict"] == "pass", describe(result)
+    of_modules = [each for each in result["steps"][0]["comparisons"] if "module" in each]
+    assert {each["direction"] for each in of_modules if each["module"].endswith("gate")} == {
+        "forward",
+        "backward",
+    }
+
+
 def test_a_near_tie_between_experts_may_fall_either_way():
     result = check_function(partial(train, mixture(jitter=2**-9), "bf16"), steps=2)
     assert result["verdict"] == "pass", describe(result)

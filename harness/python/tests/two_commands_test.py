@@ -130,7 +130,7 @@ def test_the_trainer_resumes(check, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [each if each == "router-softmax-taken-twice" else long(each) for each in SCRIPT_BUGS]
+    "name", [each if each == "muon-once-per-microbatch" else long(each) for each in SCRIPT_BUGS]
 )
 def test_the_bugs_that_are_scripts_reproduce(program, name):
     code, result, _ = program("repro", name)
@@ -156,6 +156,7 @@ for _ in range(20):
 """
 
 
+@pytest.mark.long
 def test_a_gate_does_not_time_a_head_that_is_wrong(program, script):
     script(TOKENS.format(1))
     code, result, _ = gate(program)

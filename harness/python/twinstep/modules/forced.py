@@ -42,6 +42,8 @@ class _Frame:
     choices: int = 0
     #: What its code starts from: each leaf with its point, and the subject's terms of its gradient.
     sources: list[tuple[Any, Point, Sequence[Any]]] = field(default_factory=list)
+    #: For a child's output, that as the child made it, which a hook may have kept.
+    originals: dict[Point, Any] = field(default_factory=dict)
     sinks: list[tuple[Any, Any]] = field(default_factory=list)  # with their gradients
 
 
@@ -141,6 +143,8 @@ class ForcedRun:
         stand_ins = {id(each): each.detach() for each in outputs.values()}
         for key in shared:
             point = Point(parent.call, "backward", f"gradient for {twin.path}", (twin, key))
+            if outputs[key].requires_grad and module._forward_hooks:
+                parent.originals[point] = outputs[key]
             stand_ins[id(outputs[key])] = self._source(parent, point, twin, key, outputs[key])
         return models.replaced(output, stand_ins)
 
@@ -178,8 +182,12 @@ class ForcedRun:
             self._show(Point(call, "forward", "output", key), found, own)
             self._feed(frame, own, call.gradients.get(key, ()))
         lacking = (key for key, each in call.gradients.items() if each and key.startswith("out"))
-        if call.with_graph and all(
-            key in outputs and outputs[key].shape == call.values[key].shape for key in lacking
+        if (
+            call.with_graph
+            and not call.blurred
+            and all(
+                key in outputs and outputs[key].shape == call.values[key].shape for key in lacking
+            )
         ):
             self._backward(frame)
 
@@ -187,18 +195,18 @@ class ForcedRun:
         sources = [*frame.sources, *self._parameters_of(frame)]
         if not sources or not self._wants(frame):
             return
-        gradients: Sequence[Any] = [None] * len(sources)
+        leaves = [*(each[0] for each in sources), *frame.originals.values()]
+        gradients: Sequence[Any] = [None] * len(leaves)
         if frame.sinks:
             sinks, given = zip(*frame.sinks, strict=True)
             with torch.autocast(sinks[0].device.type, enabled=False):
                 gradients = torch.autograd.grad(
-                    sinks,
-                    [each[0] for each in sources],
-                    given,
-                    retain_graph=True,
-                    allow_unused=True,
+                    sinks, leaves, given, retain_graph=True, allow_unused=True
                 )
-        for (leaf, point, pieces), own in zip(sources, gradients, strict=True):
+        by_hooks = dict(zip(frame.originals, gradients[len(sources) :], strict=True))
+        for (leaf, point, pieces), own in zip(sources, gradients, strict=False):
+            if (more := by_hooks.get(point)) is not None:
+                own = more if own is None else own + more
             if own is None and not pieces:
                 continue
             with _disable_current_modes():

@@ -33,6 +33,9 @@ class Span:
     begin: int
     end: float = float("inf")
 
+    def has(self, number: float) -> bool:
+        return self.begin <= number < self.end
+
 
 class GradientTaps:
     """For one pass, or for what a reentrant checkpoint repeats of it."""
@@ -96,20 +99,37 @@ class GradientTaps:
         found = [
             (span.call.gradients[key], None)
             for owner, span, key in marks
-            if owner is self
-            and (source >= span.end if key.startswith("out") else span.begin <= source < span.end)
+            if owner is self and (source >= span.end if key.startswith("out") else span.has(source))
         ]
+        if leaf is None and not _follows_from_a_weight(node):
+            self._blur_what_is_bypassed(source, node._sequence_nr(), {each[1] for each in marks})
         parameter, name = self._parameters.get(id(_parameter_behind(node)), (None, ""))
-        if parameter is not None and (call := self._call_that_made(source)) is not None:
-            found.append((call.parameter_gradients.setdefault(name, []), parameter.dtype))
+        if parameter is not None and (span := self._span_of(source)) is not None:
+            found.append((span.call.parameter_gradients.setdefault(name, []), parameter.dtype))
         return found
 
-    def _call_that_made(self, number: float) -> Call | None:
+    def _span_of(self, number: float) -> Span | None:
         index = bisect.bisect_right(self._spans, number, key=lambda each: each.begin)
         span = self._spans[index - 1] if index else None
         while span is not None and number >= span.end:
             span = span.parent
-        return None if span is None else span.call
+        return span
+
+    def _blur_what_is_bypassed(self, source: float, target: float, marked: set[Span]) -> None:
+        """A tensor may cross a boundary as no argument or output, as in a cache or an attribute."""
+        for inside, outside in ((target, source), (source, target)):
+            span = self._span_of(inside)
+            while span is not None and not span.has(outside):
+                enters_the_pass = inside == source and span.call is self._taps.root
+                span.call.blurred |= span not in marked and not enters_the_pass
+                span = span.parent
+
+
+def _follows_from_a_weight(node: Any) -> bool:
+    """As autocast's copies and FSDP1's views do, which are made before the call that uses them."""
+    while node is not None and node.name().startswith(("ToCopy", "View", "Split")):
+        node = node.next_functions[0][0]
+    return isinstance(getattr(node, "variable", None), torch.nn.Parameter)
 
 
 def _parameter_behind(node: Any) -> Any:

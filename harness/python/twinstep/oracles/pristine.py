@@ -48,6 +48,7 @@ class _Request:
     weights: Mapping[str, Any]
     saved_buffers: Mapping[str, Any]
     buffer_dtypes: Mapping[str, Any]
+    padding_tokens: Mapping[str, Any]  # by embedding; a Trainer may change the config's afterwards
     matmul_precision: str
     threads: int
     #: What to run: a plan, or else these passes' modules.
@@ -118,6 +119,11 @@ def _ask(
         weights=dict(model.named_parameters(remove_duplicate=False)),
         saved_buffers={name: buffers[name] for name in saved},
         buffer_dtypes={name: each.dtype for name, each in buffers.items()},
+        padding_tokens={
+            path: each.padding_idx
+            for path, each in model.named_modules()
+            if isinstance(each, torch.nn.Embedding)
+        },
         matmul_precision="high" if uses_tf32(model) else "highest",
         threads=torch.get_num_threads(),
         plan=replace(plan, replays=[_for_other_code(each, saved) for each in plan.replays]),
@@ -226,6 +232,9 @@ def _build(request: _Request) -> Any:
     )
     if different := [name for name in own | theirs if own.get(name) != theirs.get(name)]:
         raise PristineError(f"the two differ in {different[0]}")
+    for path, each in model.named_modules():
+        if isinstance(each, torch.nn.Embedding):
+            each.padding_idx = request.padding_tokens.get(path, each.padding_idx)
     for name, buffer in model.named_buffers(remove_duplicate=False):
         owner, _, key = name.rpartition(".")
         value = request.saved_buffers.get(
