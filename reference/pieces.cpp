@@ -23,7 +23,7 @@ at::Tensor by_pieces(const Qkv& qkv, int64_t at_once, int64_t window,
                      std::function<at::Tensor(const Qkv&)> attend) {
   const Qkv inputs{qkv[0].detach(), qkv[1].detach(), qkv[2].detach()};
   const int64_t n = inputs[0].size(1);
-  const at::Tensor mixed = at::empty_like(inputs[0]);
+  at::Tensor mixed = at::empty_like(inputs[0]);
   for (int64_t first = 0; first < n; first += at_once) {
     const at::NoGradGuard no_graph;
     mixed.slice(1, first, first + at_once).copy_(attend(piece_of(inputs, first, at_once, window)));

@@ -38,11 +38,14 @@ TEST(Results, AFailureNamesStepStageTensorErrorAllowanceAndCommand) {
   ScenarioResult result{.name = "mine", .command = "twinstep run mine.toml"};
   result.add_step({.step = 3},
                   {{Stage::gradient, "lm_head.weight", "values", 0.5, 0.01, 1, "a hint"}});
-  EXPECT_THAT(format_results({result}),
-              HasSubstr("  step 3, stage gradient, tensor lm_head.weight\n"
-                        "  values: error 0.5, allowed 0.01 (50 times the allowance)\n"
-                        "  a hint\n"
-                        "  repeat: twinstep run mine.toml\n"));
+  EXPECT_THAT(
+      format_results({result}),
+      HasSubstr("  step 3, stage gradient, tensor lm_head.weight\n"
+                "  values: error 0.5, allowed 0.01 (50 times the allowance), 50% of its size\n"
+                "  a hint\n"
+                "  next: run with one rank, one micro-batch and no packing, in fp32, and put those "
+                "back one at a time\n"
+                "  repeat: twinstep run mine.toml\n"));
 }
 
 }  // namespace

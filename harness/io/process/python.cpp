@@ -22,7 +22,7 @@ std::string python_command(const std::string& module) {
 const std::optional<std::string>& python_with_torch() {
   static const auto found = []() -> std::optional<std::string> {
     const char* chosen = std::getenv("TWINSTEP_PYTHON");
-    const std::string python = chosen != nullptr ? chosen : "python3";
+    std::string python = chosen != nullptr ? chosen : "python3";
     const char* has_torch = "import importlib.util as u; exit(u.find_spec('torch') is None)";
     if (run_shell(shell_words({python, "-c", has_torch}) + " 2>/dev/null").exit_code == 0)
       return python;

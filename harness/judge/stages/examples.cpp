@@ -33,8 +33,8 @@ bool same_row(const Example& a, const Example& b, double roundoff) {
 std::string describe_example(const std::vector<Example>& all, size_t index) {
   const Example& example = all[index];
   const bool ranks = std::ranges::any_of(all, [](const Example& each) { return each.rank > 0; });
-  const std::string place = fmt::format("number {} of {}{}", index + 1, all.size(),
-                                        ranks ? fmt::format(", on rank {}", example.rank) : "");
+  std::string place = fmt::format("number {} of {}{}", index + 1, all.size(),
+                                  ranks ? fmt::format(", on rank {}", example.rank) : "");
   if (example.tokens.empty()) return place;
   return fmt::format("{} ({} tokens: {}{})", place, example.tokens.size(),
                      fmt::join(example.tokens | std::views::take(kTokensShown), " "),
