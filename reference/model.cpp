@@ -4,6 +4,7 @@
 #include "reference/rotary.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/gelu.h>
@@ -120,7 +121,7 @@ at::Tensor Model::product(const at::Tensor& a, const at::Tensor& b) const {
   if (!round) return a.to(dtype).matmul(b.to(dtype)).to(a.dtype());
   const auto rounded = [&](const at::Tensor& x) { return x + (round(x.detach()) - x.detach()); };
   at::Tensor result = rounded(a).matmul(rounded(b));
-  result.register_hook(round);
+  if (result.requires_grad()) result.register_hook(round);
   return result;
 }
 
@@ -215,7 +216,7 @@ at::Tensor Model::for_each_token(const std::string& name, int64_t tokens) {
 }
 
 void Model::observe(const std::string& name, const at::Tensor& rows, const at::Tensor& values) {
-  if (!arithmetic_.observe_terms) return;
+  if (!arithmetic_.observe_terms || !at::GradMode::is_enabled()) return;
   values.register_hook([this, name, rows](const at::Tensor& terms) {
     arithmetic_.observe_terms(name, rows, terms);
   });

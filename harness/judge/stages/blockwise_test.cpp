@@ -28,6 +28,17 @@ TEST(Blockwise, GivesTheTextbooksGradientInEveryFamily) {
       EXPECT_LT(distance(found.loss_terms, whole.loss_terms), 1e-12);
       EXPECT_EQ(found.needed_flops, whole.needed_flops);
     }
+    int64_t terms = 0;
+    const reference::Arithmetic as_for_noise{
+        .dtype = at::kFloat,
+        .round_operand = [](const at::Tensor& x) { return x.to(at::kHalf).to(at::kFloat); },
+        .observe_terms = [&](const auto&, const auto& rows,
+                             const auto&) { terms += rows.numel(); }};
+    const auto noisy =
+        gradient_by_blocks(model, weights, documents, objective, as_for_noise, 1024, 400);
+    EXPECT_GT(terms, 0);
+    EXPECT_LT(distance(noisy.gradient, whole.gradient),
+              0.05 * reference::global_norm(whole.gradient));
   }
 }
 
