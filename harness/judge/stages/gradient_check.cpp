@@ -11,6 +11,7 @@
 #include <ATen/TensorOperators.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace twinstep {
@@ -18,6 +19,8 @@ namespace {
 
 constexpr double kAmpleHeadroom = 16;
 constexpr int kMaxHalvings = 64;
+constexpr size_t kNudgedRuns = 12;
+constexpr double kNearMiss = 4;  // allowances
 
 bool is_finite(const reference::LossAndGradient& run) {
   return std::isfinite(run.loss) && std::isfinite(reference::global_norm(run.gradient));
@@ -37,6 +40,20 @@ at::Tensor to_tf32(const at::Tensor& x) {
 at::Tensor nudged(const at::Tensor& logits, double share) {
   const auto [largest, index] = logits.detach().max(-1, /*keepdim=*/true);
   return logits.scatter_add(-1, index, share * largest * (1000 * largest).sin().sign());
+}
+
+// About half of the weights move by their last bit, as their other bits and the run decide.
+TensorMap nudged(const TensorMap& weights, size_t run) {
+  TensorMap moved = copy_as(weights, at::kFloat);
+  const auto odd = static_cast<uint32_t>(0x9E3779B1 * (2 * run + 1));
+  for (auto& [name, weight] : moved) {
+    weight = weight.cpu().contiguous();
+    for (float& each : std::span(weight.data_ptr<float>(), weight.numel())) {
+      const auto bits = std::bit_cast<uint32_t>(each);
+      each = std::bit_cast<float>(bits ^ (((bits ^ (bits >> 16)) * odd) >> 31));
+    }
+  }
+  return moved;
 }
 
 }  // namespace
@@ -66,17 +83,18 @@ void GradientCheck::leave_out(const std::set<std::string>& names) {
   if (!names.empty()) true_norm_ = reference::global_norm(truth_.gradient);
 }
 
-reference::LossAndGradient GradientCheck::run_at_precision(reference::Arithmetic arithmetic,
+reference::LossAndGradient GradientCheck::run_at_precision(const TensorMap& weights,
+                                                           reference::Arithmetic arithmetic,
                                                            double scale) const {
   const bool wide = static_cast<bool>(arithmetic.round_operand);
   arithmetic.dtype = wide ? at::kFloat : dtype_;
   arithmetic.device = subject_.device;
-  return reference_gradient(subject_.model, wide ? copy_as(weights_, dtype_) : weights_, documents_,
+  return reference_gradient(subject_.model, wide ? copy_as(weights, dtype_) : weights, documents_,
                             subject_.objective, arithmetic, scale);
 }
 
 bool GradientCheck::has_ample_headroom() const {
-  return is_finite(run_at_precision({}, loss_scale_ * kAmpleHeadroom));
+  return is_finite(run_at_precision(weights_, {}, loss_scale_ * kAmpleHeadroom));
 }
 
 size_t GradientCheck::noise_runs_available() const {
@@ -85,6 +103,8 @@ size_t GradientCheck::noise_runs_available() const {
 }
 
 reference::LossAndGradient GradientCheck::run_for_noise(size_t number) const {
+  if (number >= noise_runs_available())
+    return run_at_precision(nudged(weights_, number), {.fused = number % 2 == 0}, loss_scale_);
   const NoiseRun kind = noise_runs(subject_.precision)[number];
   if (kind.nudged_logits) {
     const auto nudge = [this](const at::Tensor& logits) { return nudged(logits, roundoff_ / 2); };
@@ -106,7 +126,7 @@ reference::LossAndGradient GradientCheck::run_for_noise(size_t number) const {
 
   // The reference keeps more in fp16 than a subject may, so it can overflow where that did not.
   double scale = loss_scale_ * kind.loss_factor;
-  reference::LossAndGradient run = run_at_precision(arithmetic, scale);
+  reference::LossAndGradient run = run_at_precision(weights_, arithmetic, scale);
   for (int halvings = 0; !is_finite(run); ++halvings) {
     if (dtype_ != at::kHalf || !std::isfinite(run.loss) || halvings == kMaxHalvings) {
       throw RunError(
@@ -115,7 +135,7 @@ reference::LossAndGradient GradientCheck::run_for_noise(size_t number) const {
           name_of(subject_.precision));
     }
     narrow_sums = {};
-    run = run_at_precision(arithmetic, scale /= 2);
+    run = run_at_precision(weights_, arithmetic, scale /= 2);
   }
 
   narrow_sums.add_errors_to(run.gradient, 1 / scale);
@@ -138,12 +158,20 @@ void GradientCheck::sample_noise() {
   }
 }
 
+// In a sharp softmax one rounding of forward may decide the whole error. Then four samples are all
+// small by chance once in 200 steps, so a near miss in fp32 gets more, whose weights are nudged.
+bool GradientCheck::has_another_run(const Comparison& worst) const {
+  const bool nudges =
+      uses_reference() && !subject_.is_narrow() && worst.error < kNearMiss * worst.allowed;
+  return noise_.runs < noise_runs_available() + (nudges ? kNudgedRuns : 0);
+}
+
 // Another run can only widen an allowance, so our own trainer gets it only when the verdict may
 // depend on it. A trace gets them all, and with them the allowances that a fault would meet.
 Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& compare) {
   while (noise_.runs < (subject_.sums_widely ? 1 : noise_runs_available())) sample_noise();
   Comparisons comparisons = compare();
-  while (noise_.runs < noise_runs_available() && !all_pass(comparisons)) {
+  while (!all_pass(comparisons) && has_another_run(*worst_of(comparisons))) {
     sample_noise();
     comparisons = compare();
   }
@@ -172,17 +200,31 @@ Comparisons GradientCheck::compare_loss(double loss, double rounding) {
   });
 }
 
+// With one class the whole gradient is zero in theory, since the terms of the logit's gradient
+// cancel. They are of size 1, as is the gradient of a z-loss at a logit of 0.5.
+double GradientCheck::size_before_cancelling() const {
+  if (!uses_reference() || subject_.model.vocab_size > 1) return true_norm_;
+  ObjectiveSpec objective = subject_.objective;
+  objective.z_loss += 1;
+  const auto shifted = [](const at::Tensor& logits) { return logits - logits.detach() + 0.5; };
+  return std::max(true_norm_,
+                  reference::global_norm(reference_gradient(subject_.model, weights_, documents_,
+                                                            objective, {.change_logits = shifted})
+                                             .gradient));
+}
+
 Comparisons GradientCheck::compare_gradient(const TensorMap& gradient) {
   double parameters = 0;
   for (const auto& [name, truth] : truth_.gradient)
     parameters += static_cast<double>(truth.numel());
+  const double size = size_before_cancelling();
   return within_noise([&] {
     Comparisons all;
     for (const auto& [name, truth] : truth_.gradient) {
       // A gradient that is zero in theory is left with the rounding of the terms that cancel in it.
       // Those are as large as the rest of the gradient, element for element.
       const double share = std::sqrt(static_cast<double>(truth.numel()) / parameters);
-      const double floor = true_norm_ * std::max(roundoff_ * share, chain_roundoff(at::kFloat));
+      const double floor = size * std::max(roundoff_ * share, chain_roundoff(at::kFloat));
       all.push_back({Stage::gradient, name, "values", distance(gradient.at(name), truth),
                      kNoiseMultiple * noise_.tensors.at(name) + floor, reference::l2_norm(truth)});
     }

@@ -51,12 +51,15 @@ class GradientCheck {
     double scale = 0;  // of the whole gradient's projection on the truth
   };
 
-  reference::LossAndGradient run_at_precision(reference::Arithmetic arithmetic, double scale) const;
+  reference::LossAndGradient run_at_precision(const TensorMap& weights,
+                                              reference::Arithmetic arithmetic, double scale) const;
   reference::LossAndGradient run_for_noise(size_t number) const;
   size_t noise_runs_available() const;
+  bool has_another_run(const Comparison& worst) const;
   void sample_noise();
   Comparisons within_noise(const std::function<Comparisons()>& compare);
   double scale_allowance() const;
+  double size_before_cancelling() const;
 
   const Subject& subject_;
   TensorMap weights_;  // frozen ones too
