@@ -21,6 +21,9 @@ from .functions import FunctionCall
 from .measures import Measure
 
 _DIRECTIONS = 4
+# Of the allowance. One direction that agrees so well is enough: an error as large as the allowance
+# would look like that less than once in 1,000 times.
+_BEYOND_CHANCE = 2**-10
 # Relative steps: about the square roots of the roundoffs of fp64, fp32 and bf16, and one that shows
 # whether a function has steps of its own.
 _FINE, _SINGLE, _TELLING, _COARSE = 2**-24, 2**-12, 2**-8, 2**-4
@@ -163,6 +166,9 @@ def _widest(call: FunctionCall) -> _Function:
 def _sharpest(function: _Function, index: int, roundoff: float) -> tuple[float, _Slopes] | None:
     """The step that blurs least. None where the function is a staircase at every one."""
     steps = [_FINE] * (function.dtype == torch.float64) + [_SINGLE, _TELLING, _COARSE]
+    glance = function.slopes(index, steps[0], [1])
+    if glance.moves and glance.error + glance.blur <= _BEYOND_CHANCE * roundoff * glance.size:
+        return steps[0], glance
     usable: list[tuple[float, _Slopes]] = []
     for step in steps:
         slopes = function.slopes(index, step, [1] * _DIRECTIONS)
