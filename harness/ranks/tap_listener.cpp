@@ -77,7 +77,7 @@ void TapListener::take_gradients(TappedPart& part) {
 }
 
 TappedRows TapListener::rows_of_batch() const {
-  TappedRows rows{.ids = at::tensor(batch_.tokens)};
+  TappedRows rows{.ids = at::tensor(batch_.tokens), .targets = at::tensor(batch_.target_rows)};
   std::vector<int64_t> positions;
   std::vector<int64_t> lengths;
   for (size_t i = 1; i < batch_.bounds.size(); ++i) {

@@ -112,6 +112,19 @@ int64_t ActivationPlan::head_rows_at_once(int64_t targets) const {
   return (targets + chunks - 1) / chunks;
 }
 
+// It does where the other rows' MLP would have taken more memory than the copies of these take. So
+// the workspace needs no room for them.
+bool ActivationPlan::leaves_out_rows(int64_t rows, int64_t targets) const {
+  const LayerSpec& layer = spec_.model.layers.back();
+  const int64_t hidden = spec_.model.hidden_size;
+  const int64_t working = bytes_per_element(spec_.precision);
+  const int64_t activation = fused_on_gpu_ ? working : kFloat;
+  const int64_t mlp =
+      working * hidden + (working + activation * (layer.mlp.gated ? 2 : 1)) * layer.mlp.size;
+  const int64_t copies = kFloat * hidden + (working + activation) * heads_of(layer).query_width();
+  return targets * copies < (rows - targets) * mlp;
+}
+
 double ActivationPlan::workspace_bytes(int64_t rows) const {
   const ModelSpec& model = spec_.model;
   const int64_t hidden = model.hidden_size;

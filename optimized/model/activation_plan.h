@@ -21,6 +21,9 @@ class ActivationPlan {
   /// The logits are made in equal chunks of this many rows, and never all exist at once.
   int64_t head_rows_at_once(int64_t targets) const;
 
+  /// Whether the last block goes on after attention with only the rows that have a target.
+  bool leaves_out_rows(int64_t rows, int64_t targets) const;
+
   /// The most that a micro-batch of `rows` rows takes from the workspace. The model runs in exactly
   /// this much, so the figure cannot be too low.
   double workspace_bytes(int64_t rows) const;

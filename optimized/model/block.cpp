@@ -2,6 +2,8 @@
 
 #include "optimized/backend/span.h"
 
+#include <ATen/ops/index_select.h>
+
 namespace twinstep::optimized {
 
 Block::Block(LayerSpec spec, BlockLayout layout, Layers& layers)
@@ -22,8 +24,8 @@ Block::Saved Block::forward(const BucketView& bucket, const RowContext& rows, co
 
 Block::Saved Block::recompute(const BucketView& bucket, const RowContext& rows,
                               const at::Tensor& x) {
-  const Residual out{layers_.workspace.take(x.size(0), x.size(1)),
-                     layers_.new_activations(x.size(0), x.size(1))};
+  const Residual out{rows.room_in(layers_.workspace.take(x.size(0), x.size(1))),
+                     rows.room_in(layers_.new_activations(x.size(0), x.size(1)))};
   // Backward reads the last product only through a post norm.
   return spec_.post_norms ? forward(bucket, rows, x, {}, out)
                           : all_but_last_product(bucket, rows, x, {}, out);
@@ -37,16 +39,25 @@ Block::Saved Block::all_but_last_product(const BucketView& bucket, const RowCont
   tap_value(Point::input, x);
   tap_value(Point::attention_normed, saved.before_attention.output);
   attend(bucket, rows, saved);
+  const int64_t n = out.stream.size(0);
+  at::Tensor stream = x;
+  if (rows.wanted.defined()) {
+    stream = out.stream;
+    at::index_select_out(stream, x, 0, rows.wanted);
+    const at::Tensor all =
+        std::exchange(saved.attended_w, layers_.new_working(n, heads_.query_width()));
+    at::index_select_out(saved.attended_w, all, 0, rows.wanted);
+  }
   saved.after_attention = project(layout_.attention_out, layout_.attention_post_norm, bucket,
                                   saved.attended_w, out.branch);
   if (spec_.post_norms) tap_value(Point::attention_projected, saved.after_attention.input);
   tap_value(Point::attention_branch, out.branch);
 
-  saved.before_mlp = layers_.norm(layout_.mlp_norm, bucket, out.stream, {x, out.branch});
+  saved.before_mlp = layers_.norm(layout_.mlp_norm, bucket, out.stream, {stream, out.branch});
   tap_value(Point::middle, out.stream);
   tap_value(Point::mlp_normed, saved.before_mlp.output);
-  saved.preactivation = layers_.new_activations(x.size(0), layout_.mlp_in.weight.shape[1]);
-  saved.activated_w = layers_.new_working(x.size(0), spec_.mlp.size);
+  saved.preactivation = layers_.new_activations(n, layout_.mlp_in.weight.shape[1]);
+  saved.activated_w = layers_.new_working(n, spec_.mlp.size);
   layers_.linear(layout_.mlp_in, bucket, saved.before_mlp.output, saved.preactivation);
   tap_value(Point::preactivation, saved.preactivation);
   in_span("activation", [&] {
@@ -100,11 +111,14 @@ HeadSteps Block::head_steps(const BucketView& bucket, const RowContext& rows,
 
 void Block::backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
                      const StreamGradient& d_x) {
-  tap_gradient(Point::output, d_x.stream);
-  tap_gradient(Point::mlp_branch, d_x.branch);
-  mlp_backward(bucket, saved, d_x);
-  tap_gradient(Point::middle, d_x.stream);
-  tap_gradient(Point::attention_branch, d_x.branch);
+  const at::Tensor stream = rows.room_in(d_x.stream);
+  const StreamGradient d_out{stream,
+                             d_x.rounded_copy().defined() ? rows.room_in(d_x.branch) : stream};
+  tap_gradient(Point::output, d_out.stream);
+  tap_gradient(Point::mlp_branch, d_out.branch);
+  mlp_backward(bucket, saved, d_out);
+  tap_gradient(Point::middle, d_out.stream);
+  tap_gradient(Point::attention_branch, d_out.branch);
   attention_backward(bucket, rows, saved, d_x);
   tap_gradient(Point::input, d_x.stream);
 }
@@ -112,9 +126,10 @@ void Block::backward(const BucketView& bucket, const RowContext& rows, const Sav
 void Block::attention_backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
                                const StreamGradient& d_x) {
   const Workspace::Scope scope(layers_.workspace);
-  const at::Tensor d_attended =
+  at::Tensor d_attended =
       project_backward(layout_.attention_out, layout_.attention_post_norm, bucket, saved.attended_w,
-                       saved.after_attention, d_x.branch, Point::attention_projected);
+                       saved.after_attention, rows.room_in(d_x.branch), Point::attention_projected);
+  if (rows.wanted.defined()) d_attended = spread(rows, d_attended, d_x.stream);
   tap_gradient(Point::attended, d_attended);
   const at::Tensor d_qkv = layers_.new_activations(d_attended.size(0), heads_.qkv_width());
   const std::array d_gains{layout_.q_norm.weight.in(bucket.gradient),
@@ -127,6 +142,17 @@ void Block::attention_backward(const BucketView& bucket, const RowContext& rows,
   tap_gradient(Point::qkv, d_qkv);
   enter_backward(layout_.attention_norm, layout_.qkv, bucket, saved.before_attention, d_qkv, d_x,
                  Point::attention_normed);
+}
+
+// Puts the wanted rows of both back in their places, between rows of zeros.
+at::Tensor Block::spread(const RowContext& rows, const at::Tensor& d_attended,
+                         const at::Tensor& d_stream) {
+  const at::Tensor wanted = layers_.workspace.take(rows.wanted.numel(), d_stream.size(1));
+  wanted.copy_(rows.room_in(d_stream));
+  d_stream.zero_().index_copy_(0, rows.wanted, wanted);
+  return layers_.new_activations(d_stream.size(0), d_attended.size(1))
+      .zero_()
+      .index_copy_(0, rows.wanted, d_attended);
 }
 
 void Block::mlp_backward(const BucketView& bucket, const Saved& saved, const StreamGradient& d_x) {

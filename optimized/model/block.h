@@ -9,6 +9,13 @@ struct RowContext {
   std::span<const int64_t> bounds;
   at::Tensor device_bounds;
   at::Tensor cos_sin;  // [rows, rotary width]; undefined without rotary positions
+  /// If defined, only these rows go on after attention, and the block's output has only them.
+  at::Tensor wanted;
+
+  /// The start of a matrix that has room for every row.
+  at::Tensor room_in(const at::Tensor& all) const {
+    return wanted.defined() ? all.narrow(0, 0, wanted.numel()) : all;
+  }
 };
 
 /// The gradient of the residual stream, which is also that of a branch that is added to it.
@@ -46,7 +53,7 @@ class Block {
   /// Only what backward needs.
   Saved recompute(const BucketView& bucket, const RowContext& rows, const at::Tensor& x);
 
-  /// Turns `d_x` from the gradient of the output into that of the input.
+  /// Turns `d_x` from the gradient of the output, in its first rows, into that of the input.
   void backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
                 const StreamGradient& d_x);
 
@@ -58,6 +65,8 @@ class Block {
 
   void attention_backward(const BucketView& bucket, const RowContext& rows, const Saved& saved,
                           const StreamGradient& d_x);
+  at::Tensor spread(const RowContext& rows, const at::Tensor& d_attended,
+                    const at::Tensor& d_stream);
   void mlp_backward(const BucketView& bucket, const Saved& saved, const StreamGradient& d_x);
 
   Normed project(const Layer& linear, const Layer& post_norm, const BucketView& bucket,

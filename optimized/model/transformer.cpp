@@ -49,9 +49,10 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
     const BucketView bucket{.weights = weights.acquire(ModelLayout::block_bucket(i))};
     weights.prefetch(ModelLayout::block_bucket(i) + 1);
     Taps::tell(&Taps::enter, ModelLayout::block_bucket(i));
-    x.push_back(new_rows());
+    x.push_back(rows[i].room_in(new_rows()));
     // The branches lie where their gradient will.
-    const Residual out{recompute_ ? x[i + 1] : new_rows(), d_x.branch};
+    const Residual out{recompute_ ? x[i + 1] : rows[i].room_in(new_rows()),
+                       rows[i].room_in(d_x.branch)};
     if (recompute_) {
       const Workspace::Scope dropped(workspace);
       blocks_[i].forward(bucket, rows[i], x[i], terms, out);
@@ -64,7 +65,8 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
   tap_value(Point::output, x.back());
 
   phase.emplace("head and loss");
-  at::Tensor loss = loss_and_backward(on_device, x.back(), d_x.stream.zero_(), weights, gradients);
+  at::Tensor loss = loss_and_backward(on_device, x.back(), rows.back().room_in(d_x.stream).zero_(),
+                                      weights, gradients);
   if (d_x.rounded_copy().defined()) d_x.branch.copy_(d_x.stream);
 
   phase.emplace("backward");
@@ -95,6 +97,7 @@ void Transformer::reserve_workspace(int64_t rows) {
 }
 
 // The last norm, the head and the loss, on the rows that have a target. Fills those rows of d_x.
+// Both x and d_x may have no others.
 at::Tensor Transformer::loss_and_backward(const DeviceBatch& batch, const at::Tensor& x,
                                           const at::Tensor& d_x, WeightStore& weights,
                                           GradientStore& gradients) {
@@ -109,6 +112,7 @@ at::Tensor Transformer::loss_and_backward(const DeviceBatch& batch, const at::Te
   weights.prefetch(layout_.output_bucket() - 1);
 
   const int64_t targets = batch.target_rows.numel();
+  const bool only_targets = layers_.plan.leaves_out_rows(batch.tokens.numel(), targets);
   const at::Tensor losses = workspace.take(targets, 1).flatten();
   const int64_t at_once = plan.head_rows_at_once(targets);
   for (int64_t first = 0; first < targets; first += at_once) {
@@ -122,8 +126,8 @@ at::Tensor Transformer::loss_and_backward(const DeviceBatch& batch, const at::Te
     Taps::tell(&Taps::enter, layout_.output_bucket());
     Taps::tell(&Taps::open, layout_.output_bucket(), output);
     if (model_.tied_head) Taps::tell(&Taps::open, ModelLayout::kEmbeddingBucket, head);
-    at::Tensor chosen = workspace.take(count, model_.hidden_size);
-    at::index_select_out(chosen, x, 0, chunk(batch.target_rows));
+    at::Tensor chosen = only_targets ? chunk(x) : workspace.take(count, model_.hidden_size);
+    if (!only_targets) at::index_select_out(chosen, x, 0, chunk(batch.target_rows));
     const Normed normed = layers_.norm(layout_.final_norm, output, chosen);
     const at::Tensor logits = new_logits(plan.activations());
     layers_.linear(layout_.head, head, normed.output, logits);
@@ -141,9 +145,10 @@ at::Tensor Transformer::loss_and_backward(const DeviceBatch& batch, const at::Te
         layers_.linear_backward(layout_.head, head, normed.output, d_logits_w);
     tap_gradient(Point::logits, d_logits_w);
     tap_gradient(Point::head_normed, d_normed);
-    const at::Tensor d_chosen = workspace.take(count, model_.hidden_size);
+    const at::Tensor d_chosen =
+        only_targets ? chunk(d_x) : workspace.take(count, model_.hidden_size);
     layers_.norm_backward(layout_.final_norm, output, normed, {.out = d_normed, .input = d_chosen});
-    d_x.index_copy_(0, chunk(batch.target_rows), d_chosen);
+    if (!only_targets) d_x.index_copy_(0, chunk(batch.target_rows), d_chosen);
     tap_gradient(Point::input, d_chosen);
     Taps::tell(&Taps::finish);
   }
@@ -186,6 +191,8 @@ std::vector<RowContext> Transformer::row_contexts(const MicroBatch& batch,
                                                   const DeviceBatch& on_device) {
   std::vector<RowContext> contexts(blocks_.size(), {batch.bounds, on_device.bounds});
   if (batch.positions.empty()) return contexts;
+  if (layers_.plan.leaves_out_rows(on_device.tokens.numel(), on_device.target_rows.numel()))
+    contexts.back().wanted = on_device.target_rows;
   for (RotaryTable& table : rotary_tables_) {
     const at::Tensor cos_sin =
         layers_.workspace.take(std::ssize(batch.positions), table.spec().width);

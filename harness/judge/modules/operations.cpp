@@ -47,8 +47,9 @@ Operation linear_operation(const std::string& layer, const std::vector<std::stri
 
 class BlockOperations {
  public:
-  BlockOperations(const ModelSpec& model, const TappedPart& part)
+  BlockOperations(const ModelSpec& model, const TappedPart& part, const TappedPart& late)
       : part_(part),
+        late_(late),
         index_(part.index - 1),
         spec_(model.layers[index_]),
         names_(model.names),
@@ -78,6 +79,7 @@ class BlockOperations {
     for (Operation& each : all_) {
       const bool in_attention = each.in == attention_normed || each.in == attended;
       const bool in_mlp = each.in == mlp_normed || each.in == activated;
+      each.is_late = each.out > attended;
       each.has_bias = (in_attention && (spec_.attention.qkv_bias || spec_.attention.out_bias)) ||
                       (in_mlp && spec_.mlp.bias);
     }
@@ -112,12 +114,13 @@ class BlockOperations {
     all_.push_back({.module = parent_of(layer_),
                     .in = branch,
                     .out = sum,
-                    .apply = [&before = part_.values.at(stream)](Model&, const at::Tensor& x) {
+                    .apply = [&before = late_.values.at(stream)](Model&, const at::Tensor& x) {
                       return x + before;
                     }});
   }
 
   const TappedPart& part_;
+  const TappedPart& late_;
   size_t index_;
   const LayerSpec& spec_;
   const ModuleNames& names_;
@@ -129,7 +132,8 @@ class BlockOperations {
 
 std::string parent_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
-std::vector<Operation> operations_of(const TrainingSpec& spec, const TappedPart& part) {
+std::vector<Operation> operations_of(const TrainingSpec& spec, const TappedPart& part,
+                                     const TappedPart& late) {
   const ModuleNames& names = spec.model.names;
   if (part.index == 0) {
     if (part.rows.documents.empty()) return {};
@@ -141,7 +145,7 @@ std::vector<Operation> operations_of(const TrainingSpec& spec, const TappedPart&
                                                     : names.token_embedding,
              .apply = embed}};
   }
-  if (part.index <= spec.model.layers.size()) return BlockOperations(spec.model, part).all();
+  if (part.index <= spec.model.layers.size()) return BlockOperations(spec.model, part, late).all();
   return {norm_operation(names.final_norm, Point::input, Point::head_normed),
           {.module = names.head,
            .in = Point::head_normed,

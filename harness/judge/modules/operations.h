@@ -28,11 +28,14 @@ struct Operation {
   std::optional<Point> beside;
   bool attends = false;   // a fused kernel rounds in other places
   bool has_bias = false;  // its product may be rounded before that is added
+  bool is_late = false;   // it comes after its block's attention
   bool is_loss = false;   // it gives each target's loss, which is not tapped
 };
 
-/// In the order of the forward pass. They refer to their arguments.
-std::vector<Operation> operations_of(const TrainingSpec& spec, const TappedPart& part);
+/// In the order of the forward pass. They refer to their arguments. `late` is the part as it is
+/// after attention.
+std::vector<Operation> operations_of(const TrainingSpec& spec, const TappedPart& part,
+                                     const TappedPart& late);
 
 /// "a.b" of "a.b.c".
 std::string parent_of(const std::string& name);

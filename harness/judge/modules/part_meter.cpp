@@ -29,19 +29,45 @@ struct OperationResult {
 
 at::Tensor row_norms(const at::Tensor& x) { return at::linalg_vector_norm(x, 2, {-1}); }
 
+/// The reference in fp64, and then as it is run for samples of the noise.
+using Ways = std::vector<std::pair<at::ScalarType, reference::Model>>;
+
+Ways ways_to_compute(const TrainingSpec& spec, const TensorMap& weights) {
+  const at::ScalarType working = dtype_of(spec.precision);
+  reference::Arithmetic mixed{.dtype = at::kFloat};
+  if (working != at::kFloat)
+    mixed.round_operand = [working](const at::Tensor& x) { return x.to(working).to(at::kFloat); };
+  Ways ways;
+  for (reference::Arithmetic each :
+       {reference::Arithmetic{}, mixed, reference::Arithmetic{.dtype = working, .fused = true}}) {
+    each.most_scores = kValuesAtOnce;
+    ways.emplace_back(each.dtype, reference::Model(spec.model, weights, each));
+  }
+  return ways;
+}
+
+/// A block before and after attention. Where it goes on with only the rows that have a target,
+/// each half gets what it shares with the other in its own rows.
+std::array<TappedPart, 2> halves_of(const TappedPart& part) {
+  TappedPart early = part;
+  TappedPart late = part;
+  const auto middle = part.gradients.find(Point::middle);
+  if (middle == part.gradients.end() || middle->second.size(0) == part.rows.ids.numel())
+    return {early, late};
+  const at::Tensor& rows = part.rows.targets;
+  early.gradients[Point::middle] =
+      at::zeros_like(part.gradients.at(Point::input)).index_copy_(0, rows, middle->second);
+  for (at::Tensor* each : {&late.values[Point::input], &late.values[Point::attended],
+                           &late.gradients[Point::attended]})
+    *each = each->index_select(0, rows);
+  late.rows.places = part.rows.places.index_select(1, rows);
+  return {early, late};
+}
+
 class PartMeter {
  public:
-  PartMeter(const TrainingSpec& spec, const TappedPart& part)
-      : part_(part), working_(dtype_of(spec.precision)) {
-    const auto rounded = [this](const at::Tensor& x) { return x.to(working_).to(at::kFloat); };
-    reference::Arithmetic mixed{.dtype = at::kFloat};
-    if (working_ != at::kFloat) mixed.round_operand = rounded;
-    for (reference::Arithmetic each : {reference::Arithmetic{}, mixed,
-                                       reference::Arithmetic{.dtype = working_, .fused = true}}) {
-      each.most_scores = kValuesAtOnce;
-      ways_.emplace_back(each.dtype, reference::Model(spec.model, part.weights, each));
-    }
-  }
+  PartMeter(const TrainingSpec& spec, const TappedPart& part, Ways& ways)
+      : part_(part), working_(dtype_of(spec.precision)), ways_(ways) {}
 
   // In a few tokens a few roundings decide attention's error, so a failure there gets more samples.
   void add(const Operation& operation, PartMeasures& measures) {
@@ -196,16 +222,20 @@ class PartMeter {
 
   const TappedPart& part_;
   at::ScalarType working_;
-  std::vector<std::pair<at::ScalarType, reference::Model>> ways_;
+  Ways& ways_;
 };
 
 }  // namespace
 
 PartMeasures measure_part(const TrainingSpec& spec, const TappedPart& part) {
   const at::AutoGradMode with_graph(true);
-  PartMeter meter(spec, part);
+  Ways ways = ways_to_compute(spec, part.weights);
   PartMeasures measures;
-  for (const Operation& each : operations_of(spec, part)) meter.add(each, measures);
+  const auto [early, late] = halves_of(part);
+  for (const Operation& each : operations_of(spec, early, late)) {
+    const TappedPart& half = each.is_late ? late : early;
+    if (half.rows.places.numel() > 0) PartMeter(spec, half, ways).add(each, measures);
+  }
   return measures;
 }
 

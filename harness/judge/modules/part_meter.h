@@ -15,6 +15,7 @@ struct TappedRows {
   /// The rows of each document. Empty if their positions do not count from 0, as the reference's
   /// do.
   std::vector<int64_t> documents;
+  at::Tensor targets;  // the rows that have one; after attention the last block may have no others
   at::Tensor weights;  // in the head, [rows]: what the trainer means each target's loss to count
 };
 

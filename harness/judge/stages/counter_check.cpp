@@ -46,7 +46,9 @@ WorkBounds work_of_document(const TrainingSpec& spec, int64_t rows) {
     const int64_t others =
         2 * (attention.heads + attention.kv_heads) * attention.head_dim * hidden +
         (layer.mlp.gated ? 2 : 1) * last;
-    work.least += FlopCount(rows) * ((3 + again) * others + 3 * last);
+    const int64_t qkv = (attention.heads + 2 * attention.kv_heads) * attention.head_dim * hidden;
+    const bool is_last = &layer == &spec.model.layers.back();
+    work.least += FlopCount(rows) * (is_last ? (3 + again) * qkv : (3 + again) * others + 3 * last);
     work.most += FlopCount(rows) * (3 + again) * (others + last);
 
     int64_t visible = 0;
@@ -63,14 +65,22 @@ WorkBounds work_of_document(const TrainingSpec& spec, int64_t rows) {
   return work;
 }
 
+// The least that follows the last block's attention. Only a row with a target needs it.
+FlopCount late_work_of_row(const TrainingSpec& spec) {
+  const LayerSpec& layer = spec.model.layers.back();
+  const int64_t last = layer.mlp.size * spec.model.hidden_size;
+  const int64_t others = layer.attention.heads * layer.attention.head_dim * spec.model.hidden_size +
+                         (layer.mlp.gated ? 2 : 1) * last;
+  return (spec.recompute ? 4 : 3) * others + 3 * last;
+}
+
 Comparison compare_executed(const TrainingSpec& spec, const StepRecord& record, FlopCount found,
                             FlopCount earlier) {
-  FlopCount head;
-  for (const Document& document : record.documents) {
-    head += FlopCount(3 * document.targets()) * spec.model.hidden_size * spec.model.vocab_size;
-  }
-  FlopCount least = earlier + 2 * head;
-  FlopCount most = least;
+  int64_t targets = 0;
+  for (const Document& document : record.documents) targets += document.targets();
+  const FlopCount head = FlopCount(3 * targets) * spec.model.hidden_size * spec.model.vocab_size;
+  FlopCount most = earlier + 2 * head;
+  FlopCount least = most + 2 * late_work_of_row(spec) * targets;
   for (const std::vector<int64_t>& micro_batch : record.rows) {
     for (const int64_t rows : micro_batch) {
       const WorkBounds work = work_of_document(spec, rows);
