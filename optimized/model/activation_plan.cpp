@@ -94,9 +94,12 @@ LayerBytes gpu_attention_bytes(const TrainingSpec& spec, const HeadShape& heads,
 ActivationPlan::ActivationPlan(const TrainingSpec& spec)
     : spec_(spec), fused_on_gpu_(spec.device != Device::cpu && spec.fused_kernels) {}
 
-// On a GPU every row starts a cache line, whatever the vocabulary.
+// Every row starts a cache line, whatever the vocabulary. On the CPU the rows of a large one are an
+// odd multiple of 32 elements apart, so that a column does not fall into one cache set.
 int64_t ActivationPlan::logits_stride() const {
-  return fused_on_gpu_ ? (spec_.model.vocab_size + 63) / 64 * 64 : spec_.model.vocab_size;
+  const int64_t vocab_size = spec_.model.vocab_size;
+  if (fused_on_gpu_) return (vocab_size + 63) / 64 * 64;
+  return spec_.fused_kernels && vocab_size >= 1024 ? ((vocab_size + 31) / 32 | 1) * 32 : vocab_size;
 }
 
 // With fewer rows than the second figure, the head's products wait for memory.

@@ -1,13 +1,12 @@
 #include "optimized/backend/cpu/cpu_kernels.h"
 
+#include "optimized/backend/cpu/cpu_attention.h"
 #include "optimized/backend/cpu/matmul.h"
-#include "optimized/backend/cpu/simd/attention.h"
 #include "optimized/backend/cpu/simd/rows.h"
 
 #include <ATen/Parallel.h>
 
 #include <algorithm>
-#include <atomic>
 
 namespace twinstep::optimized {
 namespace {
@@ -77,52 +76,21 @@ class NormRows {
   simd::NormRow shared_;
 };
 
-// A task for each document and key head, the longest first.
-std::vector<simd::AttentionTask> attention_tasks(const Attention& attention) {
-  const HeadShape& shape = attention.shape;
-  const int64_t group = shape.heads / shape.kv_heads;
-  const Rows qkv(attention.qkv);
-  std::vector<simd::AttentionTask> tasks;
-  for (size_t document = 0; document + 1 < attention.bounds.size(); ++document) {
-    const int64_t row = attention.bounds[document];
-    for (int64_t head = 0; head < shape.kv_heads; ++head) {
-      const float* keys = qkv[row] + shape.query_width() + head * shape.head_dim;
-      tasks.push_back({.length = attention.bounds[document + 1] - row,
-                       .group = group,
-                       .head_dim = shape.head_dim,
-                       .window = attention.window,
-                       .scale = static_cast<float>(attention.scale),
-                       .q = qkv[row] + head * group * shape.head_dim,
-                       .k = keys,
-                       .v = keys + shape.key_width(),
-                       .qkv_stride = shape.qkv_width(),
-                       .output = Rows(attention.output)[row] + head * group * shape.head_dim,
-                       .output_stride = shape.query_width(),
-                       .log_sums = Rows(attention.log_sums)[head * group] + row,
-                       .log_sums_stride = attention.log_sums.stride(0)});
-    }
-  }
-  std::ranges::stable_sort(tasks, std::greater(), &simd::AttentionTask::length);
-  return tasks;
-}
-
-// Tasks differ in cost and share no output, so each thread takes the next as it becomes free.
-template <typename Body>
-int64_t run_tasks(const std::vector<simd::AttentionTask>& tasks, const Body& body) {
-  std::atomic<size_t> next = 0;
-  std::atomic<int64_t> multiply_adds = 0;
-  at::parallel_for(0, std::ssize(tasks), 1, [&](int64_t, int64_t) {
-    for (size_t i = next++; i < tasks.size(); i = next++) multiply_adds += body(tasks[i]);
-  });
-  return multiply_adds;
-}
-
 }  // namespace
 
 void CpuKernels::matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
                         bool accumulate) {
   cpu_matmul(library_, out, a_w, b_w, accumulate);
   tally(FlopCount(out.numel()) * a_w.size(1));
+}
+
+void CpuKernels::matmul_with_bias(const at::Tensor& out, const at::Tensor& x_w,
+                                  const at::Tensor& weight_w, const at::Tensor& bias_w) {
+  if (x_w.numel() == 0 || choose_matmul(library_, x_w.scalar_type()) != MatmulLibrary::highway)
+    return TorchKernels::matmul_with_bias(out, x_w, weight_w, bias_w);
+  const at::Tensor bias = bias_w.to(at::kFloat);
+  highway_matmul(out, x_w, weight_w, /*accumulate=*/false, bias.const_data_ptr<float>());
+  tally(FlopCount(out.numel()) * x_w.size(1));
 }
 
 std::string CpuKernels::matmul_library(at::ScalarType dtype) const {
@@ -195,20 +163,11 @@ void CpuKernels::rotate(const at::Tensor& qkv, const HeadShape& shape, const at:
   });
 }
 
-void CpuKernels::attend(Attention& attention) {
-  tally(run_tasks(attention_tasks(attention), simd::attend));
-}
+void CpuKernels::attend(Attention& attention) { tally(cpu_attend(attention)); }
 
 HeadViews CpuKernels::attend_backward(const Attention& attention, const at::Tensor& d_output,
                                       const at::Tensor& d_qkv) {
-  const float* qkv = attention.qkv.const_data_ptr<float>();
-  const float* output = attention.output.const_data_ptr<float>();
-  const float* dy = d_output.const_data_ptr<float>();
-  auto* dx = d_qkv.data_ptr<float>();
-  tally(run_tasks(attention_tasks(attention), [&](const simd::AttentionTask& task) {
-    return simd::attend_backward(task, {dy + (task.output - output), dx + (task.q - qkv),
-                                        dx + (task.k - qkv), dx + (task.v - qkv)});
-  }));
+  tally(cpu_attend_backward(attention, d_output, d_qkv));
   return attention.shape.views_of(d_qkv);
 }
 

@@ -12,6 +12,8 @@ class CpuKernels final : public TorchKernels {
 
   void matmul(const at::Tensor& out, const at::Tensor& a_w, const at::Tensor& b_w,
               bool accumulate) override;
+  void matmul_with_bias(const at::Tensor& out, const at::Tensor& x_w, const at::Tensor& weight_w,
+                        const at::Tensor& bias_w) override;
   void add_rows(const at::Tensor& table, const at::Tensor& indices, const at::Tensor& order,
                 const at::Tensor& rows, double scale) override;
   void norm(const Norm& norm, const Residual& terms, const at::Tensor& out) override;

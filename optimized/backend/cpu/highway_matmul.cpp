@@ -1,10 +1,7 @@
 #include "optimized/backend/cpu/matmul.h"
+#include "optimized/backend/cpu/share_out.h"
 #include "optimized/backend/cpu/simd/gemm.h"
 #include "optimized/backend/cpu/simd/scratch.h"
-
-#include <ATen/Parallel.h>
-
-#include <atomic>
 
 namespace twinstep::optimized {
 namespace {
@@ -15,9 +12,9 @@ using simd::kRowUnit;
 
 constexpr int64_t kMultiplyAddsPerThread = 1 << 18;  // less takes less time than waking a thread
 constexpr int64_t kSlabColumns = 1024;               // so that a packed slab fits in L3
-constexpr int64_t kMostRows = 40 * kRowUnit;         // of a task
-constexpr int64_t kFewestRows = 2 * kRowUnit;
-constexpr int64_t kRowsInL2 = 8 * kRowUnit;  // as fp32, they fit in L2 beside a block of `b`
+constexpr int64_t kMostRows = 20 * kRowUnit;         // of a task
+constexpr int64_t kFewestRows = kRowUnit;
+constexpr int64_t kRowsInL2 = 4 * kRowUnit;  // as fp32, they fit in L2 beside a block of `b`
 constexpr int64_t kSmallOperand = 1 << 20;   // elements
 
 /// The size of the fewest equal blocks of at most `limit` that cover `size`, in whole `unit`s.
@@ -29,15 +26,6 @@ simd::Operand operand_from(const at::Tensor& matrix, int64_t row, int64_t column
   const int64_t offset = row * matrix.stride(0) + column * matrix.stride(1);
   return {static_cast<const char*>(matrix.const_data_ptr()) + offset * matrix.element_size(),
           matrix.stride(0), matrix.stride(1)};
-}
-
-// Cores are seldom equally fast, so each thread takes the next task as it becomes free.
-template <typename Body>
-void share_out(int64_t tasks, int64_t threads, const Body& body) {
-  std::atomic<int64_t> next = 0;
-  at::parallel_for(0, std::min(tasks, threads), 1, [&](int64_t, int64_t) {
-    for (int64_t task = next++; task < tasks; task = next++) body(task);
-  });
 }
 
 // Tasks shrink towards the end, from `most` to `fewest` in whole `unit`s, so that the threads
@@ -73,7 +61,7 @@ void multiply_together(const simd::Gemm& slab) {
 
   // Columns are split too only where there are not enough rows for all threads.
   const int64_t width =
-      even_block(slab.n, at::divup(slab.n, at::divup(threads * 8 * kRowUnit, slab.m)), kColumnUnit);
+      even_block(slab.n, at::divup(slab.n, at::divup(threads * kRowsInL2, slab.m)), kColumnUnit);
   const int64_t across = at::divup(slab.n, width);
   const std::vector<IndexRange> rows =
       shrinking_tasks(slab.m, at::divup(threads, across), kRowUnit, kFewestRows, kMostRows);
@@ -95,17 +83,18 @@ void multiply_alone(const simd::Gemm& slab) {
 
 // Both strategies below use slabs of the same depth, so they give the same bits.
 void highway_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
-                    bool accumulate) {
+                    bool accumulate, const float* bias) {
+  const Precision precision = precision_of(a.scalar_type());
   const int64_t m = out.size(0);
   const int64_t n = out.size(1);
   const int64_t k = a.size(1);
-  const int64_t depth = even_block(k, simd::kSlabDepth, 16);
+  const int64_t depth = even_block(k, simd::kSlabDepth * simd::elements_per_word(precision), 32);
   const auto for_each_slab = [&](IndexRange columns, void (*multiply)(const simd::Gemm&)) {
     for (int64_t inner = 0; inner < k; inner += depth) {
-      multiply({precision_of(a.scalar_type()), operand_from(a, 0, inner),
-                operand_from(b, inner, columns.begin), out.data_ptr<float>() + columns.begin,
-                out.stride(0), m, columns.end - columns.begin, std::min(depth, k - inner),
-                accumulate || inner > 0});
+      multiply({precision, operand_from(a, 0, inner), operand_from(b, inner, columns.begin),
+                out.data_ptr<float>() + columns.begin, out.stride(0), m,
+                columns.end - columns.begin, std::min(depth, k - inner), accumulate || inner > 0,
+                bias == nullptr ? nullptr : bias + columns.begin});
     }
   };
 

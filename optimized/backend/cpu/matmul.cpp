@@ -2,6 +2,8 @@
 
 #include "harness/io/errors.h"
 
+#include <cpuid.h>
+
 namespace twinstep::optimized {
 namespace {
 
@@ -16,6 +18,12 @@ void libtorch_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tenso
   }
 }
 
+bool has_amx() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;  // NOLINT(readability-isolate-declaration)
+  constexpr unsigned kAmxBf16 = 1U << 22;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (edx & kAmxBf16) != 0;
+}
+
 }  // namespace
 
 at::ScalarType product_dtype(at::ScalarType dtype) {
@@ -27,9 +35,10 @@ MatmulLibrary choose_matmul(MatmulLibrary requested, at::ScalarType dtype) {
     throw RunError("this build has no oneDNN; set matmul = \"auto\"");
   }
   if (requested != MatmulLibrary::automatic) return requested;
-  // Our kernel is ahead in fp32 (docs/performance.md), but has no use for bf16 instructions.
-  return has_onednn() && product_dtype(dtype) != at::kFloat ? MatmulLibrary::onednn
-                                                            : MatmulLibrary::highway;
+  // Our kernel is ahead on vectors (docs/performance.md), but has no use for AMX's tiles.
+  static const bool amx = has_amx();  // a virtual machine is slow to answer
+  const bool on_tiles = amx && product_dtype(dtype) != at::kFloat;
+  return has_onednn() && on_tiles ? MatmulLibrary::onednn : MatmulLibrary::highway;
 }
 
 void cpu_matmul(MatmulLibrary requested, const at::Tensor& out, const at::Tensor& a,

@@ -18,8 +18,9 @@ void cpu_matmul(MatmulLibrary requested, const at::Tensor& out, const at::Tensor
                 const at::Tensor& b, bool accumulate);
 
 /// Our own kernel, for sizes above zero. Its result does not depend on the number of threads.
+/// Unless it accumulates, it adds any `bias` [n] to each row.
 void highway_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
-                    bool accumulate);
+                    bool accumulate, const float* bias = nullptr);
 
 /// Defined in onednn_matmul.cpp, or in onednn_absent.cpp in a build without oneDNN.
 bool has_onednn();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <thread>
 #include <utility>
 
 #undef HWY_TARGET_INCLUDE
@@ -22,114 +23,138 @@ namespace {
 constexpr int64_t kQueries = 48;
 constexpr int64_t kKeys = 64;
 
-/// An fp32 matrix in scratch memory.
-struct Block {
-  float* data;
-  int64_t stride;
+static_assert(kRowsOfATask % kQueries == 0 && kRowsOfATask % kKeys == 0);
 
-  float* row(int64_t i) const { return data + i * stride; }
-  Block from(int64_t i, int64_t j = 0) const { return {row(i) + j, stride}; }
-};
+using Source = Strided<const float>;
 
-/// Cuts the thread's scratch into blocks. Their rows must be multiples of 16, to keep them aligned.
+/// Cuts the thread's scratch into blocks whose rows are whole cache lines.
 class Scratch {
  public:
+  static int64_t padded(int64_t columns) {
+    return hwy::DivCeil(columns, kLineFloats) * kLineFloats;
+  }
+
   explicit Scratch(int64_t size) : next_(thread_scratch(size)) {}
   Block take(int64_t rows, int64_t columns) {
-    return {std::exchange(next_, next_ + rows * columns), columns};
+    return {std::exchange(next_, next_ + rows * padded(columns)), padded(columns)};
   }
 
  private:
   float* next_;
 };
 
-int64_t first_key_of(int64_t query, const AttentionTask& task) {
-  return std::max<int64_t>(query + 1 - task.window, 0);
+int64_t first_key_of(int64_t query, const AttentionHead& head) {
+  return std::max<int64_t>(query + 1 - head.window, 0);
 }
 
-int64_t first_tile_of(int64_t query, const AttentionTask& task) {
-  return first_key_of(query, task) / kKeys * kKeys;
+int64_t first_tile_of(int64_t query, const AttentionHead& head) {
+  return first_key_of(query, head) / kKeys * kKeys;
 }
 
-void copy_rows(const float* from, int64_t stride, Block to, int64_t rows, int64_t width) {
-  for (int64_t i = 0; i < rows; ++i) convert(from + i * stride, to.row(i), width);
-}
+/// The products of a task, with their operands in one form. Sizes are in elements.
+template <typename Form>
+struct Products {
+  int64_t multiply_adds = 0;
 
-// [length, d] -> a block of [d, kKeys] for every kKeys rows.
-void transpose_keys(const float* from, const AttentionTask& task, Block to) {
-  for (int64_t j = 0; j < task.length; j += kKeys) {
-    transpose(from + j * task.qkv_stride, task.qkv_stride, to.data + j * task.head_dim, kKeys,
-              std::min(kKeys, task.length - j), task.head_dim);
+  // c [m, n] = or += a [m, k] @ b [k, n]
+  void multiply(Block a, Block b, Block c, int64_t m, int64_t n, int64_t k, bool accumulate) {
+    multiply_block<Form>({a.data, a.stride, 1, b.data, b.stride, c.data, c.stride, m, n,
+                          words_in<Form>(k), accumulate});
+    multiply_adds += m * n * k;
   }
+
+  // c [m, n] += a [k, m]^T @ b [k, n]
+  void add_transposed(Block a, Block b, Block c, int64_t m, int64_t n, int64_t k) {
+    multiply_block<Form>(
+        {a.data, 1, a.stride, b.data, b.stride, c.data, c.stride, m, n, words_in<Form>(k), true});
+    multiply_adds += m * n * k;
+  }
+
+  // These two give a tile in fp32 as words: itself, or a copy in `room`.
+  static Block along(Block tile, Block room, int64_t rows, int64_t depth) {
+    if constexpr (Form::kElements == 1) return tile;
+    copy_along<Form>(tile, room, rows, depth);
+    return room;
+  }
+  static Block across(Block tile, Block room, int64_t depth, int64_t width) {
+    if constexpr (Form::kElements == 1) return tile;
+    copy_across<Form>(tile, room, depth, width);
+    return room;
+  }
+};
+
+// [count, d] -> a block of [words, kKeys] for every kKeys rows, of which key j's begins at row j.
+template <typename Form>
+Block transpose_keys(Source from, int64_t count, int64_t d, Scratch& scratch) {
+  const Block to = scratch.take(hwy::DivCeil(count, kKeys) * kKeys, words_in<Form>(d));
+  for (int64_t j = 0; j < count; j += kKeys)
+    transpose<Form>(from.from(j), {to.row(j), kKeys}, std::min(kKeys, count - j), d);
+  return to;
 }
 
-// c [m, n] = or += a [m, k] @ b [k, n]
-int64_t multiply(Block a, Block b, Block c, int64_t m, int64_t n, int64_t k, bool accumulate) {
-  return multiply_block(
-      {a.data, a.stride, 1, b.data, b.stride, c.data, c.stride, m, n, k, accumulate});
-}
-
-// c [m, n] += a [k, m]^T @ b [k, n]
-int64_t add_transposed_product(Block a, Block b, Block c, int64_t m, int64_t n, int64_t k) {
-  return multiply_block({a.data, 1, a.stride, b.data, b.stride, c.data, c.stride, m, n, k, true});
-}
-
-int64_t run_attend(const AttentionTask& task) {
-  const int64_t d = task.head_dim;
-  const auto padded = static_cast<int64_t>(hwy::RoundUpTo(task.length, kKeys));
-  const int64_t score_stride = padded + 16;  // not a power of two, for the cache's sake
-  Scratch scratch(2 * (padded + kQueries) * d + kQueries * score_stride);
-  const Block keys_t = scratch.take(padded, d);
-  const Block values = scratch.take(padded, d);
+template <typename Form>
+int64_t attend_in(const AttentionHead& head, int64_t first_query) {
+  const int64_t d = head.head_dim;
+  const int64_t end = std::min(first_query + kRowsOfATask, head.length);
+  const int64_t base = first_tile_of(first_query, head);  // the keys below are counted from here
+  const int64_t padded = hwy::DivCeil(end - base, kKeys) * kKeys;
+  const int64_t score_stride = padded + kLineFloats;  // not a power of two, for the cache's sake
+  Scratch scratch(2 * (padded + kQueries) * Scratch::padded(d) + kQueries * (score_stride + kKeys));
+  const Block keys_t =
+      transpose_keys<Form>(Source{head.k, head.qkv_stride}.from(base), end - base, d, scratch);
+  const Block values = scratch.take(words_in<Form>(padded), d);
   const Block queries = scratch.take(kQueries, d);
   const Block mixed = scratch.take(kQueries, d);
   const Block scores = scratch.take(kQueries, score_stride);
-  transpose_keys(task.k, task, keys_t);
-  copy_rows(task.v, task.qkv_stride, values, task.length, d);
+  const Block room = scratch.take(kQueries, kKeys);
+  copy_across<Form>(Source{head.v, head.qkv_stride}.from(base), values, end - base, d);
 
-  int64_t work = 0;
-  for (int64_t head = 0; head < task.group; ++head) {
-    for (int64_t first = 0; first < task.length; first += kQueries) {
-      const int64_t rows = std::min(kQueries, task.length - first);
-      const int64_t begin = first_tile_of(first, task);
-      const int64_t visible = first + rows;
-      copy_rows(task.q + first * task.qkv_stride + head * d, task.qkv_stride, queries, rows, d);
+  Products<Form> products;
+  for (int64_t member = 0; member < head.group; ++member) {
+    for (int64_t first = first_query; first < end; first += kQueries) {
+      const int64_t rows = std::min(kQueries, end - first);
+      const int64_t begin = first_tile_of(first, head) - base;
+      const int64_t visible = first + rows - base;
+      copy_along<Form>(Source{head.q, head.qkv_stride}.from(first, member * d), queries, rows, d);
       for (int64_t j = begin; j < visible; j += kKeys) {
-        work += multiply(queries, {keys_t.row(j), kKeys}, scores.from(0, j), rows,
-                         std::min(kKeys, visible - j), d, false);
+        products.multiply(queries, {keys_t.row(j), kKeys}, scores.from(0, j), rows,
+                          std::min(kKeys, visible - j), d, false);
       }
 
       std::array<float, kQueries> sums{};
       for (int64_t i = 0; i < rows; ++i) {
-        const int64_t from = first_key_of(first + i, task);
-        const int64_t to = first + i + 1;
-        const auto [largest, sum] = exponentiate(scores.row(i) + from, to - from, task.scale);
+        const int64_t from = first_key_of(first + i, head) - base;
+        const int64_t to = first + i + 1 - base;
+        const auto [largest, sum] = exponentiate(scores.row(i) + from, to - from, head.scale);
         std::fill(scores.row(i) + begin, scores.row(i) + from, 0.0F);
         std::fill(scores.row(i) + to, scores.row(i) + visible, 0.0F);
-        task.log_sums[head * task.log_sums_stride + first + i] = largest + std::log(sum);
+        head.log_sums[member * head.log_sums_stride + first + i] = largest + std::log(sum);
         sums[i] = sum;
       }
 
       for (int64_t j = begin; j < visible; j += kKeys) {
-        work += multiply(scores.from(0, j), values.from(j), mixed, rows, d,
-                         std::min(kKeys, visible - j), j > begin);
+        const int64_t width = std::min(kKeys, visible - j);
+        products.multiply(products.along(scores.from(0, j), room, rows, width),
+                          values.from(words_in<Form>(j)), mixed, rows, d, width, j > begin);
       }
       for (int64_t i = 0; i < rows; ++i) {
         const float* in = mixed.row(i);
-        float* out = task.output + (first + i) * task.output_stride + head * d;
+        float* out = head.output + (first + i) * head.output_stride + member * d;
         for_each_vector(d, [&](int64_t e, auto lanes) {
           store(load(in + e, lanes) / splat(sums[i]), out + e, lanes);
         });
       }
     }
   }
-  return work;
+  return products.multiply_adds;
 }
 
+// With `a` as the products see it, so that what should cancel against them does.
+template <typename Form>
 float dot(const float* a, const float* b, int64_t size) {
   Vec sum = zeros();
   for_each_vector(size, [&](int64_t i, auto lanes) {
-    sum = hn::MulAdd(load(a + i, lanes), load(b + i, lanes), sum);
+    sum = hn::MulAdd(Form::rounded(a + i, lanes), load(b + i, lanes), sum);
   });
   return sum_of_lanes(sum);
 }
@@ -151,63 +176,132 @@ void softmax_backward(float* s, float* dp, int64_t from, int64_t to, int64_t wid
   }
 }
 
-int64_t run_attend_backward(const AttentionTask& task, const AttentionGradients& gradients) {
-  const int64_t d = task.head_dim;
-  const int64_t stride = task.qkv_stride;
-  const auto padded = static_cast<int64_t>(hwy::RoundUpTo(task.length, kKeys));
-  Scratch scratch((5 * padded + 3 * kQueries) * d + 2 * kQueries * kKeys);
-  const Block keys_t = scratch.take(padded, d);
-  const Block values_t = scratch.take(padded, d);
-  const Block keys = scratch.take(padded, d);
-  const Block d_keys = scratch.take(padded, d);
-  const Block d_values = scratch.take(padded, d);
-  const Block queries = scratch.take(kQueries, d);
-  const Block d_queries = scratch.take(kQueries, d);
-  const Block d_mixed = scratch.take(kQueries, d);
-  const Block p = scratch.take(kQueries, kKeys);
-  const Block d_scores = scratch.take(kQueries, kKeys);
+void put_rows(Block from, Block to, int64_t rows, int64_t width, bool accumulate) {
+  for (int64_t i = 0; i < rows; ++i) {
+    for_each_vector(width, [&](int64_t j, auto lanes) {
+      const Vec term = load(from.row(i) + j, lanes);
+      store(accumulate ? term + load(to.row(i) + j, lanes) : term, to.row(i) + j, lanes);
+    });
+  }
+}
 
-  transpose_keys(task.k, task, keys_t);
-  transpose_keys(task.v, task, values_t);
-  copy_rows(task.k, stride, keys, task.length, d);
-  std::fill_n(d_keys.data, task.length * d, 0.0F);
-  std::fill_n(d_values.data, task.length * d, 0.0F);
+/// One task of backward: some keys, and every query that meets them.
+template <typename Form>
+class KeysBackward {
+ public:
+  KeysBackward(const AttentionHead& head, const AttentionGradients& gradients, int64_t base)
+      : head_(head),
+        gradients_(gradients),
+        d_(head.head_dim),
+        base_(base),
+        count_(std::min(kRowsOfATask, head.length - base)) {
+    copy_across<Form>(own(head.k), keys_, count_, d_);
+    std::fill_n(d_keys_.data, count_ * d_keys_.stride, 0.0F);
+    std::fill_n(d_values_.data, count_ * d_values_.stride, 0.0F);
+  }
 
-  int64_t work = 0;
-  for (int64_t head = 0; head < task.group; ++head) {
-    for (int64_t first = 0; first < task.length; first += kQueries) {
-      const int64_t rows = std::min(kQueries, task.length - first);
-      const int64_t in_qkv = first * stride + head * d;
-      const int64_t in_output = first * task.output_stride + head * d;
-      const float* log_sums = task.log_sums + head * task.log_sums_stride + first;
-      copy_rows(task.q + in_qkv, stride, queries, rows, d);
-      copy_rows(gradients.d_output + in_output, task.output_stride, d_mixed, rows, d);
-      std::array<float, kQueries> means{};
+  int64_t run(Turn turn) {
+    for (int64_t first = (head_.length - 1) / kQueries * kQueries; first >= base_;
+         first -= kQueries) {
+      const int64_t begin = first_tile_of(first, head_);
+      const int64_t rows = std::min(kQueries, head_.length - first);
+      for (int64_t member = 0; member < head_.group && begin < base_ + count_; ++member) {
+        meet(member, first, rows);
+        const bool follows = begin < base_;
+        while (follows && turn.earlier->load(std::memory_order_acquire) > first)
+          std::this_thread::yield();
+        put_rows(d_queries_, Block{gradients_.d_q, head_.qkv_stride}.from(first, member * d_), rows,
+                 d_, follows);
+      }
+      turn.own->store(first, std::memory_order_release);
+    }
+    put_rows(d_keys_, own(gradients_.d_k), count_, d_, /*accumulate=*/false);
+    put_rows(d_values_, own(gradients_.d_v), count_, d_, /*accumulate=*/false);
+    return products_.multiply_adds;
+  }
+
+ private:
+  template <typename T>
+  Strided<T> own(T* rows) const {
+    return Strided<T>{rows, head_.qkv_stride}.from(base_);
+  }
+
+  // Adds to the keys' and values' gradients, and fills `d_queries_`.
+  void meet(int64_t member, int64_t first, int64_t rows) {
+    const Source q = Source{head_.q, head_.qkv_stride}.from(first, member * d_);
+    const Source output = Source{head_.output, head_.output_stride}.from(first, member * d_);
+    const Source d_output =
+        Source{gradients_.d_output, head_.output_stride}.from(first, member * d_);
+    const float* log_sums = head_.log_sums + member * head_.log_sums_stride + first;
+    copy_along<Singles>(q, queries_, rows, d_);
+    copy_along<Singles>(d_output, d_mixed_, rows, d_);
+    std::array<float, kQueries> means{};
+    for (int64_t i = 0; i < rows; ++i) means[i] = dot<Form>(d_mixed_.row(i), output.row(i), d_);
+    const Block q_along = products_.along(queries_, rooms_[0], rows, d_);
+    const Block q_across = products_.across(queries_, rooms_[1], rows, d_);
+    const Block d_along = products_.along(d_mixed_, rooms_[2], rows, d_);
+    const Block d_across = products_.across(d_mixed_, rooms_[3], rows, d_);
+
+    // From here on, keys are counted from `base_`.
+    const int64_t begin = std::max<int64_t>(first_tile_of(first, head_) - base_, 0);
+    const int64_t end = std::min(first + rows - base_, count_);
+    for (int64_t j = begin; j < end; j += kKeys) {
+      const int64_t width = std::min(kKeys, end - j);
+      products_.multiply(q_along, {keys_t_.row(j), kKeys}, p_, rows, width, d_, false);
+      products_.multiply(d_along, {values_t_.row(j), kKeys}, d_scores_, rows, width, d_, false);
       for (int64_t i = 0; i < rows; ++i) {
-        means[i] = dot(d_mixed.row(i), task.output + in_output + i * task.output_stride, d);
+        const int64_t from =
+            std::clamp<int64_t>(first_key_of(first + i, head_) - base_ - j, 0, width);
+        const int64_t to = std::clamp<int64_t>(first + i + 1 - base_ - j, 0, width);
+        softmax_backward(p_.row(i), d_scores_.row(i), from, to, width, head_.scale, log_sums[i],
+                         means[i]);
       }
-
-      const int64_t begin = first_tile_of(first, task);
-      for (int64_t j = begin; j < first + rows; j += kKeys) {
-        const int64_t width = std::min(kKeys, first + rows - j);
-        work += multiply(queries, {keys_t.row(j), kKeys}, p, rows, width, d, false);
-        work += multiply(d_mixed, {values_t.row(j), kKeys}, d_scores, rows, width, d, false);
-        for (int64_t i = 0; i < rows; ++i) {
-          const int64_t from = std::clamp<int64_t>(first_key_of(first + i, task) - j, 0, width);
-          const int64_t to = std::clamp<int64_t>(first + i + 1 - j, 0, width);
-          softmax_backward(p.row(i), d_scores.row(i), from, to, width, task.scale, log_sums[i],
-                           means[i]);
-        }
-        work += add_transposed_product(p, d_mixed, d_values.from(j), width, d, rows);
-        work += add_transposed_product(d_scores, queries, d_keys.from(j), width, d, rows);
-        work += multiply(d_scores, keys.from(j), d_queries, rows, d, width, j > begin);
-      }
-      copy_rows(d_queries.data, d, {gradients.d_q + in_qkv, stride}, rows, d);
+      products_.add_transposed(products_.across(p_, room_, rows, width), d_across,
+                               d_values_.from(j), width, d_, rows);
+      products_.add_transposed(products_.across(d_scores_, room_, rows, width), q_across,
+                               d_keys_.from(j), width, d_, rows);
+      products_.multiply(products_.along(d_scores_, room_, rows, width),
+                         keys_.from(words_in<Form>(j)), d_queries_, rows, d_, width, j > begin);
     }
   }
-  copy_rows(d_keys.data, d, {gradients.d_k, stride}, task.length, d);
-  copy_rows(d_values.data, d, {gradients.d_v, stride}, task.length, d);
-  return work;
+
+  const AttentionHead& head_;
+  const AttentionGradients& gradients_;
+  int64_t d_;
+  int64_t base_;
+  int64_t count_;
+  Products<Form> products_;
+  Scratch scratch_{(5 * kRowsOfATask + 7 * kQueries) * Scratch::padded(d_) + 3 * kQueries * kKeys};
+  Block keys_t_ = transpose_keys<Form>(own(head_.k), count_, d_, scratch_);
+  Block values_t_ = transpose_keys<Form>(own(head_.v), count_, d_, scratch_);
+  Block keys_ = scratch_.take(words_in<Form>(count_), d_);
+  Block d_keys_ = scratch_.take(count_, d_);
+  Block d_values_ = scratch_.take(count_, d_);
+  Block queries_ = scratch_.take(kQueries, d_);
+  Block d_queries_ = scratch_.take(kQueries, d_);
+  Block d_mixed_ = scratch_.take(kQueries, d_);
+  std::array<Block, 4> rooms_{scratch_.take(kQueries, d_), scratch_.take(kQueries, d_),
+                              scratch_.take(kQueries, d_), scratch_.take(kQueries, d_)};
+  Block p_ = scratch_.take(kQueries, kKeys);
+  Block d_scores_ = scratch_.take(kQueries, kKeys);
+  Block room_ = scratch_.take(kQueries, kKeys);
+};
+
+// For less than a block of queries, making pairs costs more than they save.
+Precision products_of(const AttentionHead& head) {
+  return head.length < kQueries ? Precision::fp32 : head.working;
+}
+
+int64_t run_attend(const AttentionHead& head, int64_t first) {
+  return with_form(products_of(head),
+                   [&]<typename Form>(Form) { return attend_in<Form>(head, first); });
+}
+
+int64_t run_attend_backward(const AttentionHead& head, const AttentionGradients& gradients,
+                            int64_t first, Turn turn) {
+  return with_form(products_of(head), [&]<typename Form>(Form) {
+    return KeysBackward<Form>(head, gradients, first).run(turn);
+  });
 }
 
 }  // namespace
@@ -218,11 +312,14 @@ HWY_AFTER_NAMESPACE();
 namespace twinstep::optimized::simd {
 
 HWY_EXPORT(run_attend);
-int64_t attend(const AttentionTask& task) { return HWY_DYNAMIC_DISPATCH(run_attend)(task); }
+int64_t attend(const AttentionHead& head, int64_t first) {
+  return HWY_DYNAMIC_DISPATCH(run_attend)(head, first);
+}
 
 HWY_EXPORT(run_attend_backward);
-int64_t attend_backward(const AttentionTask& task, const AttentionGradients& gradients) {
-  return HWY_DYNAMIC_DISPATCH(run_attend_backward)(task, gradients);
+int64_t attend_backward(const AttentionHead& head, const AttentionGradients& gradients,
+                        int64_t first, Turn turn) {
+  return HWY_DYNAMIC_DISPATCH(run_attend_backward)(head, gradients, first, turn);
 }
 
 }  // namespace twinstep::optimized::simd

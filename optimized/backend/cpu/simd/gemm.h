@@ -24,9 +24,13 @@ struct Gemm {
   int64_t n;
   int64_t k;
   bool accumulate;
+  const float* bias = nullptr;  // [n], added to each row unless it accumulates
 };
 
-/// A product is done in slabs of `b` of at most this depth, whose packed form all threads share.
+/// A word of 32 bits holds one element, or two where the processor multiplies bf16.
+int64_t elements_per_word(Precision precision);
+
+/// A product is done in slabs of `b` that are at most this many words deep.
 inline constexpr int64_t kSlabDepth = 512;
 inline constexpr int64_t kPackedFloatsPerColumn = kSlabDepth + 2;
 
@@ -34,7 +38,7 @@ inline constexpr int64_t kPackedFloatsPerColumn = kSlabDepth + 2;
 inline constexpr int64_t kBlockColumns = 128;
 
 /// Ranges of rows and columns begin at multiples of these, which are whole tiles on every target.
-inline constexpr int64_t kRowUnit = 6;
+inline constexpr int64_t kRowUnit = 12;
 inline constexpr int64_t kColumnUnit = 64;
 
 struct IndexRange {
@@ -42,8 +46,8 @@ struct IndexRange {
   int64_t end;
 };
 
-/// Packs some columns of the slab's `b`. 16-bit operands are widened as they are packed, so they
-/// are as fast on a processor that has no 16-bit products.
+/// Packs some columns of the slab's `b`. Where the processor has no products for 16-bit operands,
+/// they are widened as they are packed.
 void pack_slab(const Gemm& slab, IndexRange columns, float* packed);
 
 /// Computes a block of the slab's `c`, once those columns are packed.

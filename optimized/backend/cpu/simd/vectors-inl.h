@@ -25,7 +25,7 @@ HWY_INLINE Vec exp(Vec x) { return hn::Exp(Floats(), x); }
 HWY_INLINE float sum_of_lanes(Vec x) { return hn::GetLane(hn::SumOfLanes(Floats(), x)); }
 
 /// Starts to bring a cache line to L2. Any address will do.
-HWY_INLINE void fetch(const float* line) { __builtin_prefetch(line, /*rw=*/0, /*locality=*/2); }
+HWY_INLINE void fetch(const void* line) { __builtin_prefetch(line, /*rw=*/0, /*locality=*/2); }
 
 /// Which lanes a load or store touches: all of them, or the first `count`.
 struct AllLanes {};

@@ -1,0 +1,14 @@
+#pragma once
+
+// Spreads attention over the threads: by document, by key head, and within a long document by rows.
+// No result depends on the number of threads. Both functions return their multiply-adds.
+
+#include "optimized/backend/kernels.h"
+
+namespace twinstep::optimized {
+
+int64_t cpu_attend(const Attention& attention);
+int64_t cpu_attend_backward(const Attention& attention, const at::Tensor& d_output,
+                            const at::Tensor& d_qkv);
+
+}  // namespace twinstep::optimized
