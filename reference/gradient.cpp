@@ -47,13 +47,17 @@ LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weight
   std::vector<at::Tensor> terms{at::zeros({0}, at::kDouble)};
   for (size_t i = 0; i < documents.size(); ++i) {
     const Document& document = documents[i];
-    const at::Tensor logits = model.logits(at::tensor(document.input_ids).to(arithmetic.device));
+    at::Tensor labels = targets_of(document).to(arithmetic.device);
+    const at::Tensor rows =
+        arithmetic.all_logits ? at::Tensor() : (labels != kIgnoredLabel).nonzero().flatten();
+    if (rows.defined()) labels = labels.index_select(0, rows);
+    const at::Tensor logits =
+        model.logits(at::tensor(document.input_ids).to(arithmetic.device), rows);
     // 2 FLOPs a multiply-add, and backward costs twice the forward.
     result.needed_flops +=
         6 * (model.work().blocks + model.work().head_per_row * document.targets());
     if (document.targets() == 0) continue;
 
-    const at::Tensor labels = targets_of(document).to(arithmetic.device);
     const at::Tensor losses = cross_entropy(
         objective, arithmetic.change_logits ? arithmetic.change_logits(logits) : logits, labels);
     const double weight = weights_of_targets[i];

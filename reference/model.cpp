@@ -44,11 +44,12 @@ Model::Model(const ModelSpec& spec, const TensorMap& weights, Arithmetic arithme
   }
 }
 
-at::Tensor Model::logits(const at::Tensor& ids) {
+at::Tensor Model::logits(const at::Tensor& ids, const at::Tensor& rows) {
   work_ = {};
   at::Tensor x = embed(ids);  // [n, hidden]
   for (size_t i = 0; i < spec_.layers.size(); ++i) x = block(i, x);
-  return head(norm(names_.final_norm, x)).to(wide_);
+  x = norm(names_.final_norm, x);
+  return head(rows.defined() ? x.index_select(0, rows) : x).to(wide_);
 }
 
 at::Tensor Model::block(size_t index, const at::Tensor& input) {

@@ -29,6 +29,8 @@ struct Arithmetic {
   TermObserver observe_terms;
   /// Optional. Stands for the rounding of the logits, before the loss reads them.
   std::function<at::Tensor(const at::Tensor&)> change_logits;
+  /// Whether logits are computed for the rows without a target too, as the textbook does.
+  bool all_logits = true;
   /// Attention keeps at most this many scores at once, and computes them again for backward.
   int64_t most_scores = INT64_MAX;
 };
@@ -39,8 +41,8 @@ class Model {
   /// Refers to `spec`. With only some of the weights, only the parts that use those can be called.
   Model(const ModelSpec& spec, const TensorMap& weights, Arithmetic arithmetic);
 
-  /// ids [n] -> logits [n, vocab], in fp32 or wider.
-  at::Tensor logits(const at::Tensor& ids);
+  /// ids [n] -> logits [n, vocab], in fp32 or wider. With `rows`, only those.
+  at::Tensor logits(const at::Tensor& ids, const at::Tensor& rows = {});
 
   // Its parts, for those who take one at a time. All have a row for each token.
   at::Tensor embed(const at::Tensor& ids);

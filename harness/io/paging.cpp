@@ -12,6 +12,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <deque>
 #include <mutex>
 #include <thread>
 
@@ -21,6 +22,7 @@ namespace {
 // Shares of the budget, as divisors.
 constexpr int64_t kSmallestPaged = 3 << 10;  // 1 MiB of the usual one
 constexpr int64_t kLastingInMemory = 6;
+constexpr int64_t kKeptForReuse = 4;
 constexpr int64_t kResidentOfFiles = 3;
 constexpr auto kTrimInterval = std::chrono::milliseconds(10);
 
@@ -50,9 +52,8 @@ class Pager final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     if (!pages(bytes)) return c10::GetDefaultCPUAllocator()->allocate(bytes);
-    void* data = std::cmp_greater(in_memory_ + bytes, budget.load())
-                     ? in_new_file(bytes)
-                     : add({.data = c10::alloc_cpu(bytes), .bytes = bytes});
+    void* data =
+        std::cmp_greater(in_memory_ + bytes, budget.load()) ? in_new_file(bytes) : in_memory(bytes);
     return {data, data, release, c10::kCPU};
   }
   c10::DeleterFnPtr raw_deleter() const override { return release; }
@@ -91,8 +92,17 @@ class Pager final : public c10::Allocator {
       munmap(data, block.mapped().bytes);
       return;
     }
-    if (block) pager.in_memory_ -= block.mapped().bytes;
-    c10::free_cpu(data);
+    if (!block) return c10::free_cpu(data);
+    pager.in_memory_ -= block.mapped().bytes;
+    pager.idle_.push_back(block.mapped());
+    pager.free_idle();
+  }
+
+  int64_t exchange_budget(int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    const int64_t earlier = budget.exchange(bytes);
+    free_idle();
+    return earlier;
   }
 
  private:
@@ -104,9 +114,34 @@ class Pager final : public c10::Allocator {
 
   Pager() { c10::SetCPUAllocator(this, /*priority=*/1); }
 
+  // A freed block is used again, since a new one would take a fault for each of its pages.
+  void* in_memory(size_t bytes) {
+    std::unique_lock lock(mutex_);
+    const auto fits = [&](const Block& each) {
+      return bytes <= each.bytes && each.bytes <= bytes + bytes / 4;
+    };
+    const auto found = std::find_if(idle_.rbegin(), idle_.rend(), fits);
+    const Block block =
+        found == idle_.rend() ? Block{.data = c10::alloc_cpu(bytes), .bytes = bytes} : *found;
+    if (found != idle_.rend()) idle_.erase(std::next(found).base());
+    lock.unlock();
+    return add(block);
+  }
+
+  // The oldest, until the rest is within its share and within the budget.
+  void free_idle() {
+    int64_t excess = -std::min(budget / kKeptForReuse, budget - static_cast<int64_t>(in_memory_));
+    for (const Block& each : idle_) excess += static_cast<int64_t>(each.bytes);
+    for (; excess > 0 && !idle_.empty(); idle_.pop_front()) {
+      excess -= static_cast<int64_t>(idle_.front().bytes);
+      c10::free_cpu(idle_.front().data);
+    }
+  }
+
   void* add(const Block& block) {
     const std::scoped_lock lock(mutex_);
     if (!block.in_file) in_memory_ += block.bytes;
+    free_idle();
     return blocks_.emplace(block.data, block).first->first;
   }
 
@@ -124,6 +159,7 @@ class Pager final : public c10::Allocator {
 
   std::mutex mutex_;
   std::map<void*, Block> blocks_;
+  std::deque<Block> idle_;
   std::atomic<size_t> in_memory_ = 0;
   std::once_flag trimming_;
 };
@@ -136,11 +172,11 @@ size_t bytes_for(at::IntArrayRef shape, at::ScalarType dtype) {
 
 }  // namespace
 
-Paging::Paging(int64_t budget) : earlier_budget_(Pager::get().budget.exchange(budget)) {
+Paging::Paging(int64_t budget) : earlier_budget_(Pager::get().exchange_budget(budget)) {
   has_paged = true;
 }
 
-Paging::~Paging() { Pager::get().budget = earlier_budget_; }
+Paging::~Paging() { Pager::get().exchange_budget(earlier_budget_); }
 
 at::Tensor lasting_empty(at::IntArrayRef shape, at::ScalarType dtype) {
   const size_t bytes = bytes_for(shape, dtype);

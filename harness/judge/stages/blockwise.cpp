@@ -166,6 +166,7 @@ reference::LossAndGradient reference_gradient(const ModelSpec& spec, const Tenso
                                               reference::Arithmetic arithmetic, double loss_scale) {
   const double values = reference_activations(spec, documents) +
                         kTextbookCopies * static_cast<double>(parameter_count(spec));
+  arithmetic.all_logits = false;
   if (sizeof(double) * values <= kMostTextbookBytes)
     return reference::loss_and_gradient(spec, weights, documents, objective, arithmetic,
                                         loss_scale);
