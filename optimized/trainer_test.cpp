@@ -121,6 +121,32 @@ TEST(OptimizedTrainer, PassesWithAHeadOfSeveralChunks) {
   EXPECT_EQ(judge_optimized(spec, DocumentList(random_documents(12, 120, 40'000))), "");
 }
 
+TEST(OptimizedTrainer, TheLastBlockLeavesOutRowsWithoutATarget) {
+  const auto with_targets = [](int64_t count) {
+    Document document = without_targets(40);
+    for (int64_t i = 1; i <= count; ++i) document.labels[7 * i] = document.input_ids[7 * i] = i;
+    return DocumentList({document});
+  };
+  for (const std::string& family : trained_families()) {
+    TrainingSpec spec = small_training(family);
+    spec.steps = 1;
+    spec.batch = {.documents = 1, .micro_batch_tokens = 40};
+    const auto executed = [&](int64_t targets) {
+      const DocumentList corpus = with_targets(targets);
+      ThreadRanks ranks(spec, corpus, start_from(random_weights(spec.model)));
+      return ranks.step().progress.value_or(Progress{}).flops.executed;
+    };
+    const LayerSpec& last = spec.model.layers.back();
+    const int64_t columns = last.attention.heads * last.attention.head_dim +
+                            (last.mlp.gated ? 3 : 2) * last.mlp.size + spec.model.vocab_size;
+    EXPECT_EQ(executed(5), executed(4) + 6 * spec.model.hidden_size * columns) << family;
+    for (const bool recompute : {false, true}) {
+      spec.recompute = recompute;
+      EXPECT_EQ(judge_optimized(spec, with_targets(5)), "") << family;
+    }
+  }
+}
+
 TEST(OptimizedTrainer, HandlesMicroBatchesAndStepsWithoutTargetsAndIdleRanks) {
   const auto real = random_documents(3, 30, 53, 5);
   // Step 1 has a micro-batch without a target, step 2 has none at all, and step 3 is short.

@@ -39,6 +39,11 @@ TEST(Bench, ClimbsALadderWhoseRungsAllTrainAlikeAndPassTheJudge) {
     // The second loss follows an update, which the warm-up must not have touched.
     EXPECT_NEAR(trainer["losses"][1], trainers[0]["losses"][1], 1e-5) << trainer["name"];
   }
+  const Json& speed = ending.scenario()["speed"];
+  EXPECT_FALSE(trainers[0].contains("executed_ceiling_fraction"));
+  EXPECT_EQ(trainers.back().at("executed_ceiling_fraction"), speed.at("executed_ceiling_fraction"));
+  EXPECT_GT(trainers[1].at("executed_ceiling_fraction"),
+            trainers[1].at("ceiling_fraction"));  // padding
   for (const int rung : {1, 3, 4}) {
     const Words set = trainers[rung]["set"];
     EXPECT_EQ(run_program(with_settings({"run", scenario, "--min-time", "0"}, set)).exit_code, 0);

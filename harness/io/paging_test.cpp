@@ -36,6 +36,16 @@ TEST(Paging, WhatExceedsTheBudgetGoesToFilesAndOutlivesIt) {
   EXPECT_FALSE(lies_in_a_file(at::full({10 * kElements}, 1, at::kFloat)));
 }
 
+TEST(Paging, AFreedBlockServesATensorOfAboutItsSize) {
+  const Paging paging(kBudget);
+  const auto address_of = [](int64_t elements) {
+    return reinterpret_cast<uintptr_t>(at::full({elements}, 1, at::kFloat).const_data_ptr());
+  };
+  const uintptr_t first = address_of(kElements);
+  EXPECT_NE(address_of(kElements / 4), first);
+  EXPECT_EQ(address_of(kElements - 1000), first);
+}
+
 TEST(Paging, ALargeFilesTensorsAreMapped) {
   const Scratch scratch;
   const TensorMap tensors{{"a", at::full({3}, 1.0)}, {"b", at::full({kElements, 2}, 2.0)}};

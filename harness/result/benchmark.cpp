@@ -16,6 +16,12 @@ Json speedup_json(const Speedup& speedup) {
   return {{"speedup", speedup.value}, {"low", speedup.low}, {"high", speedup.high}};
 }
 
+std::optional<double> executed_fraction(const BenchEntry& entry) {
+  if (entry.kind == EntryKind::reference || entry.kind == EntryKind::peer) return std::nullopt;
+  const StepTime total = total_of(entry.times);
+  return total.executed / total.seconds / entry.ceiling;
+}
+
 Json entry_json(const BenchEntry& entry) {
   const StepTime total = total_of(entry.times);
   Json json{{"name", entry.name}, {"kind", name_of(entry.kind)}, {"set", entry.overrides}};
@@ -24,6 +30,7 @@ Json entry_json(const BenchEntry& entry) {
   json["tokens_per_second"] = total.tokens / total.seconds;
   json["needed_flops_per_second"] = total.flops / total.seconds;
   json["ceiling_fraction"] = total.flops / total.seconds / entry.ceiling;
+  if (const auto fraction = executed_fraction(entry)) json["executed_ceiling_fraction"] = *fraction;
   if (entry.peak_resident_bytes) json["peak_resident_bytes"] = *entry.peak_resident_bytes;
   for (const StepTime& time : entry.times) json["seconds"].push_back(time.seconds);
   for (const std::optional<double>& loss : entry.losses) {
@@ -41,7 +48,8 @@ std::string format_entries(const Benchmark& benchmark) {
                ? format_speedup(*entry.against_scenario)
                : "";
   };
-  Table rows{{"trainer", "step", "tokens/s", "of ceiling", "peak memory", "first loss"}};
+  Table rows{
+      {"trainer", "step", "tokens/s", "of ceiling", "executed", "peak memory", "first loss"}};
   if (reference) rows[0].emplace_back("speed-up [95%]");
   if (!std::ranges::all_of(benchmark.entries, &std::string::empty, against_scenario)) {
     rows[0].emplace_back("speed / the scenario's");
@@ -50,10 +58,12 @@ std::string format_entries(const Benchmark& benchmark) {
     const StepTime total = total_of(entry.times);
     const std::optional<double>& loss = entry.losses.at(0);
     const std::optional<int64_t>& bytes = entry.peak_resident_bytes;
+    const std::optional<double> executed = executed_fraction(entry);
     rows.push_back({entry.name,
                     format_seconds(total.seconds / static_cast<double>(entry.times.size())),
                     with_commas(std::llround(total.tokens / total.seconds)),
                     fmt::format("{:.2f}", total.flops / total.seconds / entry.ceiling),
+                    executed ? fmt::format("{:.2f}", *executed) : "-",
                     bytes ? in_units(static_cast<double>(*bytes), "B") : "-",
                     loss ? fmt::format("{:.4f}", *loss) : "-"});
     if (reference) {
@@ -62,7 +72,7 @@ std::string format_entries(const Benchmark& benchmark) {
     }
     rows.back().push_back(against_scenario(entry));
   }
-  return format_table(rows, {1, 2, 3, 4, 5});
+  return format_table(rows, {1, 2, 3, 4, 5, 6});
 }
 
 // The two lists as one table, side by side.

@@ -39,6 +39,7 @@ struct Speed {
   std::optional<Speedup> speedup;
   double tokens_per_second = 0;
   double needed_flops_per_second = 0;
+  std::optional<double> executed_flops_per_second;
   std::optional<double> ceiling_flops_per_second;
   int reference_threads = 0;
   TimeShares phases;  // of one step

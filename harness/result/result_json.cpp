@@ -51,6 +51,9 @@ Json speed_json(const Speed& speed) {
   json["needed_flops_per_second"] = speed.needed_flops_per_second;
   if (speed.ceiling_flops_per_second) {
     json["ceiling_fraction"] = speed.needed_flops_per_second / *speed.ceiling_flops_per_second;
+    if (speed.executed_flops_per_second)
+      json["executed_ceiling_fraction"] =
+          *speed.executed_flops_per_second / *speed.ceiling_flops_per_second;
     json["ceiling_flops_per_second"] = *speed.ceiling_flops_per_second;
   }
   if (!speed.phases.empty()) json["phase_seconds"] = shares_json(speed.phases);

@@ -56,6 +56,7 @@ void InterleavedRounds::take_round(size_t round) {
     if (!report.totals) continue;
     const Progress before = std::exchange(totals_[i], *report.totals);
     time.flops = totals_[i].flops.needed.approximate() - before.flops.needed.approximate();
+    time.executed = totals_[i].flops.executed.approximate() - before.flops.executed.approximate();
     time.tokens = static_cast<double>(totals_[i].tokens - before.tokens);
   }
   const StepTime own = entries_[0].times.back();

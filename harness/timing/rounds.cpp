@@ -11,6 +11,7 @@ StepTime total_of(std::span<const StepTime> times) {
     total.seconds += time.seconds;
     total.flops += time.flops;
     total.tokens += time.tokens;
+    total.executed += time.executed;
   }
   return total;
 }

@@ -12,6 +12,7 @@ struct StepTime {
   double seconds = 0;
   double flops = 0;  // needed
   double tokens = 0;
+  double executed = 0;  // FLOPs; only our trainer tallies them
 };
 
 StepTime total_of(std::span<const StepTime> times);

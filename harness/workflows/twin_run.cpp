@@ -60,6 +60,7 @@ class TwinRun {
     speed.speedup = estimate_speedup(speed.samples);
     speed.tokens_per_second = static_cast<double>(totals.tokens) / seconds;
     speed.needed_flops_per_second = totals.flops.needed.approximate() / seconds;
+    speed.executed_flops_per_second = totals.flops.executed.approximate() / seconds;
     // A launcher's ranks may be on machines that cannot be measured from here.
     if (job_.launched == nullptr) speed.ceiling_flops_per_second = ceiling_of_run(training_);
     speed.phases = profile_first_step();

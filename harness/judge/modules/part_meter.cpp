@@ -55,11 +55,15 @@ std::array<TappedPart, 2> halves_of(const TappedPart& part) {
   if (middle == part.gradients.end() || middle->second.size(0) == part.rows.ids.numel())
     return {early, late};
   const at::Tensor& rows = part.rows.targets;
-  early.gradients[Point::middle] =
-      at::zeros_like(part.gradients.at(Point::input)).index_copy_(0, rows, middle->second);
   for (at::Tensor* each : {&late.values[Point::input], &late.values[Point::attended],
                            &late.gradients[Point::attended]})
     *each = each->index_select(0, rows);
+  // The other rows must count as zeros, whatever the trainer has there.
+  for (const Point point : {Point::middle, Point::attended}) {
+    const at::Tensor& own = late.gradients[point];
+    early.gradients[point] =
+        own.new_zeros({part.rows.ids.numel(), own.size(1)}).index_copy_(0, rows, own);
+  }
   late.rows.places = part.rows.places.index_select(1, rows);
   return {early, late};
 }
@@ -232,10 +236,8 @@ PartMeasures measure_part(const TrainingSpec& spec, const TappedPart& part) {
   Ways ways = ways_to_compute(spec, part.weights);
   PartMeasures measures;
   const auto [early, late] = halves_of(part);
-  for (const Operation& each : operations_of(spec, early, late)) {
-    const TappedPart& half = each.is_late ? late : early;
-    if (half.rows.places.numel() > 0) PartMeter(spec, half, ways).add(each, measures);
-  }
+  for (const Operation& each : operations_of(spec, early, late))
+    PartMeter(spec, each.is_late ? late : early, ways).add(each, measures);
   return measures;
 }
 

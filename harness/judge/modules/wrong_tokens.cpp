@@ -19,6 +19,16 @@ struct Region {
   std::function<bool(int64_t row)> has;
 };
 
+// The head, and the end of the last block, may have only the rows with a target.
+bool has_every_row(const std::vector<Token>& tokens) {
+  int64_t next = 0;
+  for (const Token& each : tokens) {
+    if (each.position != 0 && each.position != next) return false;
+    next = each.position + 1;
+  }
+  return true;
+}
+
 // Each is the smallest of its kind that holds all the wrong rows.
 std::vector<Region> regions_around(const std::vector<Token>& tokens,
                                    const std::vector<int64_t>& wrong) {
@@ -37,11 +47,13 @@ std::vector<Region> regions_around(const std::vector<Token>& tokens,
       {fmt::format("in the first {} after a document's start", some(highest + 1)),
        [=](int64_t row) { return position(row) <= highest; }},
       {fmt::format("in the last {} of a document", some(tail)),
-       [=](int64_t row) { return to_end(row) <= tail; }},
-      {fmt::format("in the batch's last {}, from row {} on", some(std::ssize(tokens) - first),
-                   first),
-       [=](int64_t row) { return row >= first; }}};
-  if (first > position(first)) {
+       [=](int64_t row) { return to_end(row) <= tail; }}};
+  const std::string from =
+      has_every_row(tokens) ? fmt::format("from row {} on", first) : "of those with a target";
+  regions.push_back(
+      {fmt::format("in the batch's last {}, {}", some(std::ssize(tokens) - first), from),
+       [=](int64_t row) { return row >= first; }});
+  if (has_every_row(tokens) && first > position(first)) {
     regions.insert(regions.begin(), {"in the documents that follow another, from their start on",
                                      [=](int64_t row) { return row > position(row); }});
   }
@@ -74,8 +86,9 @@ std::string describe_wrong_tokens(const std::vector<Token>& tokens) {
     where = ", " + region.words;
   }
   if (where.empty() && found < kLeastWrongShare * smallest) {
-    where = fmt::format(", the first in row {}, at position {} of its document", wrong[0],
-                        tokens[wrong[0]].position);
+    const std::string row = has_every_row(tokens) ? fmt::format(" in row {},", wrong[0]) : "";
+    where =
+        fmt::format(", the first{} at position {} of its document", row, tokens[wrong[0]].position);
   }
   return count + where;
 }

@@ -219,6 +219,7 @@ class Bench {
     Speed speed{.speedup = own.against_reference,
                 .tokens_per_second = total.tokens / total.seconds,
                 .needed_flops_per_second = total.flops / total.seconds,
+                .executed_flops_per_second = total.executed / total.seconds,
                 .ceiling_flops_per_second = benchmark.matmul_ceiling,
                 .reference_threads = job_.total_threads()};
     for (size_t i = 0; request_.reference && i < own.times.size(); ++i) {

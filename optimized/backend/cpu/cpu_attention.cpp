@@ -3,6 +3,8 @@
 #include "optimized/backend/cpu/share_out.h"
 #include "optimized/backend/cpu/simd/attention.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <numeric>
 
 namespace twinstep::optimized {
@@ -83,6 +85,7 @@ int64_t cpu_attend_backward(const Attention& attention, const at::Tensor& d_outp
   const auto queries = [](const AttentionTask& task) { return task.head.length - task.first; };
   return run_tasks(tasks, queries, [&](size_t i) {
     const auto& [head, first] = tasks[i];
+    const auto also_on_failure = c10::make_scope_exit([&] { done[i + 1] = 0; });
     return simd::attend_backward(head,
                                  {dy + (head.output - output), dx + (head.q - qkv),
                                   dx + (head.k - qkv), dx + (head.v - qkv)},

@@ -53,5 +53,25 @@ TEST(CpuAttention, LongDocumentsAreRightAndGiveTheSameBitsOnAnyNumberOfThreads) 
   at::set_num_threads(threads);
 }
 
+// As in a document of one repeated token, where the judge allows for no noise of 16 bits.
+TEST(CpuAttention, EqualValuesGiveQueriesAndKeysNoGradientInBf16) {
+  const at::Generator generator = at::detail::createCPUGenerator(2);
+  const HeadShape shape{.heads = 1, .kv_heads = 1, .head_dim = 64};
+  const std::vector<int64_t> bounds{0, 100};
+  const at::Tensor qkv = at::randn({100, shape.qkv_width()}, generator);
+  qkv.narrow(1, 128, 64).copy_(at::randn({64}, generator));
+  const Attention attention{.shape = shape,
+                            .scale = 0.125,
+                            .bounds = bounds,
+                            .working = at::kBFloat16,
+                            .qkv = qkv,
+                            .output = qkv.new_empty({100, 64}),
+                            .log_sums = qkv.new_empty({1, 100})};
+  const at::Tensor d_qkv = qkv * NAN;
+  cpu_attend(attention);
+  cpu_attend_backward(attention, at::randn({100, 64}, generator), d_qkv);
+  EXPECT_LT(d_qkv.narrow(1, 0, 128).norm().item<double>(), 2e-6 * d_qkv.norm().item<double>());
+}
+
 }  // namespace
 }  // namespace twinstep::optimized

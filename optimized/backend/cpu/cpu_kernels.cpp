@@ -102,9 +102,14 @@ void CpuKernels::add_rows(const at::Tensor& table, const at::Tensor& indices,
   const Rows sums(table);
   const Rows terms(rows);
   const auto* index = indices.const_data_ptr<int64_t>();
-  for (const int64_t i : std::span(order.const_data_ptr<int64_t>(), order.numel())) {
-    simd::add(sums[index[i]], terms[i], static_cast<float>(scale), rows.size(1), sums[index[i]]);
-  }
+  const std::span sorted(order.const_data_ptr<int64_t>(), order.numel());
+  // The first row of each index adds all of its rows.
+  for_each_index(std::ssize(sorted), rows.size(1), [&](int64_t first) {
+    const int64_t own = index[sorted[first]];
+    if (first > 0 && index[sorted[first - 1]] == own) return;
+    for (int64_t i = first; i < std::ssize(sorted) && index[sorted[i]] == own; ++i)
+      simd::add(sums[own], terms[sorted[i]], static_cast<float>(scale), rows.size(1), sums[own]);
+  });
 }
 
 void CpuKernels::norm(const Norm& norm, const Residual& terms, const at::Tensor& out) {

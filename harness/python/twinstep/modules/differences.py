@@ -65,6 +65,13 @@ def _rms(values: Any) -> float:
     return float(values.square().mean().sqrt())
 
 
+def _with_typical_slope(direction: Any, gradient: Any) -> Any:
+    """Its part along the gradient becomes one deviation, so no wrong factor hides by chance."""
+    unit = (gradient / gradient.norm()).nan_to_num_(0, 0, 0)
+    along = float(torch.vdot(direction.flatten(), unit.flatten()))
+    return direction.add_(unit, alpha=math.copysign(1, along) - along)
+
+
 class _Function:
     """One call, in one precision. Making it runs its forward and backward."""
 
@@ -135,7 +142,8 @@ class _Function:
         rounding = float(middle.norm()) * self.roundoff / (2 * step)
         rows, moves = [], False
         for mask in masks:
-            change = step * scale * mask * torch.randn(x.shape, generator=generator).to(x.device)
+            draws = torch.randn(x.shape, generator=generator).to(x.device, torch.float64)
+            change = step * scale * mask * _with_typical_slope(draws, gradient * scale * mask)
             ends = [(x + sign * change).to(x.dtype) for sign in (1, -1)]
             above, below = (self._weighted(self._outputs_at(index, each)) for each in ends)
             moved = (ends[0].double() - ends[1]).nan_to_num(0, 0, 0)

@@ -93,6 +93,13 @@ Block transpose_keys(Source from, int64_t count, int64_t d, Scratch& scratch) {
 }
 
 template <typename Form>
+float rounded_sum(const float* terms, int64_t size) {
+  Vec sum = zeros();
+  for_each_vector(size, [&](int64_t i, auto lanes) { sum += Form::rounded(terms + i, lanes); });
+  return sum_of_lanes(sum);
+}
+
+template <typename Form>
 int64_t attend_in(const AttentionHead& head, int64_t first_query) {
   const int64_t d = head.head_dim;
   const int64_t end = std::min(first_query + kRowsOfATask, head.length);
@@ -129,7 +136,8 @@ int64_t attend_in(const AttentionHead& head, int64_t first_query) {
         std::fill(scores.row(i) + begin, scores.row(i) + from, 0.0F);
         std::fill(scores.row(i) + to, scores.row(i) + visible, 0.0F);
         head.log_sums[member * head.log_sums_stride + first + i] = largest + std::log(sum);
-        sums[i] = sum;
+        // As the product sees them, the weights still add up to 1, and equal values stay so.
+        sums[i] = Form::kElements == 1 ? sum : rounded_sum<Form>(scores.row(i) + from, to - from);
       }
 
       for (int64_t j = begin; j < visible; j += kKeys) {

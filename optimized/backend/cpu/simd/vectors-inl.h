@@ -10,7 +10,7 @@
 #include "harness/spec/precision.h"
 #include "optimized/backend/cpu/simd/formats-inl.h"
 
-#include <hwy/contrib/math/math-inl.h>
+#include <numbers>
 
 HWY_BEFORE_NAMESPACE();
 namespace twinstep::optimized::simd::HWY_NAMESPACE {
@@ -21,8 +21,25 @@ inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
 
 HWY_INLINE Vec splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE Vec zeros() { return hn::Zero(Floats()); }
-HWY_INLINE Vec exp(Vec x) { return hn::Exp(Floats(), x); }
 HWY_INLINE float sum_of_lanes(Vec x) { return hn::GetLane(hn::SumOfLanes(Floats(), x)); }
+
+/// For x up to 88, in fewer instructions than Highway's, since what would be subnormal is zero.
+/// With n the integer nearest to x / ln 2, exp(x) = 2^n exp(r), where |r| <= ln 2 / 2.
+HWY_INLINE Vec exp(Vec x) {
+  constexpr float kRounder = 0x1.8p23F + 127;  // leaves the exponent of 2^n in a sum's last bits
+  constexpr float kLn2High = 0x1.62e4p-1F;     // short enough that n times it is exact
+  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+  const Vec sum = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(kRounder));
+  const Vec n = sum - splat(kRounder);
+  const Vec r = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
+  const auto horner = [&](Vec higher, float factorial)
+                          HWY_ATTR { return hn::MulAdd(higher, r, splat(1 / factorial)); };
+  const Vec tail = horner(horner(horner(horner(splat(1 / 5040.0F), 720), 120), 24), 6);
+  const Vec series = horner(horner(horner(tail, 2), 1), 1);
+  const Vec power =
+      hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), sum)));
+  return hn::IfThenZeroElse(x < splat(-87.3F), series * power);
+}
 
 /// Starts to bring a cache line to L2. Any address will do.
 HWY_INLINE void fetch(const void* line) { __builtin_prefetch(line, /*rw=*/0, /*locality=*/2); }

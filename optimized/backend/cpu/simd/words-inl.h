@@ -38,7 +38,7 @@ struct Singles {
   }
 };
 
-#if HWY_TARGET == HWY_AVX3
+#if HWY_TARGET <= HWY_AVX3
 
 /// bf16, or fp32 rounded to it, for AVX-512 BF16. That is written as assembly, since a target of
 /// Highway's for a few instructions would compile every kernel once more.
