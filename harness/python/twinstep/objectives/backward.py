@@ -59,6 +59,7 @@ class BackwardReader:
             value=graph.value if alone else None,
         )
         self._rounds = not self._whole or graph.rounds_before(edges)
+        self._adds_narrowly = self._whole and graph.adds_narrowly_before(edges)
         self._squares = self._whole and graph.squares_before(edges)
         for head in self._heads.values():
             head.gradient = graph.watch_total(head.edge)
@@ -181,9 +182,10 @@ class BackwardReader:
             use.fit, use.likely_targets = fit_of_logits(
                 use, logits, gradient, labelled, self._clues
             )
-            # A small z-loss that was not recognised would pass for a part of the weight.
+            # A small z-loss that was not recognised would pass for a part of the weight. A small
+            # term that is added to a rounded one is rounded the same way at every class.
             if use.fit is not None and (
-                self._rounds or (self._squares and not use.fit.form.z_loss)
+                self._rounds or self._adds_narrowly or (self._squares and not use.fit.form.z_loss)
             ):
                 use.fit = replace(use.fit, fine_doubt=None)
             dtype = self.graph.product_dtype

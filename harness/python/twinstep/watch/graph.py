@@ -1,5 +1,6 @@
 """Reads the graph of one backward pass: which outputs the loss uses, and their gradients."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -126,6 +127,20 @@ class Graph:
             if "Compiled" in name or any(each.dtype in models.NARROW for each in operands):
                 return True
         return False
+
+    def adds_narrowly_before(self, edges: Sequence[Edge]) -> bool:
+        """Whether a 16-bit tensor has two uses, so that its gradient is rounded twice."""
+        uses = Counter(
+            edge
+            for node in set(self._nodes_before(edges))
+            if not node.name().startswith(("Slice", "Select"))  # their parts lie apart
+            for _, edge in _next_edges(node)
+        )
+        return any(
+            count > 1 and each.dtype in models.NARROW
+            for (node, _), count in uses.items()
+            for each in getattr(node, "_input_metadata", ())
+        )
 
     def squares_before(self, edges: Sequence[Edge]) -> bool:
         """Whether the loss has a term such as z-loss."""
