@@ -1,6 +1,5 @@
 """Loops as people write them, judged as `check -- COMMAND` judges them."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -8,68 +7,15 @@ import torch
 import transformers
 from own_models import SmallGPT, classifier
 from random_loops import draw, judge, with_a_fault
+from small_loop import adamw, check_loop, expect, outside, own_loss, shifted
 from subjects import VOCABULARY, make_model
 from torch import nn
 from torch.nn import functional
 from unattended import check_function, describe
 
 
-def own_loss(model, ids):
-    return model(input_ids=ids, labels=ids).loss
-
-
-def outside(formula):
-    """`formula` takes logits [targets, vocabulary] and the targets."""
-    return lambda model, ids: formula(
-        model(input_ids=ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()
-    )
-
-
-def adamw(parameters):
-    return torch.optim.AdamW(parameters, lr=0.01)
-
-
-def check_loop(
-    loss=own_loss,
-    build=make_model,
-    optimizer=adamw,
-    parts=2,
-    divisor=None,
-    before=None,
-    after=None,
-    given=None,
-):
-    """`before` and `after` get the model, around the optimizer's step."""
-
-    def train():
-        torch.manual_seed(0)
-        model = build()
-        stepper = optimizer(model.parameters())
-        for _ in range(3):
-            for ids in torch.randint(3, VOCABULARY, (parts, 3, 10)):
-                (loss(model, ids) / (divisor or parts)).backward()
-            with torch.no_grad():
-                before and before(model)
-                stepper.step()
-                after and after(model)
-            stepper.zero_grad()
-
-    return check_function(train, **(given or {}))
-
-
-def expect(result, verdict, words=""):
-    assert result["verdict"] == verdict, describe(result)
-    assert words in describe(result)
-    return result
-
-
 def each_gradient(change):
     return lambda model: [change(each.grad, each) for each in model.parameters()]
-
-
-def shifted(model, ids):
-    output = model(ids[:, :-1], ids[:, 1:])
-    return output if torch.is_tensor(output) else output[1]
 
 
 def in_two_calls(model, ids):
@@ -300,132 +246,6 @@ def test_what_a_script_does_around_its_optimizer(loop, verdict, words):
     expect(check_loop(**loop), verdict, words)
 
 
-def focal(logits, targets):
-    losses = functional.cross_entropy(logits, targets, reduction="none")
-    return ((1 - (-losses).exp()) ** 2 * losses).mean()
-
-
-def under_autocast(loss):
-    return torch.autocast("cpu", torch.bfloat16)(loss)
-
-
-UNKNOWN_LOSSES = {
-    "focal": outside(focal),
-    "focal in bf16": under_autocast(outside(focal)),
-    "class weights": outside(
-        partial(functional.cross_entropy, weight=torch.linspace(0.5, 2, VOCABULARY))
-    ),
-    "temperature": outside(lambda x, y: functional.cross_entropy(x / 2, y)),
-    "sum": outside(partial(functional.cross_entropy, reduction="sum")),
-    "squares": outside(lambda x, _: x.square().mean()),
-    "entropy bonus": outside(
-        lambda x, y: (
-            functional.cross_entropy(x, y)
-            + 0.01 * (x.softmax(-1) * x.log_softmax(-1)).sum(-1).mean()
-        )
-    ),
-    "rewards": lambda model, ids: own_loss(model, ids) * (0.5 + float(ids[0, 0]) / 50),
-    "perplexity": lambda model, ids: own_loss(model, ids).exp(),
-    "penalty on weights": lambda model, ids: (
-        own_loss(model, ids) + 1e-4 * model.lm_head.weight.square().sum()
-    ),
-    "hidden states": lambda model, ids: (
-        (out := model(ids, labels=ids, output_hidden_states=True)).loss
-        + out.hidden_states[1].square().mean()
-    ),
-}
-
-
-@pytest.mark.parametrize("name", UNKNOWN_LOSSES)
-def test_a_loss_that_is_not_known_is_incomplete(name):
-    advice = "require `update` alone" if name == "rewards" else "to decide"
-    result = expect(check_loop(UNKNOWN_LOSSES[name]), "incomplete", advice)
-    assert result["oracle"]["objective"] == "none"
-    assert "update" not in result["not_checked"]
-
-
-def with_a_wrong_backward(model=None):
-    model = model or make_model()
-    norm = model.norm if isinstance(model, SmallGPT) else model.model.norm
-    norm.register_forward_hook(lambda _, __, out: 1.01 * out - 0.01 * out.detach())
-    return model
-
-
-def test_a_wrong_backward_fails_under_any_loss():
-    expect(check_loop(outside(focal), with_a_wrong_backward), "fail", "gradient")
-
-
-def test_a_loss_of_ones_own_decides_it(tmp_path):
-    file = tmp_path / "losses.py"
-    file.write_text(
-        "def focal(logits, targets):\n"
-        "    losses = -logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]\n"
-        "    return (1 - (-losses).exp()) ** 2 * losses\n"
-    )
-    given = {"loss": f"{file}:focal"}
-    result = expect(check_loop(outside(focal), given=given), "pass")
-    assert result["oracle"] == {"model": "pristine", "objective": "base", "optimizer": "reference"}
-    expect(check_loop(outside(focal), divisor=1, given=given), "fail", "2.000 times too large")
-    expect(check_loop(given=given), "fail")
-
-
-def test_a_plain_module_finds_a_fault_inside_ones_own(tmp_path):
-    file = tmp_path / "plain.py"
-    file.write_text(
-        f"from own_models import SmallGPT\ndef build():\n    return SmallGPT({VOCABULARY})\n"
-    )
-    check = partial(check_loop, shifted, given={"reference": f"{file}:build"})
-    assert expect(check(partial(SmallGPT, VOCABULARY)), "pass")["oracle"]["model"] == "base"
-    expect(check(lambda: with_a_wrong_backward(SmallGPT(VOCABULARY))), "fail", "gradient")
-
-
-def test_a_patch_of_the_library_does_not_reach_the_pristine_model(monkeypatch):
-    mlp = transformers.models.gpt_neox.modeling_gpt_neox.GPTNeoXMLP
-    forward = mlp.forward
-    monkeypatch.setattr(mlp, "forward", lambda self, x: 1.01 * forward(self, x))
-    expect(check_loop(build=partial(make_model, "gpt_neox")), "fail", "gradient")
-
-
-def dpo_by_hand(swap_reference=False, own_reference=False):
-    frozen = copy.deepcopy(make_model(initializer_range=0.1)).requires_grad_(False)
-
-    def log_probs(model, ids):
-        return model(ids).logits[:, 3:-1].log_softmax(-1).gather(2, ids[:, 4:, None]).sum((1, 2))
-
-    def loss(model, chosen):
-        rejected = torch.cat([chosen[:, :4], chosen[:, 4:].flip(1)], 1)
-        with torch.no_grad():
-            reference = model if own_reference else frozen
-            before = log_probs(reference, chosen) - log_probs(reference, rejected)
-        margin = log_probs(model, chosen) - log_probs(model, rejected)
-        return -functional.logsigmoid(
-            0.3 * (margin + before if swap_reference else margin - before)
-        ).mean()
-
-    return loss
-
-
-def test_dpo_written_by_hand():
-    assert "DPO with beta 0.3" in expect(check_loop(dpo_by_hand()), "pass")["setup"]
-    expect(check_loop(dpo_by_hand(), divisor=1), "fail", "2.000 times too large")
-    expect(check_loop(dpo_by_hand(swap_reference=True)), "incomplete")
-    assert (
-        "shares the weights"
-        in check_loop(dpo_by_hand(own_reference=True))["warnings"][0]["message"]
-    )
-
-
-@pytest.mark.parametrize(("use_cache", "verdict"), [(False, "pass"), (True, "fail")])
-def test_a_leak_between_packed_documents_of_a_mixture(use_cache, verdict):
-    def loss(model, ids):
-        positions = torch.arange(10).repeat(3, 1) % 5
-        labels = ids.masked_fill(positions == 0, -100)
-        return model(ids, position_ids=positions, labels=labels, use_cache=use_cache).loss
-
-    sizes = {"num_local_experts": 4, "num_key_value_heads": 2}
-    expect(check_loop(loss, partial(make_model, "mixtral", **sizes)), verdict)
-
-
 class PlainAdamW(torch.optim.Optimizer):
     corrects = True
 
@@ -477,62 +297,6 @@ class OtherAdam(PlainAdamW):
 )
 def test_a_stage_counts_only_if_it_could_have_failed(loop, verdict, words):
     expect(check_loop(**loop), verdict, words)
-
-
-def untied():
-    model = make_model(tie_word_embeddings=True)
-    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
-    return model
-
-
-def with_a_spare():
-    model = SmallGPT(VOCABULARY)
-    model.spare = nn.Parameter(torch.ones(3))
-    return model
-
-
-@pytest.mark.parametrize(
-    ("loop", "tensor", "words"),
-    [
-        (
-            {"after": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1)},
-            None,
-            "which does nothing",
-        ),
-        ({"before": lambda _: nn.utils.clip_grad_norm_([], 0.1)}, None, "no parameter"),
-        ({"after": lambda model: model.eval()}, None, "trains in eval mode"),
-        (
-            {"build": partial(SmallGPT, VOCABULARY), "loss": lambda model, ids: model(ids, ids)[1]},
-            None,
-            "were not shifted",
-        ),
-        ({"build": untied}, "lm_head.weight", "the config ties it"),
-        ({"build": with_a_spare, "loss": shifted}, "spare", "got no gradient"),
-        (
-            {"loss": lambda model, ids: functional.cross_entropy(model(ids).logits.mT, ids)},
-            None,
-            "were not shifted",
-        ),
-    ],
-)
-def test_warnings(loop, tensor, words):
-    (warning,) = expect(check_loop(**loop), "pass")["warnings"]
-    assert warning["tensor"] == tensor
-    assert words in warning["message"]
-    expect(check_loop(**loop, given={"strict": True}), "fail", "--strict")
-
-
-def test_a_gradient_that_underflows_in_fp16_is_warned_of():
-    def faint():
-        model = make_model()
-        model.model.layers[0].mlp.down_proj.weight.data *= 1e-5
-        return model
-
-    result = expect(check_loop(torch.autocast("cpu", torch.float16)(own_loss), faint), "pass")
-    assert any(
-        "underflowed" in each["message"] and "layers.0" in each["tensor"]
-        for each in result["warnings"]
-    )
 
 
 def test_a_step_in_which_nothing_can_be_compared_is_incomplete():
@@ -594,6 +358,13 @@ def test_two_models_that_take_turns_are_not_failed():
 def test_a_loss_taken_in_bf16_is_not_failed_once_the_data_is_learnt(index):
     loop = draw(20261229, index)
     assert (loop.precision, loop.loss, loop.skip) == ("bf16-weights", "z-loss", 120)
+    result, wrong = judge(loop)
+    assert not wrong, describe(result)
+
+
+def test_a_z_loss_whose_gradient_is_added_in_bf16_is_not_failed():
+    loop = draw(123002, 8)
+    assert (loop.precision, loop.loss) == ("bf16", "z-loss")
     result, wrong = judge(loop)
     assert not wrong, describe(result)
 
