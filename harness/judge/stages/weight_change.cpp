@@ -69,16 +69,24 @@ Comparisons compare_rounded(const WeightChange& change) {
   const auto gone = [&](const at::Tensor& weights) {
     return inner_product(weights - before, unit);
   };
-  const auto [least, most] = std::minmax(
-      {size, gone(rounded(exact)), gone(rounded(rounded(before - decay) + change.truth + decay))});
+  // The doubt of the step's length comes before the rounding. Equal steps near a tie, as clipping
+  // by value makes them, all go the other way together.
+  const double doubt = (kNoiseMultiple * noise.along + floor) / size;
+  std::vector<double> distances;
+  for (const double factor : {1 - doubt, 1 + doubt}) {
+    const at::Tensor step = change.truth * factor;
+    distances.insert(distances.end(), {size * factor, gone(rounded(before + step)),
+                                       gone(rounded(rounded(before - decay) + step + decay))});
+  }
+  const auto [least, most] = std::ranges::minmax(distances);
   // Bernstein's bound on random rounding. A share f of a gap is rounded with variance f (1 - f).
   const at::Tensor share = (exact - rounded(exact)).abs() / gap;
   const at::Tensor jump = (gap * unit).abs();
   const double chance = kDeviations * reference::l2_norm(jump * (share * (1 - share)).sqrt()) +
                         kDeviations * kDeviations / 6 * jump.max().item<double>();
   comparisons.push_back({Stage::update, change.name, "length",
-                         std::abs(gone(after) - (least + most) / 2),
-                         (most - least) / 2 + chance + kNoiseMultiple * noise.along + floor, size});
+                         std::abs(gone(after) - (least + most) / 2), (most - least) / 2 + chance,
+                         size});
   return comparisons;
 }
 

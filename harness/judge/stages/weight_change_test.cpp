@@ -28,5 +28,21 @@ TEST(WeightChange, StochasticRoundingPassesAtItsRateAndFailsAtTwiceThat) {
   EXPECT_FALSE(passes(5 * (chance < 0.01)));  // right on average, but no neighbour
 }
 
+TEST(WeightChange, EqualStepsNearATieMayAllBeRoundedTheOtherWay) {
+  constexpr double kGap = 0x1p-7;
+  const at::Tensor before = at::full({20000}, 1.5, at::kBFloat16);
+  const auto passes_with_two_gaps = [&](double true_gaps) {
+    const at::Tensor truth = at::full({20000}, true_gaps * kGap, at::kDouble);
+    return all_pass(compare_change({.name = "w",
+                                    .before = before,
+                                    .after = before + 2 * kGap,
+                                    .truth = truth,
+                                    .noisy = truth,
+                                    .element_error = 0x1p-8}));
+  };
+  EXPECT_TRUE(passes_with_two_gaps(1.496));
+  EXPECT_FALSE(passes_with_two_gaps(1.49));
+}
+
 }  // namespace
 }  // namespace twinstep
