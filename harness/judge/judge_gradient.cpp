@@ -23,8 +23,6 @@ Comparisons Judge::judge_loss(Step& step) {
   weights.insert(frozen_.begin(), frozen_.end());
   step.reference.emplace(subject_, std::move(weights), step.documents,
                          script_ ? progress_.loss_scale : step.record.loss_scale, plain_runs);
-  // The first update has shown what fp32's noise adds to the resolution.
-  if (script_ && !subject_.is_narrow() && progress_.updates > 0) step.reference->try_floors_first();
   step.reference->leave_out(observed.unexplained);
   if (step.outcome != Outcome::updated) return {};
   coverage_.use({.model = plain_runs.empty() ? Oracle::reference : observed.model,

@@ -169,12 +169,6 @@ bool GradientCheck::has_another_run(const Comparison& worst) const {
 // Another run can only widen an allowance, so our own trainer gets it only when the verdict may
 // depend on it. A trace gets them all, and with them the allowances that a fault would meet.
 Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& compare) {
-  if (floors_first_) {
-    Comparisons comparisons = compare();
-    if (std::ranges::all_of(comparisons,
-                            [](const Comparison& each) { return each.error < each.allowed / 2; }))
-      return comparisons;
-  }
   while (noise_.runs < (subject_.sums_widely ? 1 : noise_runs_available())) sample_noise();
   Comparisons comparisons = compare();
   while (!all_pass(comparisons) && has_another_run(*worst_of(comparisons))) {
@@ -232,7 +226,7 @@ Comparisons GradientCheck::compare_gradient(const TensorMap& gradient) {
       const double share = std::sqrt(static_cast<double>(truth.numel()) / parameters);
       const double floor = size * std::max(roundoff_ * share, chain_roundoff(at::kFloat));
       all.push_back({Stage::gradient, name, "values", distance(gradient.at(name), truth),
-                     kNoiseMultiple * noise_.tensors[name] + floor, reference::l2_norm(truth)});
+                     kNoiseMultiple * noise_.tensors.at(name) + floor, reference::l2_norm(truth)});
     }
     if (roundoff_ > unit_roundoff(at::kFloat) && true_norm_ > 0) {
       all.push_back({.stage = Stage::gradient,

@@ -20,9 +20,6 @@ class GradientCheck {
   /// Takes these tensors out of every comparison. Call it first.
   void leave_out(const std::set<std::string>& names);
 
-  /// No noise is sampled for what lies well within its floor.
-  void try_floors_first() { floors_first_ = true; }
-
   /// `rounding` is that of a loss which was logged with few digits.
   Comparisons compare_loss(double loss, double rounding = 0);
   /// It must have every parameter.
@@ -74,7 +71,6 @@ class GradientCheck {
   reference::LossAndGradient truth_;
   double true_norm_ = 0;
   Noise noise_;
-  bool floors_first_ = false;
 };
 
 }  // namespace twinstep
