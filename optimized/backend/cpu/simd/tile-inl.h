@@ -88,14 +88,14 @@ HWY_NOINLINE void multiply_tile(const BlockProduct& p, int64_t row, int64_t colu
     const int64_t stride = p.accumulate ? c_row_stride : 0;
     HWY_UNROLL(6) for (int64_t r = 0; r < kRows; ++r) {
       HWY_UNROLL(4)
-      for (int64_t v = 0; v < kVectors; ++v) sums[r][v] +=
-          load(term + r * stride + v * kLanes, lanes);
+      for (int64_t v = 0; v < kVectors; ++v)
+        sums[r][v] += load(term + r * stride + v * kLanes, lanes);
     }
   }
   HWY_UNROLL(6) for (int64_t r = 0; r < kRows; ++r) {
     HWY_UNROLL(4)
     for (int64_t v = 0; v < kVectors; ++v)
-        store(sums[r][v], c + r * c_row_stride + v * kLanes, lanes);
+      store(sums[r][v], c + r * c_row_stride + v * kLanes, lanes);
   }
 }
 
