@@ -31,7 +31,8 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
-find_package(dnnl 3.4 QUIET)
+# Not from PATH: an active conda environment would lend its oneDNN, and its LibTorch with it.
+find_package(dnnl 3.4 QUIET NO_SYSTEM_ENVIRONMENT_PATH)
 
 # pip's PyTorch has fmt's headers among its own, and they need not match the system's library.
 set(fmt_target fmt::fmt)
@@ -82,7 +83,6 @@ if(NOT TWINSTEP_PROGRAM)
   return()
 endif()
 
-find_package(ZLIB REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(CLI11 REQUIRED)
 # Only headers are used, and conda-forge's package of those has no CMake files.
@@ -94,17 +94,14 @@ twinstep_library(twinstep_harness
   FOLDERS harness/cli harness/faults harness/input harness/io/process harness/judge harness/ranks
           harness/result harness/timing harness/workflows
   EXCEPT "cli/main.cpp"
-  USES twinstep_emulated twinstep_reference tomlplusplus::tomlplusplus ZLIB::ZLIB CLI11::CLI11
+  USES twinstep_emulated twinstep_reference tomlplusplus::tomlplusplus CLI11::CLI11
        twinstep_boost)
 # The harness spends its time in LibTorch and in the trainers, which are both fully optimized.
 target_compile_options(twinstep_harness PRIVATE "$<$<CONFIG:Release>:${twinstep_light_optimization}>")
 
-# The recorder's list of noise runs is the judge's too.
-set(noise_runs harness/python/twinstep/noise_runs.json)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${noise_runs})
-file(READ ${noise_runs} noise_runs)
-file(CONFIGURE OUTPUT generated/noise_runs_json.h
-  CONTENT "inline constexpr const char* kNoiseRunsJson = R\"(${noise_runs})\";\n")
+# The program shares these with the recorder and with the launcher.
+twinstep_embed(harness/python/twinstep/noise_runs.json kNoiseRunsJson)
+twinstep_embed(harness/cli/output_marks.txt kOutputMarksTxt)
 target_include_directories(twinstep_harness SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
 
 add_executable(twinstep harness/cli/main.cpp)

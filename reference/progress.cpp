@@ -33,7 +33,7 @@ std::vector<Document> documents_of_step(const TrainingSpec& spec, const Corpus& 
   const int64_t steps_per_epoch = (corpus.size() + per_step - 1) / per_step;
   const int64_t epoch = (step - 1) / steps_per_epoch;
   const int64_t first = (step - 1) % steps_per_epoch * per_step;
-  const auto order = epoch_order(corpus.size(), spec.shuffle, spec.seed, epoch);
+  const EpochOrder order(corpus.size(), spec.shuffle, spec.seed, epoch);
 
   std::vector<Document> documents;
   for (int64_t i = first; i < std::min(first + per_step, corpus.size()); ++i) {

@@ -2,6 +2,7 @@
 
 #include "harness/cli/option_kinds.h"
 #include "harness/cli/script_options.h"
+#include "harness/cli/streams.h"
 #include "harness/io/version.h"
 #include "harness/result/provenance.h"
 
@@ -47,7 +48,7 @@ class Parser {
               .outputs = invocation_.outputs};
     }
     if (!invocation_.command) {
-      fmt::print(stderr, "{}", app_.help());
+      print_error("{}", app_.help());
       return {.exit_code = ExitCode::bad_input};
     }
     if (bench_.trace) invocation_.outputs[Output::trace] = *bench_.trace;

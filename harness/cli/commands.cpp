@@ -1,5 +1,6 @@
 #include "harness/cli/commands.h"
 
+#include "harness/cli/streams.h"
 #include "harness/cli/terminal_observer.h"
 #include "harness/result/catalogue.h"
 #include "harness/result/reproduction_text.h"
@@ -11,7 +12,6 @@
 
 #include <fmt/format.h>
 
-#include <csignal>
 #include <iostream>
 
 namespace twinstep {
@@ -33,18 +33,8 @@ CommandResult verdicts(std::vector<ScenarioResult> results) {
 }
 
 CommandResult print_verdicts(std::vector<ScenarioResult> results) {
-  fmt::print("{}", format_results(results));
+  print_out("{}", format_results(results));
   return verdicts(std::move(results));
-}
-
-// The handler stays for a second signal, since a launcher passes on one that its ranks got too.
-const std::atomic<bool>& stop_at_signals() {
-  static std::atomic<bool> stop = false;
-  struct sigaction action{};
-  action.sa_handler = [](int) { stop = true; };
-  action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
-  return stop;
 }
 
 }  // namespace
@@ -59,8 +49,8 @@ CommandResult check_command(const CheckRequest& request) {
 
 CommandResult repro_command(const ReproRequest& request) {
   const std::vector<Reproduction> reproductions = with_progress(reproduce_bugs, request);
-  fmt::print("{}",
-             format_reproductions(reproductions, request.seeds, /*failures_only=*/request.all));
+  print_out("{}",
+            format_reproductions(reproductions, request.seeds, /*failures_only=*/request.all));
   std::vector<ScenarioResult> results;
   results.reserve(reproductions.size());
   for (const Reproduction& each : reproductions) results.push_back(each.result());
@@ -69,25 +59,24 @@ CommandResult repro_command(const ReproRequest& request) {
 
 CommandResult list_bugs_command() {
   const std::vector<Scenario> catalogue = load_catalogue();
-  fmt::print("{}To see one: {}\n", format_catalogue(catalogue), command_line({"repro", "NAME"}));
+  print_out("{}To see one: {}\n", format_catalogue(catalogue), command_line({"repro", "NAME"}));
   return {.json = catalogue_json(catalogue)};
 }
 
 CommandResult sweep_command(const SweepRequest& request) {
   const SweepResult sweep = with_progress(run_sweep, request);
-  fmt::print("{}", format_sweep(sweep));
+  print_out("{}", format_sweep(sweep));
   CommandResult result = verdicts(sweep.scenarios);
   result.json["sweep"] = sweep_json(sweep);
   return result;
 }
 
-CommandResult train_command(TrainRequest request) {
-  request.watch_for_stop = stop_at_signals;
+CommandResult train_command(const TrainRequest& request) {
   const TrainResult result = with_progress(run_training, request);
   if (result.scenario.exit_code == ExitCode::ok) {
-    fmt::print("{}", format_training(result));
+    print_out("{}", format_training(result));
   } else {
-    fmt::print(stderr, "twinstep: {}\n", result.scenario.reason);
+    print_error("twinstep: {}\n", result.scenario.reason);
   }
   return verdicts({result.scenario});
 }
@@ -95,10 +84,10 @@ CommandResult train_command(TrainRequest request) {
 CommandResult bench_command(const BenchRequest& request) {
   const ScenarioResult result = with_progress(run_bench, request);
   if (result.benchmark) {
-    fmt::print("{}: {}; {}", result.name, result.setup, format_benchmark(*result.benchmark));
+    print_out("{}: {}; {}", result.name, result.setup, format_benchmark(*result.benchmark));
   }
-  fmt::print("{}", format_notices(result.notices));
-  if (!result.reason.empty()) fmt::print(stderr, "twinstep: {}\n", result.reason);
+  print_out("{}", format_notices(result.notices));
+  if (!result.reason.empty()) print_error("twinstep: {}\n", result.reason);
   return verdicts({result});
 }
 
@@ -113,25 +102,25 @@ CommandResult gate_command(const GateRequest& request) {
 
 CommandResult report_command(const ReportRequest& request) {
   const ReportResult report = draw_report(request);
-  if (report.exit_code == ExitCode::ok) fmt::print("report: {}\n", report.written);
+  if (report.exit_code == ExitCode::ok) print_out("report: {}\n", report.written);
   return {.exit_code = report.exit_code};
 }
 
 CommandResult pack_command(const PackRequest& request) {
   const PackResult result = count_packed_rows(request);
-  fmt::print("{}", format_pack(result));
+  print_out("{}", format_pack(result));
   return {.json = pack_json(result)};
 }
 
 CommandResult flops_command(const FlopsRequest& request) {
   const FlopsResult result = count_flops(request);
-  fmt::print("{}", format_flops(result));
+  print_out("{}", format_flops(result));
   return {.json = flops_json(result)};
 }
 
 CommandResult memory_command(const MemoryRequest& request) {
   const MemoryResult result = predict_memory(request);
-  fmt::print("{}", format_memory(result));
+  print_out("{}", format_memory(result));
   return {.json = memory_json(result)};
 }
 
@@ -139,7 +128,7 @@ void serve_steps(const std::vector<std::string>& arguments) {
   if (arguments.empty()) return;  // a gate is only asking whether this program serves steps
   StepServer server(arguments[0], {.overrides = {arguments.begin() + 1, arguments.end()}});
   for (std::string line; std::getline(std::cin, line);) {
-    fmt::print("{}\n", to_text(server.take_step()));
+    print_out("{}\n", to_text(server.take_step()));
     std::fflush(stdout);
   }
 }

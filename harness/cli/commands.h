@@ -28,7 +28,7 @@ CommandResult repro_command(const ReproRequest& request);
 CommandResult list_bugs_command();
 CommandResult sweep_command(const SweepRequest& request);
 /// SIGINT and SIGTERM make it save and stop.
-CommandResult train_command(TrainRequest request);
+CommandResult train_command(const TrainRequest& request);
 CommandResult bench_command(const BenchRequest& request);
 CommandResult gate_command(const GateRequest& request);
 CommandResult report_command(const ReportRequest& request);

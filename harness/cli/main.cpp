@@ -1,13 +1,18 @@
+#include "harness/cli/earlier_output.h"
 #include "harness/cli/outputs.h"
+#include "harness/cli/streams.h"
 #include "harness/io/errors.h"
 #include "harness/io/process/process_tree.h"
+#include "harness/io/process/stop_signals.h"
 #include "harness/ranks/child_ranks.h"
 #include "harness/ranks/launched_ranks.h"
 
-#include <csignal>
-
 namespace twinstep {
 namespace {
+
+// LibTorch takes some tenths of a second to initialise, in which a signal may come. This runs
+// first.
+[[gnu::section(".preinit_array"), gnu::used]] const auto kBeforeLibraries = &spoil_earlier_outputs;
 
 /// Runs a command, and turns how it ended into messages, files and the exit code.
 class Program {
@@ -16,11 +21,12 @@ class Program {
 
   int run() {
     CommandResult result = guarded([&] { return run_on_this_rank(); });
-    std::fflush(stdout);
-    const ExitCode of_command = result.exit_code;
-    const int code = static_cast<int>(more_serious(of_command, outputs_.write(std::move(result))));
+    std::fflush(stdout);  // a file may be /dev/stdout
+    ExitCode ending = result.exit_code;
+    ending = more_serious(ending, outputs_.write(std::move(result)));
+    if (!flush_stdout()) ending = more_serious(ending, ExitCode::unfinished);
+    const int code = static_cast<int>(ending);
     if (!launched_) return code;
-    std::fflush(stdout);
     if (launched_->leads()) launched_->dismiss(code);
     std::quick_exit(code);  // tearing down a process group waits for peers that may be gone
   }
@@ -34,7 +40,10 @@ class Program {
       outputs_.prepare(invocation_);  // without a leader, this rank writes the error
       throw;
     }
-    if (launched_ && !launched_->leads()) return {static_cast<ExitCode>(launched_->follow())};
+    if (launched_ && !launched_->leads()) {
+      if (invocation_.words.at(0) == "train") defer_stop_signals();
+      return {static_cast<ExitCode>(launched_->follow())};
+    }
     outputs_.prepare(invocation_);
     return invocation_.command(launched_.get());
   }
@@ -54,7 +63,7 @@ class Program {
 }  // namespace twinstep
 
 int main(int argc, char** argv) try {
-  std::signal(SIGXFSZ, SIG_IGN);  // a file size limit becomes a write error, as a full disk is
+  twinstep::guard_standard_streams();
   if (argc > 1 && std::string_view(argv[1]) == twinstep::ChildRanks::kChildCommand) {
     twinstep::serve_as_child({argv + 2, argv + argc});
   }
@@ -68,7 +77,8 @@ int main(int argc, char** argv) try {
   twinstep::Invocation invocation = twinstep::parse_arguments(argc, argv);
   if (!invocation.command) {
     twinstep::Outputs().void_earlier(invocation, "the command line was refused");
-    return static_cast<int>(invocation.exit_code);
+    return static_cast<int>(twinstep::flush_stdout() ? invocation.exit_code
+                                                     : twinstep::ExitCode::unfinished);
   }
   return twinstep::Program(std::move(invocation)).run();
 } catch (const std::exception& error) {

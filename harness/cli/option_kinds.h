@@ -90,9 +90,18 @@ inline void add_record_options(CLI::App& command, DataSpec& data) {
           },
           "What becomes of longer records (default: split)")
       ->check(CLI::IsMember(std::vector<std::string>(choices.begin(), choices.end())));
-  command
-      .add_option("--tokenizer", data.tokenizer, "A folder with tokenizer.json (default: bytes)")
-      ->type_name("DIR");
+  CLI::Option* tokenizer =
+      command
+          .add_option("--tokenizer", data.tokenizer,
+                      "A folder with tokenizer.json, or a name on the hub (default: bytes)")
+          ->type_name("DIR|NAME");
+  command.add_option("--chat-template", data.chat_template, "In place of the tokenizer's own")
+      ->type_name("FILE")
+      ->needs(tokenizer);
+  command.add_option("--ignore-fields", data.ignore_fields, "Read records without these")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("NAME,...");
   command.add_option("--prompt-field", data.prompt_field)->capture_default_str();
   command.add_option("--completion-field", data.completion_field)->capture_default_str();
 }

@@ -1,5 +1,7 @@
 #include "harness/cli/outputs.h"
 
+#include "harness/cli/earlier_output.h"
+#include "harness/cli/streams.h"
 #include "harness/cli/terminal_observer.h"
 #include "harness/io/errors.h"
 #include "harness/io/process/temporary_folder.h"
@@ -53,24 +55,6 @@ void require_fit(Output kind, const Path& path, const Invocation& invocation) {
   }
 }
 
-// Whether this program wrote the file, judging by its first bytes.
-bool is_earlier_output(const Path& path) {
-  if (std::error_code error; !fs::is_regular_file(fs::symlink_status(path, error))) return false;
-  std::string start(1024, '\0');
-  std::ifstream(path).read(start.data(), std::ssize(start));
-  constexpr std::array kMarks{"twinstep-result/",
-                              "twinstep-pack/",
-                              "twinstep-flops/",
-                              "twinstep-memory/",
-                              "<testsuite name=\"twinstep",
-                              "✓ Twinstep: ",
-                              "✕ Twinstep: ",
-                              "\"executable\": \"twinstep\"",
-                              "<title>Twinstep: "};
-  return std::ranges::any_of(
-      kMarks, [&](const char* mark) { return start.find(mark) != std::string::npos; });
-}
-
 CommandResult write_report(const Path& page, const Json& json) {
   const TemporaryFolder folder;
   const Path file = folder.path() / "result.json";
@@ -97,7 +81,7 @@ void Outputs::prepare(const Invocation& invocation) {
 void Outputs::void_earlier(const Invocation& invocation, const std::string& reason) {
   words_ = invocation.words;
   for (const auto& [kind, path] : invocation.outputs) {
-    if (!is_earlier_output(path)) continue;
+    if (!is_earlier_output(path.c_str())) continue;
     if (kind < Output::report) {
       write_atomically(path, {contents(kind, stopped(ExitCode::unfinished, reason))});
     } else {
@@ -134,7 +118,7 @@ CommandResult guarded(const std::function<CommandResult()>& body) {
     return body();
   } catch (const std::exception& error) {
     TerminalObserver().end_progress();
-    fmt::print(stderr, "twinstep: {}\n", message_of(error));
+    print_error("twinstep: {}\n", message_of(error));
     const bool bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
     return stopped(bad_input ? ExitCode::bad_input : ExitCode::unfinished, message_of(error));
   }

@@ -1,3 +1,5 @@
+#include "harness/cli/earlier_output.h"
+#include "harness/io/process/shell.h"
 #include "harness/testing/program.h"
 
 namespace twinstep {
@@ -34,6 +36,45 @@ TEST(Outputs, AUsageErrorVoidsAnEarlierPassAndNoOtherFile) {
       run_program({"run", "--min-time", "-1", "--junit", junit, "--markdown", notes}).exit_code, 2);
   EXPECT_THAT(read_text(junit), HasSubstr("<error "));
   EXPECT_EQ(read_text(notes), "mine");
+}
+
+TEST(Outputs, TheProgramAndTheLauncherSpoilAnEarlierPassFirstAndNoOtherFile) {
+  const Scratch scratch;
+  const std::string pass = R"({"format": "twinstep-result/1", "verdict": "pass"})";
+  const std::string json = scratch.path() / "a result.json";
+  const std::string notes = scratch.write("notes.md", "mine");
+  const auto as_program = [](Words words) {
+    std::vector<char*> argv(words.size());
+    std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
+    spoil_earlier_outputs(static_cast<int>(argv.size()), argv.data(), nullptr);
+  };
+  const auto as_launcher = [](Words words) {
+    words[0] = TWINSTEP_SOURCE_DIR "/twinstep";
+    run_shell("TWINSTEP_BUILD=none " + shell_words(words) + " 2>&1");  // whose build fails
+  };
+  for (const auto& [words, verdict] : std::vector<std::pair<Words, std::string>>{
+           {{"twinstep", "run", "--markdown", notes, "--json", json}, "error"},
+           {{"twinstep", "run", "--json=" + json}, "error"},
+           {{"twinstep", "run", "--json", json, "--help"}, "pass"},
+           {{"twinstep", "report", "--json", json}, "pass"},
+           {{"twinstep", "check", "--", "python", "--json", json}, "pass"}}) {
+    for (const auto& start : {+as_program, +as_launcher}) {
+      scratch.write("a result.json", pass);
+      start(words);
+      EXPECT_EQ(Json::parse(read_text(json))["verdict"], verdict) << shell_words(words);
+    }
+  }
+  EXPECT_EQ(read_text(notes), "mine");
+}
+
+TEST(Outputs, AResultThatCannotBePrintedIsNotExitZero) {
+  const Scratch scratch;
+  const Words full{"sh", "-c", R"("$@" >/dev/full)", "-"};
+  for (const Words& words : {Words{"memory", write_small_scenario(scratch)}, Words{"--version"}}) {
+    const Ending ending = run_program(words, full);
+    EXPECT_EQ(ending.exit_code, 4);
+    EXPECT_THAT(ending.err, HasSubstr("could not be written to stdout"));
+  }
 }
 
 TEST(Outputs, TheResultOfBadInputSaysWhatMadeIt) {

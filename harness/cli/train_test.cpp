@@ -1,6 +1,7 @@
 #include "harness/testing/program.h"
 
 #include <csignal>
+#include <cstring>
 #include <thread>
 
 namespace twinstep {
@@ -87,6 +88,23 @@ TEST_F(Train, ARunBegunOnDocumentsCutToMistralsWindowGoesOnSo) {
             1024);
 }
 
+TEST_F(Train, ARunBegunByReleaseZeroTwoGoesOnWithTheDocumentsThatItHad) {
+  scratch.write("d.jsonl", R"({"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 0, 1]})");
+  scenario = write_small_scenario(scratch, "[data]\npath = 'd.jsonl'");
+  ASSERT_EQ(run_program(command({"steps=1", "data.rules=release-0.2"})).exit_code, 0);
+  const Ending resumed = run_program(command({"steps=2"}));
+  ASSERT_EQ(resumed.exit_code, 0) << resumed.err;
+  EXPECT_THAT(resumed.err, HasSubstr("by the rules of release 0.2"));
+  EXPECT_EQ(resumed.scenario()["counts"]["targets"], 6);
+  EXPECT_EQ(run_program(command({"steps=2"}, "new")).scenario()["counts"]["targets"], 2);
+}
+
+TEST_F(Train, DataWithoutATargetIsSaidBeforeTheFirstStep) {
+  scratch.write("d.jsonl", R"({"input_ids": [5, 6], "labels": [-100, -100]})");
+  scenario = write_small_scenario(scratch, "[data]\npath = 'd.jsonl'");
+  EXPECT_THAT(run_program(command()).err, ::testing::StartsWith("note: the data has no target"));
+}
+
 TEST_F(Train, LearnsAndLeavesALogAndAModel) {
   const Ending ending = run_program(command({"steps=60"}));
   ASSERT_EQ(ending.exit_code, 0) << ending.err;
@@ -124,20 +142,37 @@ TEST_F(Train, KilledAtTwentyRandomMomentsItEndsAsAnUnbrokenRun) {
   expect_same_as_unbroken(run_program(command(to_the_end)), to_the_end);
 }
 
-TEST_F(Train, CtrlCSavesAndStops) {
-  RunningProgram program(command({"steps=1000000"}));
-  ASSERT_TRUE(reaches_step(2));
-  kill(-program.pid(), SIGINT);  // the whole group, as a terminal does
-  const Ending stopped = program.wait();
-  ASSERT_EQ(stopped.exit_code, 0) << stopped.err;
-  EXPECT_EQ(stopped.scenario()["finished"], false);
-  EXPECT_FALSE(fs::exists(out / "model.safetensors"));
+TEST_F(Train, ASignalToTheGroupOrToAnyOneProcessSavesAndStops) {
+  enum class To : uint8_t { group, parent, rank };
+  for (const auto& [signal, to] : {std::pair{SIGINT, To::group},
+                                   {SIGTERM, To::group},
+                                   {SIGHUP, To::group},
+                                   {SIGTERM, To::parent},
+                                   {SIGTERM, To::rank}}) {
+    const int64_t before = logged_steps();
+    RunningProgram program(command({"steps=1000000"}));
+    ASSERT_TRUE(reaches_step(before + 2));
+    kill(to == To::rank ? program.children().at(1) : program.pid() * (to == To::group ? -1 : 1),
+         signal);
+    const Ending stopped = program.wait();
+    ASSERT_EQ(stopped.exit_code, 0) << strsignal(signal) << stopped.err;
+    EXPECT_EQ(stopped.scenario()["finished"], false);
+    EXPECT_EQ(stopped.scenario()["resumed_from_step"], before);
+    EXPECT_FALSE(fs::exists(out / "model.safetensors"));
+  }
+  const Words to_the_end{fmt::format("steps={}", logged_steps() + 2)};
+  expect_same_as_unbroken(run_program(command(to_the_end)), to_the_end);
+}
 
-  const int64_t steps = logged_steps();
-  const Words to_the_end{fmt::format("steps={}", steps + 2)};
-  const Ending resumed = run_program(command(to_the_end));
-  EXPECT_EQ(resumed.scenario()["resumed_from_step"], steps);
-  expect_same_as_unbroken(resumed, to_the_end);
+TEST_F(Train, ClosedOutputsLoseNoTraining) {
+  int steps = 0;
+  for (const char* line : {R"("$@" 2>&1 | true)", R"("$@" >&- 2>&- <&-)", R"("$@" &>/dev/full)"}) {
+    const Words more{fmt::format("steps={}", steps += 2)};
+    const Ending ending = run_program(command(more), {"bash", "-o", "pipefail", "-c", line, "-"});
+    EXPECT_EQ(ending.exit_code, 4) << line;
+    EXPECT_EQ(ending.scenario()["finished"], true) << line;
+    EXPECT_EQ(log_of(out).size(), steps) << line;
+  }
 }
 
 TEST_F(Train, ADamagedCheckpointIsNamedAndTheOneBeforeIsUsed) {

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <unistd.h>
+#include <nlohmann/json.hpp>
 
 #include <array>
 #include <cerrno>
@@ -71,21 +72,6 @@ bool was_input(const Path& path) {
   return !missing && opened().files.contains(file);
 }
 
-size_t start_of_text(std::string_view start, const Path& path) {
-  for (const auto& [magic, kind] :
-       {std::pair{"\x1F\x8B", "a gzip file; unpack it"},
-        {"PK\x03\x04", "a zip file or a workbook; unpack it, or save it as CSV"},
-        {"PAR1", "a Parquet file; save it as JSONL or CSV"},
-        {"\x28\xB5\x2F\xFD", "a zstd file; unpack it"}}) {
-    if (start.starts_with(magic)) throw InputError("{}: this is {} first", path.string(), kind);
-  }
-  if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF") ||
-      start.substr(0, 16).find('\0') != std::string_view::npos) {
-    throw InputError("{}: this is UTF-16 or binary; save it as UTF-8 text", path.string());
-  }
-  return start.starts_with("\xEF\xBB\xBF") ? 3 : 0;
-}
-
 std::string read_text(const Path& path) {
   std::ifstream file = open_input(path);
   if (std::error_code error; fs::file_size(path, error) > kMaxTextBytes && !error) {
@@ -94,7 +80,12 @@ std::string read_text(const Path& path) {
   std::ostringstream stream;
   stream << file.rdbuf();
   std::string text = std::move(stream).str();
-  text.erase(0, start_of_text(text, path));
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  try {
+    std::ignore = nlohmann::json(text).dump();  // which checks its encoding
+  } catch (const nlohmann::json::type_error&) {
+    throw InputError("{}: this is not UTF-8 text; unpack it, or save it as UTF-8", path.string());
+  }
   return text;
 }
 

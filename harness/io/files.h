@@ -15,11 +15,9 @@ std::ifstream open_input(const Path& path);
 /// Whether this process has opened it so.
 bool was_input(const Path& path);
 
-/// Where the text begins in a file that starts with these bytes: after a byte-order mark. Throws an
-/// InputError that names what the file is, if it is not UTF-8 text.
-size_t start_of_text(std::string_view start, const Path& path);
+inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
-/// A whole UTF-8 text file of at most 1 GiB.
+/// A whole UTF-8 text file of at most 1 GiB, without its byte-order mark.
 std::string read_text(const Path& path);
 
 /// Writes the parts, one after another, so that `path` holds either all of them or what it held

@@ -23,11 +23,12 @@ std::string reason_of(const Json::exception& error, bool single_line) {
   return reason.substr(0, std::min(reason.find("; last read"), kMaxReasonLength));
 }
 
-std::string with_non_finite_quoted(const std::string& text) {
+// NaN and the infinities become null, or else strings.
+std::string without_non_finite(std::string_view text, bool to_null) {
   std::string result;
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
-    const std::string_view rest = std::string_view(text).substr(i);
+    const std::string_view rest = text.substr(i);
     if (in_string && rest.starts_with('\\')) {
       result += rest.substr(0, 2);
       ++i;
@@ -40,32 +41,43 @@ std::string with_non_finite_quoted(const std::string& text) {
     if (in_string || word == words.end()) {
       result += text[i];
     } else {
-      result += fmt::format("\"{}\"", *word);
+      result += to_null ? "null" : fmt::format("\"{}\"", *word);
       i += word->size() - 1;
     }
   }
   return result;
 }
 
-}  // namespace
-
-Json parse_json(std::string_view text, const std::string& where) {
-  const auto limit_nesting = [&](int depth, Json::parse_event_t, const Json&) {
+Json parse_filtered(std::string_view text, const std::string& where, const FieldFilter& keep) {
+  const auto filter = [&](int depth, Json::parse_event_t event, const Json& parsed) {
     if (depth > kMaxNesting) {
       throw InputError("{}: nested deeper than {} levels; flatten it", where, kMaxNesting);
     }
-    return true;
+    const bool is_field = depth == 1 && event == Json::parse_event_t::key;
+    return !is_field || !keep || keep(parsed.get_ref<const std::string&>());
   };
   try {
-    return Json::parse(text, limit_nesting);
+    return Json::parse(text, filter);
   } catch (const Json::exception& error) {
     throw InputError("{}: not valid JSON ({}); correct it or write it again", where,
                      reason_of(error, text.find('\n') == std::string_view::npos));
   }
 }
 
+}  // namespace
+
+Json parse_json(std::string_view text, const std::string& where) {
+  return parse_filtered(text, where, nullptr);
+}
+
 Json parse_python_json(const std::string& text, const std::string& where) {
-  return parse_json(with_non_finite_quoted(text), where);
+  return parse_json(without_non_finite(text, /*to_null=*/false), where);
+}
+
+Json parse_json_fields(std::string_view text, const std::string& where, const FieldFilter& keep) {
+  if (text.find("NaN") == std::string_view::npos && text.find("Infinity") == std::string_view::npos)
+    return parse_filtered(text, where, keep);
+  return parse_filtered(without_non_finite(text, /*to_null=*/true), where, keep);
 }
 
 Json number_to_json(double number) {

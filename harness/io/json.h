@@ -13,6 +13,11 @@ Json parse_json(std::string_view text, const std::string& where);
 /// not bad input, so those words become strings that `number_from_json` reads.
 Json parse_python_json(const std::string& text, const std::string& where);
 
+/// Parses an object without the fields that `keep` turns down, which cost no memory. NaN and
+/// Infinity become null.
+using FieldFilter = std::function<bool(const std::string& name)>;
+Json parse_json_fields(std::string_view text, const std::string& where, const FieldFilter& keep);
+
 /// JSON has no NaN or infinity: they are written as the strings "nan", "inf" and "-inf".
 Json number_to_json(double number);
 double number_from_json(const Json& json);

@@ -1,6 +1,7 @@
 #include "harness/ranks/child_ranks.h"
 
 #include "harness/io/errors.h"
+#include "harness/io/process/stop_signals.h"
 #include "harness/io/stopwatch.h"
 
 #include <poll.h>
@@ -36,8 +37,10 @@ ChildRanks::ChildRanks(const ChildRanksSpec& spec, const Path& program) : spec_(
                     .arguments = {"twinstep", kChildCommand},
                     .descriptors = {{socket, socket}, {rendezvous.get(), rendezvous.get()}},
                     .on_parent_death = OnParentDeath::kill_child,
-                    // Ctrl-C reaches the whole process group, and the parent decides what it means.
-                    .blocks_sigint = true};
+                    // A signal reaches the whole process group. The parent decides what it means.
+                    .blocked_signals = {SIGINT}};
+    if (stop_signals_are_deferred())
+      child.blocked_signals.assign(kStopSignals.begin(), kStopSignals.end());
     for (const int number : {rank, spec.size, socket, rendezvous.get()}) {
       child.arguments.push_back(std::to_string(number));
     }

@@ -1,6 +1,7 @@
 #include "harness/ranks/cluster.h"
 
 #include "harness/io/errors.h"
+#include "harness/io/process/stop_signals.h"
 #include "harness/ranks/tap_listener.h"
 #include "harness/spec/step_record_json.h"
 
@@ -53,7 +54,13 @@ void Cluster::expect_loss(int rank, const std::function<void()>& action) {
   throw RunError("rank {} was killed, and the run did not notice", rank);
 }
 
-StepSummary Cluster::step() { return call("step")[0].body.at("summary").get<StepSummary>(); }
+StepSummary Cluster::step() {
+  const std::vector<Message> replies = call("step");
+  for (const Message& reply : replies) {
+    if (reply.body.value("stop", false)) request_stop();
+  }
+  return replies[0].body.at("summary").get<StepSummary>();
+}
 
 StepRecord Cluster::recorded_step(bool tapped) {
   const std::vector<Message> replies = call("recorded_step", {{"tapped", tapped}});

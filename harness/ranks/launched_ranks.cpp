@@ -1,6 +1,7 @@
 #include "harness/ranks/launched_ranks.h"
 
 #include "harness/io/errors.h"
+#include "harness/io/process/stop_signals.h"
 
 #include <ATen/ops/from_blob.h>
 #include <netinet/in.h>
@@ -166,7 +167,8 @@ void LaunchedRanks::dismiss(int exit_code) {
 }
 
 int LaunchedRanks::follow() {
-  std::signal(SIGINT, SIG_IGN);  // rank 0 decides what Ctrl-C means
+  // Rank 0 decides what Ctrl-C means.
+  if (!stop_signals_are_deferred()) std::signal(SIGINT, SIG_IGN);
   GlooWire leader(*control_, 0);
   try {
     while (true) {

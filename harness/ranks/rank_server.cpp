@@ -1,6 +1,7 @@
 #include "harness/ranks/rank_server.h"
 
 #include "harness/io/errors.h"
+#include "harness/io/process/stop_signals.h"
 #include "harness/ranks/assembly.h"
 #include "harness/ranks/tap_listener.h"
 #include "harness/spec/step_record_json.h"
@@ -40,7 +41,11 @@ Message RankServer::handle(const Message& command) {
     const bool takes_step = verb.ends_with("step") || verb == "warm_up";
     watch_.begin_command(takes_step && scenario_.training.device == Device::cuda);
     if (verb == "start") return start(body);
-    if (verb == "step") return step();
+    if (verb == "step") {
+      Message reply = step();
+      reply.body["stop"] = stop_requested();  // the signal may have come to this rank alone
+      return reply;
+    }
     if (verb == "recorded_step") return recorded_step(body.value("tapped", false));
     if (verb == "profiled_step") return profiled_step();
     if (verb == "weights") return {.tensors = trainer_->weights()};
@@ -79,8 +84,7 @@ Message RankServer::start(const Json& command) {
   use_threads(scenario_.threads.value_or(std::max(usable_cores() / placement_.local_size, 1)));
   choose_device();
   if (command.contains("prepared_data")) {
-    scenario_.data.path = command["prepared_data"].get<std::string>();
-    scenario_.data.tokenizer.reset();
+    scenario_.data = scenario_.data.of_prepared_copy(command["prepared_data"].get<std::string>());
   }
   if (std::exchange(resolved_, command.at("scenario")) != resolved_) {
     std::ofstream("/proc/self/clear_refs") << 5;  // a reused rank forgets its last scenario's peak

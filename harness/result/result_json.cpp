@@ -174,6 +174,7 @@ void to_json(Json& json, const DataReport& report) {
           {"overlong_records", report.overlong_records},
           {"dropped_tokens", report.dropped_tokens},
           {"dropped_targets", report.dropped_targets}};
+  if (report.targets) json["targets"] = *report.targets;
 }
 
 Json result_json(const std::vector<ScenarioResult>& results) {

@@ -13,15 +13,20 @@ int64_t Document::targets() const {
                        [](int64_t label) { return label != kIgnoredLabel; });
 }
 
-std::vector<int64_t> epoch_order(int64_t size, bool shuffle, int64_t seed, int64_t epoch) {
-  std::vector<int64_t> order(size);
-  std::iota(order.begin(), order.end(), 0);
-  if (shuffle) {
-    // Not std::shuffle, whose result differs between standard libraries.
-    auto random = random_stream(seed, RandomUse::shuffle, epoch);
-    for (int64_t i = size - 1; i > 0; --i) std::swap(order[i], order[random_below(random, i + 1)]);
-  }
-  return order;
+Document Document::slice(int64_t first, int64_t most) const {
+  const int64_t end = std::min(first + most, length());
+  return {{input_ids.begin() + first, input_ids.begin() + end},
+          {labels.begin() + first, labels.begin() + end}};
+}
+
+EpochOrder::EpochOrder(int64_t size, bool shuffle, int64_t seed, int64_t epoch) {
+  if (!shuffle) return;
+  shuffled_.resize(size);
+  std::iota(shuffled_.begin(), shuffled_.end(), 0);
+  // Not std::shuffle, whose result differs between standard libraries.
+  auto random = random_stream(seed, RandomUse::shuffle, epoch);
+  for (int64_t i = size - 1; i > 0; --i)
+    std::swap(shuffled_[i], shuffled_[random_below(random, i + 1)]);
 }
 
 }  // namespace twinstep

@@ -15,6 +15,8 @@ struct Document {
 
   int64_t length() const { return static_cast<int64_t>(input_ids.size()); }
   int64_t targets() const;
+  /// From `first` on, at most `most` tokens.
+  Document slice(int64_t first, int64_t most) const;
 
   friend bool operator==(const Document&, const Document&) = default;
 };
@@ -28,6 +30,15 @@ class Corpus {
 };
 
 /// The order in which an epoch visits a corpus: a definition that both trainers follow.
-std::vector<int64_t> epoch_order(int64_t size, bool shuffle, int64_t seed, int64_t epoch);
+class EpochOrder {
+ public:
+  EpochOrder() = default;
+  EpochOrder(int64_t size, bool shuffle, int64_t seed, int64_t epoch);
+
+  int64_t operator[](int64_t place) const { return shuffled_.empty() ? place : shuffled_[place]; }
+
+ private:
+  std::vector<int64_t> shuffled_;
+};
 
 }  // namespace twinstep

@@ -10,10 +10,7 @@ enum class RandomUse : uint8_t { weights, documents, shuffle, sweep };
 
 /// The standard fixes this engine's output and its seeding, so a seed means the same everywhere.
 /// It does not fix the distributions: draw with the functions below.
-inline std::mt19937_64 random_stream(int64_t seed, RandomUse use, int64_t index) {
-  std::seed_seq sequence{seed, seed >> 32, static_cast<int64_t>(use), index, index >> 32};
-  return std::mt19937_64(sequence);
-}
+std::mt19937_64 random_stream(int64_t seed, RandomUse use, int64_t index);
 
 /// An integer in [0, bound).
 inline int64_t random_below(std::mt19937_64& random, int64_t bound) {

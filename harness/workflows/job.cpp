@@ -50,9 +50,8 @@ Job::Job(Scenario loaded, Ranks* launched)
   if (!scenario.fault.empty()) {
     scenario.notices.push_back("the trainer is broken on purpose, by the fault " + scenario.fault);
   }
-  if (auto notice = overlong_notice(scenario.data, dataset->report())) {
-    scenario.notices.push_back(std::move(*notice));
-  }
+  std::ranges::move(data_notices(scenario.data, dataset->report()),
+                    std::back_inserter(scenario.notices));
   scenario.prepared_data = dataset->prepared_copy();
 }
 

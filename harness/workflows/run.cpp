@@ -35,6 +35,8 @@ std::vector<ScenarioResult> RunSet::run(Observer& observer) const {
       if (files_[i].named) result.exit_code = ExitCode::unfinished;
       continue;
     }
+    if (jobs_[i].dataset->report().targets == 0)
+      observer.notice(result.name + ": the data has no target at all");
     result.attempt([&] {
       run_twins(jobs_[i], pool, request_.min_time,
                 fmt::format("[{}/{}] {}", i + 1, jobs_.size(), result.name), observer, result);

@@ -20,7 +20,7 @@ class DataCursor {
   bool shuffle_;
   int64_t seed_;
   int64_t taken_;
-  std::vector<int64_t> order_;  // of the current epoch
+  EpochOrder order_;  // of the current epoch
 };
 
 }  // namespace twinstep::optimized

@@ -1,5 +1,6 @@
 # `cmake --install` and the CPack archive. The layout is fixed: the program finds its scenarios and
-# Python packages in ../share/twinstep (harness/io/process/places.cpp).
+# Python packages in ../share/twinstep (harness/io/process/places.cpp). The wheel takes the
+# component `program`.
 include(CMakePackageConfigHelpers)
 
 # LibTorch and the small libraries are not copied. They are looked for beside ours, and then where
@@ -7,7 +8,7 @@ include(CMakePackageConfigHelpers)
 set_target_properties(twinstep twinstep_public PROPERTIES
   INSTALL_RPATH "$ORIGIN/../lib" INSTALL_RPATH_USE_LINK_PATH ON
   BUILD_WITH_INSTALL_RPATH ON) # else the path is padded with empty entries, which mean the working folder
-install(TARGETS twinstep DESTINATION bin)
+install(TARGETS twinstep DESTINATION bin COMPONENT program)
 install(TARGETS twinstep_public EXPORT twinstepTargets LIBRARY DESTINATION lib FILE_SET HEADERS)
 
 install(EXPORT twinstepTargets NAMESPACE twinstep:: DESTINATION lib/cmake/twinstep)
@@ -16,11 +17,13 @@ write_basic_package_version_file(twinstepConfigVersion.cmake COMPATIBILITY AnyNe
 install(FILES ci/setup/cmake/torch.cmake ${PROJECT_BINARY_DIR}/twinstepConfig.cmake
   ${PROJECT_BINARY_DIR}/twinstepConfigVersion.cmake DESTINATION lib/cmake/twinstep)
 
-install(DIRECTORY scenarios DESTINATION share/twinstep)
+install(DIRECTORY scenarios docs DESTINATION share/twinstep COMPONENT program)
 install(DIRECTORY harness/python/twinstep harness/python/bugs reports/twinstep_reports
-  DESTINATION share/twinstep/python REGEX "(_test\\.py|/conftest\\.py|/testing|/__pycache__)$" EXCLUDE)
-install(DIRECTORY docs optimized/example DESTINATION share/twinstep)
-install(FILES README.md ci/setup/env/runtime.yml DESTINATION share/twinstep)
+  DESTINATION share/twinstep/python COMPONENT program
+  REGEX "(_test\\.py|/conftest\\.py|/testing|/__pycache__)$" EXCLUDE)
+install(DIRECTORY optimized/example DESTINATION share/twinstep)
+install(FILES README.md DESTINATION share/twinstep COMPONENT program)
+install(FILES ci/setup/env/runtime.yml ci/setup/env/tools.yml DESTINATION share/twinstep)
 
 set(CPACK_GENERATOR TGZ)
 set(CPACK_STRIP_FILES ON)

@@ -56,3 +56,13 @@ function(twinstep_library name)
   twinstep_compile_together(${name} "harness/[a-z]+|optimized/(backend|collectives|zero)|[a-z]+")
   target_precompile_headers(${name} REUSE_FROM twinstep_pch)
 endfunction()
+
+# Makes the text of a.txt the constant `name`, in the generated header a_txt.h.
+function(twinstep_embed file name)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  file(READ ${file} text)
+  cmake_path(GET file FILENAME header)
+  string(MAKE_C_IDENTIFIER ${header} header)
+  file(CONFIGURE OUTPUT generated/${header}.h
+    CONTENT "#pragma once\ninline constexpr const char* ${name} = R\"(${text})\";\n")
+endfunction()

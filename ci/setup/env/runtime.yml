@@ -8,4 +8,4 @@ dependencies:
   - fmt=12.1.0
   - tomlplusplus=3.3.0
   - openssl=3.6
-  - libzlib=1.3
+  - python # for all data but plain JSONL; tools.yml has what tokenizers and reports need

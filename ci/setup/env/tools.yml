@@ -5,4 +5,6 @@ dependencies:
   - huggingface_hub=1
   - jinja2=3
   - tokenizers=0.22
+  - transformers=5.9
+  - pyarrow
   - matplotlib-base=3

@@ -1,177 +1,183 @@
 #include "harness/input/data/dataset.h"
-#include "harness/input/data/record.h"
 #include "harness/input/data/record_file.h"
+#include "harness/input/data/spool.h"
+#include "harness/input/data/text_record.h"
+#include "harness/input/data/token_record.h"
 #include "harness/io/errors.h"
 #include "harness/io/process/python.h"
 #include "harness/io/sha256.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <cstring>
 #include <deque>
 
 namespace twinstep {
 namespace {
 
-Document piece_of(const Document& whole, int64_t first, int64_t max_length) {
-  const int64_t end = std::min(first + max_length, whole.length());
-  return {{whole.input_ids.begin() + first, whole.input_ids.begin() + end},
-          {whole.labels.begin() + first, whole.labels.begin() + end}};
-}
-
-/// Reads a file's records, turns their text into tokens, and cuts them into documents.
-class Scan {
+/// Turns records into documents of at most `max_length` tokens, and counts what that cuts.
+class Encoder {
  public:
-  Scan(const DataSpec& spec, int64_t vocab_size)
-      : spec_(spec), vocab_size_(vocab_size), file_(spec.path.value_or("")) {}
+  Encoder(DataSpec spec, int64_t vocab_size) : spec_(std::move(spec)), vocab_size_(vocab_size) {}
 
-  const RecordFile& file() const { return file_; }
+  const DataReport& report() const { return report_; }
 
-  /// `visit` gets each document, its record, and the offset of its first token in the record.
-  DataReport run(const std::function<void(const Document&, const Json&, int64_t)>& visit) {
-    for (Json record; report_.records != spec_.limit && file_.read(record);) {
-      if (spec_.tokenizer) tokenize(record);
-      const Document whole = document_of(record, spec_, vocab_size_, file_.where());
-      const int64_t kept = count(whole);
-      for (int64_t first = 0; first < kept; first += spec_.max_length) {
-        const Document piece = piece_of(whole, first, spec_.max_length);
-        report_.documents += 1;
-        report_.dropped_targets -= piece.targets();
-        visit(piece, record, first);
-      }
+  /// A tokenizer replaces the record's text by its tokens.
+  std::vector<Document> documents_of(Record& record) {
+    std::vector<Document> documents;
+    bool overlong = false;
+    for (const Document& whole : uncut_documents_of(record)) {
+      overlong = overlong || whole.length() > spec_.max_length;
+      cut(whole, record.where, documents);
     }
-    if (report_.records > 0) return report_;
-    throw InputError(
-        "{}: holds no record; write one JSON object on each line, or a table with a header",
-        spec_.path.value_or("").string());
+    report_.records += 1;
+    report_.documents += std::ssize(documents);
+    report_.overlong_records += overlong ? 1 : 0;
+    return documents;
   }
 
  private:
-  void tokenize(Json& record) {
-    const Json text = text_of(record, spec_);
-    if (text.is_null()) return;
-    const std::string folder = spec_.tokenizer.value_or("");
-    if (!python_) python_.emplace().ask({{"tokenizer", folder}}, folder);
-    record = python_->ask({{"encode", text}}, file_.where());
+  std::vector<Document> uncut_documents_of(Record& record) {
+    if (spec_.rules == DataRules::current) record.require_supported();
+    if (record.has("input_ids") && record["input_ids"] != "")
+      return documents_of_tokens(record, vocab_size_);
+    const Json text = text_of(record, spec_, report_.unused_fields);
+    if (!spec_.tokenizer) return {bytes_document(text, vocab_size_, record.where)};
+    if (!python_) {
+      Json request{{"tokenizer", *spec_.tokenizer}, {"rules", name_of(spec_.rules)}};
+      if (spec_.chat_template) request["chat_template"] = read_text(*spec_.chat_template);
+      python_.emplace().ask(request, *spec_.tokenizer);
+    }
+    record.fields = python_->ask({{"encode", text}}, record.where);
+    return documents_of_tokens(record, vocab_size_);
   }
 
-  // Returns the tokens that are kept.
-  int64_t count(const Document& whole) {
+  void cut(const Document& whole, const std::string& where, std::vector<Document>& pieces) {
     if (whole.length() > spec_.max_length && spec_.overlong == Overlong::error) {
       throw InputError(
           "{}: the record has {} tokens, and max_length is {}; raise that, or set "
           "overlong to split or truncate",
-          file_.where(), whole.length(), spec_.max_length);
+          where, whole.length(), spec_.max_length);
     }
     const int64_t kept = spec_.overlong == Overlong::split
                              ? whole.length()
                              : std::min(whole.length(), spec_.max_length);
-    report_.records += 1;
-    report_.overlong_records += whole.length() > spec_.max_length ? 1 : 0;
+    int64_t targets = 0;
+    for (int64_t first = 0; first < kept; first += spec_.max_length) {
+      targets += pieces.emplace_back(whole.slice(first, spec_.max_length)).targets();
+    }
     report_.tokens += kept;
+    report_.targets = report_.targets.value_or(0) + targets;
     report_.dropped_tokens += whole.length() - kept;
-    report_.dropped_targets += whole.targets();
-    return kept;
+    report_.dropped_targets += whole.targets() - targets;
   }
 
-  const DataSpec& spec_;
+  DataSpec spec_;
   int64_t vocab_size_;
-  RecordFile file_;
   std::optional<ModelHelper> python_;
   DataReport report_;
 };
 
-/// A temporary file without a name, so that it goes with this process however that ends.
-class Spool {
- public:
-  Spool() {
-    std::string name = std::filesystem::temp_directory_path() / "twinstep-XXXXXX";
-    descriptor_ = mkostemp(name.data(), O_CLOEXEC);
-    require(descriptor_ >= 0);
-    out_.open(name, std::ios::binary);
-    unlink(name.c_str());
+DataReport scan(RecordFile& file, const DataSpec& spec, int64_t vocab_size,
+                const std::function<void(const Record&, const std::vector<Document>&)>& visit) {
+  Encoder encoder(spec, vocab_size);
+  while (encoder.report().records != spec.limit) {
+    std::optional<Record> record = file.read();
+    if (!record) break;
+    const std::vector<Document> documents = encoder.documents_of(*record);
+    visit(*record, documents);
   }
-  Spool(const Spool&) = delete;
-  Spool& operator=(const Spool&) = delete;
-  ~Spool() { close(descriptor_); }
+  if (encoder.report().records > 0) return encoder.report();
+  throw InputError(
+      "{}: holds no record; write one JSON object on each line, or a table with a header",
+      spec.path.value_or("").string());
+}
 
-  Path path() const { return fmt::format("/proc/{}/fd/{}", getpid(), descriptor_); }
-
-  /// Returns the line's offset.
-  int64_t append(const std::string& line) {
-    require(!(out_ << line << '\n').fail());
-    return std::exchange(size_, size_ + std::ssize(line) + 1);
-  }
-  void flush() { require(!out_.flush().fail()); }
-
- private:
-  static void require(bool succeeded) {
-    if (succeeded) return;
-    throw RunError(
-        "cannot write a temporary copy of the data ({}); set TMPDIR to a folder with room",
-        std::strerror(errno));
-  }
-
-  int descriptor_;
-  std::ofstream out_;
-  int64_t size_ = 0;
-};
-
-/// Keeps 12 bytes a document, and reads each from a JSONL file: the user's, or else a copy.
+/// Reads each document from a JSONL file when it is asked for: the user's, or else a copy.
 class FileDataset final : public Dataset {
  public:
-  FileDataset(DataSpec spec, int64_t vocab_size) : spec_(std::move(spec)), vocab_size_(vocab_size) {
-    Scan scan(spec_, vocab_size);
-    if (!scan.file().seekable() || spec_.tokenizer) spool_.emplace();
+  FileDataset(const DataSpec& spec, int64_t vocab_size)
+      : name_(spec.path.value_or("")), spec_(spec), vocab_size_(vocab_size) {
+    RecordFile file(spec, known_fields(spec));
+    if (!file.seekable() || spec.tokenizer) copy_.emplace();
     Sha256 hash;
     const auto add = [&](const std::vector<int64_t>& ids) {
       hash.add({reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(int64_t)});
     };
-    report_ = scan.run([&](const Document& document, const Json& record, int64_t first) {
-      offsets_.push_back(first > 0 ? offsets_.back()
-                         : spool_  ? spool_->append(to_text(record))
-                                   : scan.file().offset());
-      first_tokens_.push_back(static_cast<int32_t>(first));
-      add({document.length()});
-      add(document.input_ids);
-      add(document.labels);
+    report_ = scan(file, spec, vocab_size, [&](const Record& record, const auto& documents) {
+      Place place{.offset = copy_ ? copy_->append(to_text(record.fields)) : file.offset()};
+      for (const Document& document : documents) {
+        places_.push_back(documents.size() > kMostPiecesParsed ? set_apart(document) : place);
+        ++place.piece;
+        add({document.length()});
+        add(document.input_ids);
+        add(document.labels);
+      }
     });
     fingerprint_ = hash.finish();
-    if (spool_) spool_->flush();
-    file_ = open_input(spool_ ? spool_->path() : spec_.path.value_or(""));
+    if (copy_) {
+      copy_->flush();
+      spec_ = spec.of_prepared_copy(copy_->path());
+    }
+    if (pieces_) {
+      pieces_->flush();
+      pieces_file_ = open_input(pieces_->path());
+    }
+    known_ = known_fields(spec_);
+    file_ = open_input(copy_ ? copy_->path() : file.shard());
   }
 
-  int64_t size() const override { return std::ssize(offsets_); }
+  int64_t size() const override { return report_.documents; }
   const DataReport& report() const override { return report_; }
   std::string fingerprint() const override { return fingerprint_; }
   std::optional<Path> prepared_copy() const override {
-    return spool_ ? std::optional(spool_->path()) : std::nullopt;
+    return copy_ ? std::optional(copy_->path()) : std::nullopt;
   }
 
   Document document(int64_t index) const override {
-    const std::string where = spec_.path.value_or("").string() + " changed during the run";
-    if (offsets_.at(index) != cached_offset_) {  // the pieces of a long record parse it once
+    const std::string where = name_ + " changed during the run";
+    const Place place = places_.at(index);
+    if (place.piece == kApart) {
+      Json piece;
+      pieces_file_.seekg(place.offset) >> piece;
+      return {piece[0], piece[1]};
+    }
+    if (place.offset != cached_offset_) {  // the pieces of a long record parse it once
       std::string line;
       file_.clear();
-      std::getline(file_.seekg(offsets_[index]), line);
-      cached_ = document_of(parse_json(line, where), spec_, vocab_size_, where);
-      cached_offset_ = offsets_[index];
+      std::getline(file_.seekg(place.offset), line);
+      Record record(line, known_, spec_.rules, where);
+      cached_ = Encoder(spec_, vocab_size_).documents_of(record);
+      cached_offset_ = place.offset;
     }
-    if (first_tokens_[index] >= cached_.length()) throw RunError("{}", where);
-    return piece_of(cached_, first_tokens_[index], spec_.max_length);
+    if (place.piece >= std::ssize(cached_)) throw RunError("{}", where);
+    return cached_[place.piece];
   }
 
  private:
-  DataSpec spec_;
+  struct [[gnu::packed]] Place {  // 12 bytes a document
+    int64_t offset = 0;           // of its record
+    int32_t piece = 0;            // among the record's documents
+  };
+
+  // A shuffled run would parse a long record anew for each of its pieces, so those are set apart.
+  static constexpr size_t kMostPiecesParsed = 8;
+  static constexpr int32_t kApart = -1;
+
+  Place set_apart(const Document& piece) {
+    Spool& pieces = pieces_ ? *pieces_ : pieces_.emplace();
+    return {pieces.append(to_text(Json::array({piece.input_ids, piece.labels}))), kApart};
+  }
+
+  std::string name_;
+  DataSpec spec_;  // of `file_`
+  std::set<std::string> known_;
   int64_t vocab_size_;
   DataReport report_;
   std::string fingerprint_;
-  std::deque<int64_t> offsets_;  // of each document's record
-  std::deque<int32_t> first_tokens_;
-  std::optional<Spool> spool_;
+  std::deque<Place> places_;
+  std::optional<Spool> copy_;
+  std::optional<Spool> pieces_;
   mutable std::ifstream file_;
-  mutable Document cached_;
+  mutable std::ifstream pieces_file_;
+  mutable std::vector<Document> cached_;
   mutable int64_t cached_offset_ = -1;
 };
 
@@ -179,8 +185,9 @@ class FileDataset final : public Dataset {
 
 DataReport scan_data_file(const DataSpec& spec, int64_t vocab_size,
                           const std::function<void(const Document&)>& visit) {
-  return Scan(spec, vocab_size).run([&](const Document& document, const Json&, int64_t) {
-    visit(document);
+  RecordFile file(spec, known_fields(spec));
+  return scan(file, spec, vocab_size, [&](const Record&, const std::vector<Document>& documents) {
+    for (const Document& document : documents) visit(document);
   });
 }
 

@@ -4,6 +4,7 @@
 #include "harness/io/files.h"
 
 #include <optional>
+#include <set>
 
 namespace twinstep {
 
@@ -16,8 +17,13 @@ constexpr auto names_of(Overlong) { return names("split", "truncate", "error"); 
 enum class Masking : uint8_t { prompts, none, documents, all };
 constexpr auto names_of(Masking) { return names("prompts", "none", "documents", "all"); }
 
+/// How records are read. Release 0.2 passed over fields such as `completion_mask`, and a run that
+/// it began must go on with the documents that it had.
+enum class DataRules : uint8_t { current, release_0_2 };
+constexpr auto names_of(DataRules) { return names("current", "release-0.2"); }
+
 struct DataSpec {
-  std::optional<Path> path;       // unset: seeded documents
+  std::optional<Path> path;       // a file, folder or glob; unset: seeded documents
   std::optional<Path> tokenizer;  // a folder with tokenizer.json; unset: text is its bytes
   std::string prompt_field = "prompt";
   std::string completion_field = "completion";
@@ -26,6 +32,12 @@ struct DataSpec {
   Masking masking = Masking::prompts;
   int64_t max_length = 1024;
   Overlong overlong = Overlong::split;
+  std::optional<Path> chat_template;  // in place of the tokenizer's own
+  std::vector<std::string> ignore_fields;
+  DataRules rules = DataRules::current;
+
+  /// How to read `Dataset::prepared_copy`, whose fields are chosen and tokenized already.
+  DataSpec of_prepared_copy(const Path& copy) const;
 };
 
 /// Counts of what was read and what was cut, for the result and its notices.
@@ -36,9 +48,12 @@ struct DataReport {
   int64_t overlong_records = 0;
   int64_t dropped_tokens = 0;
   int64_t dropped_targets = 0;  // also the first label of each later piece, which nothing predicts
+  std::optional<int64_t> targets;       // unknown for seeded documents and for lengths
+  std::optional<int64_t> sampled;       // set if `tokens` is estimated, from so many documents
+  std::set<std::string> unused_fields;  // that hold text
 };
 
-/// A sentence on the overlong records, if there were any.
-std::optional<std::string> overlong_notice(const DataSpec& spec, const DataReport& report);
+/// A sentence each on what was cut, left unused or estimated, and on data without a target.
+std::vector<std::string> data_notices(const DataSpec& spec, const DataReport& report);
 
 }  // namespace twinstep

@@ -1,6 +1,7 @@
 #include "harness/input/data/dataset.h"
 
 #include "harness/input/data/lengths.h"
+#include "harness/input/data/text_record.h"
 #include "harness/testing/fixtures.h"
 
 #include <numeric>
@@ -45,12 +46,105 @@ TEST_F(DataFiles, EachKindOfRecordBecomesADocument) {
                           Document{{'a', 'b', 256}, {-100, 'b', 256}}));
 }
 
+TEST_F(DataFiles, MasksChooseTheTargets) {
+  EXPECT_THAT(documents(R"({"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, -100],)"
+                        R"( "completion_mask": [0, 0, 1, 1], "assistant_masks": [1, 1, 1, 1]})"
+                        "\n"
+                        R"({"input_ids": [1, 2, 3], "assistant_masks": [false, true, false]})"),
+              ElementsAre(Document{{1, 2, 3, 4}, {-100, -100, 3, -100}},
+                          Document{{1, 2, 3}, {-100, 2, -100}}));
+  EXPECT_EQ(report.targets, 2);
+  EXPECT_THAT(data_notices(spec, report), IsEmpty());
+  documents(R"({"input_ids": [1, 2], "completion_mask": [1, 0]})");
+  EXPECT_THAT(data_notices(spec, report), ElementsAre(HasSubstr("no target at all")));
+}
+
+TEST_F(DataFiles, APackedRecordGivesItsDocumentsAndEachIsCutAlone) {
+  spec.max_length = 2;
+  for (const std::string field : {R"("seq_lengths": [2, 3])", R"("position_ids": [0, 1, 0, 1, 2])",
+                                  R"("attention_mask": [1, 1, 2, 2, 2])"}) {
+    EXPECT_THAT(
+        documents(R"({"input_ids": [1, 2, 3, 4, 5], )" + field + "}"),
+        ElementsAre(Document{{1, 2}, {1, 2}}, Document{{3, 4}, {3, 4}}, Document{{5}, {5}}));
+    EXPECT_EQ(report.records, 1);
+    EXPECT_EQ(report.dropped_targets, 1);
+  }
+}
+
+TEST_F(DataFiles, FieldsThatChangeNothingAreAccepted) {
+  EXPECT_THAT(documents(R"({"input_ids": [1, 2], "loss_weight": 1.0, "segment_ids": [0, 0]})"),
+              ElementsAre(Document{{1, 2}, {1, 2}}));
+}
+
+TEST_F(DataFiles, TheManyPiecesOfALongRecordComeBackInAnyOrder) {
+  spec.max_length = 1;
+  const auto pieces =
+      documents("{\"prompt\": \"ab\", \"completion\": \"cdefghij\"}\n{\"text\": \"\"}");
+  ASSERT_EQ(pieces.size(), 12);
+  EXPECT_EQ(pieces[1], (Document{{'b'}, {-100}}));
+  EXPECT_EQ(pieces[9], (Document{{'j'}, {'j'}}));
+}
+
+TEST(Chats, GetTheUsualRolesOneSystemTurnAndTheirTargets) {
+  const DataSpec spec;
+  const auto chat = [&](const std::string& first_turns) {
+    const Record record(R"({"system": "s", "conversations": [)" + first_turns + R"(
+        {"from": "Human", "value": "a"}, {"from": "function_call", "value": "{}", "weight": 0},
+        {"from": "observation", "value": "b"}, {"from": "gpt", "value": [{"text": "c"}]}]})",
+                        known_fields(spec), spec.rules, "");
+    std::set<std::string> unused;
+    return text_of(record, spec, unused);
+  };
+  EXPECT_EQ(chat(""), Json::parse(R"({"messages": [
+      {"role": "system", "content": "s"}, {"role": "user", "content": "a"},
+      {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": {}}]},
+      {"role": "tool", "content": "b"}, {"role": "assistant", "content": "c"}],
+      "targets": [4], "arguments": {}})"));
+  EXPECT_EQ(chat(R"({"from": "system", "value": "s"},)"), chat(""));
+}
+
+TEST_F(DataFiles, AllPartsOfAnInstructionAreThePrompt) {
+  const auto expected = documents(R"({"prompt": "s\n\na\n\nb", "completion": "c"})");
+  const std::string alpaca = R"({"system": "s", "instruction": "a", "input": "b", "output": "c"})";
+  EXPECT_EQ(documents(alpaca), expected);
+  EXPECT_EQ(documents("Instruction,Context,Response,System\na,b,c,s"), expected);
+  EXPECT_THAT(data_notices(spec, report), IsEmpty());
+  spec.prompt_field = "instruction";
+  spec.completion_field = "output";
+  EXPECT_EQ(documents(alpaca), expected);
+}
+
+TEST_F(DataFiles, TextOfAnotherFormIsNamedUntilItIsSetAside) {
+  const std::string table = "text,instruction,output\nab,a,b";
+  EXPECT_EQ(documents(table).at(0).targets(), 2);
+  EXPECT_THAT(data_notices(spec, report), ElementsAre(HasSubstr("instruction, output unused")));
+  spec.ignore_fields = {"Text"};
+  EXPECT_EQ(documents(table).at(0).labels, (std::vector<int64_t>{-100, 'b', 256}));
+  EXPECT_THAT(data_notices(spec, report), IsEmpty());
+}
+
+TEST_F(DataFiles, ATablesCellsMayHoldListsAndItsTextStaysText) {
+  EXPECT_THAT(documents("input_ids,labels,text\n\"[1, 2]\",,x\n,,[1"),
+              ElementsAre(Document{{1, 2}, {1, 2}}, Document{{'[', '1', 256}, {'[', '1', 256}}));
+}
+
+TEST_F(DataFiles, TheRulesOfReleaseZeroTwoPassOverWhatItDid) {
+  spec = {.prompt_field = "instruction", .completion_field = "output"};
+  spec.rules = DataRules::release_0_2;
+  EXPECT_THAT(documents(R"({"input_ids": [1, 2], "completion_mask": [0, 0], "Labels": [3, 3],)"
+                        R"( "seq_lengths": [1, 1], "attention_mask": [1, 2], "shift_labels": [1]})"
+                        "\n"
+                        R"({"instruction": "a", "input": "x", "system": "y", "output": "b"})"),
+              ElementsAre(Document{{1, 2}, {1, 2}}, Document{{'a', 'b', 256}, {-100, 'b', 256}}));
+  EXPECT_EQ(documents("instruction\toutput\na\t\"b\nc\td\"").size(), 1);
+}
+
 TEST_F(DataFiles, OverlongRecordsAreSplitTruncatedOrRefusedAndAlwaysCounted) {
   const std::string text = R"({"input_ids": [1, 2, 3, 4, 5]})";
   spec.max_length = 2;
   EXPECT_THAT(documents(text),
               ElementsAre(Document{{1, 2}, {1, 2}}, Document{{3, 4}, {3, 4}}, Document{{5}, {5}}));
-  EXPECT_EQ(overlong_notice(spec, report),
+  EXPECT_EQ(data_notices(spec, report).at(0),
             "1 of 1 records are overlong (above 2 tokens) and were split; 0 tokens dropped, 2 "
             "targets lost");
   spec.overlong = Overlong::truncate;
@@ -73,7 +167,7 @@ TEST_F(DataFiles, ABadLineIsNamedWithItsCause) {
       {"{\"text\": \"\xFF\"}", "not valid JSON"},
       {"3", "a record must be one JSON object"},
       {R"([{"text": "a"}])", "a record must be one JSON object"},
-      {R"({"question": "a", "answer": null})", "this one has question, answer (null)"},
+      {R"({"question": "a", "completion": NaN})", "this one has completion (null), question"},
       {R"({"text": 3})", "text is 3; it must be a string"},
       {R"({"input_ids": []})", "input_ids is empty"},
       {R"({"input_ids": [1, 300]})",
@@ -81,13 +175,33 @@ TEST_F(DataFiles, ABadLineIsNamedWithItsCause) {
       {R"({"input_ids": [1.5]})", "input_ids[0] is 1.5"},
       {R"({"input_ids": [1], "labels": [-1]})", "labels[0] is -1"},
       {R"({"input_ids": [1, 2], "labels": [2]})", "1 labels for 2 input_ids"},
-      {R"({"input_ids": [1, 0], "attention_mask": [1, 0]})", "store the record unpadded"}};
+      {R"({"input_ids": [1, 0], "attention_mask": [1, 0]})", "store the record unpadded"},
+      {R"({"input_ids": [1, 2], "completion_mask": [1]})", "completion_mask has 1 values for 2"},
+      {R"({"input_ids": [1], "assistant_masks": [2]})", "assistant_masks[0] is 2"},
+      {R"({"input_ids": [1, 2], "seq_lengths": [1]})", "seq_lengths adds up to 1, for 2"},
+      {R"({"input_ids": [1, 2], "position_ids": [5, 6]})", "position_ids must count 0, 1, 2"},
+      {R"({"input_ids": [1, 2], "position_ids": [0, 1], "seq_lengths": [1, 1]})",
+       "position_ids and seq_lengths divide the record differently"},
+      {R"({"input_ids": [1, 2], "shift_labels": [2, -100]})", "shift_labels is not supported"},
+      {R"({"text": "a", "loss_mask": [1]})", "loss_mask needs input_ids"},
+      {R"({"Text": "a", "TEXT": "b"})", "two fields are called text"},
+      {R"({"prompt": "a", "completion": "b", "label": false})", "label is false"},
+      {R"({"instruction": "a", "output": "b", "history": [["c", "d"]]})", "history needs a chat"},
+      {R"({"messages": [{"role": "user", "content": "a"}], "images": ["b"]})", "images is not"},
+      {R"({"messages": [{"role": "gpt", "content": "a", "weight": 0.5}]})", "weight of a turn"},
+      {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})", "only text"},
+      {R"({"messages": [{"role": "gpt", "content": "a"}], "label": "False"})", "label is false"},
+      {R"({"instruction": "a", "output": "b", "images": ["c"]})", "images is not supported"},
+      {R"({"text": "a", "loss_weight": 0})", "loss_weight is not 1"},
+      {R"({"input_ids": [1, 2], "segment_ids": [0, 1]})", "segment_ids divides the record"},
+      {R"({"system": "a", "messages": [{"role": "system", "content": "b"}]})", "system differs"},
+      {R"({"conversations": ["a"]})", "conversations must be an array of objects"}};
   for (const auto& [line, cause] : cases) {
     EXPECT_THAT(input_error([&] { documents("{\"text\": \"\"}\n\n" + line); }),
                 AllOf(HasSubstr("d.jsonl:3: "), HasSubstr(cause)));
   }
   EXPECT_THAT(input_error([&] { documents("\n"); }), HasSubstr("holds no record"));
-  EXPECT_THAT(input_error([&] { documents("\xFF\xFE{"); }), HasSubstr("UTF-16"));
+  EXPECT_THAT(input_error([&] { documents("\xFF\xFE{"); }), HasSubstr("not UTF-8"));
 }
 
 TEST_F(DataFiles, LengthCountsAreReadAsSpreadsheetsSaveThem) {
@@ -116,6 +230,13 @@ TEST(SeededData, RepeatsWithItsSeedAndHasALongTail) {
   EXPECT_EQ(lengths.back(), 500);
   EXPECT_EQ(seeded_dataset({.min_length = 90, .max_length = 90}, 300, 1)->report().tokens,
             1024 * 90);
+}
+
+TEST(SeededData, OfAnySizeIsCountedFromASampleAndSaysSo) {
+  const DataSpec spec{.limit = 1'000'000'000, .min_length = 90, .max_length = 90};
+  const auto dataset = seeded_dataset(spec, 300, 1);
+  EXPECT_EQ(dataset->report().tokens, 90'000'000'000);
+  EXPECT_THAT(data_notices(spec, dataset->report()), ElementsAre(HasSubstr("is estimated")));
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 #include "harness/input/data/lengths.h"
-#include "harness/input/data/csv.h"
 
 #include "harness/input/data/dataset.h"
+#include "harness/input/data/record_file.h"
 #include "harness/io/errors.h"
 
 #include <algorithm>
@@ -13,17 +13,9 @@ namespace {
 
 constexpr int64_t kMaxTokens = int64_t{1} << 60;
 
-// In lower case, without spaces.
-std::string plain(const std::string& cell) {
-  std::string text;
-  for (const unsigned char c : cell) {
-    if (c != ' ') text += static_cast<char>(std::tolower(c));
-  }
-  return text;
-}
-
-int64_t whole_number(const std::string& cell, const char* name, const std::string& where) {
-  const std::string digits = plain(cell);
+int64_t whole_number(const Record& row, const char* name) {
+  std::string digits = lower_case(row.text(name));
+  std::erase(digits, ' ');
   const std::string_view text = digits;
   double number = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
@@ -35,7 +27,7 @@ int64_t whole_number(const std::string& cell, const char* name, const std::strin
     throw InputError(
         "{}: the {} is \"{:.40}\"; it must be a whole number of at least 0, in digits "
         "alone",
-        where, name, text);
+        row.where, name, text);
   }
   return static_cast<int64_t>(number);
 }
@@ -71,23 +63,20 @@ void add_records(Lengths& lengths, const DataSpec& spec, int64_t length, int64_t
 
 // Nothing if the file is not a table with those two columns.
 std::optional<Lengths> read_length_counts(const DataSpec& spec) {
-  TextFile file(spec.path.value_or(""));
-  const std::string_view start = file.upcoming();
-  if (start.find_first_not_of(" \t\r\n") == start.find_first_of("{[")) return std::nullopt;
-  CsvReader table(file);
-  const Cells& header = table.header();
-  const size_t length = std::ranges::find(header, "length", plain) - header.begin();
-  const size_t count = std::ranges::find(header, "count", plain) - header.begin();
-  if (std::max(length, count) == header.size()) return std::nullopt;
+  std::set<std::string> known = known_fields(spec);
+  known.insert({"length", "count"});
+  RecordFile table(spec, known);
+  std::optional<Record> row = table.in_table() ? table.read() : std::nullopt;
+  if (!row || !row->has("length") || !row->has("count")) return std::nullopt;
 
   Lengths lengths;
-  for (Cells cells; table.read_row(cells);) {
-    const int64_t tokens = whole_number(cells[length], "length", table.where());
-    const int64_t records = whole_number(cells[count], "count", table.where());
-    if (records > 0) add_records(lengths, spec, tokens, records, table.where());
+  for (; row; row = table.read()) {
+    const int64_t tokens = whole_number(*row, "length");
+    const int64_t records = whole_number(*row, "count");
+    if (records > 0) add_records(lengths, spec, tokens, records, row->where);
   }
   if (!lengths.counts.empty()) return lengths;
-  throw InputError("{}: holds no document; give rows of length,count", file.path().string());
+  throw InputError("{}: holds no document; give rows of length,count", table.shard().string());
 }
 
 }  // namespace

@@ -3,132 +3,135 @@
 #include "harness/io/errors.h"
 
 #include <fmt/ranges.h>
+#include <strings.h>
 
 #include <algorithm>
-#include <cmath>
 
 namespace twinstep {
 namespace {
 
-bool has(const Json& record, const std::string& field) {
-  return record.contains(field) && !record[field].is_null();
-}
-
-class RecordReader {
- public:
-  RecordReader(const Json& record, int64_t vocab_size, const std::string& where)
-      : record_(record), vocab_size_(vocab_size), where_(where) {}
-
-  Document from_ids() const {
-    Document document{.input_ids = ids("input_ids", /*labels=*/false)};
-    document.labels = has(record_, "labels") ? ids("labels", /*labels=*/true) : document.input_ids;
-    if (document.input_ids.empty()) {
-      throw InputError("{}: input_ids is empty; remove the record", where_);
-    }
-    if (document.labels.size() != document.input_ids.size()) {
-      throw InputError(
-          "{}: {} labels for {} input_ids; give one for each, unshifted, and -100 to "
-          "ignore one",
-          where_, document.labels.size(), document.input_ids.size());
-    }
-    if (has(record_, "attention_mask") &&
-        std::ranges::count(record_["attention_mask"], Json(0)) > 0) {
-      throw InputError("{}: attention_mask marks padding; store the record unpadded", where_);
-    }
-    return document;
-  }
-
-  Document from_text(const std::string& prompt, const std::string& completion) const {
-    if (vocab_size_ <= kEndOfText) {
-      throw InputError(
-          "{}: text needs a vocabulary of at least {} (bytes and an end mark), and the "
-          "model has {}; raise vocab_size or give input_ids",
-          where_, kEndOfText + 1, vocab_size_);
-    }
-    Document document;
-    for (const unsigned char byte : prompt + completion) document.input_ids.push_back(byte);
-    document.input_ids.push_back(kEndOfText);
-    document.labels = document.input_ids;
-    std::fill_n(document.labels.begin(), prompt.size(), kIgnoredLabel);
-    return document;
-  }
-
-  std::string text(const std::string& field) const {
-    if (!record_[field].is_string()) {
-      throw InputError("{}: {} is {}; it must be a string", where_, field,
-                       abbreviated(record_[field]));
-    }
-    return record_[field];
-  }
-
- private:
-  std::vector<int64_t> ids(const std::string& field, bool labels) const {
-    const Json& array = record_[field];
-    if (!array.is_array()) {
-      throw InputError("{}: {} is {}; it must be an array of token ids", where_, field,
-                       abbreviated(array));
-    }
-    std::vector<int64_t> ids;
-    for (const Json& element : array) {
-      const double id = element.is_number() ? element.get<double>() : NAN;
-      const bool token = id >= 0 && id < static_cast<double>(vocab_size_) && id == std::floor(id);
-      if (!token && !(labels && id == kIgnoredLabel)) {
-        throw InputError(
-            "{}: {}[{}] is {}; it must be a whole number from 0 to {} (vocab_size - 1){}", where_,
-            field, ids.size(), abbreviated(element), vocab_size_ - 1, labels ? ", or -100" : "");
-      }
-      ids.push_back(static_cast<int64_t>(id));
-    }
-    return ids;
-  }
-
-  const Json& record_;
-  int64_t vocab_size_;
-  const std::string& where_;
-};
+constexpr size_t kNamesListed = 24;
+constexpr std::array kWeights{"loss_weight", "loss_weights"};
+constexpr std::array kDocumentIds{"segment_ids", "document_ids"};
+constexpr std::array kOtherUnsupported{"shift_labels", "cu_seqlens"};
 
 }  // namespace
 
-Json text_of(const Json& record, const DataSpec& spec) {
-  if (has(record, "input_ids")) return {};
-  if (has(record, spec.prompt_field) && has(record, spec.completion_field)) {
-    return {{"prompt", record[spec.prompt_field]}, {"completion", record[spec.completion_field]}};
-  }
-  for (const char* field : {"text", "messages"}) {
-    if (has(record, field)) return {{field, record[field]}};
-  }
-  return {};
+std::string lower_case(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
 }
 
-Document document_of(const Json& record, const DataSpec& spec, int64_t vocab_size,
-                     const std::string& where) {
-  if (!record.is_object()) {
-    throw InputError("{}: holds {}; a record must be one JSON object, {{...}}", where,
-                     abbreviated(record));
-  }
-  const RecordReader reader(record, vocab_size, where);
-  if (has(record, "input_ids")) return reader.from_ids();
-  const Json text = text_of(record, spec);
-  if (text.contains("prompt")) {
-    return reader.from_text(reader.text(spec.prompt_field), reader.text(spec.completion_field));
-  }
-  if (text.contains("text")) return reader.from_text("", reader.text("text"));
-  if (text.contains("messages")) {
-    throw InputError(
-        "{}: messages need a tokenizer with a chat template; name a model that has one, "
-        "or a tokenizer",
-        where);
-  }
+Json decoded(const Json& value, const std::string& where) {
+  if (!value.is_string()) return value;
+  const auto& text = value.get_ref<const std::string&>();
+  return text.starts_with('[') || text.starts_with('{') ? parse_json(text, where) : value;
+}
 
-  std::vector<std::string> fields;
-  for (const auto& [field, value] : record.items()) {
-    fields.push_back(value.is_null() ? field + " (null)" : field);
+std::set<std::string> known_fields(const DataSpec& spec) {
+  std::set<std::string> known{"input_ids",
+                              "labels",
+                              "attention_mask",
+                              "text",
+                              "messages",
+                              lower_case(spec.prompt_field),
+                              lower_case(spec.completion_field)};
+  const auto add = [&](const auto& names) { known.insert(names.begin(), names.end()); };
+  if (spec.rules == DataRules::current) {
+    add(kTargetMasks);
+    add(kBoundaries);
+    add(kWeights);
+    add(kDocumentIds);
+    add(kOtherUnsupported);
+    add(kTexts);
+    add(kTemplateArguments);
+    add(kMedia);
+    known.insert({"functions", "label"});
   }
-  throw InputError(
-      "{}: a record needs input_ids, text, messages, or both {} and {}, and this one has {}; "
-      "name its fields with prompt_field and completion_field",
-      where, spec.prompt_field, spec.completion_field,
-      fields.empty() ? "no fields" : fmt::format("{}", fmt::join(fields, ", ")));
+  for (const std::string& name : spec.ignore_fields) known.erase(lower_case(name));
+  return known;
+}
+
+Record::Record(std::string_view text, const std::set<std::string>& known, DataRules rules,
+               std::string where)
+    : where(std::move(where)), rules(rules) {
+  fields = parse_json_fields(text, this->where, [&](const std::string& name) {
+    if (known.contains(lower_case(name))) return true;
+    if (other_names.size() < kNamesListed) other_names.push_back(name);
+    return false;
+  });
+  if (fields.is_object()) return;
+  throw InputError("{}: holds {}; a record must be one JSON object, {{...}}", this->where,
+                   abbreviated(fields));
+}
+
+const Json& Record::operator[](const std::string& name) const {
+  static const Json absent;
+  if (const auto exact = fields.find(name); exact != fields.end()) return *exact;
+  if (rules == DataRules::release_0_2) return absent;
+  const Json* found = &absent;
+  for (const auto& [key, value] : fields.get_ref<const Json::object_t&>()) {
+    if (key.size() != name.size() || strcasecmp(key.c_str(), name.c_str()) != 0) continue;
+    if (found != &absent)
+      throw InputError("{}: two fields are called {}, in some letter case; rename one", where,
+                       name);
+    found = &value;
+  }
+  return *found;
+}
+
+bool Record::filled(const std::string& name) const {
+  const Json& value = (*this)[name];
+  return !value.empty() && value != "" && value != "[]";
+}
+
+std::string Record::text(const std::string& name) const {
+  const Json& value = (*this)[name];
+  if (value.is_string()) return value;
+  throw InputError("{}: {} is {}; it must be a string", where, name, abbreviated(value));
+}
+
+Json Record::structure(const std::string& name) const {
+  const Json& value = (*this)[name];
+  return value == "" ? Json() : decoded(value, where + ": " + name);
+}
+
+std::string Record::field_names() const {
+  std::vector<std::string> names;
+  for (const auto& [name, value] : fields.items()) {
+    names.push_back(value.is_null() ? name + " (null)" : name);
+  }
+  names.insert(names.end(), other_names.begin(), other_names.end());
+  if (other_names.size() == kNamesListed) names.emplace_back("...");
+  return names.empty() ? "no fields" : fmt::format("{}", fmt::join(names, ", "));
+}
+
+void Record::refuse_any(std::span<const char* const> names, std::string_view reason) const {
+  for (const char* name : names) {
+    if (filled(name)) refuse(name, reason);
+  }
+}
+
+void Record::require_supported() const {
+  refuse_any(kOtherUnsupported, "is not supported");
+  const auto is_one = [](const Json& each) { return each == 1 || each == "1" || each == "1.0"; };
+  for (const char* name : kWeights) {
+    if (!filled(name)) continue;
+    const Json weights = structure(name);
+    if (!std::all_of(weights.begin(), weights.end(), is_one))
+      refuse(name, "is not 1, and weights are not supported");
+  }
+  for (const char* name : kDocumentIds) {
+    if (!filled(name) || !has("input_ids")) continue;
+    const Json ids = structure(name);
+    if (std::adjacent_find(ids.begin(), ids.end(), std::not_equal_to()) != ids.end())
+      refuse(name, "divides the record, which only seq_lengths or position_ids can");
+  }
+}
+
+void Record::refuse(const std::string& name, std::string_view reason) const {
+  throw InputError("{}: {} {}; change the record, or set the field aside with data.ignore_fields",
+                   where, name, reason);
 }
 
 }  // namespace twinstep

@@ -1,114 +1,105 @@
 #include "harness/input/data/record_file.h"
 
+#include "harness/input/data/shards.h"
 #include "harness/io/errors.h"
+#include "harness/io/process/python.h"
 
 namespace twinstep {
 namespace {
 
-// The columns whose cells hold JSON.
-constexpr std::array kListColumns{"input_ids", "labels", "attention_mask", "messages"};
+constexpr std::string_view kSpace = " \t\r\n";
 
-bool is_utf8(const std::string& text) {
-  try {
-    return !Json(text).dump().empty();
-  } catch (const Json::type_error&) {
-    return false;
-  }
+// As JSONL begins, and no other format does: with an object that ends on its line.
+bool is_whole_object(std::string_view line) {
+  line = line.substr(0, line.find_last_not_of(kSpace) + 1);
+  return line.ends_with('}') && line.find('\r') == std::string_view::npos;
 }
 
 }  // namespace
 
-RecordFile::RecordFile(const Path& path) : file_(path) {
-  const std::string_view start = file_.upcoming();
-  const size_t first = start.find_first_not_of(" \t\r\n");
-  if (first == std::string_view::npos) return;
-  if (start[first] == '[') {
-    format_ = Format::array;
-  } else if (std::string_view("`#/").find(start[first]) != std::string_view::npos &&
-             start.find("\n{\"") != std::string_view::npos) {
-    throw InputError("{}: a comment or a code fence stands before the JSON; remove it",
-                     path.string());
-  } else if (start[first] != '{') {
-    format_ = Format::table;
-    table_.emplace(file_);
-  } else if (const size_t next = start.find_first_not_of(" \t\r", first + 1);
-             next != std::string_view::npos && start[next] == '\n') {
-    format_ = Format::objects;
-  }
+RecordFile::RecordFile(const DataSpec& spec, std::set<std::string> known)
+    : shards_(shards_of(spec.path.value_or(""))), known_(std::move(known)), rules_(spec.rules) {
+  if (shards_.empty()) throw InputError("{}: holds no record", spec.path.value_or("").string());
+  open_shard();
 }
 
-bool RecordFile::read(Json& record) {
-  if (format_ == Format::table) return read_row(record);
-  file_.skip_space();
-  if (format_ == Format::array ? !step_to_element() : file_.peek() == TextFile::kEnd) return false;
-  line_ = file_.line_number();
-  offset_ = file_.offset();
-  if (format_ == Format::lines) {
-    file_.read_line(text_);
-  } else {
-    read_bracketed();
+void RecordFile::open_shard() {
+  file_ = open_input(shard());
+  buffer_size_ = static_cast<std::streamsize>(std::min(file_size(shard()), kMaxRecordBytes) + 1);
+  buffer_ = std::make_unique_for_overwrite<char[]>(buffer_size_);  // NOLINT(*-avoid-c-arrays)
+  std::string mark(kByteOrderMark.size(), '\0');
+  file_.read(mark.data(), std::ssize(mark));
+  const int64_t start = mark == kByteOrderMark ? std::ssize(mark) : 0;
+  const auto rewind = [&] {
+    file_.clear();
+    file_.seekg(next_offset_ = start);
+    line_ = 0;
+  };
+
+  rewind();
+  const int first = (file_ >> std::ws).peek();
+  rewind();
+  const bool lines = first == EOF || (first == '{' && is_whole_object(read_line().value_or("")));
+  rewind();
+  format_ = "lines";
+  if (lines) return;
+  if (!python_) {
+    python_.emplace("Python, which reads all data but plain JSONL (TWINSTEP_PYTHON chooses which),",
+                    "exec " + python_command("twinstep._data"));
   }
-  record = parse_json(text_, where());
-  return true;
+  const std::string name = shard();  // sent as bytes, since it need not be UTF-8
+  const Json request{{"file", std::vector<uint8_t>(name.begin(), name.end())},
+                     {"fields", known_},
+                     {"longest", kMaxRecordBytes},
+                     {"any_quotes", rules_ == DataRules::release_0_2}};
+  format_ = require_no_error(python_->exchange(request), shard().string()).at("format");
 }
 
-bool RecordFile::read_row(Json& record) {
-  Cells cells;
-  if (!table_ || !table_->read_row(cells)) return false;
-  record = Json::object();
-  for (size_t i = 0; i < cells.size(); ++i) {
-    const std::string& name = table_->header()[i];
-    if (name.empty()) continue;  // as pandas' index
-    if (record.contains(name))
-      throw InputError("{}: two columns are called {}; rename one", where(), name);
-    if (!is_utf8(cells[i]) || !is_utf8(name)) {
-      throw InputError("{}: this is not UTF-8; save the file as UTF-8", where());
+std::optional<Record> RecordFile::read() {
+  while (true) {
+    if (format_ != "lines") {
+      if (auto record = read_unpacked()) return record;
+    } else if (const auto line = read_line()) {
+      return record_of(*line);
     }
-    if (std::ranges::count(kListColumns, name) == 0) {
-      record[name] = cells[i];
-    } else {
-      record[name] = cells[i].starts_with('[') ? parse_json(cells[i], where() + ": " + name)
-                     : cells[i].empty()        ? Json()
-                                               : Json(cells[i]);
+    if (shard_ + 1 == shards_.size()) return std::nullopt;
+    ++shard_;
+    open_shard();
+  }
+}
+
+// The next that is not blank.
+std::optional<std::string_view> RecordFile::read_line() {
+  while (file_.peek() != EOF) {
+    ++line_;
+    if (!file_.getline(buffer_.get(), buffer_size_)) {
+      throw InputError("{}:{}: the record is longer than {} MiB; split it", shard().string(), line_,
+                       kMaxRecordBytes >> 20);
     }
+    offset_ = std::exchange(next_offset_, next_offset_ + file_.gcount());
+    const std::string_view line(buffer_.get(), file_.gcount() - (file_.eof() ? 0 : 1));
+    if (line.find_first_not_of(kSpace) != std::string_view::npos) return line;
   }
-  return true;
+  if (file_.bad()) throw RunError("{}: reading it failed", shard().string());
+  return std::nullopt;
 }
 
-// Skips the bracket or comma before an array's next element. False at the end of the array.
-bool RecordFile::step_to_element() {
-  const bool first = !std::exchange(in_array_, true);
-  int mark = file_.get();
-  file_.skip_space();
-  if (first && file_.peek() == ']') mark = file_.get();
-  if (mark == (first ? '[' : ',')) return true;
-  file_.skip_space();
-  if (mark == ']' && file_.peek() == TextFile::kEnd) return false;
-  throw InputError("{}: not valid JSON ({}); correct it or write it again",
-                   file_.locate(file_.line_number()),
-                   mark == ']'              ? "there is more after the array"
-                   : mark == TextFile::kEnd ? "the array is cut off"
-                                            : "a comma is missing between two records");
+// Python sends "LINE RECORD" for each record, and then one object, which may hold an error.
+std::optional<Record> RecordFile::read_unpacked() {
+  const std::string text = python_ ? python_->receive_text() : "{}";
+  if (!text.starts_with('{')) {
+    size_t digits = 0;
+    line_ = std::stoll(text, &digits);
+    return record_of(std::string_view(text).substr(digits + 1));
+  }
+  const Json end = Json::parse(text);
+  const std::string line = end.contains("line") ? ":" + to_text(end["line"]) : "";
+  require_no_error(end, shard().string() + line);
+  return std::nullopt;
 }
 
-// Reads one JSON value by matching its brackets. The parser finds any other error later.
-void RecordFile::read_bracketed() {
-  if (file_.peek() != '{') {
-    throw InputError("{}: a record must be one JSON object, {{...}}", where());
-  }
-  text_.clear();
-  int64_t depth = 0;
-  bool quoted = false;
-  bool escaped = false;
-  do {
-    const int byte = file_.get();
-    if (byte == TextFile::kEnd) return;
-    text_ += static_cast<char>(byte);
-    file_.require_within_limit(text_.size(), line_);
-    if (byte == '"' && !escaped) quoted = !quoted;
-    escaped = quoted && byte == '\\' && !escaped;
-    if (!quoted) depth += byte == '{' ? 1 : byte == '}' ? -1 : 0;
-  } while (depth > 0);
+Record RecordFile::record_of(std::string_view text) const {
+  return {text, known_, rules_, fmt::format("{}:{}", shard().string(), line_)};
 }
 
 }  // namespace twinstep

@@ -1,39 +1,49 @@
 #pragma once
 
-#include "harness/input/data/csv.h"
-#include "harness/io/json.h"
+#include "harness/input/data/record.h"
+#include "harness/io/process/line_process.h"
 
 namespace twinstep {
 
-/// The records of a data file, one at a time. Its first character tells the format, whatever its
-/// name: JSONL, JSON objects over several lines, a JSON array, or else a table. Throws InputError.
+/// The most bytes that a record may have.
+inline constexpr size_t kMaxRecordBytes = size_t{64} << 20;
+
+/// The records of a user's data, shard after shard. Plain JSONL is read here. Python's libraries
+/// turn every other format into that (harness/python/twinstep/_data). Throws InputError.
 class RecordFile {
  public:
-  explicit RecordFile(const Path& path);
+  /// `known`: see Record.
+  RecordFile(const DataSpec& spec, std::set<std::string> known);
 
-  /// False at the end.
-  bool read(Json& record);
-  /// "FILE:LINE" of the last record.
-  std::string where() const { return table_ ? table_->where() : file_.locate(line_); }
+  /// Nothing at the end.
+  std::optional<Record> read();
 
-  /// Whether each record is a line that can be read again from its `offset`.
-  bool seekable() const { return format_ == Format::lines && !file_.compressed(); }
+  /// Whether the last record was a row of a CSV or TSV file.
+  bool in_table() const { return format_ == "table"; }
+  /// Whether all records are lines of one file, which can be read again from their `offset`.
+  bool seekable() const { return shards_.size() == 1 && format_ == "lines"; }
   int64_t offset() const { return offset_; }
+  const Path& shard() const { return shards_.at(shard_); }
 
  private:
-  enum class Format : uint8_t { lines, objects, array, table };
+  void open_shard();
+  std::optional<std::string_view> read_line();
+  std::optional<Record> read_unpacked();
+  Record record_of(std::string_view text) const;
 
-  bool read_row(Json& record);
-  bool step_to_element();
-  void read_bracketed();
+  std::vector<Path> shards_;
+  std::set<std::string> known_;
+  DataRules rules_;
+  size_t shard_ = 0;
+  std::string format_;  // "lines", or what Python found
+  int64_t line_ = 0;    // or row, in an Arrow or Parquet file
 
-  TextFile file_;
-  Format format_ = Format::lines;
-  std::optional<CsvReader> table_;
-  std::string text_;
-  int64_t line_ = 1;
+  std::ifstream file_;
+  std::unique_ptr<char[]> buffer_;  // NOLINT(modernize-avoid-c-arrays): left untouched until used
+  std::streamsize buffer_size_ = 0;
   int64_t offset_ = 0;
-  bool in_array_ = false;
+  int64_t next_offset_ = 0;
+  std::optional<LineProcess> python_;
 };
 
 }  // namespace twinstep

@@ -2,79 +2,79 @@
 
 #include "harness/testing/fixtures.h"
 
-#include <zlib.h>
-
 namespace twinstep {
 namespace {
 
 using namespace testing;
 
+// Each format has its tests in harness/python/tests/data_files_test.py.
 class SavedFiles : public ::testing::Test {
  protected:
-  Json records(const std::string& bytes) const {
-    RecordFile file(scratch.write("data", bytes));
+  static Json records_at(const Path& path) {
+    RecordFile file({.path = path}, {"q", "a"});
     Json all = Json::array();
-    for (Json record; file.read(record);) all.push_back(record);
+    while (const auto record = file.read()) all.push_back(record->fields);
     return all;
   }
+  Json records(const std::string& bytes) const { return records_at(scratch.write("data", bytes)); }
   std::string error(const std::string& bytes) const {
     return input_error([&] { records(bytes); });
   }
-  std::string gzipped(const std::string& text) const {
-    const Path path = scratch.path() / "packed";
-    gzFile file = gzopen(path.c_str(), "wb1");
-    gzwrite(file, text.data(), text.size());
-    gzclose(file);
-    std::ifstream bytes(path, std::ios::binary);
-    return {std::istreambuf_iterator<char>(bytes), {}};
+  // Of each record, its field q.
+  std::string order(const std::string& name) const {
+    std::string all;
+    for (const Json& record : records_at(scratch.path() / name)) all += record.value("q", "?");
+    return all;
   }
 
   Scratch scratch;
 };
 
-TEST_F(SavedFiles, EveryWayOfSavingGivesTheSameRecords) {
+TEST_F(SavedFiles, LinesAndWhatPythonUnpacksGiveTheSameRecords) {
   const Json clean{{{"q", "a,\"b\"}\n\\"}, {"a", "中;\t"}}, {{"q", ""}, {"a", "007"}}};
-  const std::string lines = to_text(clean[0]) + "\n" + to_text(clean[1]);
   const std::vector<std::string> forms{
-      lines,
+      to_text(clean[0]) + "\n" + to_text(clean[1]),
       "\xEF\xBB\xBF\r\n" + to_text(clean[0]) + "\r\n \r\n" + to_text(clean[1]) + "\r\n",
-      to_text(clean),
-      to_text(clean, 2) + "\n",
-      to_text(clean[0], 2) + "\n" + to_text(clean[1], 2),
-      "q,a\n\"a,\"\"b\"\"}\n\\\",中;\t\n,007",
-      "\xEF\xBB\xBFq;a\r\n\"a,\"\"b\"\"}\r\n\\\";\"中;\t\"\r\n;\r\n;007\r\n",
-      "\tq\ta\n0\t\"a,\"\"b\"\"}\n\\\"\t\"中;\t\"\n1\t\t007\n"};
-  for (const std::string& form : forms) {
-    EXPECT_EQ(records(form), clean) << form;
-    EXPECT_EQ(records(gzipped(form)), clean) << form;
-  }
+      to_text(clean[0]) + "\r" + to_text(clean[1]), to_text(clean, 2) + "\n",
+      "q,a\n\"a,\"\"b\"\"}\n\\\",中;\t\n,007"};
+  for (const std::string& form : forms) EXPECT_EQ(records(form), clean) << form;
+  EXPECT_THAT(error("q,a\n1,2\n1,2,3"), HasSubstr("data:3: the row has 3 cells, and the header 2"));
 }
 
-TEST_F(SavedFiles, ATablesCellsMayHoldLists) {
-  EXPECT_EQ(records("input_ids,labels,text\n\"[1, 2]\",,[1]"),
-            Json::parse(R"([{"input_ids": [1, 2], "labels": null, "text": "[1]"}])"));
-}
-
-TEST_F(SavedFiles, WhatIsAmbiguousOrCutOffIsNamed) {
-  const std::vector<std::pair<std::string, std::string>> cases{
-      {"q,a\n1,2\n1,2,3", "data:3: the row has 3 cells, and the header 2"},
-      {"q,a\n\"1,2\n3,4", "data:2: a quote is never closed"},
-      {"q,a\n\"1\" 2,3", "data:2: text follows a closing quote"},
-      {"q,q\n1,2", "two columns are called q"},
-      {"q,a\n\xE9,2", "data:2: this is not UTF-8"},
-      {"[{},\n{}", "data:2: not valid JSON (the array is cut off)"},
-      {"# note\n{\"q\": \"a\", \"a\": 1}", "a comment or a code fence"},
-      {"[{} {}]", "a comma is missing"},
-      {"[{}] {}", "there is more after the array"},
-      {"[1]", "a record must be one JSON object"},
-      {gzipped("{}\n{}\n").substr(0, 15), "the gzip file is damaged or cut off"}};
-  for (const auto& [bytes, cause] : cases) EXPECT_THAT(error(bytes), HasSubstr(cause));
+TEST_F(SavedFiles, OnlyKnownFieldsAreKeptAndNanIsMissing) {
+  EXPECT_EQ(records(R"({"score": NaN, "Q": "NaN", "a": NaN, "more": {"q": [-Infinity]}})"),
+            Json::parse(R"([{"Q": "NaN", "a": null}])"));
 }
 
 TEST_F(SavedFiles, LengthAndNestingHaveLimits) {
-  const std::string endless(kMaxRecordBytes + 1, 'a');
-  EXPECT_THAT(error(gzipped(R"({"text": ")" + endless)), HasSubstr("longer than 64 MiB"));
-  EXPECT_THAT(error(R"({"a": )" + std::string(100'000, '[')), HasSubstr("deeper than 64 levels"));
+  EXPECT_THAT(error(R"({"q": ")" + std::string(kMaxRecordBytes, 'a')),
+              HasSubstr("data:1: the record is longer than 64 MiB"));
+  for (const char* before : {"", "{}\n"}) {
+    EXPECT_THAT(error(before + (R"({"a": )" + std::string(100'000, '['))),
+                HasSubstr("deeper than 64 levels"));
+  }
+}
+
+TEST_F(SavedFiles, ShardsOfAnyFormatComeInTheOrderOfTheirNumbers) {
+  scratch.write("set/part-10.jsonl", R"({"q": "c"})");
+  scratch.write("set/part-2.csv", "q\na\nb");
+  scratch.write("set/part-3.jsonl", "");
+  scratch.write("set/z/last", R"([{"q": "d"}])");
+  for (const char* name : {"README.md", "_SUCCESS", ".cache/lock", "dataset_info.json"})
+    scratch.write(std::string("set/") + name, "no,data\n1");
+  EXPECT_EQ(order("set"), "abcd");
+  EXPECT_EQ(order("set/part-*"), "abc");
+  scratch.write("[1].jsonl", R"({"q": "e"})");
+  EXPECT_EQ(order("[1].jsonl"), "e");
+  EXPECT_THAT(input_error([&] { order("set/*.zst"); }), HasSubstr("no file matches"));
+}
+
+TEST_F(SavedFiles, AFolderWithSeveralSplitsIsRefused) {
+  scratch.write("set/data/train-00000-of-00001.jsonl", R"({"q": "a"})");
+  scratch.write("set/data/latest.jsonl", R"({"q": "b"})");
+  EXPECT_EQ(order("set"), "ba");
+  scratch.write("set/data/Test-00000-of-00001.jsonl", R"({"q": "c"})");
+  EXPECT_THAT(input_error([&] { order("set"); }), HasSubstr("holds the splits test, train"));
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ namespace twinstep {
 namespace {
 
 constexpr int64_t kDefaultRecords = 1024;
+constexpr int64_t kMostCounted = 200'000;
 constexpr int64_t kShortest = 2;
 constexpr int64_t kCommonTokens = 64;  // few enough to learn in some dozen steps
 
@@ -22,14 +23,26 @@ class SeededDataset final : public Dataset {
         vocab_size_(vocab_size),
         seed_(seed) {
     report_.records = report_.documents = spec.limit.value_or(kDefaultRecords);
-    for (int64_t index = 0; index < report_.documents; ++index) {
-      auto random = stream(index);
-      report_.tokens += draw_length(random);
-    }
   }
 
   int64_t size() const override { return report_.documents; }
-  const DataReport& report() const override { return report_; }
+
+  // Each length costs the seeding of an engine, so they are drawn only when asked for.
+  const DataReport& report() const override {
+    if (report_.tokens > 0) return report_;
+    const int64_t counted = std::min(size(), kMostCounted);
+    for (int64_t index = 0; index < counted; ++index) {
+      auto random = stream(index);
+      report_.tokens += draw_length(random);
+    }
+    if (counted < size()) {
+      const double mean = static_cast<double>(report_.tokens) / static_cast<double>(counted);
+      report_.tokens = std::llround(mean * static_cast<double>(size()));
+      report_.sampled = counted;
+    }
+    return report_;
+  }
+
   std::string fingerprint() const override {
     return fmt::format("seeded/1 {} {} {} {} {}{}", seed_, size(), min_length_, max_length_,
                        vocab_size_, masking_ == Masking::prompts ? "" : " " + name_of(masking_));
@@ -71,7 +84,7 @@ class SeededDataset final : public Dataset {
   Masking masking_;
   int64_t vocab_size_;
   int64_t seed_;
-  DataReport report_;
+  mutable DataReport report_;
 };
 
 }  // namespace

@@ -6,28 +6,54 @@
 
 namespace twinstep {
 
-Path download_model(const std::string& name, const std::string& revision, ConfigUse use,
-                    const std::string& where) {
-  const Json request{
-      {"download", name}, {"revision", revision}, {"config_only", use == ConfigUse::count}};
+namespace {
+
+// `part` is "config", "tokenizer" or "model".
+Path download(const std::string& name, const std::string& revision, const char* part,
+              const std::string& where) {
+  const Json request{{"download", name}, {"revision", revision}, {"part", part}};
   return ModelHelper().ask(request, where).at("folder").get<std::string>();
 }
 
-Path find_config(const Path& model) {
+// A name on the hub is NAME or OWNER/NAME. A mistyped path should not be sent there.
+bool may_be_on_hub(const Path& name) {
   std::error_code error;
-  if (std::filesystem::is_directory(model, error)) return model / "config.json";
-  // A name on the hub is NAME or OWNER/NAME. A mistyped path should not be sent there.
-  const std::string name = model.string();
-  const bool is_path = std::filesystem::exists(model, error) ||
-                       !glob_matches("[A-Za-z0-9]*", name) || model.extension() == ".json" ||
-                       std::ranges::count(name, '/') > 1 ||
-                       std::filesystem::exists(model.parent_path(), error);
-  if (is_path) return model;
+  return !std::filesystem::exists(name, error) && glob_matches("[A-Za-z0-9]*", name) &&
+         name.extension() != ".json" && std::ranges::count(name.string(), '/') <= 1 &&
+         !std::filesystem::exists(name.parent_path(), error);
+}
+
+Path download_missing(const Path& name, const char* part) {
   try {
-    return download_model(name, "main", ConfigUse::count, "as a name on the hub") / "config.json";
+    return download(name, "main", part, "as a name on the hub");
   } catch (const std::runtime_error& failure) {
-    throw InputError("{}: there is no such file or folder; {}", name, failure.what());
+    throw InputError("{}: there is no such file or folder; {}", name.string(), failure.what());
   }
+}
+
+}  // namespace
+
+Path download_model(const std::string& name, const std::string& revision, ConfigUse use,
+                    const std::string& where) {
+  return download(name, revision, use == ConfigUse::count ? "config" : "model", where);
+}
+
+Path find_config(const Path& model) {
+  if (std::error_code error; std::filesystem::is_directory(model, error))
+    return model / "config.json";
+  return may_be_on_hub(model) ? download_missing(model, "config") / "config.json" : model;
+}
+
+Path find_tokenizer(const Path& name, const Path& folder) {
+  const Path path = folder / name;
+  if (path.filename() == "tokenizer.json") return std::filesystem::absolute(path).parent_path();
+  if (std::error_code error; std::filesystem::exists(path, error)) return path;
+  return may_be_on_hub(name) ? download_missing(name, "tokenizer") : path;
+}
+
+DataSpec with_tokenizer_found(DataSpec data) {
+  if (data.tokenizer) data.tokenizer = find_tokenizer(*data.tokenizer, "");
+  return data;
 }
 
 Settings read_config_file(const Path& file) {
@@ -47,7 +73,11 @@ void write_model_folder(const Path& folder, const ModelSpec& model, const Tensor
   write_atomically(folder / "config.json", {to_text(config, 2), "\n"});
 }
 
-void copy_tokenizer(const Path& from, const Path& to) {
+void copy_tokenizer(const DataSpec& data, const Path& to) {
+  if (!data.tokenizer) return;
+  const Path& from = *data.tokenizer;
+  if (data.chat_template && !std::filesystem::exists(to / "chat_template.jinja"))
+    write_atomically(to / "chat_template.jinja", {read_text(*data.chat_template)});
   for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
                            "chat_template.jinja"}) {
     if (!std::filesystem::exists(from / name) || std::filesystem::exists(to / name)) continue;

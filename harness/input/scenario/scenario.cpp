@@ -1,4 +1,5 @@
 #include "harness/input/scenario/scenario.h"
+#include "harness/input/data/shards.h"
 #include "harness/input/scenario/model_folder.h"
 #include "harness/io/errors.h"
 #include "harness/io/process/places.h"
@@ -25,12 +26,13 @@ std::optional<int> small_integer(Settings& table, const std::string& key, int64_
   return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
 }
 
-std::optional<Path> read_path(Settings& table, const Path& folder, const char* key = "path") {
+std::optional<Path> read_path(Settings& table, const Path& folder, const char* key,
+                              bool globs = false) {
   const auto text = table.text(key);
   if (!text) return std::nullopt;
   Path path = table.set_on_command_line(key) ? Path(*text) : folder / *text;
   std::error_code error;
-  if (text->empty() || !std::filesystem::exists(path, error)) {
+  if (text->empty() || !(std::filesystem::exists(path, error) || (globs && is_glob(path)))) {
     table.fail(key, fmt::format("names \"{}\", which does not exist; a path in a scenario is "
                                 "relative to that file, and one in --set to the working folder",
                                 path.string()));
@@ -47,7 +49,7 @@ Json tiny_llama() {
 }
 
 void read_model(Settings table, const Path& folder, ConfigUse use, Scenario& scenario) {
-  scenario.model_path = read_path(table, folder);
+  scenario.model_path = read_path(table, folder, "path");
   if (const auto name = table.text("name")) {
     if (scenario.model_path) table.fail("name", "and model.path both name a model; set only one");
     scenario.model_path =
@@ -70,17 +72,17 @@ void read_batch(Settings& table, BatchSpec& batch) {
 
 void read_tokenizer(Settings& table, const Path& folder, Scenario& scenario) {
   if (table.raw("tokenizer") == "bytes") return;
-  std::optional<Path> chosen = read_path(table, folder, "tokenizer");
-  if (chosen && chosen->filename() == "tokenizer.json")
-    chosen = std::filesystem::absolute(*chosen).parent_path();
-  if (chosen && !scenario.data.path)
-    table.fail("tokenizer", "is for the text of a file; set data.path");
+  std::optional<Path> chosen;
+  if (const auto name = table.text("tokenizer")) {
+    if (!scenario.data.path) table.fail("tokenizer", "is for the text of a file; set data.path");
+    chosen = find_tokenizer(*name, table.set_on_command_line("tokenizer") ? Path() : folder);
+  }
   const std::optional<Path> home = chosen ? chosen : scenario.model_path;
   if (!home || !scenario.data.path) return;
   if (std::filesystem::exists(*home / "tokenizer.json")) {
     scenario.data.tokenizer = home;
   } else if (chosen) {
-    table.expect("tokenizer", "a folder with a tokenizer.json, or \"bytes\"");
+    table.expect("tokenizer", "a folder with a tokenizer.json, a name on the hub, or \"bytes\"");
   } else {
     scenario.notices.emplace_back(
         "the model's folder has no tokenizer.json, so any text is read as bytes");
@@ -90,8 +92,13 @@ void read_tokenizer(Settings& table, const Path& folder, Scenario& scenario) {
 void read_data(Settings& table, const Path& folder, Scenario& scenario) {
   DataSpec& data = scenario.data;
   TrainingSpec& training = scenario.training;
-  data.path = read_path(table, folder);
+  data.path = read_path(table, folder, "path", /*globs=*/true);
   read_tokenizer(table, folder, scenario);
+  data.chat_template = read_path(table, folder, "chat_template");
+  if (data.chat_template && !data.tokenizer)
+    table.fail("chat_template", "needs a tokenizer; set data.tokenizer");
+  data.ignore_fields = table.texts("ignore_fields");
+  data.rules = table.choice<DataRules>("rules").value_or(data.rules);
   data.prompt_field = table.text("prompt_field").value_or(data.prompt_field);
   data.completion_field = table.text("completion_field").value_or(data.completion_field);
   data.limit = table.integer("limit", 1, kMaxCount);

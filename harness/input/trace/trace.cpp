@@ -122,8 +122,8 @@ Declared Trace::declared() const {
   Declared declared = declared_;
   if (!fs::exists(folder_ / kDataset)) return declared;
   DatasetCheck& dataset = declared.dataset.emplace();
-  scan_data_file({.path = folder_ / kDataset, .max_length = INT32_MAX}, vocab_size(),
-                 [&](const Document& document) { dataset.add(document); });
+  scan_data_file({.path = folder_ / kDataset, .max_length = INT32_MAX, .rules = kTraceRules},
+                 vocab_size(), [&](const Document& document) { dataset.add(document); });
   return declared;
 }
 

@@ -1,6 +1,6 @@
 // The two files of one step.
 
-#include "harness/input/data/record.h"
+#include "harness/input/data/token_record.h"
 #include "harness/input/scenario/training_config.h"
 #include "harness/input/trace/module_json.h"
 #include "harness/input/trace/trace.h"
@@ -184,7 +184,9 @@ void Trace::read_documents(Settings& step, StepRecord& record) const {
     const std::string where =
         fmt::format("{}[{}]", step.locate("documents"), record.documents.size());
     if (!entry.contains("input_ids")) throw InputError("{}: has no input_ids; record them", where);
-    record.documents.push_back(document_of(entry, {}, vocab_size(), where));
+    const Record document(to_text(entry), {"input_ids", "labels", "attention_mask"}, kTraceRules,
+                          where);
+    record.documents.push_back(documents_of_tokens(document, vocab_size()).at(0));
   }
 }
 

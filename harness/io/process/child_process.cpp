@@ -62,12 +62,10 @@ class BeforeExec : public boost_process::detail::handler {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       if (getppid() != parent_) _exit(EXIT_FAILURE);  // the parent died before the prctl
     }
-    if (spec_.blocks_sigint) {
-      sigset_t blocked;
-      sigemptyset(&blocked);
-      sigaddset(&blocked, SIGINT);
-      sigprocmask(SIG_BLOCK, &blocked, nullptr);
-    }
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    for (const int signal : spec_.blocked_signals) sigaddset(&blocked, signal);
+    sigprocmask(SIG_BLOCK, &blocked, nullptr);
   }
 
  private:

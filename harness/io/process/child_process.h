@@ -29,7 +29,7 @@ struct ChildSpec {
   /// process inherited.
   std::map<int, int> descriptors;
   OnParentDeath on_parent_death = OnParentDeath::kill_child;
-  bool blocks_sigint = false;
+  std::vector<int> blocked_signals;
 };
 
 struct ExitStatus {

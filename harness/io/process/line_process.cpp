@@ -56,7 +56,7 @@ void LineProcess::send_line(const Json& request) {
   }
 }
 
-Json LineProcess::receive_line() {
+std::string LineProcess::receive_text() {
   size_t end = received_.find('\n');
   while (end == std::string::npos && received_.size() < kLongestAnswer) {
     std::array<char, 4096> block;
@@ -64,8 +64,13 @@ Json LineProcess::receive_line() {
     received_.append(block.data(), bytes_moved(recv(socket_.get(), block.data(), block.size(), 0)));
     end = received_.find('\n', searched);
   }
-  const std::string text = received_.substr(0, end);
+  std::string text = received_.substr(0, end);
   received_.erase(0, text.size() + 1);
+  return text;
+}
+
+Json LineProcess::receive_line() {
+  const std::string text = receive_text();
   try {
     return parse_python_json(text, name_);
   } catch (const InputError&) {

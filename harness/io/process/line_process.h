@@ -16,6 +16,8 @@ class LineProcess {
   Json exchange(const Json& request);
   /// Nothing if the answer has not begun within that time.
   std::optional<Json> exchange_within(const Json& request, double seconds);
+  /// A further line of a long answer, not parsed.
+  std::string receive_text();
 
  private:
   LineProcess(std::string name, const std::string& command, double timeout_seconds,

@@ -5,6 +5,17 @@
 #include "harness/io/process/shell.h"
 
 namespace twinstep {
+namespace {
+
+// The wheel's command sets this to the Python that it is installed in.
+constexpr const char* kWheelPython = "TWINSTEP_WHEEL_PYTHON";
+
+bool has_torch(const std::string& python) {
+  const char* probe = "import importlib.util as u; exit(u.find_spec('torch') is None)";
+  return run_shell(shell_words({python, "-c", probe}) + " 2>/dev/null").exit_code == 0;
+}
+
+}  // namespace
 
 std::string python_command(const std::string& module) {
   std::string python = "python3";
@@ -12,6 +23,8 @@ std::string python_command(const std::string& module) {
     python = chosen;
   } else if (const auto checkout = own_checkout()) {
     python = *checkout / "ci" / "setup" / "python";
+  } else if (const char* installer = std::getenv(kWheelPython)) {
+    python = installer;
   }
   // PYTHONSAFEPATH keeps the working folder's files from standing in for modules.
   return fmt::format(
@@ -21,13 +34,13 @@ std::string python_command(const std::string& module) {
 
 const std::optional<std::string>& python_with_torch() {
   static const auto found = []() -> std::optional<std::string> {
-    const char* chosen = std::getenv("TWINSTEP_PYTHON");
-    std::string python = chosen != nullptr ? chosen : "python3";
-    const char* has_torch = "import importlib.util as u; exit(u.find_spec('torch') is None)";
-    if (run_shell(shell_words({python, "-c", has_torch}) + " 2>/dev/null").exit_code == 0)
-      return python;
+    if (const char* chosen = std::getenv("TWINSTEP_PYTHON"))
+      return has_torch(chosen) ? std::optional(chosen) : std::nullopt;
+    const char* installer = std::getenv(kWheelPython);
+    if (installer != nullptr && has_torch(installer)) return installer;
+    if (has_torch("python3")) return "python3";
     const auto checkout = own_checkout();
-    if (chosen != nullptr || !checkout) return std::nullopt;
+    if (!checkout) return std::nullopt;
     const ShellEnding prefix = run_shell(shell_words({*checkout / "ci" / "environment", "python"}));
     return prefix.exit_code == 0 ? std::optional(prefix.output + "/bin/python") : std::nullopt;
   }();
@@ -35,13 +48,14 @@ const std::optional<std::string>& python_with_torch() {
 }
 
 ModelHelper::ModelHelper()
-    : process_(
-          "Python, which needs tokenizers, huggingface_hub and jinja2 (TWINSTEP_PYTHON chooses "
-          "which),",
-          "exec " + python_command("twinstep._models")) {}
+    : process_("Python, which needs transformers and jinja2 (TWINSTEP_PYTHON chooses which),",
+               "exec " + python_command("twinstep._models")) {}
 
 Json ModelHelper::ask(const Json& request, const std::string& where) {
-  Json answer = process_.exchange(request);
+  return require_no_error(process_.exchange(request), where);
+}
+
+Json require_no_error(Json answer, const std::string& where) {
   if (!answer.contains("error")) return answer;
   const auto message = fmt::format("{}: {}", where, answer["error"].get<std::string>());
   if (answer.value("bad_input", true)) throw InputError("{}", message);

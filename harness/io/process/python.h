@@ -5,12 +5,15 @@
 namespace twinstep {
 
 /// The shell command that runs a module of our Python packages: with $TWINSTEP_PYTHON, else with
-/// the checkout's own environment, else with python3.
+/// the checkout's own environment, else with the Python that the wheel is in, else with python3.
 std::string python_command(const std::string& module);
 
-/// A Python that has PyTorch: $TWINSTEP_PYTHON, else python3, else the checkout's for its tests,
-/// which is installed if need be.
+/// A Python that has PyTorch: $TWINSTEP_PYTHON, else the wheel's, else python3, else the checkout's
+/// for its tests, which is installed if need be.
 const std::optional<std::string>& python_with_torch();
+
+/// Throws the `error` of an answer from our Python, with `where` before its message.
+Json require_no_error(Json answer, const std::string& where);
 
 /// The Python side of the model hub and of tokenizers (harness/python/twinstep/_models.py).
 class ModelHelper {

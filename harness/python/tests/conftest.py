@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch  # noqa: F401  before pip's pyarrow, which would load the system's older libstdc++
 from commands import LOOP
 
 ROOT = Path(__file__).resolve().parents[3]

@@ -1,15 +1,15 @@
 """Records a trainer's steps, and has Twinstep judge them. See docs/recorder.md."""
 
-import contextlib
-import importlib.metadata
-from typing import TYPE_CHECKING, Any
+import importlib
 
-from .verdict import ProgramError, VerdictWarning, assert_agrees, check
-from .writer import PlainRun, Schedule, TraceWriter
-
+TYPE_CHECKING = False  # as typing's, whose import would slow the `twinstep` command
 if TYPE_CHECKING:
+    from typing import Any
+
     from .callback import RecorderCallback
     from .recorder import CannotRecord, Recorder
+    from .verdict import ProgramError, VerdictWarning, assert_agrees, check
+    from .writer import PlainRun, Schedule, TraceWriter
 
 __all__ = [
     "CannotRecord",
@@ -24,14 +24,24 @@ __all__ = [
     "check",
 ]
 
-# These need PyTorch or transformers, which a JAX user may not have.
-_MODULES = {"CannotRecord": "recorder", "Recorder": "recorder", "RecorderCallback": "callback"}
+# Each is imported when it is first used. Some need PyTorch or transformers, which a JAX user may
+# not have.
+_MODULES = {
+    "callback": ("RecorderCallback",),
+    "recorder": ("CannotRecord", "Recorder"),
+    "verdict": ("ProgramError", "VerdictWarning", "assert_agrees", "check"),
+    "writer": ("PlainRun", "Schedule", "TraceWriter"),
+}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name == "__version__":
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # not installed by pip
-            return importlib.metadata.version(__name__)
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+        from importlib import metadata
+
+        if installed := next(iter(metadata.distributions(name=__name__)), None):
+            return installed.version
+    for module, names in _MODULES.items():
+        if name == module or name in names:
+            imported = importlib.import_module(f".{module}", __name__)
+            return imported if name == module else getattr(imported, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -30,7 +30,7 @@ StepCost cost_of_rows(const optimized::FlopCounter& counter, int64_t length, int
 
 StepCost cost_of_file(const optimized::FlopCounter& counter, const ModelSpec& model,
                       const FlopsRequest& request, std::vector<std::string>& notices) {
-  DataSpec data = request.data;
+  DataSpec data = with_tokenizer_found(request.data);
   data.max_length = request.length.value_or(model.max_positions);
   data.limit = request.batch;
   StepCost cost;
@@ -41,7 +41,7 @@ StepCost cost_of_file(const optimized::FlopCounter& counter, const ModelSpec& mo
     cost.targets += document.targets();
     cost.flops += counter.of_document(document.length(), document.targets());
   });
-  if (auto notice = overlong_notice(data, report)) notices.push_back(std::move(*notice));
+  std::ranges::move(data_notices(data, report), std::back_inserter(notices));
   return cost;
 }
 

@@ -2,6 +2,7 @@
 
 #include "harness/input/scenario/model_folder.h"
 #include "harness/io/errors.h"
+#include "harness/io/process/stop_signals.h"
 #include "harness/io/sha256.h"
 #include "harness/io/stopwatch.h"
 #include "harness/ranks/script_player.h"
@@ -10,6 +11,7 @@
 #include "harness/timing/ceiling.h"
 #include "harness/timing/threads.h"
 #include "harness/workflows/command_line.h"
+#include "harness/workflows/train/as_begun.h"
 #include "harness/workflows/train/train_folder.h"
 
 namespace twinstep {
@@ -35,7 +37,7 @@ class Training {
     }
   }
 
-  void run(const std::atomic<bool>& stop_requested) {
+  void run() {
     ScriptPlayer player(job_.scenario, cluster_, &folder_.store(), result_.notices);
     if (player.steps() > training_.steps) {
       throw InputError(
@@ -48,7 +50,7 @@ class Training {
     result_.extra["resumed_from_step"] = player.steps();
     go_back_to(player);
 
-    while (!player.finished() && !stop_requested) {
+    while (!player.finished() && !stop_requested()) {
       player.before_step();
       const int64_t step = take_step();
       player.after_step();
@@ -127,8 +129,7 @@ class Training {
   void finish(bool finished) {
     const TensorMap weights = cluster_.weights();
     if (finished) write_model_folder(folder_.store().folder(), training_.model, weights);
-    if (const auto& tokenizer = job_.scenario.data.tokenizer; finished && tokenizer)
-      copy_tokenizer(*tokenizer, folder_.store().folder());
+    if (finished) copy_tokenizer(job_.scenario.data, folder_.store().folder());
     result_.weights_sha256 = sha256_of(weights);
     result_.execution = cluster_.describe();
     result_.extra["finished"] = finished;
@@ -155,41 +156,19 @@ class Training {
   LoopProgress progress_;
 };
 
-// As the run in the folder was begun, where a default has changed since.
-Job job_of(TrainRequest request) {
-  const Json identity = TrainFolder::stored_identity(request.out);
-  const bool bytes = !identity.empty() && !identity.contains("/data/tokenized"_json_pointer) &&
-                     load_scenario(request.scenario, request.overrides).data.tokenizer;
-  if (bytes) request.overrides.emplace_back("data.tokenizer=bytes");
-  Job job(request.scenario, request);
-  if (bytes) job.scenario.notices.emplace_back("text is read as bytes, as when this run was begun");
-
-  const int64_t former = job.scenario.training.model.former_length_limit.value_or(INT64_MAX);
-  if (former >= job.scenario.data.max_length || job.scenario.data.min_length > former) return job;
-  const std::string stored = identity.value("/data/fingerprint"_json_pointer, "");
-  if (stored.empty() || stored == job.dataset->fingerprint()) return job;
-  request.overrides.push_back(fmt::format("data.max_length={}", former));
-  Job cut(request.scenario, request);
-  if (stored != cut.dataset->fingerprint()) return job;
-  cut.scenario.notices.push_back(
-      fmt::format("documents are cut to {} tokens, as when this run was begun", former));
-  return cut;
-}
-
 }  // namespace
 
 TrainResult run_training(const TrainRequest& request, Observer& observer) {
-  const Job job = job_of(request);
+  const Job job = job_as_begun(request);
   ScenarioResult result = job.blank_result(
       command_line({"train", request.scenario, "--out", request.out}, request.overrides));
   result.assurance = no_assurance();
-  const std::atomic<bool> never = false;
-  const std::atomic<bool>& stop = request.watch_for_stop ? request.watch_for_stop() : never;
+  defer_stop_signals();  // until here a signal loses nothing, and should not wait for the data
   result.attempt([&] {
     if (const auto missing = job.missing_device()) throw RunError("{}", *missing);
     job.require_memory(0);
     try {
-      Training(job, request, observer, result).run(stop);
+      Training(job, request, observer, result).run();
     } catch (const optimized::ForeignCheckpoint& foreign) {
       if (foreign.key != "data.fingerprint") throw;
       throw InputError(

@@ -12,12 +12,10 @@ struct TrainRequest : ScenarioRequest {
   Path scenario;
   Path out;
   std::optional<double> peak_tflops;  // of one device
-  /// If given, it is called once the input has been read. When the flag that it returns is set,
-  /// training saves after the current step and stops.
-  std::function<const std::atomic<bool>&()> watch_for_stop;
 };
 
 /// Trains with the optimized trainer alone, from the newest checkpoint in `out` if there is one.
+/// A signal to stop makes it save after the current step, and return.
 TrainResult run_training(const TrainRequest& request, Observer& observer);
 
 }  // namespace twinstep

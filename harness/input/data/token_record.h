@@ -1,0 +1,11 @@
+#pragma once
+
+#include "harness/input/data/record.h"
+#include "harness/spec/document.h"
+
+namespace twinstep {
+
+/// The documents of a record with `input_ids`: several if it was packed. Throws InputError.
+std::vector<Document> documents_of_tokens(const Record& record, int64_t vocab_size);
+
+}  // namespace twinstep

@@ -1,0 +1,121 @@
+"""Each way of saving records gives the same ones, or a message that names the cause."""
+
+import bz2
+import gzip
+import json
+import lzma
+
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+from twinstep._data import json_values
+from twinstep._data.errors import BadInput
+from twinstep._data.files import Wanted, open_records
+
+CLEAN = [{"q": 'a,"b"}\n\\', "a": "中;\t"}, {"q": "", "a": "007"}]
+LINES = "".join(json.dumps(each) + "\n" for each in CLEAN)
+CSV = 'q,a\n"a,""b""}\n\\",中;\t\n,007'
+FORMS = {
+    "lines": LINES,
+    "array": json.dumps(CLEAN),
+    "indented": "\ufeff\r\n" + json.dumps(CLEAN, indent=2).replace("\n", "\r\n"),
+    "objects": "\n".join(json.dumps(each, indent=2) for each in CLEAN),
+    "csv": CSV,
+    "excel": '\ufeffq;a\r\n"a,""b""}\r\n\\";"中;\t"\r\n;\r\n;007\r\n',
+    "stated": 'sep=|\nq|a\n"a,""b""}\n\\"|中;\t\n|007',
+    "pandas": '\tq\ta\n0\t"a,""b""}\n\\"\t"中;\t"\n1\t\t007\n',
+    "titled": "Questions, by date;;\n,\n" + CSV,
+    "spaced": "\n q , a ,\n" + CSV.split("\n", 1)[1] + ", \n\n",
+}
+PACKERS = {
+    "plain": bytes,
+    "gzip": gzip.compress,
+    "xz": lzma.compress,
+    "bzip2": bz2.compress,
+    "zstd": lambda text: pyarrow.compress(text, "zstd", asbytes=True),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def records(contents=None, longest=1 << 20):
+        if contents is not None:
+            (tmp_path / "data").write_bytes(contents)
+        with open_records(tmp_path / "data", Wanted(["q", "a"], longest)) as (_, found):
+            return [json.loads(text) for _, text in found]
+
+    return records
+
+
+@pytest.mark.parametrize("packer", PACKERS)
+def test_every_form_gives_the_same_records(read, packer, monkeypatch):
+    monkeypatch.setattr(json_values, "BLOCK", 3)  # so that blocks end everywhere
+    for name, form in FORMS.items():
+        assert read(PACKERS[packer](form.encode())) == CLEAN, name
+
+
+@pytest.mark.parametrize("packer", sorted(PACKERS.keys() - {"plain"}))
+def test_compressed_files_may_be_joined_but_not_cut(read, packer):
+    packed = PACKERS[packer](LINES.encode())
+    assert read(packed * 2) == CLEAN * 2
+    with pytest.raises(BadInput, match=f"the {packer} file is damaged or cut off"):
+        read(packed[:-6])
+
+
+def write_stream(table, path):
+    with pyarrow.ipc.new_stream(path, table.schema) as stream:
+        stream.write(table)
+
+
+@pytest.mark.parametrize(
+    "write", [pyarrow.parquet.write_table, pyarrow.feather.write_feather, write_stream]
+)
+def test_arrow_files(read, tmp_path, write):
+    path = tmp_path / "data"
+    write(pyarrow.Table.from_pylist(CLEAN * 300), path)
+    assert read() == CLEAN * 300
+    with pytest.raises(BadInput, match="damaged or cut off"):
+        read(path.read_bytes()[:-40])
+
+    write(pyarrow.table({"q": [[{"x": 1}, {"y": 2}]], "a": [b"text?"], "day": [b"\xff"]}), path)
+    assert read() == [{"q": [{"x": 1}, {"y": 2}], "a": {"type": "bytes"}, "day": 0}]
+
+
+def test_a_line_break_may_be_a_whole_cell_or_part_of_a_name(read):
+    assert read(b'q\n"\n"\nx') == [{"q": "\n"}, {"q": "x"}]
+    assert read(b'"Row\nnumber";q\n1;x') == [{"q": "x", "Row\nnumber": 0}]
+
+
+def test_a_tsv_cell_may_hold_indented_code(read):
+    assert read(b'q\ta\nf\t"def f():\n\treturn 1"') == [{"q": "f", "a": "def f():\n\treturn 1"}]
+
+
+@pytest.mark.parametrize(
+    ("contents", "line", "cause"),
+    [
+        (b"q,a\n1,2\n1,2,3", 3, "the row has 3 cells, and the header 2"),
+        (b'q,a\n"1,2\n3,4', 2, "a quote is never closed"),
+        (b'q,a\n"1" 2,3', 2, "text follows a closing quote"),
+        (b'q\ta\n1\t"x\n2\ty\n3\tz"', 2, "quotation mark here is closed on line 4"),
+        (b"q,q\n1,2", 1, "two columns are called q"),
+        (b"My data\nq\n1", 1, "the header seems to be on line 2"),
+        (b"q,a\n\xe9,2", 2, "this is not UTF-8"),
+        ("q,a\r\n1,2".encode("utf-16"), 1, "this is not UTF-8"),
+        (b"q,a\n1," + b"2" * 200, 2, "the record is longer"),
+        (b"[{},\n{}", 2, "the array is cut off"),
+        (b'[{},\n{"q":\n,\n}]', 3, "expecting value"),
+        (b'# note\n{"q": "a", "a": 1}', None, "a comment or a code fence"),
+        (b"```json\n[\n  {}\n]\n```", None, "a comment or a code fence"),
+        (b"[{} {}]", 1, "a comma is missing"),
+        (b"[{},]", 1, "a comma follows the last"),
+        (b"[{}] {}", 1, "there is more after the array"),
+        (b"[1]", 1, "a record must be one JSON object"),
+        (b"PK\x03\x04", None, "a zip file or a workbook"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_named(read, contents, line, cause):
+    with pytest.raises(BadInput, match=cause) as refusal:
+        read(contents, longest=100)
+    assert refusal.value.line == line

@@ -1,0 +1,88 @@
+"""A JSON array, or objects one after another, without holding the whole file."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+from .errors import BadInput, too_long
+
+BLOCK = 1 << 20
+_SPACE = re.compile(r"[ \t\r\n]*")
+# Only where a value ends is wanted. The program reads its numbers.
+_DECODER = json.JSONDecoder(parse_int=str)
+
+
+class _Stream:
+    def __init__(self, file: TextIO, longest: int) -> None:
+        self._file, self._longest = file, longest
+        self._text, self._at = "", 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is no space, or "" at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self.take((space.end() if space else self._at) - self._at)
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def take(self, count: int) -> str:
+        taken = self._text[self._at : self._at + count]
+        self._at += count
+        self.line += taken.count("\n")
+        return taken
+
+    def record(self) -> tuple[int, str]:
+        if self.peek() != "{":
+            raise BadInput("a record must be one JSON object, {...}", self.line)
+        while True:
+            try:
+                _, end = _DECODER.raw_decode(self._text, self._at)
+            except RecursionError:
+                raise BadInput("nested deeper than 64 levels; flatten it", self.line) from None
+            except json.JSONDecodeError as error:
+                line = self.line + self._text.count("\n", self._at, error.pos)
+                # An error in the last line that was read may be only where the block ends.
+                if self._text.find("\n", error.pos) >= 0 or not self._read_more():
+                    raise _invalid(error.msg.removesuffix(" at").lower(), line) from None
+            else:
+                return self.line, self.take(end - self._at).replace("\n", " ")
+
+    def _read_more(self) -> bool:
+        rest = self._text[self._at :]
+        if len(rest) > self._longest:
+            raise too_long(self._longest, self.line)
+        more = self._file.read(max(BLOCK, len(rest)))  # doubling keeps a long record linear
+        self._text, self._at = rest + more, 0
+        return bool(more)
+
+
+def _invalid(reason: str, line: int) -> BadInput:
+    return BadInput(f"not valid JSON ({reason}); correct it or write it again", line)
+
+
+def json_records(file: TextIO, longest: int) -> Iterator[tuple[int, str]]:
+    """Each object's first line, and its text as one line."""
+    stream = _Stream(file, longest)
+    if stream.peek() != "[":
+        while stream.peek():
+            yield stream.record()
+        return
+    stream.take(1)
+    if stream.peek() != "]":
+        yield stream.record()
+    while stream.peek() == ",":
+        stream.take(1)
+        if stream.peek() == "]":
+            raise _invalid("a comma follows the last record", stream.line)
+        if stream.peek():
+            yield stream.record()
+    if stream.peek() != "]":
+        reason = (
+            "a comma is missing between two records" if stream.peek() else "the array is cut off"
+        )
+        raise _invalid(reason, stream.line)
+    stream.take(1)
+    if stream.peek():
+        raise _invalid("there is more after the array", stream.line)
