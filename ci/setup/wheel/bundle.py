@@ -42,6 +42,7 @@ def provide_conda_tool(folder: Path) -> None:
 def libraries_of(program: Path, prefix: Path) -> list[Path]:
     linked = re.findall(r"=> (.+) \(0x", output_of("ldd", program))
     ours = [Path(each) for each in linked if Path(each).resolve().is_relative_to(prefix.resolve())]
+    ours.append(prefix / "lib/libomp.so")  # ldd lists it only as libgomp, its other name
     return ours + [each for each in (prefix / "lib").iterdir() if MKL_KERNELS.fullmatch(each.name)]
 
 
