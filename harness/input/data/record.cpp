@@ -3,7 +3,6 @@
 #include "harness/io/errors.h"
 
 #include <fmt/ranges.h>
-#include <strings.h>
 
 #include <algorithm>
 
@@ -65,24 +64,27 @@ Record::Record(std::string_view text, const std::set<std::string>& known, DataRu
                    abbreviated(fields));
 }
 
-const Json& Record::operator[](const std::string& name) const {
+const Json& Record::operator[](std::string_view name) const {
   static const Json absent;
-  if (const auto exact = fields.find(name); exact != fields.end()) return *exact;
-  if (rules == DataRules::release_0_2) return absent;
   const Json* found = &absent;
+  int spellings = 0;
   for (const auto& [key, value] : fields.get_ref<const Json::object_t&>()) {
-    if (key.size() != name.size() || strcasecmp(key.c_str(), name.c_str()) != 0) continue;
-    if (found != &absent)
-      throw InputError("{}: two fields are called {}, in some letter case; rename one", where,
-                       name);
-    found = &value;
+    if (key.size() != name.size()) continue;
+    if (key == name) return value;
+    if (rules == DataRules::current && lower_case(key) == lower_case(std::string(name))) {
+      found = &value;
+      ++spellings;
+    }
   }
-  return *found;
+  if (spellings < 2) return *found;
+  throw InputError("{}: two fields are called {}, in some letter case; rename one", where, name);
 }
 
-bool Record::filled(const std::string& name) const {
+bool Record::filled(std::string_view name) const {
   const Json& value = (*this)[name];
-  return !value.empty() && value != "" && value != "[]";
+  if (!value.is_string()) return !value.empty();
+  const auto& text = value.get_ref<const std::string&>();
+  return !text.empty() && text != "[]";
 }
 
 std::string Record::text(const std::string& name) const {

@@ -31,10 +31,10 @@ struct Record {
          std::string where);
 
   /// A field by its name in any letter case. Null if there is none.
-  const Json& operator[](const std::string& name) const;
-  bool has(const std::string& name) const { return !(*this)[name].is_null(); }
+  const Json& operator[](std::string_view name) const;
+  bool has(std::string_view name) const { return !(*this)[name].is_null(); }
   /// Whether it is there, and no empty text or list.
-  bool filled(const std::string& name) const;
+  bool filled(std::string_view name) const;
   /// A field that must be text.
   std::string text(const std::string& name) const;
   /// A list or an object, which a table's cell holds as JSON text. An empty cell is null.

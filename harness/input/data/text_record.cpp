@@ -36,7 +36,7 @@ class TextRecord {
         record_.where, spec_.prompt_field, spec_.completion_field, record_.field_names());
   }
 
-  bool leaves(const char* name) const { return !used_.contains(name) && record_.filled(name); }
+  bool leaves(const char* name) const { return record_.filled(name) && !used_.contains(name); }
 
  private:
   std::string take(const std::string& name) {

@@ -52,6 +52,7 @@ Path find_tokenizer(const Path& name, const Path& folder) {
 }
 
 DataSpec with_tokenizer_found(DataSpec data) {
+  if (data.tokenizer == "bytes" && !std::filesystem::exists("bytes")) data.tokenizer.reset();
   if (data.tokenizer) data.tokenizer = find_tokenizer(*data.tokenizer, "");
   return data;
 }
