@@ -22,7 +22,8 @@ install(DIRECTORY harness/python/twinstep harness/python/bugs reports/twinstep_r
   DESTINATION share/twinstep/python COMPONENT program
   REGEX "(_test\\.py|/conftest\\.py|/testing|/__pycache__)$" EXCLUDE)
 install(DIRECTORY optimized/example DESTINATION share/twinstep)
-install(FILES README.md DESTINATION share/twinstep COMPONENT program)
+install(FILES README.md harness/cli/output_marks.txt DESTINATION share/twinstep COMPONENT program)
+install(PROGRAMS harness/cli/spoil-earlier-outputs DESTINATION share/twinstep COMPONENT program)
 install(FILES ci/setup/env/runtime.yml ci/setup/env/tools.yml DESTINATION share/twinstep)
 
 set(CPACK_GENERATOR TGZ)

@@ -6,9 +6,13 @@ import sys
 
 
 def main() -> None:
-    # Nothing slow comes before the program, which first voids an earlier result in --json.
-    program = __file__.removesuffix("__main__.py") + "_program/bin/twinstep"
-    if not os.access(program, os.X_OK):
+    # Nothing slow may come before an earlier pass in --json is spoiled, so pathlib is not imported.
+    home = __file__.removesuffix("__main__.py") + "_program"
+    program = f"{home}/bin/twinstep"
+    if os.access(program, os.X_OK):
+        spoil = f"{home}/share/twinstep/spoil-earlier-outputs"
+        os.spawnv(os.P_WAIT, spoil, [spoil, *sys.argv[1:]])
+    else:
         from .verdict import ProgramError, find_program
 
         try:
