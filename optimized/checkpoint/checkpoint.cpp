@@ -10,6 +10,7 @@ namespace {
 
 constexpr const char* kFormat = "twinstep-checkpoint/1";
 constexpr const char* kManifest = "checkpoint.json";
+constexpr uint64_t kLargestCount = uint64_t{1} << 62;  // leaves room to count on
 
 std::string sha256_of_file(const Path& path) {
   std::ifstream file = open_input(path);
@@ -35,8 +36,13 @@ bool has_its_fields(const Json& manifest) {
     const auto is_beside_it = [](const auto& file) {
       return Path(file.key()).filename() == file.key();
     };
-    return manifest.contains("identity") && manifest.at("progress").get<Progress>().steps >= 0 &&
-           files.is_object() &&
+    const Json& progress = manifest.at("progress");
+    for (const auto& [name, value] : progress.items()) {
+      const bool is_count = value.is_number_unsigned() && value.get<uint64_t>() <= kLargestCount;
+      if (!is_count && name != "flops" && name != "loss_scale") return false;
+    }
+    std::ignore = progress.get<Progress>();
+    return manifest.contains("identity") && files.is_object() &&
            std::all_of(files.items().begin(), files.items().end(), is_beside_it);
   } catch (const std::exception&) {
     return false;

@@ -51,9 +51,11 @@ TEST_F(Checkpoints, AManifestWithARightChecksumStillNeedsItsFields) {
   train_and_save(1);
   const Path folder = newest().folder();
   const Json whole = Json::parse(read_text(folder / "checkpoint.json"));
-  for (const char* change : {R"({"identity": null})", R"({"progress": {"steps": "one"}})",
-                             R"({"progress": {"flops": {"needed": "x"}}})", R"({"files": 3})",
-                             R"({"files": {"../other": ""}})"}) {
+  for (const char* change :
+       {R"({"identity": null})", R"({"progress": {"steps": "one"}})",
+        R"({"progress": {"flops": {"needed": "x"}}})", R"({"files": 3})",
+        R"({"progress": {"tokens": 1e106}})", R"({"progress": {"documents": -1}})",
+        R"({"files": {"../other": ""}})"}) {
     Json manifest = whole;
     manifest.merge_patch(Json::parse(change));
     manifest.erase("sha256");
