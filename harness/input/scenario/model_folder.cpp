@@ -45,7 +45,7 @@ Path find_config(const Path& model) {
 }
 
 Path find_tokenizer(const Path& name, const Path& folder) {
-  const Path path = folder / name;
+  Path path = folder / name;
   if (path.filename() == "tokenizer.json") return std::filesystem::absolute(path).parent_path();
   if (std::error_code error; std::filesystem::exists(path, error)) return path;
   return may_be_on_hub(name) ? download_missing(name, "tokenizer") : path;
