@@ -150,4 +150,13 @@ Json chat_of(const Record& record, const DataSpec& spec, const std::string& syst
   return chat.finish(system, answer);
 }
 
+void note_unusual_roles(const Json& chat, std::set<std::string>& roles) {
+  constexpr size_t kMostNoted = 8;
+  static const std::set<std::string> usual{"system", "developer", "user", "assistant", "tool"};
+  for (const Json& turn : chat["messages"]) {
+    const std::string role = turn["role"];
+    if (!usual.contains(role) && roles.size() < kMostNoted) roles.insert(role);
+  }
+}
+
 }  // namespace twinstep

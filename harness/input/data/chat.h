@@ -11,4 +11,7 @@ namespace twinstep {
 Json chat_of(const Record& record, const DataSpec& spec, const std::string& system,
              const std::string& prompt, const std::string& answer);
 
+/// A role that the template takes, and we do not know, may be a misspelled assistant.
+void note_unusual_roles(const Json& chat, std::set<std::string>& roles);
+
 }  // namespace twinstep

@@ -1,3 +1,4 @@
+#include "harness/input/data/chat.h"
 #include "harness/input/data/dataset.h"
 #include "harness/input/data/record_file.h"
 #include "harness/input/data/spool.h"
@@ -40,6 +41,7 @@ class Encoder {
       return documents_of_tokens(record, vocab_size_);
     const Json text = text_of(record, spec_, report_.unused_fields);
     if (!spec_.tokenizer) return {bytes_document(text, vocab_size_, record.where)};
+    if (text.contains("messages")) note_unusual_roles(text, report_.unusual_roles);
     if (!python_) {
       Json request{{"tokenizer", *spec_.tokenizer}, {"rules", name_of(spec_.rules)}};
       if (spec_.chat_template) request["chat_template"] = read_text(*spec_.chat_template);

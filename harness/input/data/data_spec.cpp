@@ -39,6 +39,11 @@ std::vector<std::string> data_notices(const DataSpec& spec, const DataReport& re
         "data.ignore_fields sets fields aside",
         fmt::join(report.unused_fields, ", ")));
   }
+  if (!report.unusual_roles.empty()) {
+    notices.push_back(
+        fmt::format("turns with the role \"{}\" are not trained on: only the assistant's are",
+                    fmt::join(report.unusual_roles, "\", \"")));
+  }
   if (report.sampled) {
     notices.push_back(
         fmt::format("the seeded data's count of tokens is estimated from its first {} documents",

@@ -50,6 +50,7 @@ struct DataReport {
   int64_t dropped_targets = 0;  // also the first label of each later piece, which nothing predicts
   std::optional<int64_t> targets;       // unknown for seeded documents and for lengths
   std::optional<int64_t> sampled;       // set if `tokens` is estimated, from so many documents
+  std::set<std::string> unusual_roles;  // the first few
   std::set<std::string> unused_fields;  // that hold text
 };
 

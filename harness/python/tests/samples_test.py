@@ -94,6 +94,12 @@ def test_human_and_gpt_are_user_and_assistant(count, tokenizer, tmp_path):
     assert found == expected(tokenizer, [{"messages": chat}])
 
 
+def test_a_misspelled_role_is_named(tokenizer, tmp_path):
+    (tmp_path / "d").write_text((SAMPLES / "messages.jsonl").read_text().replace("sist", "ist", 1))
+    done = program("pack", tmp_path / "d", "--max-length=999", "--tokenizer", tmp_path / "t")
+    assert 'the role "asistant" are not trained on' in done.stdout
+
+
 def test_tools_reach_the_template(count, tokenizer, tmp_path):
     save_tokenizer(tmp_path / "other", "<|im_start|><|im_end|>")
     flags = ["--tokenizer", tmp_path / "other"]
