@@ -74,6 +74,9 @@ TEST_F(DataFiles, APackedRecordGivesItsDocumentsAndEachIsCutAlone) {
 TEST_F(DataFiles, FieldsThatChangeNothingAreAccepted) {
   EXPECT_THAT(documents(R"({"input_ids": [1, 2], "loss_weight": 1.0, "segment_ids": [0, 0]})"),
               ElementsAre(Document{{1, 2}, {1, 2}}));
+  // As when only the tokens were truncated.
+  EXPECT_THAT(documents(R"({"input_ids": [1, 2], "attention_mask": [1, 1, 1]})"),
+              ElementsAre(Document{{1, 2}, {1, 2}}));
 }
 
 TEST_F(DataFiles, TheManyPiecesOfALongRecordComeBackInAnyOrder) {
@@ -183,6 +186,7 @@ TEST_F(DataFiles, ABadLineIsNamedWithItsCause) {
       {R"({"input_ids": [1, 2], "position_ids": [0, 1], "seq_lengths": [1, 1]})",
        "position_ids and seq_lengths divide the record differently"},
       {R"({"input_ids": [1, 2], "shift_labels": [2, -100]})", "shift_labels is not supported"},
+      {R"({"input_ids": [1, 2], "attention_mask": [1, 2, 2]})", "is not as long as input_ids"},
       {R"({"text": "a", "loss_mask": [1]})", "loss_mask needs input_ids"},
       {R"({"Text": "a", "TEXT": "b"})", "two fields are called text"},
       {R"({"prompt": "a", "completion": "b", "label": false})", "label is false"},

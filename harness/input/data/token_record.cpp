@@ -116,13 +116,16 @@ class TokenRecord {
     if (!record_.filled("attention_mask")) return {};
     Numbers lengths;
     int64_t last = 0;
-    for (const int64_t mark : per_token("attention_mask", INT32_MAX)) {
+    for (const int64_t mark : numbers("attention_mask", INT32_MAX)) {
       if (mark == 0)
         throw InputError("{}: attention_mask marks padding; store the record unpadded", where());
       if (std::exchange(last, mark) != mark) lengths.push_back(0);
       ++lengths.back();
     }
-    return lengths.size() > 1 && record_.rules == DataRules::current ? lengths : Numbers{};
+    // A mask that is the same throughout says nothing, whatever its length.
+    if (lengths.size() < 2 || record_.rules != DataRules::current) return {};
+    if (std::reduce(lengths.begin(), lengths.end()) == size()) return lengths;
+    record_.refuse("attention_mask", "numbers documents, and is not as long as input_ids");
   }
 
   const Record& record_;
