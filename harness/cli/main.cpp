@@ -2,8 +2,8 @@
 #include "harness/cli/outputs.h"
 #include "harness/cli/streams.h"
 #include "harness/io/errors.h"
-#include "harness/io/process/process_tree.h"
 #include "harness/io/process/stop_signals.h"
+#include "harness/io/process/supervisor.h"
 #include "harness/ranks/child_ranks.h"
 #include "harness/ranks/launched_ranks.h"
 
@@ -67,8 +67,8 @@ int main(int argc, char** argv) try {
   if (argc > 1 && std::string_view(argv[1]) == twinstep::ChildRanks::kChildCommand) {
     twinstep::serve_as_child({argv + 2, argv + argc});
   }
-  if (argc > 1 && argv[1] == twinstep::ProcessTree::kSupervisorCommand) {
-    return twinstep::supervise({argv + 2, argv + argc});
+  if (argc > 1 && argv[1] == twinstep::kSupervisorCommand) {
+    twinstep::supervise({argv + 2, argv + argc});
   }
   if (argc > 1 && std::string_view(argv[1]) == twinstep::kServeSteps) {
     twinstep::serve_steps({argv + 2, argv + argc});

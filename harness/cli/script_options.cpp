@@ -3,7 +3,7 @@
 namespace twinstep {
 namespace {
 
-std::array<CLI::Option*, 4> add_recording_options(CLI::App& command, RecordingRequest& recording,
+std::array<CLI::Option*, 5> add_recording_options(CLI::App& command, RecordingRequest& recording,
                                                   CLI::Option* base) {
   return {
       command
@@ -21,7 +21,10 @@ std::array<CLI::Option*, 4> add_recording_options(CLI::App& command, RecordingRe
           .add_option("--timeout", recording.timeout,
                       "A script has hung after this long without a pass (default: by what it does)")
           ->type_name("SECONDS")
-          ->check(number_from(1))};
+          ->check(number_from(1)),
+      command.add_flag(
+          "--keep-files", recording.keep_files,
+          "Let what a script writes, replaces and deletes stand (default: discard it)")};
 }
 
 }  // namespace

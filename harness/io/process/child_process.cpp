@@ -57,6 +57,7 @@ class BeforeExec : public boost_process::detail::handler {
   void on_exec_setup(Executor& executor) const {
     executor.exe = spec_.program.c_str();  // Boost would run argv[0]
     for (const auto& [target, source] : sources_) dup2(source.get(), target);
+    if (spec_.on_parent_death == OnParentDeath::outlive_group) setsid();
     if (spec_.on_parent_death == OnParentDeath::kill_group) setpgid(0, 0);
     if (spec_.on_parent_death == OnParentDeath::kill_child) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);

@@ -14,6 +14,8 @@ namespace twinstep {
 /// What becomes of a child when this process dies, even by SIGKILL.
 enum class OnParentDeath : uint8_t {
   keep_running,
+  /// It has a session of its own, so that a signal to our process group misses it too.
+  outlive_group,
   /// The kernel kills it, and also does so when the thread that started it ends.
   kill_child,
   /// It leads a process group of its own, which is killed with all that it has started.

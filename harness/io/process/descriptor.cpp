@@ -28,6 +28,18 @@ SocketPair open_socket_pair(double timeout_seconds) {
   return {.ours = Descriptor(ends[0]), .theirs = Descriptor(ends[1])};
 }
 
+void send_line(const Descriptor& socket, const std::string& line) {
+  send(socket.get(), (line + '\n').data(), line.size() + 1, MSG_NOSIGNAL);
+}
+
+std::optional<std::string> receive_line(const Descriptor& socket) {
+  std::string line;
+  for (char c = 0; TEMP_FAILURE_RETRY(read(socket.get(), &c, 1)) == 1; line += c) {
+    if (c == '\n') return line;
+  }
+  return std::nullopt;
+}
+
 Pipe open_pipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) {

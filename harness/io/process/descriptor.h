@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <string>
 #include <utility>
 
 namespace twinstep {
@@ -32,6 +34,11 @@ struct SocketPair {
 /// Reading and writing on `ours` fail with EAGAIN after `timeout_seconds`, unless that is 0.
 /// Throws RunError.
 SocketPair open_socket_pair(double timeout_seconds = 0);
+
+/// For short messages on such a socket. A line to a process that has gone is dropped.
+void send_line(const Descriptor& socket, const std::string& line);
+/// Nothing if the other end closes first.
+std::optional<std::string> receive_line(const Descriptor& socket);
 
 /// For a child's output: unlike a socket, a pipe can be opened again as /dev/stdout.
 struct Pipe {

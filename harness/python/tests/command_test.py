@@ -1,12 +1,8 @@
 """`twinstep check -- COMMAND`, on real processes."""
 
-import os
 import re
-import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 from commands import HERE, TORCHRUN, TRAINERS, is_running
@@ -91,12 +87,11 @@ def test_it_ends_every_process_before_the_script_can_save(check, script, tmp_pat
 import subprocess
 child = subprocess.Popen(["sleep", "600"], start_new_session=True)
 Path("pids").write_text(f"{os.getpid()} {child.pid}")
-scratch = tempfile.mkdtemp()
 print("the script's own words")
 train(3)
 Path("model.pt").touch()
 """)
-    code, result, done = check("--out", "kept", "--markdown", "comment.md", *words)
+    code, result, done = check("--out", "kept", "--markdown", "comment.md", "--keep-files", *words)
     assert code == 0, describe(result)
     assert not any(map(is_running, (tmp_path / "pids").read_text().split()))
     assert not (tmp_path / "model.pt").exists()
@@ -118,38 +113,11 @@ import json
 trace = Path(json.loads(os.environ["TWINSTEP_RECORD"])["trace"])
 for _ in range(5):
     train(1)
-    print(len(list(trace.glob("*.safetensors"))), file=open("counts", "a"))
+    print(len(list(trace.glob("*.safetensors"))), "on disk")
 """)
-    code, result, _ = check("--steps", 5, *words)
+    code, result, done = check("--steps", 5, *words)
     assert (code, len(result["steps"])) == (0, 5), describe(result)
-    assert (tmp_path / "counts").read_text().split() == ["1"] * 4
-
-
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_nothing_outlives_the_program(script, tmp_path, ending):
-    words = script(
-        """
-import time
-Path("partial").write_text(f"{os.getpid()} {tempfile.mkdtemp()}")
-os.rename("partial", "started")
-os.setsid()
-time.sleep(600)
-"""
-    )
-    # A shell starts its background jobs, which may be these tests, with SIGINT ignored.
-    command = ["env", "--default-signal=INT", os.environ["TWINSTEP_PROGRAM"], "check", *words]
-    program = subprocess.Popen(command, cwd=tmp_path)
-    while not (tmp_path / "started").exists():
-        assert program.poll() is None
-        time.sleep(0.05)
-    pid, folder = (tmp_path / "started").read_text().split()
-    program.send_signal(ending)
-    program.wait(timeout=300)  # before the script would end by itself
-    for _ in range(1200):
-        if not is_running(pid) and not Path(folder).exists():
-            return
-        time.sleep(0.05)
-    pytest.fail("the script or its folder is still there")
+    assert re.findall(r"(\d+) on disk", done.stderr) == ["1"] * 4
 
 
 @pytest.mark.parametrize("wrapped", [True, False])

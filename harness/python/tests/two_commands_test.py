@@ -1,5 +1,6 @@
 """`check --base`, `check --resume`, `gate --judge` and `repro` of scripts, on real processes."""
 
+import re
 import shlex
 import sys
 
@@ -62,10 +63,10 @@ MISHAPS = {
         ),
     ],
 )
-def test_a_rank_that_dies_or_hangs_ends_the_check(check, script, tmp_path, side, mishap):
+def test_a_rank_that_dies_or_hangs_ends_the_check(check, script, side, mishap):
     script(f"""
 torch.distributed.init_process_group("gloo")
-print(os.getpid(), os.getppid(), file=open("pids", "a"))
+sys.stderr.write(f"pid {{os.getpid()}} pid {{os.getppid()}}\\n")
 ddp = torch.nn.parallel.DistributedDataParallel(model)
 torch.manual_seed(torch.distributed.get_rank())
 train(1, ddp)
@@ -75,11 +76,12 @@ train(9, ddp)
 """)
     base = shlex.join([*TORCHRUN, "train.py", "base"])
     timeout = ["--timeout", 8] * (mishap != "dies")
-    code, result, _ = check(*timeout, "--base", base, "--", *TORCHRUN, "train.py", "head")
+    code, result, done = check(*timeout, "--base", base, "--", *TORCHRUN, "train.py", "head")
     assert code == 4, describe(result)
     assert result["reason"].startswith("base: ") == (side == "base")
     assert ("hangs" in result["reason"]) == (mishap != "dies")
-    assert not any(map(is_running, (tmp_path / "pids").read_text().split()))
+    pids = re.findall(r"pid (\d+)", done.stderr)
+    assert pids and not any(map(is_running, pids))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any
 
 from .base.head import HeadSession
 from .base.run import BaseSession
+from .heartbeat import Heartbeat
 from .options import CannotRecord, Options
 from .pacing import Pacer
 from .script_session import Report, ScriptSession
@@ -47,7 +48,9 @@ def attach(
     passes. Returns what follows the script."""
     scratch = Path(given["scratch"])
     if given.get("timed"):
-        return Pacer(scratch, given["data_ranks"])
+        return Pacer(scratch, given["data_ranks"], report)
+    if given.get("has_timeout"):
+        report = Heartbeat(report)
     options = Options(
         given["trace"],
         given["steps"],

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from . import models
 from .base.examples import examples_in
 from .layouts.exchange import own_rank
+from .script_session import Report
 from .watch.passes import PassWatch
 from .watch.patching import wrap
 
@@ -26,9 +27,9 @@ class Pacer:
     each step to the pipe `steps`.
     """
 
-    def __init__(self, scratch: Path, data_ranks: Sequence[int] | None) -> None:
+    def __init__(self, scratch: Path, data_ranks: Sequence[int] | None, report: Report) -> None:
         """The tokens of `data_ranks` are counted; by default, those of all."""
-        self._scratch, self._data_ranks = scratch, data_ranks
+        self._scratch, self._data_ranks, self._report = scratch, data_ranks, report
         self._first: Any = None  # the optimizer that marks a step
         self._saw_backward = self._uses_backward = self._ignored = False
         self._inputs: list[tuple[Any, Any, Any]] = []
@@ -52,6 +53,7 @@ class Pacer:
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def _keep_inputs(self, module: Any, args: Any, kwargs: Any) -> None:
+        self._report("alive", "")
         if torch.is_grad_enabled() and module.training:
             self._inputs.append((module, args, kwargs))
 

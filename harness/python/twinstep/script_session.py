@@ -27,7 +27,6 @@ class ScriptSession(Session):
         self._made: list[weakref.ref[Any]] = []
         self._scratch, self._report, self._halt = scratch, report, halt
         self._claimed = False
-        self._last_sign_of_life = 0.0
         super().__init__(options)
         wrap(self.hooks, torch.optim.Optimizer, "__init__", self._make_optimizer)
         wrap(self.hooks, torch.optim.Optimizer, "__setstate__", self._make_optimizer)
@@ -46,12 +45,7 @@ class ScriptSession(Session):
         """The script has made one."""
 
     def on_call(self, module: Any) -> None:
-        self._show_life()
-
-    def _show_life(self) -> None:
-        if time.monotonic() > self._last_sign_of_life + 0.25:
-            self._last_sign_of_life = time.monotonic()
-            self._report("alive", "")
+        self._report("alive", "")
 
     def optimizers(self) -> Sequence[Any]:
         return [each for each in (ref() for ref in self._made) if each is not None]
@@ -63,7 +57,7 @@ class ScriptSession(Session):
         return models.find_model(called, trained)
 
     def on_event(self, event: str, text: str = "") -> None:
-        self._show_life()
+        self._report("alive", "")
         leads = own_rank() == 0
         if event == "update" and leads and not self._claim():
             return self.stop()

@@ -13,9 +13,10 @@ namespace twinstep {
 class AttachedCommand {
  public:
   /// `options` go to twinstep/attach.py, with `scratch` added. With `timeout`, it has hung after
-  /// that many seconds without a pass or an update.
+  /// that many seconds without a pass or an update. Without `protection`, its writes stand.
   AttachedCommand(const std::vector<std::string>& command, Json options,
-                  const TemporaryFolder& scratch, std::optional<double> timeout);
+                  const TemporaryFolder& scratch, std::optional<double> timeout,
+                  const FileProtection* protection);
 
   /// Waits for at most that long. False once the command has ended, failed or hung. Throws the
   /// InputError that a process reports.
@@ -28,7 +29,7 @@ class AttachedCommand {
   bool take(const std::string& event) { return events_.erase(event) > 0; }
   /// That of the last such event.
   std::string text_of(const std::string& event) const;
-  /// Why it could not go on: the recorder's refusal, a hang, or its exit code.
+  /// Why it could not go on: the recorder's refusal or absence, a hang, or its exit code.
   std::optional<std::string> failure() const;
   bool has_hung() const { return hang_.has_value(); }
   /// For a command that ended well, and has not been recorded.
@@ -39,7 +40,9 @@ class AttachedCommand {
  private:
   void read_events(Observer& observer);
   void look_for_hang();
+  void look_for_unattached_python();
 
+  Path scratch_;
   std::ifstream lines_;
   std::string line_;  // which a process may still be writing
   std::map<std::string, std::string> events_;
@@ -48,12 +51,14 @@ class AttachedCommand {
 
   std::optional<double> timeout_;
   std::optional<std::string> hang_;
-  bool in_oracle_ = false;  // which may rightly be silent for long
+  bool in_oracle_ = false;  // which may rightly take long
   Stopwatch since_event_;
   double longest_silence_ = 0;
   Stopwatch since_look_;
   Stopwatch since_work_;
-  ProcessTree::Usage usage_;  // when `since_work_` began
+  ProcessUsage usage_;  // when `since_work_` began
+  Stopwatch since_start_;
+  bool told_of_wait_ = false;
 };
 
 }  // namespace twinstep

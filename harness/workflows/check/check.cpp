@@ -97,9 +97,17 @@ class ScriptCheck {
  private:
   ScenarioResult judged() { return TraceCheck(folder_, demands_).finish(observer_); }
 
+  // Discards what earlier runs wrote.
+  const FileProtection* original_files() {
+    protection_.reset();
+    protection_ = protection_for(request_, {folder_, handover_.path()});
+    return protection_.get();
+  }
+
   bool record_head(const Json& role, const std::function<bool()>& on_full = {}) {
     observer_.milestone("starting " + shell_words(request_.command));
-    if (const auto failure = record_command(request_, demands_, folder_, role, observer_, on_full))
+    if (const auto failure =
+            record_command(request_, demands_, folder_, role, original_files(), observer_, on_full))
       failure_ = failure->reason;
     return has_steps(folder_);
   }
@@ -127,14 +135,14 @@ class ScriptCheck {
     resumed.steps = request_.steps_to_record();
     observer_.milestone("resuming with " + request_.resume);
     const Path folder = folder_ / kResumedTrace;
-    if (const auto failure = record_command(resumed, demands_, folder, role, observer_))
+    if (const auto failure =
+            record_command(resumed, demands_, folder, role, protection_.get(), observer_))
       failure_ = "the resumed run: " + failure->reason;
     return has_steps(folder) ? judged() : unrecorded();
   }
 
   ScenarioResult against_base() {
-    const TemporaryFolder handover;
-    Json role{{"against", "base"}, {"handover", handover.path()}};
+    Json role{{"against", "base"}, {"handover", handover_.path()}};
     if (!record_head(role) || failure_) return unrecorded();
     // As it is written first, so that a failure in fp64 is known to come from that.
     if (!run_base(1, role) || !run_base(0, role)) return unrecorded();
@@ -160,7 +168,7 @@ class ScriptCheck {
     role["base_run"] = run;
     observer_.milestone(fmt::format("running base {}: {}",
                                     run == 0 ? "in fp64" : "at head's precision", request_.base));
-    const auto failure = record_command(base, demands_, folder_, role, observer_);
+    const auto failure = record_command(base, demands_, folder_, role, original_files(), observer_);
     if (!failure) return true;
     if (run != 0 || failure->hung) {
       failure_ = "base: " + failure->reason;
@@ -182,6 +190,8 @@ class ScriptCheck {
   bool keeps_trace_;
   Observer& observer_;
   std::optional<std::string> failure_;
+  TemporaryFolder handover_;
+  std::unique_ptr<FileProtection> protection_;  // with what the last run wrote
 };
 
 ScenarioResult check_script(const CheckRequest& request, Observer& observer) {

@@ -27,6 +27,7 @@ Json recorder_options(const RecordingRequest& request, const Demands& demands, c
                {"loss", absolute_function("--loss", request.loss)},
                {"reference", absolute_function("--reference", request.reference)},
                {"map", absolute_function("--map", request.map)},
+               {"has_timeout", request.timeout.has_value()},
                {"strict", demands.strict},
                {"require", Json::array()}};
   for (const Stage stage : demands.required.value_or(training_stages()))
@@ -50,19 +51,26 @@ std::vector<std::string> recording_words(const RecordingRequest& recording) {
         {"--reference", recording.reference}}) {
     if (!value.empty()) words.insert(words.end(), {flag, value});
   }
+  if (recording.keep_files) words.emplace_back("--keep-files");
   return words;
 }
 
 std::vector<std::string> in_shell(const std::string& command) { return {"sh", "-c", command}; }
 
+std::unique_ptr<FileProtection> protection_for(const RecordingRequest& request,
+                                               const std::vector<Path>& writable) {
+  return request.keep_files ? nullptr : std::make_unique<FileProtection>(writable);
+}
+
 std::optional<RecordingFailure> record_command(const RecordingRequest& request,
                                                const Demands& demands, const Path& trace,
-                                               const Json& role, Observer& observer,
+                                               const Json& role, const FileProtection* protection,
+                                               Observer& observer,
                                                const std::function<bool()>& on_full) {
   Json options = recorder_options(request, demands, trace);
   options.update(role);
   const TemporaryFolder scratch;
-  AttachedCommand command(request.command, options, scratch, request.timeout);
+  AttachedCommand command(request.command, options, scratch, request.timeout, protection);
   while (command.watch(kSecondsBetweenLooks, observer) && !command.has("done")) {
     if (!command.take("full")) continue;
     if (!on_full()) return std::nullopt;

@@ -3,6 +3,7 @@
 #include "harness/io/files.h"
 #include "harness/io/json.h"
 #include "harness/io/observer.h"
+#include "harness/io/process/protection/file_protection.h"
 #include "harness/spec/assurance.h"
 
 namespace twinstep {
@@ -16,6 +17,7 @@ struct RecordingRequest {
   std::optional<int64_t> steps;
   int64_t skip = 0;
   std::optional<double> timeout;  // seconds
+  bool keep_files = false;        // the command's writes stand
 
   std::string weighting;  // empty: as the recorder finds it
   std::string loss;       // FILE.py:FUNCTION, like the next two
@@ -36,6 +38,11 @@ std::vector<std::string> recording_words(const RecordingRequest& recording);
 /// The words that run a shell command.
 std::vector<std::string> in_shell(const std::string& command);
 
+/// For one run of the request's command, which writes for us in these folders. Null if its files
+/// are to be kept.
+std::unique_ptr<FileProtection> protection_for(const RecordingRequest& request,
+                                               const std::vector<Path>& writable);
+
 /// Why a command could not be recorded to the end. The steps that it did record are whole.
 struct RecordingFailure {
   std::string reason;
@@ -48,7 +55,8 @@ struct RecordingFailure {
 /// step to be removed, and says whether to go on. Throws InputError.
 std::optional<RecordingFailure> record_command(const RecordingRequest& request,
                                                const Demands& demands, const Path& trace,
-                                               const Json& role, Observer& observer,
+                                               const Json& role, const FileProtection* protection,
+                                               Observer& observer,
                                                const std::function<bool()>& on_full = {});
 
 }  // namespace twinstep

@@ -2,7 +2,6 @@
 
 #include "harness/io/errors.h"
 #include "harness/io/process/shell.h"
-#include "harness/workflows/check/recording.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -28,13 +27,15 @@ Descriptor open_named_pipe(const Path& path) {
 }  // namespace
 
 PacedScript::PacedScript(std::string name, const std::string& command,
-                         const std::vector<int64_t>& data_ranks, std::optional<double> timeout)
+                         const std::vector<int64_t>& data_ranks, const RecordingRequest& request)
     : name_(std::move(name)),
       turns_(open_named_pipe(scratch_.path() / "turns")),
       steps_(open_named_pipe(scratch_.path() / "steps")),
+      protection_(protection_for(request, {})),
       command_(in_shell(fmt::format("exec </dev/null >{} 2>&1; {}",
                                     shell_word(scratch_.path() / "output"), command)),
-               {{"timed", true}, {"data_ranks", data_ranks}}, scratch_, timeout) {}
+               {{"timed", true}, {"data_ranks", data_ranks}}, scratch_, request.timeout,
+               protection_.get()) {}
 
 bool PacedScript::await_start(double patience) {
   std::vector<ScriptStep> none;

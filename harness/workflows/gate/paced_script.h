@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/workflows/check/attached_command.h"
+#include "harness/workflows/check/recording.h"
 
 namespace twinstep {
 
@@ -19,7 +20,7 @@ class PacedScript {
  public:
   /// Starts it. The documents of `data_ranks` count; if there are none, those of all.
   PacedScript(std::string name, const std::string& command, const std::vector<int64_t>& data_ranks,
-              std::optional<double> timeout);
+              const RecordingRequest& request);
 
   /// Waits until it is about to take its first update. False if that takes more than `patience`
   /// seconds. This and `take` throw RunError if it fails or hangs.
@@ -35,6 +36,7 @@ class PacedScript {
   TemporaryFolder scratch_;
   Descriptor turns_;
   Descriptor steps_;
+  std::unique_ptr<FileProtection> protection_;
   AttachedCommand command_;
   std::string line_;
   bool ended_ = false;

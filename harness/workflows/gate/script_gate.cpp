@@ -77,10 +77,9 @@ ScenarioResult gate_scripts(const GateRequest& request, Observer& observer) {
           .figures = {.command = request.head_command.value_or("")},
           .data_ranks =
               trace.read_step_without_tensors(trace.first_step()).observed.layout.data_ranks}};
-  sample_until_decided(
-      {{.take_turns = script_sampler(scripts, request.recording.timeout, result.notices),
-        .result = &result}},
-      request.rules, observer);
+  sample_until_decided({{.take_turns = script_sampler(scripts, request.recording, result.notices),
+                         .result = &result}},
+                       request.rules, observer);
   if (result.gate && !scripts[0].steps.empty()) {
     result.gate->scripts = {figures_of(scripts[0], trace, request.peak_tflops),
                             figures_of(scripts[1], trace, request.peak_tflops)};

@@ -14,9 +14,9 @@ constexpr double kTurnPatienceSeconds = 30;
 
 class ScriptSampler {
  public:
-  ScriptSampler(std::array<TimedScript, 2>& scripts, std::optional<double> timeout,
+  ScriptSampler(std::array<TimedScript, 2>& scripts, const RecordingRequest& request,
                 std::vector<std::string>& notices)
-      : scripts_(scripts), timeout_(timeout), notices_(notices) {}
+      : scripts_(scripts), request_(request), notices_(notices) {}
 
   std::vector<PairedSample> operator()(double seconds_left) {
     seconds_left_ = seconds_left;
@@ -43,7 +43,7 @@ class ScriptSampler {
   std::unique_ptr<PacedScript> launch(size_t side) const {
     const TimedScript& script = scripts_.at(side);
     return std::make_unique<PacedScript>(side == 0 ? "base" : "head", script.figures.command,
-                                         script.data_ranks, timeout_);
+                                         script.data_ranks, request_);
   }
 
   void await_start(PacedScript& script, const Stopwatch& since_launch) {
@@ -131,7 +131,7 @@ class ScriptSampler {
   }
 
   std::array<TimedScript, 2>& scripts_;
-  std::optional<double> timeout_;
+  const RecordingRequest& request_;
   std::vector<std::string>& notices_;
   size_t samples_ = 0;
   bool one_at_a_time_ = false;
@@ -143,9 +143,9 @@ class ScriptSampler {
 }  // namespace
 
 std::function<std::vector<PairedSample>(double)> script_sampler(std::array<TimedScript, 2>& scripts,
-                                                                std::optional<double> timeout,
+                                                                const RecordingRequest& request,
                                                                 std::vector<std::string>& notices) {
-  return ScriptSampler(scripts, timeout, notices);
+  return ScriptSampler(scripts, request, notices);
 }
 
 }  // namespace twinstep

@@ -14,7 +14,7 @@ struct TimedScript {
 
 /// Samples of base's and head's steps, for `PairedTiming::take_turns`. Each starts both anew.
 std::function<std::vector<PairedSample>(double)> script_sampler(std::array<TimedScript, 2>& scripts,
-                                                                std::optional<double> timeout,
+                                                                const RecordingRequest& request,
                                                                 std::vector<std::string>& notices);
 
 }  // namespace twinstep
