@@ -1,3 +1,4 @@
+#include "harness/io/sha256.h"
 #include "harness/testing/program.h"
 
 #include <csignal>
@@ -50,6 +51,20 @@ class Train : public ::testing::Test {
     EXPECT_EQ(log_of(out), log_of(scratch.path() / "unbroken"));
   }
 
+  // Releases up to 0.3.0 wrote the same checkpoints, but for `data.reading`.
+  void backdate_checkpoints() const {
+    for (const Path& folder : fs::directory_iterator(out)) {
+      const Path file = folder / "checkpoint.json";
+      if (!fs::exists(file)) continue;
+      Json manifest = Json::parse(read_text(file));
+      manifest["identity"]["data"].erase("reading");
+      manifest.erase("sha256");
+      const std::string checksum = Sha256().add(to_text(manifest)).finish();
+      manifest["sha256"] = checksum;
+      write_atomically(file, {to_text(manifest)});
+    }
+  }
+
   Scratch scratch;
   Path scenario = write_small_scenario(
       scratch, "[data]\nlimit = 23\nshuffle = true\n[zero]\nranks = 2\nstage = 2\noffload = true");
@@ -57,46 +72,43 @@ class Train : public ::testing::Test {
   Words settings{"precision=fp16", "loss.growth_interval=3", "optimizer.lr=0.02"};
 };
 
-TEST_F(Train, ARunBegunWithoutATokenizerGoesOnInBytes) {
-  ASSERT_EQ(run_program(command({"steps=1", "model.vocab_size=257"}, "model")).exit_code, 0);
-  scratch.write("d.jsonl", R"({"text": "some text"})");
-  scenario = scratch.write("text.toml", "model.path = 'model'\ndata.path = 'd.jsonl'");
-  ASSERT_EQ(run_program(command({"steps=2"})).exit_code, 0);
+TEST_F(Train, AnOldRunGoesOnUnderTodaysReadingAndThenKeepsToIt) {
+  scratch.write("d.jsonl", R"({"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 0, 1]})");
+  scenario = write_small_scenario(scratch, "[data]\npath = 'd.jsonl'");
+  const std::string as_then = "data.ignore_fields=['completion_mask']";
+  ASSERT_EQ(run_program(command({"steps=1", as_then})).exit_code, 0);
+  EXPECT_THAT(run_program(command({"steps=2"})).err, HasSubstr("The documents differ"));
 
-  scratch.write("model/tokenizer.json", "would be refused, if it were read");
-  const Ending resumed = run_program(command({"steps=3"}));
+  backdate_checkpoints();
+  EXPECT_THAT(run_program(command({"steps=2", "optimizer.lr=1"})).err,
+              AllOf(HasSubstr("optimizer.lr is 0.02 there"), Not(HasSubstr("read today"))));
+  EXPECT_THAT(run_program(command({"steps=1", as_then})).err,
+              AllOf(HasSubstr("resumed from step 1"), Not(HasSubstr("read today"))));
+  const Ending resumed = run_program(command({"steps=2"}));
   ASSERT_EQ(resumed.exit_code, 0) << resumed.err;
-  EXPECT_EQ(resumed.scenario()["resumed_from_step"], 2);
-  EXPECT_THAT(resumed.scenario()["notices"],
-              Contains("text is read as bytes, as when this run was begun"));
-  // Its later checkpoints must go on opening too.
-  EXPECT_EQ(run_program(command({"steps=4"})).exit_code, 0);
+  EXPECT_THAT(resumed.err, HasSubstr("on the data as it is read today"));
+  EXPECT_EQ(resumed.scenario()["resumed_from_step"], 1);
+  EXPECT_EQ(resumed.scenario()["counts"]["targets"], 3 + 1);
+
+  EXPECT_THAT(run_program(command({"steps=3", as_then})).err, HasSubstr("The documents differ"));
 }
 
-TEST_F(Train, ARunBegunOnDocumentsCutToMistralsWindowGoesOnSo) {
+TEST_F(Train, AnOldRunOnSeededDocumentsGoesOnOnlyIfTheyWereCutToMistralsWindow) {
   scenario = scratch.write(
       "m.toml",
       "data.limit = 20\n[model]\nvocab_size = 50\nhidden_size = 16\nintermediate_size = 8\n"
       "num_hidden_layers = 1\nnum_attention_heads = 2\nnum_key_value_heads = 1\nmodel_type = "
       "'mistral'\nsliding_window = 8");
   ASSERT_EQ(run_program(command({"steps=1", "data.max_length=8"})).exit_code, 0);
+  backdate_checkpoints();
+  const Path file = scratch.write("d.jsonl", R"({"input_ids": [5, 6]})");
+  for (const std::string& change : Words{"data.limit=21", "data.path=" + file.string()}) {
+    EXPECT_THAT(run_program(command({change})).err, HasSubstr("The documents differ")) << change;
+  }
   const Ending resumed = run_program(command({"steps=2"}));
   ASSERT_EQ(resumed.exit_code, 0) << resumed.err;
-  EXPECT_EQ(resumed.scenario()["scenario"]["data"]["max_length"], 8);
-  EXPECT_THAT(resumed.err, HasSubstr("cut to 8 tokens, as when this run was begun"));
-  EXPECT_EQ(run_program(command({"steps=1"}, "new")).scenario()["scenario"]["data"]["max_length"],
-            1024);
-}
-
-TEST_F(Train, ARunBegunByReleaseZeroTwoGoesOnWithTheDocumentsThatItHad) {
-  scratch.write("d.jsonl", R"({"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 0, 1]})");
-  scenario = write_small_scenario(scratch, "[data]\npath = 'd.jsonl'");
-  ASSERT_EQ(run_program(command({"steps=1", "data.rules=release-0.2"})).exit_code, 0);
-  const Ending resumed = run_program(command({"steps=2"}));
-  ASSERT_EQ(resumed.exit_code, 0) << resumed.err;
-  EXPECT_THAT(resumed.err, HasSubstr("by the rules of release 0.2"));
-  EXPECT_EQ(resumed.scenario()["counts"]["targets"], 6);
-  EXPECT_EQ(run_program(command({"steps=2"}, "new")).scenario()["counts"]["targets"], 2);
+  EXPECT_EQ(resumed.scenario()["scenario"]["data"]["max_length"], 1024);
+  EXPECT_THAT(resumed.err, HasSubstr("on the data as it is read today"));
 }
 
 TEST_F(Train, DataWithoutATargetIsSaidBeforeTheFirstStep) {

@@ -79,15 +79,17 @@ void CheckpointStore::save(RankTrainer& trainer, bool writer, int64_t keep,
   }
 }
 
-void CheckpointStore::require_same_run(const Checkpoint& checkpoint) const {
+std::vector<std::string> CheckpointStore::require_same_run(const Checkpoint& checkpoint) const {
   const Json stored = checkpoint.identity().flatten();
   const Json wanted = identity_.flatten();
   Json either = wanted;
   either.update(stored);
+  std::vector<std::string> notices;
   for (const auto& [pointer, value] : either.items()) {
     if (!differ_at(pointer, stored, wanted)) continue;
     std::string key = pointer.substr(1);
     std::ranges::replace(key, '/', '.');
+    if (waiver_ && waiver_(checkpoint.identity(), key, notices)) continue;
     const InputError error(
         "{}: this is another scenario's checkpoint: {} is {} there, and {} here; use "
         "another folder, or that scenario",
@@ -95,6 +97,7 @@ void CheckpointStore::require_same_run(const Checkpoint& checkpoint) const {
         to_text(wanted.value(pointer, Json("unset"))));
     throw ForeignCheckpoint(error, key);
   }
+  return notices;
 }
 
 std::optional<Checkpoint> CheckpointStore::recover(std::vector<std::string>& notices) const {
@@ -103,13 +106,14 @@ std::optional<Checkpoint> CheckpointStore::recover(std::vector<std::string>& not
   for (const Path& path : newest_first()) {
     try {
       Checkpoint checkpoint(path);
-      require_same_run(checkpoint);
+      const std::vector<std::string> waived = require_same_run(checkpoint);
       checkpoint.verify();
       for (size_t i = 0; i < damaged.size(); ++i) {
         set_aside(damaged[i]);
         notices.push_back(fmt::format("{} is damaged and was set aside: {}",
                                       damaged[i].filename().string(), reasons[i]));
       }
+      notices.insert(notices.end(), waived.begin(), waived.end());
       return checkpoint;
     } catch (const DamagedCheckpoint& damage) {
       damaged.push_back(path);

@@ -32,19 +32,27 @@ class CheckpointStore {
   /// run's checkpoint or only damaged ones.
   virtual std::optional<Checkpoint> recover(std::vector<std::string>& notices) const;
 
+  /// Given a checkpoint's identity and a key at which it differs: whether that is no obstacle. It
+  /// may add a line to the notices.
+  using Waiver = std::function<bool(const Json& stored, const std::string& key,
+                                    std::vector<std::string>& notices)>;
+  void set_waiver(Waiver waiver) { waiver_ = std::move(waiver); }
+
   const Path& folder() const { return folder_; }
   const Json& identity() const { return identity_; }
   bool holds_checkpoints() const { return !newest_first().empty(); }
-  std::vector<Path> newest_first() const;
 
  protected:
+  std::vector<Path> newest_first() const;
   Path path_of(int64_t step) const;
 
  private:
-  void require_same_run(const Checkpoint& checkpoint) const;
+  /// Returns the waiver's notices.
+  std::vector<std::string> require_same_run(const Checkpoint& checkpoint) const;
 
   Path folder_;
   Json identity_;
+  Waiver waiver_;
 };
 
 }  // namespace twinstep::optimized

@@ -41,7 +41,7 @@ class Chat {
     for (const Json& each : turns) {
       Json turn = decoded(each, record_.where);
       if (!turn.is_object()) refuse_turns(field);
-      const bool wanted = spec_.rules == DataRules::release_0_2 || make_usual(turn);
+      const bool wanted = make_usual(turn);
       if (!turn["role"].is_string() || !(turn.contains("content") || turn.contains("tool_calls")))
         refuse_turns(field);
       if (trained && wanted && turn["role"] == "assistant") targets_.push_back(messages_.size());

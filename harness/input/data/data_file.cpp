@@ -36,14 +36,14 @@ class Encoder {
 
  private:
   std::vector<Document> uncut_documents_of(Record& record) {
-    if (spec_.rules == DataRules::current) record.require_supported();
+    record.require_supported();
     if (record.has("input_ids") && record["input_ids"] != "")
       return documents_of_tokens(record, vocab_size_);
     const Json text = text_of(record, spec_, report_.unused_fields);
     if (!spec_.tokenizer) return {bytes_document(text, vocab_size_, record.where)};
     if (text.contains("messages")) note_unusual_roles(text, report_.unusual_roles);
     if (!python_) {
-      Json request{{"tokenizer", *spec_.tokenizer}, {"rules", name_of(spec_.rules)}};
+      Json request{{"tokenizer", *spec_.tokenizer}};
       if (spec_.chat_template) request["chat_template"] = read_text(*spec_.chat_template);
       python_.emplace().ask(request, *spec_.tokenizer);
     }
@@ -145,7 +145,7 @@ class FileDataset final : public Dataset {
       std::string line;
       file_.clear();
       std::getline(file_.seekg(place.offset), line);
-      Record record(line, known_, spec_.rules, where);
+      Record record(line, known_, where);
       cached_ = Encoder(spec_, vocab_size_).documents_of(record);
       cached_offset_ = place.offset;
     }

@@ -17,11 +17,6 @@ constexpr auto names_of(Overlong) { return names("split", "truncate", "error"); 
 enum class Masking : uint8_t { prompts, none, documents, all };
 constexpr auto names_of(Masking) { return names("prompts", "none", "documents", "all"); }
 
-/// How records are read. Release 0.2 passed over fields such as `completion_mask`, and a run that
-/// it began must go on with the documents that it had.
-enum class DataRules : uint8_t { current, release_0_2 };
-constexpr auto names_of(DataRules) { return names("current", "release-0.2"); }
-
 struct DataSpec {
   std::optional<Path> path;       // a file, folder or glob; unset: seeded documents
   std::optional<Path> tokenizer;  // a folder with tokenizer.json; unset: text is its bytes
@@ -34,7 +29,6 @@ struct DataSpec {
   Overlong overlong = Overlong::split;
   std::optional<Path> chat_template;  // in place of the tokenizer's own
   std::vector<std::string> ignore_fields;
-  DataRules rules = DataRules::current;
 
   /// How to read `Dataset::prepared_copy`, whose fields are chosen and tokenized already.
   DataSpec of_prepared_copy(const Path& copy) const;

@@ -94,7 +94,7 @@ TEST(Chats, GetTheUsualRolesOneSystemTurnAndTheirTargets) {
     const Record record(R"({"system": "s", "conversations": [)" + first_turns + R"(
         {"from": "Human", "value": "a"}, {"from": "function_call", "value": "{}", "weight": 0},
         {"from": "observation", "value": "b"}, {"from": "gpt", "value": [{"text": "c"}]}]})",
-                        known_fields(spec), spec.rules, "");
+                        known_fields(spec), "");
     std::set<std::string> unused;
     return text_of(record, spec, unused);
   };
@@ -129,17 +129,6 @@ TEST_F(DataFiles, TextOfAnotherFormIsNamedUntilItIsSetAside) {
 TEST_F(DataFiles, ATablesCellsMayHoldListsAndItsTextStaysText) {
   EXPECT_THAT(documents("input_ids,labels,text\n\"[1, 2]\",,x\n,,[1"),
               ElementsAre(Document{{1, 2}, {1, 2}}, Document{{'[', '1', 256}, {'[', '1', 256}}));
-}
-
-TEST_F(DataFiles, TheRulesOfReleaseZeroTwoPassOverWhatItDid) {
-  spec = {.prompt_field = "instruction", .completion_field = "output"};
-  spec.rules = DataRules::release_0_2;
-  EXPECT_THAT(documents(R"({"input_ids": [1, 2], "completion_mask": [0, 0], "Labels": [3, 3],)"
-                        R"( "seq_lengths": [1, 1], "attention_mask": [1, 2], "shift_labels": [1]})"
-                        "\n"
-                        R"({"instruction": "a", "input": "x", "system": "y", "output": "b"})"),
-              ElementsAre(Document{{1, 2}, {1, 2}}, Document{{'a', 'b', 256}, {-100, 'b', 256}}));
-  EXPECT_EQ(documents("instruction\toutput\na\t\"b\nc\td\"").size(), 1);
 }
 
 TEST_F(DataFiles, OverlongRecordsAreSplitTruncatedOrRefusedAndAlwaysCounted) {

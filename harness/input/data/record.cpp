@@ -28,32 +28,23 @@ Json decoded(const Json& value, const std::string& where) {
 }
 
 std::set<std::string> known_fields(const DataSpec& spec) {
-  std::set<std::string> known{"input_ids",
-                              "labels",
-                              "attention_mask",
-                              "text",
-                              "messages",
-                              lower_case(spec.prompt_field),
-                              lower_case(spec.completion_field)};
+  std::set<std::string> known{"input_ids", "labels", "attention_mask", "functions", "label"};
+  known.insert({lower_case(spec.prompt_field), lower_case(spec.completion_field)});
   const auto add = [&](const auto& names) { known.insert(names.begin(), names.end()); };
-  if (spec.rules == DataRules::current) {
-    add(kTargetMasks);
-    add(kBoundaries);
-    add(kWeights);
-    add(kDocumentIds);
-    add(kOtherUnsupported);
-    add(kTexts);
-    add(kTemplateArguments);
-    add(kMedia);
-    known.insert({"functions", "label"});
-  }
+  add(kTargetMasks);
+  add(kBoundaries);
+  add(kWeights);
+  add(kDocumentIds);
+  add(kOtherUnsupported);
+  add(kTexts);
+  add(kTemplateArguments);
+  add(kMedia);
   for (const std::string& name : spec.ignore_fields) known.erase(lower_case(name));
   return known;
 }
 
-Record::Record(std::string_view text, const std::set<std::string>& known, DataRules rules,
-               std::string where)
-    : where(std::move(where)), rules(rules) {
+Record::Record(std::string_view text, const std::set<std::string>& known, std::string where)
+    : where(std::move(where)) {
   fields = parse_json_fields(text, this->where, [&](const std::string& name) {
     if (known.contains(lower_case(name))) return true;
     if (other_names.size() < kNamesListed) other_names.push_back(name);
@@ -71,7 +62,7 @@ const Json& Record::operator[](std::string_view name) const {
   for (const auto& [key, value] : fields.get_ref<const Json::object_t&>()) {
     if (key.size() != name.size()) continue;
     if (key == name) return value;
-    if (rules == DataRules::current && lower_case(key) == lower_case(std::string(name))) {
+    if (lower_case(key) == lower_case(std::string(name))) {
       found = &value;
       ++spellings;
     }

@@ -27,8 +27,7 @@ std::set<std::string> known_fields(const DataSpec& spec);
 /// One line of JSONL, or one row of a table. Its functions throw InputError.
 struct Record {
   /// Keeps only the fields that are `known`. NaN, as pandas has for a missing value, becomes null.
-  Record(std::string_view text, const std::set<std::string>& known, DataRules rules,
-         std::string where);
+  Record(std::string_view text, const std::set<std::string>& known, std::string where);
 
   /// A field by its name in any letter case. Null if there is none.
   const Json& operator[](std::string_view name) const;
@@ -51,7 +50,6 @@ struct Record {
   std::string where;  // "FILE:LINE"
   Json fields;
   std::vector<std::string> other_names;  // of the first few that were not kept
-  DataRules rules;
 };
 
 /// ASCII letters only.

@@ -18,7 +18,7 @@ bool is_whole_object(std::string_view line) {
 }  // namespace
 
 RecordFile::RecordFile(const DataSpec& spec, std::set<std::string> known)
-    : shards_(shards_of(spec.path.value_or(""))), known_(std::move(known)), rules_(spec.rules) {
+    : shards_(shards_of(spec.path.value_or(""))), known_(std::move(known)) {
   if (shards_.empty()) throw InputError("{}: holds no record", spec.path.value_or("").string());
   open_shard();
 }
@@ -50,8 +50,7 @@ void RecordFile::open_shard() {
   const std::string name = shard();  // sent as bytes, since it need not be UTF-8
   const Json request{{"file", std::vector<uint8_t>(name.begin(), name.end())},
                      {"fields", known_},
-                     {"longest", kMaxRecordBytes},
-                     {"any_quotes", rules_ == DataRules::release_0_2}};
+                     {"longest", kMaxRecordBytes}};
   format_ = require_no_error(python_->exchange(request), shard().string()).at("format");
 }
 
@@ -99,7 +98,7 @@ std::optional<Record> RecordFile::read_unpacked() {
 }
 
 Record RecordFile::record_of(std::string_view text) const {
-  return {text, known_, rules_, fmt::format("{}:{}", shard().string(), line_)};
+  return {text, known_, fmt::format("{}:{}", shard().string(), line_)};
 }
 
 }  // namespace twinstep

@@ -33,7 +33,6 @@ class RecordFile {
 
   std::vector<Path> shards_;
   std::set<std::string> known_;
-  DataRules rules_;
   size_t shard_ = 0;
   std::string format_;  // "lines", or what Python found
   int64_t line_ = 0;    // or row, in an Arrow or Parquet file

@@ -46,7 +46,6 @@ class TextRecord {
 
   // Beside a `text`, these are only notes on it.
   void require_plain_answer() const {
-    if (spec_.rules == DataRules::release_0_2) return;
     const Json& label = record_["label"];  // as in KTO's data
     if (label == false || (label.is_string() && lower_case(label) == "false"))
       record_.refuse("label", "is false, which marks a bad answer");
@@ -72,17 +71,14 @@ class TextRecord {
       return chat(prompt_field, completion_field);
     std::string prompt = take(prompt_field);
     const std::string completion = take(completion_field);
-    if (spec_.rules == DataRules::current) {
-      for (const char* name : {"history", "tools"}) {
-        if (leaves(name)) record_.refuse(name, "needs a chat: give the turns as messages");
-      }
-      for (const char* name : {"input", "context"}) {
-        if (lower_case(prompt_field) == "instruction" && leaves(name))
-          prompt += kBetweenParts + take(name);
-      }
-      if (const std::string first = system(); !first.empty())
-        prompt.insert(0, first + kBetweenParts);
+    for (const char* name : {"history", "tools"}) {
+      if (leaves(name)) record_.refuse(name, "needs a chat: give the turns as messages");
     }
+    for (const char* name : {"input", "context"}) {
+      if (lower_case(prompt_field) == "instruction" && leaves(name))
+        prompt += kBetweenParts + take(name);
+    }
+    if (const std::string first = system(); !first.empty()) prompt.insert(0, first + kBetweenParts);
     return {{"prompt", prompt}, {"completion", completion}};
   }
 

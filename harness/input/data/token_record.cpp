@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 namespace twinstep {
 namespace {
@@ -48,6 +49,14 @@ class TokenRecord {
       source = name;
     }
     return agreed.empty() ? Numbers{size()} : agreed;
+  }
+
+  // Empty if the record has none. Refuses padding.
+  Numbers attention_mask() const {
+    if (!record_.filled("attention_mask")) return {};
+    Numbers mask = numbers("attention_mask", INT32_MAX);
+    if (std::ranges::count(mask, 0) == 0) return mask;
+    throw InputError("{}: attention_mask marks padding; store the record unpadded", where());
   }
 
  private:
@@ -113,17 +122,14 @@ class TokenRecord {
 
   // Some packers number the documents in the mask: 1 1 2 2 2.
   Numbers lengths_by_mask() const {
-    if (!record_.filled("attention_mask")) return {};
     Numbers lengths;
     int64_t last = 0;
-    for (const int64_t mark : numbers("attention_mask", INT32_MAX)) {
-      if (mark == 0)
-        throw InputError("{}: attention_mask marks padding; store the record unpadded", where());
+    for (const int64_t mark : attention_mask()) {
       if (std::exchange(last, mark) != mark) lengths.push_back(0);
       ++lengths.back();
     }
     // A mask that is the same throughout says nothing, whatever its length.
-    if (lengths.size() < 2 || record_.rules != DataRules::current) return {};
+    if (lengths.size() < 2) return {};
     if (std::reduce(lengths.begin(), lengths.end()) == size()) return lengths;
     record_.refuse("attention_mask", "numbers documents, and is not as long as input_ids");
   }
@@ -134,6 +140,12 @@ class TokenRecord {
 };
 
 }  // namespace
+
+Document undivided_document(const Record& record, int64_t vocab_size) {
+  const TokenRecord tokens(record, vocab_size);
+  std::ignore = tokens.attention_mask();
+  return tokens.whole();
+}
 
 std::vector<Document> documents_of_tokens(const Record& record, int64_t vocab_size) {
   record.refuse_any(kMedia, "is not supported: only text is");

@@ -98,7 +98,10 @@ void read_data(Settings& table, const Path& folder, Scenario& scenario) {
   if (data.chat_template && !data.tokenizer)
     table.fail("chat_template", "needs a tokenizer; set data.tokenizer");
   data.ignore_fields = table.texts("ignore_fields");
-  data.rules = table.choice<DataRules>("rules").value_or(data.rules);
+  if (table.text("rules")) {  // release 0.3.0 wrote it into results
+    scenario.notices.emplace_back(
+        "data.rules is ignored, since data is read in one way only; remove it");
+  }
   data.prompt_field = table.text("prompt_field").value_or(data.prompt_field);
   data.completion_field = table.text("completion_field").value_or(data.completion_field);
   data.limit = table.integer("limit", 1, kMaxCount);

@@ -73,8 +73,6 @@ Json scenario_json(const Scenario& scenario) {
   set_path_if(json["data"], scenario.data.chat_template, "chat_template");
   if (!scenario.data.ignore_fields.empty())
     json["data"]["ignore_fields"] = scenario.data.ignore_fields;
-  if (scenario.data.rules != DataRules::current)
-    json["data"]["rules"] = name_of(scenario.data.rules);
   set_if(json["data"], "limit", scenario.data.limit);
   set_if(json["data"], "min_length", scenario.data.min_length);
   set_if(json["checkpoint"], "every", scenario.checkpoint_every);

@@ -23,6 +23,18 @@ class Scenarios : public ::testing::Test {
   Scratch scratch;
 };
 
+TEST_F(Scenarios, DataRulesStillOpensAndChangesNothing) {
+  const Json plain = scenario_json(load(""));
+  Json stored = plain;
+  stored["data"]["rules"] = "release-0.2";
+  for (const Scenario& scenario :
+       {load("data.rules = 'release-0.2'"), load("", {"data.rules=current"}),
+        scenario_from_json(stored, "stored")}) {
+    EXPECT_EQ(scenario_json(scenario), plain);
+    EXPECT_THAT(scenario.notices, ElementsAre(HasSubstr("data.rules is ignored")));
+  }
+}
+
 TEST_F(Scenarios, AnEmptyFileHasTheDocumentedDefaults) {
   Json resolved = scenario_json(load(""));
   EXPECT_EQ(resolved["model"]["hidden_size"], 64);

@@ -1,6 +1,7 @@
 #include "harness/input/trace/trace.h"
 
-#include "harness/input/data/dataset.h"
+#include "harness/input/data/record_file.h"
+#include "harness/input/data/token_record.h"
 #include "harness/input/scenario/training_config.h"
 #include "harness/io/errors.h"
 #include "harness/io/safetensors.h"
@@ -122,8 +123,10 @@ Declared Trace::declared() const {
   Declared declared = declared_;
   if (!fs::exists(folder_ / kDataset)) return declared;
   DatasetCheck& dataset = declared.dataset.emplace();
-  scan_data_file({.path = folder_ / kDataset, .max_length = INT32_MAX, .rules = kTraceRules},
-                 vocab_size(), [&](const Document& document) { dataset.add(document); });
+  RecordFile file({.path = folder_ / kDataset}, trace_document_fields());
+  std::optional<Record> record = file.read();
+  if (!record) throw InputError("{}: holds no record", file.shard().string());
+  for (; record; record = file.read()) dataset.add(undivided_document(*record, vocab_size()));
   return declared;
 }
 

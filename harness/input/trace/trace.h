@@ -1,14 +1,15 @@
 #pragma once
 
-#include "harness/input/data/data_spec.h"
 #include "harness/io/files.h"
 #include "harness/io/settings.h"
 #include "harness/judge/judge.h"
 
 namespace twinstep {
 
-/// A trace's documents are `input_ids` and `labels` alone, as its format was released.
-inline constexpr DataRules kTraceRules = DataRules::release_0_2;
+/// The fields of a trace's document. Any other is the trainer's own, and changes nothing.
+inline std::set<std::string> trace_document_fields() {
+  return {"input_ids", "labels", "attention_mask"};
+}
 
 /// What a trace's steps are compared with: definitions, the runs of a base script in its folders
 /// base0, base1, ..., or the trace of a resumed run in its folder `resumed`.

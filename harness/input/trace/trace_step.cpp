@@ -184,9 +184,8 @@ void Trace::read_documents(Settings& step, StepRecord& record) const {
     const std::string where =
         fmt::format("{}[{}]", step.locate("documents"), record.documents.size());
     if (!entry.contains("input_ids")) throw InputError("{}: has no input_ids; record them", where);
-    const Record document(to_text(entry), {"input_ids", "labels", "attention_mask"}, kTraceRules,
-                          where);
-    record.documents.push_back(documents_of_tokens(document, vocab_size()).at(0));
+    const Record document(to_text(entry), trace_document_fields(), where);
+    record.documents.push_back(undivided_document(document, vocab_size()));
   }
 }
 

@@ -43,16 +43,15 @@ def download(name: str, revision: str, part: str) -> str:
 class Encoder:
     """Turns the text of a record into `input_ids` and `labels`."""
 
-    def __init__(self, tokenizer: str, rules: str, chat_template: str | None = None) -> None:
+    def __init__(self, tokenizer: str, chat_template: str | None = None) -> None:
         from ._data.texts import TextEncoder
 
-        self._folder, self._rules, self._template = Path(tokenizer), rules, chat_template
+        self._folder, self._template = Path(tokenizer), chat_template
         self._texts = TextEncoder(self._folder)
 
     @cached_property
     def _chats(self) -> ChatEncoder:
-        former = None if self._rules == "current" else self._texts.tokenizer
-        return ChatEncoder(self._folder, self._template, former)
+        return ChatEncoder(self._folder, self._template)
 
     def encode(self, text: dict[str, Any]) -> dict[str, list[int]]:
         return self._chats.encode(**text) if "messages" in text else self._texts.encode(**text)

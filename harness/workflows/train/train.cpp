@@ -11,7 +11,6 @@
 #include "harness/timing/ceiling.h"
 #include "harness/timing/threads.h"
 #include "harness/workflows/command_line.h"
-#include "harness/workflows/train/as_begun.h"
 #include "harness/workflows/train/train_folder.h"
 
 namespace twinstep {
@@ -159,7 +158,7 @@ class Training {
 }  // namespace
 
 TrainResult run_training(const TrainRequest& request, Observer& observer) {
-  const Job job = job_as_begun(request);
+  const Job job(request.scenario, request);
   ScenarioResult result = job.blank_result(
       command_line({"train", request.scenario, "--out", request.out}, request.overrides));
   result.assurance = no_assurance();

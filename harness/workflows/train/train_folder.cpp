@@ -6,6 +6,7 @@
 #include "harness/io/safetensors.h"
 #include "harness/io/sha256.h"
 #include "harness/spec/families/model_config.h"
+#include "harness/workflows/train/data_reading.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -34,18 +35,18 @@ Json identity_of(const Job& job) {
     if (job.scenario.model_path)
       first_weights.add(bytes_of(job.first_weights(parameter).contiguous()));
   }
-  Json identity{
-      {"seed", training.seed},
-      {"fault", job.scenario.fault},
-      {"precision", name_of(training.precision)},
-      {"model", model},
-      {"first_weights", job.scenario.model_path ? first_weights.finish() : "seeded"},
-      {"data", {{"fingerprint", job.dataset->fingerprint()}, {"shuffle", training.shuffle}}},
-      {"batch", {{"documents", training.batch.documents}}},
-      {"loss", loss_json(training)},
-      {"optimizer", optimizer}};
-  if (job.scenario.data.tokenizer) identity["data"]["tokenized"] = true;
-  return identity;
+  return {{"seed", training.seed},
+          {"fault", job.scenario.fault},
+          {"precision", name_of(training.precision)},
+          {"model", model},
+          {"first_weights", job.scenario.model_path ? first_weights.finish() : "seeded"},
+          {"data",
+           {{"fingerprint", job.dataset->fingerprint()},
+            {"reading", kDataReading},
+            {"shuffle", training.shuffle}}},
+          {"batch", {{"documents", training.batch.documents}}},
+          {"loss", loss_json(training)},
+          {"optimizer", optimizer}};
 }
 
 bool is_log_line(const Json& line) {
@@ -54,20 +55,9 @@ bool is_log_line(const Json& line) {
 
 }  // namespace
 
-Json TrainFolder::stored_identity(const Path& folder) {
-  if (std::error_code error; !fs::is_directory(folder, error)) return Json::object();
-  for (const Path& path : optimized::CheckpointStore(folder, {}).newest_first()) {
-    try {
-      return optimized::Checkpoint(path).identity();
-    } catch (const optimized::DamagedCheckpoint&) {
-      continue;  // the resume reports it
-    }
-  }
-  return Json::object();
-}
-
 TrainFolder::TrainFolder(const Path& folder, const Job& job)
     : folder_(folder), store_(assemble_store(job.scenario, folder, identity_of(job))) {
+  store_->set_waiver(waive_earlier_reading(job.scenario));
   std::error_code error;
   if (fs::exists(folder, error) && !fs::is_directory(folder, error)) {
     throw InputError("--out {}: that is a file; name a folder", folder.string());

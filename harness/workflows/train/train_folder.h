@@ -15,9 +15,6 @@ class TrainFolder {
   TrainFolder& operator=(const TrainFolder&) = delete;
   ~TrainFolder();
 
-  /// That of the newest checkpoint there that can be read. Empty if there is none.
-  static Json stored_identity(const Path& folder);
-
   const optimized::CheckpointStore& store() const { return *store_; }
 
   /// Drops the log's lines after step `steps`, which are about to be written again. Returns the

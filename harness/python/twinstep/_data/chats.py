@@ -18,8 +18,6 @@ Span = tuple[int, int]  # of characters
 
 _MARK = "\U000f0000"  # for private use, and so in no template
 _GENERATION = re.compile(r"{%-?\s*generation\s*-?%}")
-# transformers passes None for these. Release 0.2 passed nothing, and a template can tell.
-_UNDEFINED = "{% set tools = nothing_ %}{% set documents = nothing_ %}{{ '' }}"
 # A fixed day, so that the same file gives the same tokens tomorrow.
 _TODAY = datetime(2025, 1, 1)
 # Of a turn's fields, those that hold text which a template may know nothing of.
@@ -40,13 +38,11 @@ def _is_plain(folder: Path) -> bool:
 
 
 class ChatEncoder:
-    """`former` is for release 0.2's rules. Its tokens came from tokenizer.json alone."""
-
-    def __init__(self, folder: Path, template: str | None, former: Any = None) -> None:
+    def __init__(self, folder: Path, template: str | None) -> None:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         try:
-            loader = PreTrainedTokenizerFast if former or _is_plain(folder) else AutoTokenizer
+            loader = PreTrainedTokenizerFast if _is_plain(folder) else AutoTokenizer
             self._tokenizer = loader.from_pretrained(str(folder), trust_remote_code=False)
         except Exception as error:  # transformers raises nothing narrower
             raise BadInput(f"transformers cannot read the tokenizer ({error})") from error
@@ -58,9 +54,6 @@ class ChatEncoder:
                 "template with data.chat_template"
             )
         self._special_ids = set(self._tokenizer.added_tokens_decoder)
-        self._former = former
-        if former:
-            self._tokenizer.chat_template = _UNDEFINED + self._tokenizer.get_chat_template()
 
     def encode(
         self, messages: list[Turn], targets: list[int], arguments: dict[str, Any]
@@ -69,14 +62,9 @@ class ChatEncoder:
             return str(self._apply(turns, arguments, add_generation_prompt=prompting))
 
         text = render(messages)
-        if self._former:
-            encoding = self._former.encode(text, add_special_tokens=False)
-            ids, offsets = encoding.ids, encoding.offsets
-            targets = [i for i in targets if i > 0]
-        else:
-            self._refuse_dropped(messages, arguments, text)
-            encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-            ids, offsets = encoding["input_ids"], encoding["offset_mapping"]
+        self._refuse_dropped(messages, arguments, text)
+        encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        ids, offsets = encoding["input_ids"], encoding["offset_mapping"]
 
         declared = self._declared_mask(messages, arguments)
         if declared and targets == [i for i, m in enumerate(messages) if m["role"] == "assistant"]:
@@ -134,7 +122,7 @@ class ChatEncoder:
     def _declared_mask(self, messages: list[Turn], arguments: dict[str, Any]) -> list[bool] | None:
         """A template may mark the assistant's text itself, with {% generation %}."""
         source = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
-        if self._former or not _GENERATION.search(source):
+        if not _GENERATION.search(source):
             return None
         wanted = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
         return list(map(bool, self._apply(messages, arguments, **wanted)["assistant_masks"]))

@@ -24,7 +24,6 @@ Records = Iterator[tuple[int, bytes]]
 class Wanted:
     fields: list[str]  # in lower case; of other columns only the names matter
     longest: int  # record, in bytes
-    any_quotes: bool = False  # take a TSV file's quotation marks for quoting, even in doubt
 
 
 def _open_zstd(path: Path) -> Any:
@@ -78,7 +77,7 @@ def open_records(path: Path, wanted: Wanted) -> Iterator[tuple[str, Records]]:
             if head.startswith(("{", "[")):
                 yield "json", _encoded(json_records(text, wanted.longest))
             else:
-                rows = table_records(text, set(wanted.fields), wanted.longest, wanted.any_quotes)
+                rows = table_records(text, set(wanted.fields), wanted.longest)
                 yield "table", _encoded(rows)
     except ConnectionError:
         raise

@@ -115,9 +115,7 @@ def _lines(file: TextIO, longest: int) -> Iterator[str]:
         yield line
 
 
-def table_records(
-    file: TextIO, fields: set[str], longest: int, any_quotes: bool
-) -> Iterator[tuple[int, str]]:
+def table_records(file: TextIO, fields: set[str], longest: int) -> Iterator[tuple[int, str]]:
     """Each row's first line, and its JSON. Cells stay text."""
     lines = _lines(file, longest)
     head = list(islice(lines, _LINES_SEARCHED)) or [""]
@@ -141,7 +139,7 @@ def table_records(
                 "thousands separators",
                 line,
             )
-        if separator == "\t" and not any_quotes and _could_be_rows(source, len(header)):
+        if separator == "\t" and _could_be_rows(source, len(header)):
             raise BadInput(
                 f"the quotation mark here is closed on line {line + len(source) - 1}, so those "
                 "lines are one row, or else several if it is part of the text; save the file as "

@@ -16,7 +16,7 @@ class TextEncoder:
         if not hasattr(Encoding, "offsets"):  # as in 1.0
             raise ImportError("this tokenizers gives no offsets, by which prompts are masked")
         try:
-            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
             names = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
             files = [folder / name for name in names if (folder / name).exists()]
             config = {
@@ -27,15 +27,17 @@ class TextEncoder:
             }
         except Exception as error:  # tokenizers raises nothing narrower
             raise BadInput(f"the tokenizer cannot be read ({error}); copy it again") from error
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
         end = config.get("eos_token_id")
         if token := config.get("eos_token"):
-            end = self.tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
+            end = self._tokenizer.token_to_id(
+                token["content"] if isinstance(token, dict) else token
+            )
         self._end = end[0] if isinstance(end, list) else end
 
     def encode(self, prompt: str, completion: str) -> dict[str, list[int]]:
-        encoding = self.tokenizer.encode(prompt + completion)
+        encoding = self._tokenizer.encode(prompt + completion)
         ids = list(encoding.ids)
         # A token that reaches into the completion is part of it.
         masked = sum(
