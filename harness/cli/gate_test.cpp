@@ -122,13 +122,13 @@ esac)");
   EXPECT_THAT(ending.out, AllOf(HasSubstr("executed FLOPs: "), Not(HasSubstr("needed FLOPs"))));
 }
 
-TEST(Gate, ABaseThatServesNoStepsIsTimedThroughTrain) {
+TEST(Gate, ABaseThatServesNoStepsIsRefused) {
   const Scratch scratch;
   const Path base = disguised(scratch, R"([ "$1" != --serve-steps ] || exit 2)");
-  const Ending ending = run_program(
-      {"gate", write_small_scenario(scratch), "--base-program", base, "--max-slowdown", "1e6%"});
-  EXPECT_EQ(ending.exit_code, 0) << ending.out << ending.err;
-  EXPECT_GE(ending.scenario()["gate"]["base_seconds"].size(), 4);
+  const Ending ending =
+      run_program({"gate", write_small_scenario(scratch), "--base-program", base});
+  EXPECT_EQ(ending.exit_code, 2) << ending.out << ending.err;
+  EXPECT_THAT(ending.err, HasSubstr("cannot take single steps"));
 }
 
 TEST(Gate, ABaseThatRefusesOrFailsTheScenarioDoesNotBlockTheChange) {

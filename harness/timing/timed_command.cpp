@@ -58,31 +58,6 @@ class TimedStep final : public TimedCommand {
   LineProcess server_;
 };
 
-class TimedTraining final : public TimedCommand {
- public:
-  // With a peak given, `train` does not measure one.
-  explicit TimedTraining(const ProgramOnScenario& trainer)
-      : command_(trainer.name,
-                 trainer.command("train", {"--out", folder_.path() / "run", "--json",
-                                           folder_.path() / "result.json", "--peak-tflops", "1"})) {
-  }
-
-  std::optional<Measurement> measure(double patience) override {
-    std::filesystem::remove_all(folder_.path() / "run");
-    if (!command_.measure(patience)) return std::nullopt;
-    const Path file = folder_.path() / "result.json";
-    const Json result = parse_json(read_text(file), file).at("scenarios").at(0);
-    const Json& counts = result.at("counts");
-    return Measurement{counts.at("tokens").get<double>() /
-                           result.at("speed").at("tokens_per_second").get<double>(),
-                       {{"tokens", counts.at("tokens")}, {"targets", counts.at("targets")}}};
-  }
-
- private:
-  TemporaryFolder folder_;
-  TimedShellCommand command_;
-};
-
 }  // namespace
 
 std::unique_ptr<TimedCommand> timed_shell_command(const std::string& name,
@@ -104,10 +79,6 @@ bool serves_steps(const Path& program) {
 
 std::unique_ptr<TimedCommand> timed_step(const ProgramOnScenario& trainer) {
   return std::make_unique<TimedStep>(trainer);
-}
-
-std::unique_ptr<TimedCommand> timed_training(const ProgramOnScenario& trainer) {
-  return std::make_unique<TimedTraining>(trainer);
 }
 
 }  // namespace twinstep

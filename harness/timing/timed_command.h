@@ -44,7 +44,5 @@ bool serves_steps(const Path& program);
 
 /// Measures one step of the optimized trainer.
 std::unique_ptr<TimedCommand> timed_step(const ProgramOnScenario& trainer);
-/// Measures the steps of a whole `train`: coarser, for a program that does not serve steps.
-std::unique_ptr<TimedCommand> timed_training(const ProgramOnScenario& trainer);
 
 }  // namespace twinstep

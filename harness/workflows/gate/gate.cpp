@@ -79,7 +79,10 @@ bool compare_results(const ProgramOnScenario& base, double patience, const GateR
 void time_against(const Path& program, const RunSet& set, double patience,
                   const GateRequest& request, Observer& observer,
                   std::vector<ScenarioResult>& results) {
-  const auto timed = serves_steps(program) ? timed_step : timed_training;
+  if (!serves_steps(program)) {
+    throw InputError("{}: this base cannot take single steps; name release 0.2.0 or a later one",
+                     program.string());
+  }
   std::vector<PairedTiming> timings;
   for (size_t i = 0; i < results.size(); ++i) {
     const ProgramOnScenario base{"base", program, set.file(i), request.overrides};
@@ -87,10 +90,10 @@ void time_against(const Path& program, const RunSet& set, double patience,
     if (!results[i].speed) continue;
     observer.progress(results[i].name + ": running it on base");
     if (!compare_results(base, patience, request.rules, results[i])) continue;
-    timings.push_back({.start_base = [=] { return timed(base); },
-                       .start_head = [=] { return timed(head); },
-                       .fresh_processes = timed == timed_step,
-                       .sample_seconds = timed == timed_step ? kSecondsOfSteps : 0,
+    timings.push_back({.start_base = [=] { return timed_step(base); },
+                       .start_head = [=] { return timed_step(head); },
+                       .fresh_processes = true,
+                       .sample_seconds = kSecondsOfSteps,
                        .result = &results[i]});
   }
   sample_until_decided(timings, request.rules, observer);
