@@ -22,6 +22,27 @@ TEST_F(Run, TheQuickSetPasses) {
   EXPECT_THAT(ending.out, HasSubstr("4 passed, 0 failed"));
 }
 
+TEST_F(Run, StepsWithoutAnyTargetAreRefusedWithTheCause) {
+  const std::string path = "data.path=" + scratch
+                                              .write("d.jsonl", R"(
+      {"input_ids": [1, 2, 3], "labels": [1, -100, -100]}
+      {"input_ids": [1, 2, 3], "labels": [-100, -100, 3]})")
+                                              .string();
+  for (const auto& [settings, cause] : std::vector<std::pair<Words, std::string>>{
+           {{path, "data.limit=1"}, "every token after a document's first is masked"},
+           {{path, "data.max_length=2"}, "all 1 are lost in cutting records to 2 tokens"},
+           {{path, "batch.documents=1", "steps=1"}, "documents that steps = 1 would take"},
+           {{"data.masking=all"}, "data.masking is \"all\""},
+           {{"data.max_length=1"}, "data.max_length is 1"}}) {
+    const Ending refused = run(settings);
+    EXPECT_EQ(refused.exit_code, 2) << cause;
+    EXPECT_THAT(refused.err, HasSubstr(cause));
+  }
+  const Ending late = run({path, "batch.documents=1", "steps=2", "timed=false"});
+  ASSERT_EQ(late.exit_code, 0) << late.out << late.err;
+  EXPECT_EQ(late.scenario()["counts"]["targets"], 1);
+}
+
 TEST_F(Run, TheScriptedScenariosPass) {
   const Ending ending =
       run_program({"run", Path(TWINSTEP_SOURCE_DIR) / "scenarios/events", "--min-time", "0"});

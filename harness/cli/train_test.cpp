@@ -111,10 +111,13 @@ TEST_F(Train, AnOldRunOnSeededDocumentsGoesOnOnlyIfTheyWereCutToMistralsWindow) 
   EXPECT_THAT(resumed.err, HasSubstr("on the data as it is read today"));
 }
 
-TEST_F(Train, DataWithoutATargetIsSaidBeforeTheFirstStep) {
+TEST_F(Train, DataWithoutATargetIsRefusedAndNothingIsWritten) {
   scratch.write("d.jsonl", R"({"input_ids": [5, 6], "labels": [-100, -100]})");
   scenario = write_small_scenario(scratch, "[data]\npath = 'd.jsonl'");
-  EXPECT_THAT(run_program(command()).err, ::testing::StartsWith("note: the data has no target"));
+  const Ending refused = run_program(command());
+  EXPECT_EQ(refused.exit_code, 2);
+  EXPECT_THAT(refused.err, AllOf(HasSubstr("no target at all"), HasSubstr("d.jsonl")));
+  EXPECT_FALSE(fs::exists(out));
 }
 
 TEST_F(Train, LearnsAndLeavesALogAndAModel) {

@@ -2,6 +2,7 @@
 
 #include "harness/io/errors.h"
 #include "harness/workflows/command_line.h"
+#include "harness/workflows/targets.h"
 #include "harness/workflows/twin_run.h"
 
 namespace twinstep {
@@ -20,7 +21,7 @@ RunSet::RunSet(RunRequest request) : request_(std::move(request)) {
     for (const Path& file : found) files_.push_back({.path = file, .named = false});
   }
   jobs_.reserve(files_.size());
-  for (const File& file : files_) jobs_.emplace_back(file.path, request_);
+  for (const File& file : files_) require_targets(jobs_.emplace_back(file.path, request_));
 }
 
 std::vector<ScenarioResult> RunSet::run(Observer& observer) const {
@@ -35,8 +36,6 @@ std::vector<ScenarioResult> RunSet::run(Observer& observer) const {
       if (files_[i].named) result.exit_code = ExitCode::unfinished;
       continue;
     }
-    if (jobs_[i].dataset->report().targets == 0)
-      observer.notice(result.name + ": the data has no target at all");
     result.attempt([&] {
       run_twins(jobs_[i], pool, request_.min_time,
                 fmt::format("[{}/{}] {}", i + 1, jobs_.size(), result.name), observer, result);

@@ -162,7 +162,7 @@ class Generator {
                     {"shuffle", one_in(2)},
                     {"min_length", one_in(2) ? 1 : edgy(1, longest)},
                     {"max_length", longest},
-                    {"masking", one_in(25) ? "all" : one_of({"prompts", "none", "documents"})}};
+                    {"masking", one_of({"prompts", "none", "documents"})}};
     keys["batch"] = {{"documents", edgy(1, 10)},
                      {"micro_batch_tokens", edgy(longest, 4 * longest)},
                      {"packing", !one_in(4)}};

@@ -6,6 +6,7 @@
 #include "harness/workflows/judged_run.h"
 #include "harness/workflows/sweep/random_scenario.h"
 #include "harness/workflows/sweep/shrink.h"
+#include "harness/workflows/targets.h"
 
 namespace twinstep {
 namespace {
@@ -52,14 +53,16 @@ class Sweep {
     return keys;
   }
 
-  // A key that --set pins may not suit a draw, such as bf16 with an overflow.
+  // A key that --set pins may not suit a draw, such as bf16 with an overflow. A draw without a
+  // target is passed over, since `run` would refuse to repeat it.
   Json next_valid() {
     constexpr int kAttempts = 200;
     for (int attempt = 1;; ++attempt) {
       Json keys = pinned(random_scenario(request_.seed, draws_++));
       try {
-        const Job checked(scenario_from_json(keys, "--set"));
-        return keys;
+        const Job job(scenario_from_json(keys, "--set"));
+        if (attempt == kAttempts) require_targets(job);
+        if (has_targets(job)) return keys;
       } catch (const InputError&) {
         if (attempt == kAttempts || request_.overrides.empty()) throw;
       }
@@ -80,6 +83,7 @@ class Sweep {
       if (nlohmann::json(pinned(candidate)) != nlohmann::json(candidate)) return false;
       progress_.update(fmt::format("{} fails; shrinking it, try {}", name_, ++tries));
       try {
+        if (!has_targets(Job(scenario_from_json(candidate, name_)))) return false;
         ScenarioResult smaller = judge(candidate);
         if (smaller.exit_code != first.exit_code ||
             failing_stage(smaller) != failing_stage(first)) {

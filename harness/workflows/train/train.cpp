@@ -11,6 +11,7 @@
 #include "harness/timing/ceiling.h"
 #include "harness/timing/threads.h"
 #include "harness/workflows/command_line.h"
+#include "harness/workflows/targets.h"
 #include "harness/workflows/train/train_folder.h"
 
 namespace twinstep {
@@ -159,6 +160,7 @@ class Training {
 
 TrainResult run_training(const TrainRequest& request, Observer& observer) {
   const Job job(request.scenario, request);
+  require_targets(job);
   ScenarioResult result = job.blank_result(
       command_line({"train", request.scenario, "--out", request.out}, request.overrides));
   result.assurance = no_assurance();
