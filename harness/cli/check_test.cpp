@@ -96,6 +96,22 @@ TEST_F(OwnTrace, PassesAndSaysWhatItCannotVouchFor) {
   EXPECT_EQ(ending.scenario()["counts"]["documents"], 14);
 }
 
+TEST_F(OwnTrace, ADocumentsOtherFieldsChangeNothingButPaddingIsRefused) {
+  std::string dataset;
+  for (Json& step : steps) {
+    for (Json& document : step["documents"]) {
+      document.update({{"completion_mask", {0}}, {"attention_mask", {1, 2}}, {"label", 0}});
+      dataset += to_text(document) + "\n";
+    }
+  }
+  scratch.write("dataset.jsonl", dataset);
+  const Ending ending = write_and_check();
+  ASSERT_EQ(ending.exit_code, 0) << ending.out << ending.err;
+  EXPECT_THAT(ending.scenario()["not_checked"], Not(Contains("data")));
+  steps[0]["documents"][0]["attention_mask"] = {1, 0};
+  expect_bad_input(write_and_check(), "attention_mask marks padding");
+}
+
 TEST_F(OwnTrace, WithoutDocumentsOnlyTheOptimizerIsChecked) {
   for (Json& step : steps) step.erase("documents");
   const Json not_checked = write_and_check().scenario()["not_checked"];
