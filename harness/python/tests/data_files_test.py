@@ -4,6 +4,8 @@ import bz2
 import gzip
 import json
 import lzma
+import tracemalloc
+from decimal import Decimal
 
 import pyarrow
 import pyarrow.feather
@@ -81,6 +83,80 @@ def test_arrow_files(read, tmp_path, write):
 
     write(pyarrow.table({"q": [[{"x": 1}, {"y": 2}]], "a": [b"text?"], "day": [b"\xff"]}), path)
     assert read() == [{"q": [{"x": 1}, {"y": 2}], "a": {"type": "bytes"}, "day": 0}]
+
+
+def test_a_decimal_is_a_number(read, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"a": [Decimal("0.0")]}), tmp_path / "data")
+    assert read() == [{"a": 0}]
+
+
+LIMIT = 1 << 18
+#: Each holds a short record, and then one of about `size` bytes.
+LONG_RECORDS = {
+    "array": lambda size: json.dumps([{}, {"q": "}" * size}]),
+    "wide letters": lambda size: json.dumps([{}, {"q": "中" * (size // 3)}], ensure_ascii=False),
+    "numbers": lambda size: json.dumps([{}, {"q": [10] * (size // 4)}]),
+    "objects": lambda size: "{}" + json.dumps({"q": '"' * (size // 2)}, indent=1),
+    "csv": lambda size: "q\n1\n" + "中" * (size // 3),
+    "cells": lambda size: (
+        "q,a\n1,2\n" + ",".join(['"' + ("x" * 62 + "\n") * (size // 128) + '"'] * 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("packer", ["plain", "gzip"])
+@pytest.mark.parametrize("form", LONG_RECORDS)
+def test_a_long_record_is_refused_before_it_is_held(read, tmp_path, monkeypatch, form, packer):
+    def save(size):
+        (tmp_path / "data").write_bytes(PACKERS[packer](LONG_RECORDS[form](size).encode()))
+
+    monkeypatch.setattr(json_values, "BLOCK", 1 << 14)
+    save(LIMIT - 100)
+    assert len(read(longest=LIMIT)) == 2
+    save(LIMIT + 100)
+    with pytest.raises(BadInput, match="the record is longer"):
+        read(longest=LIMIT)
+
+    save(16 * LIMIT)
+    assert peak_bytes_to_refuse(read) < 10 * LIMIT
+
+
+def peak_bytes_to_refuse(read):
+    """Of Python's own memory."""
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match="is longer than"):
+            read(longest=LIMIT)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("write", [pyarrow.parquet.write_table, pyarrow.feather.write_feather])
+@pytest.mark.parametrize(
+    "cell", [lambda size: "x" * size, lambda size: [{"x": "x" * size}], lambda size: [1] * size]
+)
+def test_a_long_row_of_arrow_is_refused_before_it_is_converted(read, tmp_path, write, cell):
+    write(pyarrow.table({"q": [cell(1)] * 300 + [cell(4 * LIMIT)]}), tmp_path / "data")
+    assert peak_bytes_to_refuse(read) < 3 * LIMIT
+    with pytest.raises(BadInput) as refusal:
+        read(longest=LIMIT)
+    assert refusal.value.line == 301
+
+
+def test_parquets_sizes_refuse_a_long_row_unread(read, tmp_path):
+    table = pyarrow.table({"q": ["x", "x" * 2 * LIMIT]})
+    pyarrow.parquet.write_table(table, tmp_path / "data", row_group_size=1)
+    with pytest.raises(BadInput, match="rows 2 to 2 is longer"):
+        read(longest=LIMIT)
+
+
+def test_rows_that_are_long_only_together_are_read(read, tmp_path):
+    texts = [letter * (LIMIT // 2) for letter in "abc"]
+    table = pyarrow.table({"q": pyarrow.array(texts).dictionary_encode()})
+    for write in (pyarrow.parquet.write_table, write_stream):
+        write(table, tmp_path / "data")
+        assert read(longest=LIMIT) == [{"q": text} for text in texts]
 
 
 def test_a_line_break_may_be_a_whole_cell_or_part_of_a_name(read):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import BadInput, utf8
+from .errors import BadInput, too_long, utf8
 from .json_values import json_records
 from .tables import table_records
 
@@ -43,8 +43,13 @@ _PARQUET = (b"PAR1\x15",)
 _ARROW = (b"ARROW1\x00", b"\xff\xff\xff\xff")  # a file, and a stream as `datasets` saves
 
 
-def _encoded(records: Iterator[tuple[int, str]]) -> Records:
-    return ((line, utf8(text, line)) for line, text in records)
+def _encoded(records: Iterator[tuple[int, str]], longest: int) -> Records:
+    """Each reader gives up early on a long record, by its own measure. This is the exact one."""
+    for line, text in records:
+        encoded = utf8(text, line)
+        if len(encoded) > longest:
+            raise too_long(longest, line)
+        yield line, encoded
 
 
 @contextmanager
@@ -59,7 +64,8 @@ def open_records(path: Path, wanted: Wanted) -> Iterator[tuple[str, Records]]:
     if start.startswith(_PARQUET + _ARROW):
         from .arrow_files import arrow_records
 
-        yield "arrow", _encoded(arrow_records(path, start.startswith(_PARQUET), wanted.fields))
+        rows = arrow_records(path, start.startswith(_PARQUET), set(wanted.fields), wanted.longest)
+        yield "arrow", _encoded(rows, wanted.longest)
         return
 
     kinds = (kind for magic, kind in _COMPRESSED.items() if start.startswith(magic))
@@ -75,10 +81,10 @@ def open_records(path: Path, wanted: Wanted) -> Iterator[tuple[str, Records]]:
             raise BadInput("a comment or a code fence stands before the JSON; remove it")
         with open_text() as text:
             if head.startswith(("{", "[")):
-                yield "json", _encoded(json_records(text, wanted.longest))
+                yield "json", _encoded(json_records(text, wanted.longest), wanted.longest)
             else:
                 rows = table_records(text, set(wanted.fields), wanted.longest)
-                yield "table", _encoded(rows)
+                yield "table", _encoded(rows, wanted.longest)
     except ConnectionError:
         raise
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:

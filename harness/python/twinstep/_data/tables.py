@@ -68,36 +68,38 @@ def _find_header(lines: list[str], fields: set[str], separator: str | None) -> t
     return header, separators[header]
 
 
-def _could_be_rows(lines: list[str], width: int) -> bool:
+def _could_be_rows(source: bytearray, width: int) -> bool:
     """Many TSV files have no quoting. In those, a quotation mark at the start of one cell and one
     at the end of a later cell would join the rows between them."""
-    rows = [line.rstrip("\r\n").split("\t") for line in lines if line.strip()]
+    rows = [line.split(b"\t") for line in source.splitlines() if line.strip()]
     whole = all(len(row) == width and row[0].strip() for row in rows)
-    return len(rows) > 1 and whole and not any('""' in line for line in lines)
+    return len(rows) > 1 and whole and b'""' not in source
 
 
 def _rows(
     lines: Iterable[str], first_line: int, separator: str, longest: int
-) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Of each row that is not blank: its line's number, its cells, and the lines that held it."""
-    taken: list[str] = []
+) -> Iterator[tuple[int, list[str], bytearray]]:
+    """Of each row that is not blank: its first line's number, its cells, and its source."""
+    source = bytearray()
+    lines_before = first_line - 1
 
     def feed() -> Iterator[str]:
         for line in lines:
-            taken.append(line)
+            source.extend(line.encode(errors="surrogateescape"))
+            if len(source) > longest:
+                raise too_long(longest, first_line)
             yield line
 
     csv.field_size_limit(longest)
+    reader = csv.reader(feed(), delimiter=separator, strict=True)
     try:
-        for cells in csv.reader(feed(), delimiter=separator, strict=True):
+        for cells in reader:
             if not _is_blank(cells):
-                yield first_line, cells, taken
-            first_line += len(taken)
-            taken.clear()
+                yield first_line, cells, source
+            first_line = lines_before + reader.line_num + 1
+            source.clear()
     except csv.Error as error:
         reason = str(error)
-        if "field limit" in reason:
-            raise too_long(longest, first_line) from None
         if "end of data" in reason:
             reason = "a quote is never closed; close it"
         elif "expected after" in reason:
@@ -140,8 +142,9 @@ def table_records(file: TextIO, fields: set[str], longest: int) -> Iterator[tupl
                 line,
             )
         if separator == "\t" and _could_be_rows(source, len(header)):
+            last_line = line + len(source.splitlines()) - 1
             raise BadInput(
-                f"the quotation mark here is closed on line {line + len(source) - 1}, so those "
+                f"the quotation mark here is closed on line {last_line}, so those "
                 "lines are one row, or else several if it is part of the text; save the file as "
                 "CSV or JSONL, or put such a cell in quotes and double the marks inside it",
                 line,
