@@ -1,6 +1,6 @@
 #pragma once
 
-// libFuzzer's entry point, for the one file of a target (*_fuzz.cpp; ci/fuzz runs them).
+// libFuzzer's entry point, for the one file of a target (*_fuzz.cpp; ci/checks/fuzz runs them).
 
 #include "harness/io/errors.h"
 #include "harness/io/process/temporary_folder.h"

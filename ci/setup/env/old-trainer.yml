@@ -1,4 +1,5 @@
-# The last transformers whose Trainer averaged the means of its micro-batches; see ci/trainers.
+# The last transformers whose Trainer averaged the means of its micro-batches.
+# See ci/checks/trainers.
 channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.13

@@ -1,4 +1,4 @@
-# What Twinstep is timed against; ci/peers adds the rest from PyPI. PyTorch is cpu.yml's, and the
+# What Twinstep is timed against; ci/measure/peers adds the rest from PyPI. PyTorch is cpu.yml's, and the
 # compiler is for torch.compile and DeepSpeed's operators.
 channels: [conda-forge, nodefaults]
 dependencies:
