@@ -2,26 +2,32 @@
 
 #include "harness/io/errors.h"
 
+#include <algorithm>
 #include <map>
 
 namespace twinstep {
 namespace {
 
+constexpr const char* kCallRole = "tool_call";
+
 // Any other role is left to the template.
 std::string usual_role(const std::string& role) {
-  static const std::map<std::string, std::string> roles{{"system", "system"},
-                                                        {"user", "user"},
-                                                        {"human", "user"},
-                                                        {"assistant", "assistant"},
-                                                        {"gpt", "assistant"},
-                                                        {"chatgpt", "assistant"},
-                                                        {"bot", "assistant"},
-                                                        {"model", "assistant"},
-                                                        {"tool", "tool"},
-                                                        {"observation", "tool"},
-                                                        {"function_response", "tool"}};
-  const auto found = roles.find(lower_case(role));
-  return found == roles.end() ? role : found->second;
+  static const std::map<std::string, std::set<std::string>> spellings{
+      {"system", {"system"}},
+      {"user", {"user", "human"}},
+      {"assistant", {"assistant", "gpt", "chatgpt", "bot", "model", "ai"}},
+      {kCallRole,
+       {"toolcall", "toolcalls", "tooluse", "toolrequest", "functioncall", "functioncalls"}},
+      {"tool",
+       {"tool", "toolresponse", "toolresponses", "toolresult", "toolresults", "tooloutput",
+        "function", "functionresponse", "functionresult", "functionoutput", "functioncalloutput",
+        "observation"}}};
+  std::string letters = lower_case(role);
+  std::erase_if(letters, [](char c) { return c == '_' || c == '-' || c == ' '; });
+  for (const auto& [usual, names] : spellings) {
+    if (names.contains(letters)) return usual;
+  }
+  return role;
 }
 
 void rename(Json& turn, const char* from, const char* to) {
@@ -41,10 +47,18 @@ class Chat {
     for (const Json& each : turns) {
       Json turn = decoded(each, record_.where);
       if (!turn.is_object()) refuse_turns(field);
-      const bool wanted = make_usual(turn);
+      const bool wanted = make_usual(turn) && trained;
+      const bool is_call = turn["role"] == kCallRole;
+      if (is_call) make_assistants_call(turn);
+      if (turn.contains("content") && turn["content"].is_array())
+        turn["content"] = text_of_parts(turn["content"]);
       if (!turn["role"].is_string() || !(turn.contains("content") || turn.contains("tool_calls")))
         refuse_turns(field);
-      if (trained && wanted && turn["role"] == "assistant") targets_.push_back(messages_.size());
+      if (is_call && continues_last_turn(turn, wanted)) {
+        for (const Json& call : turn["tool_calls"]) messages_.back()["tool_calls"].push_back(call);
+        continue;
+      }
+      if (wanted && turn["role"] == "assistant") targets_.push_back(messages_.size());
       messages_.push_back(std::move(turn));
     }
   }
@@ -74,15 +88,55 @@ class Chat {
     rename(turn, "from", "role");
     rename(turn, "value", "content");
     if (turn["role"].is_string()) turn["role"] = usual_role(turn["role"]);
-    if (turn["role"] == "function_call") {  // ShareGPT's turn for a call
-      const Json calls = decoded(turn["content"], record_.where);
-      turn = {{"role", "assistant"}, {"content", ""}};
-      for (const Json& call : calls.is_array() ? calls : Json::array({calls}))
-        turn["tool_calls"].push_back({{"type", "function"}, {"function", call}});
-    }
-    if (turn.contains("content") && turn["content"].is_array())
-      turn["content"] = text_of_parts(turn["content"]);
     return trained;
+  }
+
+  // Agents' data gives a call a turn of its own, but it is the assistant who writes it. One that
+  // is no JSON is in the model's own notation already, and stays text.
+  void make_assistants_call(Json& turn) const {
+    turn["role"] = "assistant";
+    if (!turn.value("tool_calls", Json()).empty()) return;
+    Json calls = turn.value("content", Json());
+    if (calls.is_array() && !calls.empty() && calls[0].contains("text"))
+      calls = text_of_parts(calls);
+    if (calls.is_string()) {
+      const std::string text = calls;
+      const Json parsed = decoded(
+          text.substr(std::min(text.find_first_not_of(" \t\r\n"), text.size())), record_.where);
+      if (parsed.is_string()) return;
+      calls = parsed;
+    }
+    turn["content"] = "";
+    turn["tool_calls"] = Json::array();
+    for (const Json& call : calls.is_array() ? calls : Json::array({calls}))
+      turn["tool_calls"].push_back(usual_call(call));
+  }
+
+  Json usual_call(Json call) const {
+    if (call.contains("function") && call["function"].contains("name")) return call;
+    if (!call.contains("name")) {
+      throw InputError("{}: a turn's call is {}; it must be an object with a name and arguments",
+                       record_.where, abbreviated(call));
+    }
+    for (const char* name : {"parameters", "args", "input"}) rename(call, name, "arguments");
+    Json usual{{"type", "function"}, {"function", call}};
+    if (call.contains("id")) usual["id"] = call["id"];
+    return usual;
+  }
+
+  // Calls that follow the assistant's words, or each other, are one turn: no end mark parts them.
+  bool continues_last_turn(const Json& call, bool wanted) const {
+    if (messages_.empty() || messages_.back()["role"] != "assistant") return false;
+    const bool last_wanted = !targets_.empty() && targets_.back() + 1 == messages_.size();
+    const auto has_words = [&](const char* name) {
+      const Json words = call.value(name, Json());
+      return !words.is_null() && words != "";
+    };
+    const Json earlier_calls = messages_.back().value("tool_calls", Json());
+    return wanted == last_wanted && call.contains("tool_calls") &&
+           (earlier_calls.is_null() || earlier_calls.is_array()) &&
+           std::ranges::none_of(std::array{"content", "reasoning_content", "reasoning", "thinking"},
+                                has_words);
   }
 
   bool is_trained(const Json& turn) const {

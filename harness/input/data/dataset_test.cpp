@@ -92,7 +92,8 @@ TEST(Chats, GetTheUsualRolesOneSystemTurnAndTheirTargets) {
   const DataSpec spec;
   const auto chat = [&](const std::string& first_turns) {
     const Record record(R"({"system": "s", "conversations": [)" + first_turns + R"(
-        {"from": "Human", "value": "a"}, {"from": "function_call", "value": "{}", "weight": 0},
+        {"from": "Human", "value": "a"},
+        {"from": "function_call", "value": {"name": "f"}, "weight": 0},
         {"from": "observation", "value": "b"}, {"from": "gpt", "value": [{"text": "c"}]}]})",
                         known_fields(spec), "");
     std::set<std::string> unused;
@@ -100,10 +101,74 @@ TEST(Chats, GetTheUsualRolesOneSystemTurnAndTheirTargets) {
   };
   EXPECT_EQ(chat(""), Json::parse(R"({"messages": [
       {"role": "system", "content": "s"}, {"role": "user", "content": "a"},
-      {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": {}}]},
+      {"weight": 0, "role": "assistant", "content": "",
+       "tool_calls": [{"type": "function", "function": {"name": "f"}}]},
       {"role": "tool", "content": "b"}, {"role": "assistant", "content": "c"}],
       "targets": [4], "arguments": {}})"));
   EXPECT_EQ(chat(R"({"from": "system", "value": "s"},)"), chat(""));
+}
+
+// As unordered JSON, in which the order of keys does not count.
+nlohmann::json chat_of_turns(const std::vector<std::pair<std::string, Json>>& turns) {
+  Json messages = Json::array();
+  for (const auto& [role, content] : turns)
+    messages.push_back({{"role", role}, {"content", content}});
+  const DataSpec spec;
+  std::set<std::string> unused;
+  const Record record(to_text({{"messages", messages}}), known_fields(spec), "");
+  return nlohmann::json::parse(to_text(text_of(record, spec, unused)));
+}
+
+TEST(Chats, ACallIsTheAssistantsTurnAndItsAnswerIsATools) {
+  const auto expected = nlohmann::json::parse(R"({"messages": [
+      {"role": "user", "content": "a"},
+      {"role": "assistant", "content": "",
+       "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]},
+      {"role": "tool", "content": "b"}, {"role": "assistant", "content": "c"}],
+      "targets": [1, 3], "arguments": {}})");
+  const std::string call = R"({"name": "f", "arguments": {"x": 1}})";
+  for (const auto& [role, content, answer] :
+       std::vector<std::tuple<std::string, Json, std::string>>{
+           {"tool_call", call, "tool_response"},
+           {"function_call", "\n[" + call + "]", "observation"},
+           {"Function-Call", Json::parse(call), "function"},
+           {"tool_use", R"({"name": "f", "input": {"x": 1}})", "tool_result"},
+           {"toolCalls", R"({"type": "function", "function": )" + call + "}", "tool_output"}}) {
+    EXPECT_EQ(chat_of_turns({{"user", "a"}, {role, content}, {answer, "b"}, {"assistant", "c"}}),
+              expected)
+        << role;
+  }
+  EXPECT_EQ(chat_of_turns({{"user", "a"}, {"tool_call", "f(x=1)"}}),
+            chat_of_turns({{"user", "a"}, {"assistant", "f(x=1)"}}));
+}
+
+TEST(Chats, CallsJoinTheAssistantsWordsAndEachOther) {
+  EXPECT_EQ(chat_of_turns({{"assistant", "a"},
+                           {"tool_call", R"({"name": "f"})"},
+                           {"tool_call", R"({"name": "g"})"}}),
+            nlohmann::json::parse(R"({"messages": [{"role": "assistant", "content": "a",
+                "tool_calls": [{"type": "function", "function": {"name": "f"}},
+                               {"type": "function", "function": {"name": "g"}}]}],
+                "targets": [0], "arguments": {}})"));
+}
+
+TEST_F(DataFiles, ABadAnswerIsRefusedHoweverItsLabelIsSpelled) {
+  const auto labelled = [](const std::string& label) {
+    return R"({"prompt": "a", "completion": "b", "label": )" + label + "}";
+  };
+  for (const std::string& text : std::vector<std::string>{
+           labelled("0"), labelled("0.0"), labelled("-1"), labelled(R"("0")"),
+           labelled(R"(" FALSE")"), labelled(R"("0,0")"), labelled(R"("no")"),
+           "prompt,completion,label\na,b,1\na,b,0.0",
+           R"({"instruction": "a", "output": "b", "kto_tag": false})",
+           R"({"input_ids": [1, 2], "completion_mask": [0, 1], "label": 0})"}) {
+    EXPECT_THAT(input_error([&] { documents(text); }), HasSubstr("marks a bad answer")) << text;
+  }
+  for (const char* label : {"true", "1", R"("1.0")", R"("")", "null", R"("0day")"})
+    EXPECT_EQ(documents(labelled(label)).at(0).targets(), 2) << label;
+  // The class of a text is no judgement of it.
+  EXPECT_EQ(documents(R"({"text": "a", "label": 0})").size(), 1);
+  EXPECT_EQ(documents(R"({"input_ids": [1], "label": 0})").size(), 1);
 }
 
 TEST_F(DataFiles, AllPartsOfAnInstructionAreThePrompt) {
@@ -183,7 +248,8 @@ TEST_F(DataFiles, ABadLineIsNamedWithItsCause) {
       {R"({"messages": [{"role": "user", "content": "a"}], "images": ["b"]})", "images is not"},
       {R"({"messages": [{"role": "gpt", "content": "a", "weight": 0.5}]})", "weight of a turn"},
       {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})", "only text"},
-      {R"({"messages": [{"role": "gpt", "content": "a"}], "label": "False"})", "label is false"},
+      {R"({"messages": [{"role": "gpt", "content": "a"}], "label": "False"})", "a bad answer"},
+      {R"({"messages": [{"role": "tool_call", "content": "{}"}]})", "an object with a name"},
       {R"({"instruction": "a", "output": "b", "images": ["c"]})", "images is not supported"},
       {R"({"text": "a", "loss_weight": 0})", "loss_weight is not 1"},
       {R"({"input_ids": [1, 2], "segment_ids": [0, 1]})", "segment_ids divides the record"},
@@ -209,6 +275,19 @@ TEST_F(DataFiles, LengthCountsAreReadAsSpreadsheetsSaveThem) {
     EXPECT_THAT(input_error([&] { lengths(std::string("length,count\n") + row); }),
                 HasSubstr("d.csv:2: "));
   }
+}
+
+TEST_F(DataFiles, LengthAndCountBesideDocumentsAreNoHistogram) {
+  for (const char* text : {"text,length,count\nab,5,7", "Length,Count,prompt,completion\n5,7,a,b",
+                           "input_ids,length,count\n\"[1, 2, 3]\",5,7"}) {
+    EXPECT_THAT(lengths(text).counts, ElementsAre(Pair(3, 1))) << text;
+  }
+  EXPECT_THAT(lengths("length,count,share\n5,7,100%").counts, ElementsAre(Pair(5, 7)));
+  const std::string unclear = "Body,length,count\n,5,3\nab,5,4";
+  EXPECT_THAT(input_error([&] { lengths(unclear); }),
+              HasSubstr("d.csv:3: the column Body holds text"));
+  spec.ignore_fields = {"body"};
+  EXPECT_THAT(lengths(unclear).counts, ElementsAre(Pair(5, 7)));
 }
 
 TEST(SeededData, RepeatsWithItsSeedAndHasALongTail) {

@@ -2,6 +2,7 @@
 
 #include "harness/input/data/dataset.h"
 #include "harness/input/data/record_file.h"
+#include "harness/input/data/text_record.h"
 #include "harness/io/errors.h"
 
 #include <algorithm>
@@ -61,18 +62,41 @@ void add_records(Lengths& lengths, const DataSpec& spec, int64_t length, int64_t
   add_documents(kept % spec.max_length, count);
 }
 
-// Nothing if the file is not a table with those two columns.
-std::optional<Lengths> read_length_counts(const DataSpec& spec) {
-  std::set<std::string> known = known_fields(spec);
-  known.insert({"length", "count"});
-  RecordFile table(spec, known);
-  std::optional<Record> row = table.in_table() ? table.read() : std::nullopt;
+// The columns of a histogram, in lower case: all that the user has not set aside. Nothing if the
+// file is no table with `length` and `count`, or if those only describe the documents beside them.
+std::optional<std::set<std::string>> histogram_columns(const DataSpec& spec) {
+  std::set<std::string> columns = known_fields(spec);
+  const auto add = [&](const std::vector<std::string>& names) {
+    for (const std::string& name : names) columns.insert(lower_case(name));
+    for (const std::string& name : spec.ignore_fields) columns.erase(lower_case(name));
+  };
+  add({"length", "count"});
+  RecordFile table(spec, columns);
+  const std::optional<Record> row = table.in_table() ? table.read() : std::nullopt;
   if (!row || !row->has("length") || !row->has("count")) return std::nullopt;
+  if (row->has("input_ids") || has_text(*row, spec)) return std::nullopt;
+  add(row->other_names);
+  return columns;
+}
 
+// Text under a name that we do not know may be the documents, or a remark.
+void require_only_numbers(const Record& row) {
+  for (const auto& [name, cell] : row.fields.items()) {
+    if (row.text(name).find_first_not_of("0123456789+-.,eE% ") == std::string::npos) continue;
+    throw InputError(
+        "{}: the column {} holds text, beside length and count; if those are the documents, call "
+        "it text, and if this is a histogram, set it aside with --ignore-fields",
+        row.where, name);
+  }
+}
+
+Lengths read_histogram(const DataSpec& spec, const std::set<std::string>& columns) {
+  RecordFile table(spec, columns);
   Lengths lengths;
-  for (; row; row = table.read()) {
+  while (const std::optional<Record> row = table.read()) {
     const int64_t tokens = whole_number(*row, "length");
     const int64_t records = whole_number(*row, "count");
+    require_only_numbers(*row);
     if (records > 0) add_records(lengths, spec, tokens, records, row->where);
   }
   if (!lengths.counts.empty()) return lengths;
@@ -82,7 +106,7 @@ std::optional<Lengths> read_length_counts(const DataSpec& spec) {
 }  // namespace
 
 Lengths read_lengths(const DataSpec& spec) {
-  if (std::optional<Lengths> counted = read_length_counts(spec)) return *counted;
+  if (const auto columns = histogram_columns(spec)) return read_histogram(spec, *columns);
   Lengths lengths;
   lengths.report = scan_data_file(
       spec, INT32_MAX, [&](const Document& document) { ++lengths.counts[document.length()]; });

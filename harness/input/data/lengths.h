@@ -11,7 +11,7 @@ struct Lengths {
   DataReport report;
 };
 
-/// The lengths in `spec.path`: a data file, or a CSV with the columns `length` and `count`.
+/// The lengths in `spec.path`: a data file, or a table of numbers with `length` and `count`.
 Lengths read_lengths(const DataSpec& spec);
 
 }  // namespace twinstep

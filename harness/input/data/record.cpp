@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <charconv>
 
 namespace twinstep {
 namespace {
@@ -13,6 +14,24 @@ constexpr size_t kNamesListed = 24;
 constexpr std::array kWeights{"loss_weight", "loss_weights"};
 constexpr std::array kDocumentIds{"segment_ids", "document_ids"};
 constexpr std::array kOtherUnsupported{"shift_labels", "cu_seqlens"};
+constexpr std::array kAnswerLabels{"label", "kto_tag"};
+
+// A table's cells are text, and a spreadsheet writes FALSE in its user's language.
+bool marks_bad_answer(const Json& label) {
+  if (label.is_boolean()) return !label.get<bool>();
+  if (label.is_number()) return label <= 0;
+  if (!label.is_string()) return false;
+  std::string text = lower_case(label);
+  std::erase(text, ' ');
+  std::ranges::replace(text, ',', '.');
+  static const std::set<std::string> words{"false", "f",        "no",          "n",
+                                           "bad",   "rejected", "undesirable", "falsch",
+                                           "faux",  "falso",    "onwaar"};
+  const std::string_view digits = text;
+  double number = 1;
+  const bool is_number = std::from_chars(digits.begin(), digits.end(), number).ptr == digits.end();
+  return is_number ? number <= 0 : words.contains(text);
+}
 
 }  // namespace
 
@@ -28,7 +47,7 @@ Json decoded(const Json& value, const std::string& where) {
 }
 
 std::set<std::string> known_fields(const DataSpec& spec) {
-  std::set<std::string> known{"input_ids", "labels", "attention_mask", "functions", "label"};
+  std::set<std::string> known{"input_ids", "labels", "attention_mask", "functions"};
   known.insert({lower_case(spec.prompt_field), lower_case(spec.completion_field)});
   const auto add = [&](const auto& names) { known.insert(names.begin(), names.end()); };
   add(kTargetMasks);
@@ -39,6 +58,7 @@ std::set<std::string> known_fields(const DataSpec& spec) {
   add(kTexts);
   add(kTemplateArguments);
   add(kMedia);
+  add(kAnswerLabels);
   for (const std::string& name : spec.ignore_fields) known.erase(lower_case(name));
   return known;
 }
@@ -119,6 +139,14 @@ void Record::require_supported() const {
     const Json ids = structure(name);
     if (std::adjacent_find(ids.begin(), ids.end(), std::not_equal_to()) != ids.end())
       refuse(name, "divides the record, which only seq_lengths or position_ids can");
+  }
+}
+
+void Record::require_good_answer() const {
+  for (const char* name : kAnswerLabels) {
+    const Json& label = (*this)[name];
+    if (marks_bad_answer(label))
+      refuse(name, fmt::format("is {}, which marks a bad answer", abbreviated(label)));
   }
 }
 

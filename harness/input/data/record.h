@@ -46,6 +46,8 @@ struct Record {
   void refuse_any(std::span<const char* const> names, std::string_view reason) const;
   /// Refuses weights other than 1, and ids of documents that differ within the record.
   void require_supported() const;
+  /// Refuses an answer that a label marks as bad, as in KTO's data.
+  void require_good_answer() const;
 
   std::string where;  // "FILE:LINE"
   Json fields;

@@ -9,6 +9,8 @@ namespace twinstep {
 namespace {
 
 constexpr const char* kBetweenParts = "\n\n";  // of a prompt
+constexpr std::array kChatFields{"messages", "conversations", "conversation"};
+constexpr std::array kAnswerFields{"output", "response"};  // to an `instruction`
 
 class TextRecord {
  public:
@@ -18,12 +20,12 @@ class TextRecord {
     if (record_.has(spec_.prompt_field) && record_.has(spec_.completion_field))
       return pair(spec_.prompt_field, spec_.completion_field);
     if (record_.has("text")) return {{"prompt", ""}, {"completion", take("text")}};
-    for (const char* name : {"messages", "conversations", "conversation"}) {
+    for (const char* name : kChatFields) {
       if (record_.has(name) && record_[name] != "") return chat("", name);
     }
     // Alpaca and Dolly. Not where the user has named fields, which a mistyped name would hide.
     const DataSpec usual;
-    for (const char* name : {"output", "response"}) {
+    for (const char* name : kAnswerFields) {
       if (record_.has("instruction") && record_.has(name) &&
           spec_.prompt_field == usual.prompt_field &&
           spec_.completion_field == usual.completion_field) {
@@ -46,9 +48,7 @@ class TextRecord {
 
   // Beside a `text`, these are only notes on it.
   void require_plain_answer() const {
-    const Json& label = record_["label"];  // as in KTO's data
-    if (label == false || (label.is_string() && lower_case(label) == "false"))
-      record_.refuse("label", "is false, which marks a bad answer");
+    record_.require_good_answer();
     record_.refuse_any(kMedia, "is not supported: only text is");
   }
 
@@ -88,6 +88,13 @@ class TextRecord {
 };
 
 }  // namespace
+
+bool has_text(const Record& record, const DataSpec& spec) {
+  const auto has = [&](std::string_view name) { return record.has(name); };
+  return has("text") || std::ranges::any_of(kChatFields, has) ||
+         (has(spec.prompt_field) && has(spec.completion_field)) ||
+         (has("instruction") && std::ranges::any_of(kAnswerFields, has));
+}
 
 Json text_of(const Record& record, const DataSpec& spec, std::set<std::string>& unused) {
   record.refuse_any(kTargetMasks, "needs input_ids, and the record has none");

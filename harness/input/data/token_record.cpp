@@ -149,6 +149,8 @@ Document undivided_document(const Record& record, int64_t vocab_size) {
 
 std::vector<Document> documents_of_tokens(const Record& record, int64_t vocab_size) {
   record.refuse_any(kMedia, "is not supported: only text is");
+  // Where no answer is marked, a label is the class of the whole text.
+  if (record.filled("completion_mask") || record.filled("completion")) record.require_good_answer();
   const TokenRecord tokens(record, vocab_size);
   const Document whole = tokens.whole();
   std::vector<Document> documents;

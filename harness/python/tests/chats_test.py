@@ -52,6 +52,25 @@ def test_a_templates_own_marks_decide_but_for_turns_that_are_not_trained(tmp_pat
     assert encode(tmp_path, marked) == ["A1<|im_end|>\n", "A2<|im_end|>\n"]
 
 
+@pytest.mark.parametrize(
+    ("written", "given", "expected"),
+    [
+        ("'f ' + call.function.arguments", {"x": "é"}, 'f {"x": "é"}'),
+        ("call.function.arguments | items | first | join('=')", '{"x": 1}', "x=1"),
+    ],
+)
+def test_a_calls_arguments_take_the_form_that_the_template_wants(
+    tmp_path, written, given, expected
+):
+    calls = "{% for call in m.tool_calls or [] %}{{ " + written + " }}{% endfor %}"
+    tokenizer = save_tokenizer(tmp_path, PLAIN.replace("<|end|>", calls + "<|end|>"))
+    call = {"function": {"name": "f", "arguments": given}}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+    labels = ChatEncoder(tmp_path, None).encode([CHAT[0], turn], [1], {})["labels"]
+    trained = tokenizer.decode([label for label in labels if label != IGNORED])
+    assert trained == f"<|turn|>assistant:{expected}<|end|>"
+
+
 def test_what_a_template_would_drop_is_refused_by_name(tmp_path):
     with pytest.raises(BadInput, match="leaves out tools"):
         encode(tmp_path, PLAIN, tools=[{"type": "function"}])

@@ -81,8 +81,8 @@ def test_chats_in_every_format_are_read_alike(count, tokenizer, tmp_path):
         tmp_path / "saved", num_shards={"test": 1, "train": 2}
     )
     (tmp_path / "all").mkdir()
-    for name in ("messages.jsonl", "messages.parquet", "sharegpt.json"):
-        (tmp_path / "all" / name).symlink_to(SAMPLES / name)
+    for i, name in enumerate(("messages.jsonl", "messages.parquet", "sharegpt.json")):
+        (tmp_path / "all" / f"{i}-{name}").symlink_to(SAMPLES / name)
     flags = ["--tokenizer", tmp_path / "t"]
     assert count(tmp_path / "all", *flags) == expected(tokenizer, records * 3)
     assert count(tmp_path / "saved", *flags) == expected(tokenizer, records)
@@ -92,6 +92,19 @@ def test_human_and_gpt_are_user_and_assistant(count, tokenizer, tmp_path):
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
     found = count(SAMPLES / "chat-rolegpt.jsonl", "--tokenizer", tmp_path / "t")
     assert found == expected(tokenizer, [{"messages": chat}])
+
+
+def test_an_agents_call_is_a_target(count, tokenizer, tmp_path):
+    [record] = lines_of("agent_roles.jsonl")
+    question, call, response, answer = record["messages"]
+    function = json.loads(call["content"])
+    function["arguments"] = json.dumps(function["arguments"])
+    call = {"role": "assistant", "tool_calls": [{"function": function}]}
+    messages = [question, call, response | {"role": "tool"}, answer]
+    found = count(SAMPLES / "agent_roles.jsonl", "--tokenizer", tmp_path / "t")
+    assert found == expected(
+        tokenizer, [{"messages": messages, "tools": json.loads(record["tools"])}]
+    )
 
 
 def test_a_misspelled_role_is_named(tokenizer, tmp_path):

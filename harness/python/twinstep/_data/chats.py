@@ -4,6 +4,8 @@ import json
 import re
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from datetime import datetime
 from os.path import commonprefix
 from pathlib import Path
@@ -37,6 +39,33 @@ def _is_plain(folder: Path) -> bool:
     return "auto_map" in config or named in (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 
 
+def _with_arguments_as(kind: type, turn: Turn) -> Turn:
+    """The arguments of the turn's calls as JSON text (`str`), or as objects (`dict`)."""
+    turn = deepcopy(turn)
+    for call in turn.get("tool_calls") or []:
+        function = call.get("function", call)
+        given = function.get("arguments", {})
+        if kind is str and not isinstance(given, str):
+            function["arguments"] = json.dumps(given, ensure_ascii=False)
+        elif kind is dict:
+            function["arguments"] = json.loads(given) if isinstance(given, str) else given
+    return turn
+
+
+def _accepted(messages: list[Turn], render: Callable[..., str]) -> tuple[list[Turn], str]:
+    """The turns in a form that the template takes, and their text. Some templates want a call's
+    arguments as an object, and others as JSON text."""
+    try:
+        return messages, render(messages)
+    except BadInput:
+        for kind in (str, dict):
+            # Calls that are malformed get the template's first complaint.
+            with suppress(BadInput, AttributeError, TypeError, ValueError):
+                turns = [_with_arguments_as(kind, turn) for turn in messages]
+                return turns, render(turns)
+        raise
+
+
 class ChatEncoder:
     def __init__(self, folder: Path, template: str | None) -> None:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -61,7 +90,7 @@ class ChatEncoder:
         def render(turns: list[Turn], prompting: bool = False) -> str:
             return str(self._apply(turns, arguments, add_generation_prompt=prompting))
 
-        text = render(messages)
+        messages, text = _accepted(messages, render)
         self._refuse_dropped(messages, arguments, text)
         encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         ids, offsets = encoding["input_ids"], encoding["offset_mapping"]
