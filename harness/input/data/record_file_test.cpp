@@ -26,6 +26,12 @@ class SavedFiles : public ::testing::Test {
     for (const Json& record : records_at(scratch.path() / name)) all += record.value("q", "?");
     return all;
   }
+  // The count of records in a folder of these files, which have one each.
+  static size_t read_together(const std::vector<std::string>& names) {
+    const Scratch folder;
+    for (const std::string& name : names) folder.write("dev/" + name, R"({"q": "a"})");
+    return records_at(folder.path() / "dev").size();
+  }
 
   Scratch scratch;
 };
@@ -49,6 +55,8 @@ TEST_F(SavedFiles, OnlyKnownFieldsAreKeptAndNanIsMissing) {
 TEST_F(SavedFiles, LengthAndNestingHaveLimits) {
   EXPECT_THAT(error(R"({"q": ")" + std::string(kMaxRecordBytes, 'a')),
               HasSubstr("data:1: the record is longer than 64 MiB"));
+  EXPECT_THAT(error(R"([{"q": ")" + std::string(kMaxRecordBytes, 'a') + R"("}])"),
+              HasSubstr("data:1: the record is longer than 64 MiB"));
   for (const char* before : {"", "{}\n"}) {
     EXPECT_THAT(error(before + (R"({"a": )" + std::string(100'000, '['))),
                 HasSubstr("deeper than 64 levels"));
@@ -69,12 +77,54 @@ TEST_F(SavedFiles, ShardsOfAnyFormatComeInTheOrderOfTheirNumbers) {
   EXPECT_THAT(input_error([&] { order("set/*.zst"); }), HasSubstr("no file matches"));
 }
 
-TEST_F(SavedFiles, AFolderWithSeveralSplitsIsRefused) {
-  scratch.write("set/data/train-00000-of-00001.jsonl", R"({"q": "a"})");
-  scratch.write("set/data/latest.jsonl", R"({"q": "b"})");
-  EXPECT_EQ(order("set"), "ba");
-  scratch.write("set/data/Test-00000-of-00001.jsonl", R"({"q": "c"})");
-  EXPECT_THAT(input_error([&] { order("set"); }), HasSubstr("holds the splits test, train"));
+TEST_F(SavedFiles, HeldOutFilesAreRefusedBesideOthers) {
+  for (const auto& [kept, held_out] : std::vector<std::pair<std::string, std::string>>{
+           {"training/a.jsonl", "testing/a.jsonl"},
+           {"data/train-00000-of-00001.jsonl", "data/Test-00000-of-00001.jsonl"},
+           {"a.jsonl", "evaluation/a.jsonl"},
+           {"a.jsonl", "held-out.jsonl"},
+           {"a.jsonl", "HoldOut.jsonl"},
+           {"trainset.jsonl", "testset.jsonl"},
+           {"myTrainData.jsonl", "myValData.jsonl"},
+           {"a (train).jsonl", "a (dev).jsonl"},
+           {"train2017.jsonl", "val2017.jsonl"},
+           {"train/a.jsonl", "tests/a.jsonl"},
+           {"test-run/train.jsonl", "test-run/test.jsonl"},
+           {"validation.jsonl", "test.jsonl"}}) {
+    EXPECT_THAT(input_error([&] { read_together({kept, held_out}); }),
+                AllOf(HasSubstr("different splits"), HasSubstr(kept), HasSubstr(held_out)));
+  }
+}
+
+TEST_F(SavedFiles, InnocentNamesAreReadTogether) {
+  EXPECT_EQ(read_together({"train.jsonl", "latest.jsonl", "contest/a.jsonl", "testimony.jsonl",
+                           "medieval.jsonl", "devices.jsonl", "values.jsonl", "pretraining.jsonl"}),
+            8);
+  EXPECT_EQ(read_together({"unit_tests.jsonl", "web-development.jsonl", "a.jsonl"}), 3);
+  EXPECT_EQ(read_together({"test-1.jsonl", "test-2.jsonl"}), 2);
+  EXPECT_EQ(read_together({"a.1.jsonl", "a.2.jsonl", "web/a.jsonl", "books/a.json"}), 4);
+  EXPECT_EQ(read_together({"json/train.jsonl", "csv/train.jsonl"}), 2);
+}
+
+TEST_F(SavedFiles, AGlobTakesSeveralSplitsOnlyByNamingThem) {
+  scratch.write("set/train.jsonl", R"({"q": "a"})");
+  scratch.write("set/val.jsonl", R"({"q": "b"})");
+  EXPECT_THAT(input_error([&] { order("set/*.jsonl"); }), HasSubstr("different splits"));
+  EXPECT_EQ(order("set/train*"), "a");
+  EXPECT_EQ(order("set/{train,val}.jsonl"), "ab");
+  EXPECT_EQ(order("set/{*,val*}"), "ab");
+}
+
+TEST_F(SavedFiles, AShardInTwoFormatsIsRefused) {
+  for (const std::string twin : {"a.jsonl.gz", "a.jsonl.ZST", "a.xz", "a.json.bz2", "a.parquet",
+                                 "a.csv", "parquet/a.parquet"}) {
+    EXPECT_THAT(input_error([&] { read_together({"a.jsonl", "b.jsonl", twin}); }),
+                AllOf(HasSubstr("read twice"), HasSubstr("a.jsonl "), HasSubstr(twin)));
+  }
+  scratch.write("set/a.jsonl", R"({"q": "a"})");
+  scratch.write("set/a.jsonl.gz", "");
+  EXPECT_THAT(input_error([&] { order("set/a*"); }), HasSubstr("read twice"));
+  EXPECT_EQ(order("set/*.jsonl"), "a");
 }
 
 }  // namespace

@@ -1,16 +1,13 @@
 #include "harness/input/data/shards.h"
 
-#include "harness/input/data/record.h"
+#include "harness/input/data/shard_names.h"
 #include "harness/io/errors.h"
 #include "harness/io/json.h"
 
-#include <fmt/ranges.h>
 #include <glob.h>
 
 #include <algorithm>
 #include <cstring>
-#include <regex>
-#include <set>
 
 namespace twinstep {
 namespace {
@@ -26,33 +23,23 @@ bool describes_shards(const Path& file) {
                              [&](const char* name) { return glob_matches(name, file.filename()); });
 }
 
-std::vector<Path> in_order(std::vector<Path> files) {
+// `source` is the folder or the glob that gave the files.
+std::vector<Path> checked_and_sorted(const Path& source, std::vector<Path> files) {
   std::ranges::sort(
       files, [](const Path& a, const Path& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
+  files.erase(std::unique(files.begin(), files.end()), files.end());  // a glob's braces may overlap
+  require_one_split(source, files);
+  require_each_shard_once(source, files);
   return files;
 }
 
 std::vector<Path> matches_of(const Path& pattern) {
   glob_t found{};
-  glob(pattern.c_str(), 0, nullptr, &found);
+  glob(pattern.c_str(), GLOB_BRACE, nullptr, &found);
   const std::vector<Path> files(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   globfree(&found);
   if (files.empty()) throw InputError("{}: no file matches; check the pattern", pattern.string());
-  return in_order(files);
-}
-
-// The hub keeps a data set's splits side by side, and the test split is not for training.
-void require_one_split(const Path& folder, const std::vector<Path>& files) {
-  const std::regex word(R"((?:^|[-_./])(train|test|valid|validation|val|dev|eval)(?:$|[-_./0-9]))");
-  std::set<std::string> splits;
-  for (const Path& file : files) {
-    const std::string name = lower_case(file.lexically_relative(folder));
-    std::smatch match;
-    splits.insert(std::regex_search(name, match, word) ? match[1].str() : "train");
-  }
-  if (splits.size() < 2) return;
-  throw InputError("{}: holds the splits {}; choose one with a glob, such as {}", folder.string(),
-                   fmt::join(splits, ", "), (files[0].parent_path() / "train*").string());
+  return checked_and_sorted(pattern, files);
 }
 
 std::vector<Path> files_in(const Path& folder) {
@@ -67,9 +54,7 @@ std::vector<Path> files_in(const Path& folder) {
     }
   }
   if (files.empty()) throw InputError("{}: the folder holds no data file", folder.string());
-  files = in_order(std::move(files));
-  require_one_split(folder, files);
-  return files;
+  return checked_and_sorted(folder, std::move(files));
 }
 
 // As Dataset.save_to_disk lists them.
@@ -90,7 +75,7 @@ std::vector<Path> saved_files(const Path& folder) {
 
 bool is_glob(const Path& path) {
   std::error_code error;
-  return path.string().find_first_of("*?[") != std::string::npos && !fs::exists(path, error);
+  return path.string().find_first_of("*?[{") != std::string::npos && !fs::exists(path, error);
 }
 
 std::vector<Path> shards_of(const Path& path) {

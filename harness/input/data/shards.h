@@ -4,7 +4,7 @@
 
 namespace twinstep {
 
-/// Whether the path has *, ? or [, and no file has that very name.
+/// Whether the path has *, ?, [ or {, and no file has that very name.
 bool is_glob(const Path& path);
 
 /// The files that a user means by a file, a glob, a folder of shards, or a folder that `datasets`
