@@ -1,5 +1,5 @@
-# What Twinstep is timed against; ci/measure/peers adds the rest from PyPI. PyTorch is cpu.yml's, and the
-# compiler is for torch.compile and DeepSpeed's operators.
+# What Twinstep is timed against; ci/measure/peers adds the rest from PyPI. PyTorch is cpu.yml's,
+# and the compiler is for torch.compile and DeepSpeed's operators.
 channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.13
