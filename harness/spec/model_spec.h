@@ -60,8 +60,6 @@ struct ModelSpec {
   int64_t max_positions = 0;
   /// On longer documents the model is not defined.
   std::optional<int64_t> length_limit;
-  /// Release 0.2.0 cut this model's documents to this length, and a run that it began stays so.
-  std::optional<int64_t> former_length_limit;
 
   // The standard deviations of seeded weights.
   double initializer_range = 0.02;

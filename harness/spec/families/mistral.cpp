@@ -7,7 +7,6 @@ ModelSpec read_mistral(Config& config) {
   ModelSpec model =
       read_llama_like(config, {.intermediate_size = 14336, .kv_heads = 8, .max_positions = 131072});
   read_window(config, model, 4096);
-  model.former_length_limit = model.layers[0].attention.window;
   return model;
 }
 
