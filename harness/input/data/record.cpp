@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <charconv>
 
 namespace twinstep {
 namespace {
@@ -13,6 +14,24 @@ constexpr size_t kNamesListed = 24;
 constexpr std::array kWeights{"loss_weight", "loss_weights"};
 constexpr std::array kDocumentIds{"segment_ids", "document_ids"};
 constexpr std::array kOtherUnsupported{"shift_labels", "cu_seqlens"};
+constexpr std::array kAnswerLabels{"label", "kto_tag"};
+
+// A table's cells are text, and a spreadsheet writes FALSE in its user's language.
+bool marks_bad_answer(const Json& label) {
+  if (label.is_boolean()) return !label.get<bool>();
+  if (label.is_number()) return label <= 0;
+  if (!label.is_string()) return false;
+  std::string text = lower_case(label);
+  std::erase(text, ' ');
+  std::ranges::replace(text, ',', '.');
+  static const std::set<std::string> words{"false", "f",        "no",          "n",
+                                           "bad",   "rejected", "undesirable", "falsch",
+                                           "faux",  "falso",    "onwaar"};
+  const std::string_view digits = text;
+  double number = 1;
+  const bool is_number = std::from_chars(digits.begin(), digits.end(), number).ptr == digits.end();
+  return is_number ? number <= 0 : words.contains(text);
+}
 
 }  // namespace
 
@@ -28,32 +47,24 @@ Json decoded(const Json& value, const std::string& where) {
 }
 
 std::set<std::string> known_fields(const DataSpec& spec) {
-  std::set<std::string> known{"input_ids",
-                              "labels",
-                              "attention_mask",
-                              "text",
-                              "messages",
-                              lower_case(spec.prompt_field),
-                              lower_case(spec.completion_field)};
+  std::set<std::string> known{"input_ids", "labels", "attention_mask", "functions"};
+  known.insert({lower_case(spec.prompt_field), lower_case(spec.completion_field)});
   const auto add = [&](const auto& names) { known.insert(names.begin(), names.end()); };
-  if (spec.rules == DataRules::current) {
-    add(kTargetMasks);
-    add(kBoundaries);
-    add(kWeights);
-    add(kDocumentIds);
-    add(kOtherUnsupported);
-    add(kTexts);
-    add(kTemplateArguments);
-    add(kMedia);
-    known.insert({"functions", "label"});
-  }
+  add(kTargetMasks);
+  add(kBoundaries);
+  add(kWeights);
+  add(kDocumentIds);
+  add(kOtherUnsupported);
+  add(kTexts);
+  add(kTemplateArguments);
+  add(kMedia);
+  add(kAnswerLabels);
   for (const std::string& name : spec.ignore_fields) known.erase(lower_case(name));
   return known;
 }
 
-Record::Record(std::string_view text, const std::set<std::string>& known, DataRules rules,
-               std::string where)
-    : where(std::move(where)), rules(rules) {
+Record::Record(std::string_view text, const std::set<std::string>& known, std::string where)
+    : where(std::move(where)) {
   fields = parse_json_fields(text, this->where, [&](const std::string& name) {
     if (known.contains(lower_case(name))) return true;
     if (other_names.size() < kNamesListed) other_names.push_back(name);
@@ -71,7 +82,7 @@ const Json& Record::operator[](std::string_view name) const {
   for (const auto& [key, value] : fields.get_ref<const Json::object_t&>()) {
     if (key.size() != name.size()) continue;
     if (key == name) return value;
-    if (rules == DataRules::current && lower_case(key) == lower_case(std::string(name))) {
+    if (lower_case(key) == lower_case(std::string(name))) {
       found = &value;
       ++spellings;
     }
@@ -128,6 +139,14 @@ void Record::require_supported() const {
     const Json ids = structure(name);
     if (std::adjacent_find(ids.begin(), ids.end(), std::not_equal_to()) != ids.end())
       refuse(name, "divides the record, which only seq_lengths or position_ids can");
+  }
+}
+
+void Record::require_good_answer() const {
+  for (const char* name : kAnswerLabels) {
+    const Json& label = (*this)[name];
+    if (marks_bad_answer(label))
+      refuse(name, fmt::format("is {}, which marks a bad answer", abbreviated(label)));
   }
 }
 

@@ -27,8 +27,7 @@ std::set<std::string> known_fields(const DataSpec& spec);
 /// One line of JSONL, or one row of a table. Its functions throw InputError.
 struct Record {
   /// Keeps only the fields that are `known`. NaN, as pandas has for a missing value, becomes null.
-  Record(std::string_view text, const std::set<std::string>& known, DataRules rules,
-         std::string where);
+  Record(std::string_view text, const std::set<std::string>& known, std::string where);
 
   /// A field by its name in any letter case. Null if there is none.
   const Json& operator[](std::string_view name) const;
@@ -47,11 +46,12 @@ struct Record {
   void refuse_any(std::span<const char* const> names, std::string_view reason) const;
   /// Refuses weights other than 1, and ids of documents that differ within the record.
   void require_supported() const;
+  /// Refuses an answer that a label marks as bad, as in KTO's data.
+  void require_good_answer() const;
 
   std::string where;  // "FILE:LINE"
   Json fields;
   std::vector<std::string> other_names;  // of the first few that were not kept
-  DataRules rules;
 };
 
 /// ASCII letters only.
