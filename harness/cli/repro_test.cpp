@@ -76,6 +76,14 @@ TEST(Repro, TheCatalogueHasEveryReportOfTheListWithItsSource) {
   EXPECT_EQ(found, std::ranges::count(list, '\n') - 1);
 }
 
+TEST(Repro, SaysWhenASymptomIsImitated) {
+  const Ending ending = run_program({"repro", "cpu-norm-handed-to-nccl", "missing-division"});
+  EXPECT_EQ(ending.json["scenarios"][0]["bug"]["imitated"], true);
+  EXPECT_THAT(ending.out, AllOf(HasSubstr("Imitated: "),
+                                ::testing::ContainsRegex("cpu-norm-handed-to-nccl +imitated"),
+                                HasSubstr("1 reproduced, 0 not, 1 imitated")));
+}
+
 TEST(Repro, ShowsBothLossCurves) {
   const Ending ending = run_program({"repro", "missing-division"});
   const Json& repro = ending.scenario()["repro"];

@@ -1,6 +1,6 @@
 #include "harness/faults/fault.h"
 
-#include <c10/util/TypeCast.h>
+#include <ATen/ops/zeros.h>
 
 #include <numeric>
 
@@ -98,17 +98,26 @@ void flops_times_world_size_on_resume(Assembly& assembly) {
   total = StepSums{.flops = total}.over_ranks(assembly.group).flops;
 }
 
+// Exact below 2^64.
+at::Scalar scalar_of(FlopCount count) {
+  const FlopCount::Digits digits = count.digits();
+  if (digits[2] > 0 || digits[3] > 0) return count.approximate();
+  return static_cast<uint64_t>(std::stoull(count.decimal()));
+}
+
+// The running total is held in an int64 tensor, and a micro-batch counts for what that gains.
 void flop_counter_int64_overflow(Assembly& assembly) {
   const Start& start = assembly.start;
-  wrap(assembly.parts.flop_counter,
-       [total = start.progress ? start.progress->flops.needed : assembly.spec.earlier_flops](
-           auto& count, const MicroBatch& batch) mutable {
-         Flops flops = count(batch);
-         total += flops.needed;
-         // As when the total is put into a tensor for the other ranks.
-         c10::checked_convert<int64_t>(total.approximate(), "int64_t");
-         return flops;
-       });
+  const at::Tensor total = at::zeros({}, at::kLong);
+  total.fill_(
+      scalar_of(start.progress ? start.progress->flops.needed : assembly.spec.earlier_flops));
+  wrap(assembly.parts.flop_counter, [total](auto& count, const MicroBatch& batch) {
+    Flops flops = count(batch);
+    const auto before = total.item<int64_t>();
+    total.fill_(scalar_of(flops.needed + before));
+    flops.needed = total.item<int64_t>() - before;
+    return flops;
+  });
 }
 
 }  // namespace

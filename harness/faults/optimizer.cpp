@@ -69,20 +69,25 @@ void tied_weight_twice_in_norm(Assembly& assembly) {
 class UninitialisedShardPadding final : public ZeroOptimizer {
   using ZeroOptimizer::ZeroOptimizer;
 
-  // Each shard is copied to new memory of its padded size, and read whole.
+  // Each shard is copied to memory of its padded size, and read whole. As with a caching allocator,
+  // every bucket gets the same block, so its padding holds what an earlier one left there.
   double gradient_norm() override {
+    if (!block_.defined()) {  // fresh pages are zero
+      block_ = gradients().piece(0).new_zeros({partition().plan.largest_piece()});
+    }
     double squares = 0;
     for (size_t bucket = 0; bucket < partition().plan.buckets(); ++bucket) {
       int64_t used = 0;
       for (const StepSlice& slice : slices_of(bucket)) used += slice.size;
-      // New memory holds anything. LibTorch's deterministic mode makes that NaN, and so do we.
       const at::Tensor& shard = gradients().piece(bucket);
-      const at::Tensor padded = shard.new_full(shard.sizes(), NAN, at::kDouble);
+      const at::Tensor padded = block_.narrow(0, 0, shard.numel());
       padded.narrow(0, 0, used).copy_(shard.narrow(0, 0, used));
-      squares += padded.square().sum().item<double>();
+      squares += padded.to(at::kDouble).square().sum().item<double>();
     }
     return std::sqrt(sum_over_shards({squares})[0]);
   }
+
+  at::Tensor block_;
 };
 
 }  // namespace

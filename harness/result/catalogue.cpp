@@ -6,6 +6,8 @@
 
 namespace twinstep {
 
+bool is_imitated(const Bug& bug) { return bug.note.starts_with("Imitated:"); }
+
 void to_json(Json& json, const Bug& bug) {
   json = {
       {"family", bug.family}, {"source", bug.source}, {"trigger", bug.trigger}, {"note", bug.note}};
@@ -19,6 +21,7 @@ void to_json(Json& json, const Bug& bug) {
   json.update({{"stage", name_of(bug.stage)},
                {"step", bug.step ? Json(*bug.step) : Json()},
                {"says", bug.says},
+               {"imitated", is_imitated(bug)},
                {"hidden_by", bug.hidden_by}});
 }
 

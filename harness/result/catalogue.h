@@ -4,6 +4,9 @@
 
 namespace twinstep {
 
+/// Whether its symptom comes from a stand-in of ours. Its note then begins with "Imitated:".
+bool is_imitated(const Bug& bug);
+
 void to_json(Json& json, const Bug& bug);
 /// What `repro --list` writes: `bugs` and `probes`.
 Json catalogue_json(const std::vector<Scenario>& catalogue);

@@ -50,6 +50,7 @@ ScenarioResult Reproduction::result() const {
   const std::optional<double> gap = loss_gap();
   result.extra["repro"] = {
       {"fixed_verdict", fixed.verdict()},
+      {"broken_verdict", broken.verdict()},
       {"fixed_divergence", fixed.first_divergence ? Json(*fixed.first_divergence) : Json()},
       {"fixed_losses", losses_of(fixed)},
       {"broken_losses", losses_of(broken)},

@@ -62,8 +62,9 @@ std::vector<std::string> row_of(const Reproduction& reproduction) {
   if (reproduction.seeds == 0) return {name, "skipped"};
   const std::optional<Divergence>& divergence = reproduction.broken.first_divergence;
   const double ratio = divergence ? divergence->comparison.ratio() : 0;
+  const char* success = is_imitated(reproduction.bug) ? "imitated" : "reproduced";
   std::vector<std::string> row{
-      name, reproduction.failure.empty() ? "reproduced" : "NOT REPRODUCED",
+      name, reproduction.failure.empty() ? success : "NOT REPRODUCED",
       divergence
           ? fmt::format("step {}, {}", divergence->step, name_of(divergence->comparison.stage))
           : "-",
@@ -85,11 +86,15 @@ std::string format_reproductions(const std::vector<Reproduction>& reproductions,
   for (const Reproduction& each : reproductions) {
     rows.push_back(row_of(each));
     if (!failures_only || !each.failure.empty()) stories += format_story(each) + "\n";
-    ++counts[each.result().verdict()];
+    const std::string verdict = each.result().verdict();
+    ++counts[verdict == "pass" && is_imitated(each.bug) ? "imitated" : verdict];
+  }
+  std::string others;
+  for (const char* kind : {"imitated", "skipped"}) {
+    if (counts[kind] > 0) others += fmt::format(", {} {}", counts[kind], kind);
   }
   return fmt::format("{}{}\n{} reproduced, {} not{}\n", stories, format_table(rows, {3, 4}),
-                     counts["pass"], counts["fail"] + counts["error"],
-                     counts["skipped"] > 0 ? fmt::format(", {} skipped", counts["skipped"]) : "");
+                     counts["pass"], counts["fail"] + counts["error"], others);
 }
 
 }  // namespace twinstep
