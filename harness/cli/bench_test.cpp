@@ -105,6 +105,24 @@ TEST(Bench, TimesVariantsByTheirOwnWorkAndPeersByTheScenarios) {
   EXPECT_EQ(lines[2]["lr"], 1e-3);
 }
 
+TEST(Bench, NamesTheFastestOfSeveralPeers) {
+  const Scratch scratch;
+  const std::string loop = R"(while read -r line; do {} echo '{{"loss": 7}}'; done)";
+  const Ending ending = bench(write_small_scenario(scratch),
+                              {"--no-ladder", "--no-reference", "--peer",
+                               "first=" + fmt::format(fmt::runtime(loop), "sleep 0.1;"), "--peer",
+                               "second=" + fmt::format(fmt::runtime(loop), "")});
+  ASSERT_EQ(ending.exit_code, 0) << ending.err;
+  const Json& trainers = ending.scenario()["bench"]["trainers"];
+  const Json& fastest =
+      trainers[trainers[1]["tokens_per_second"] > trainers[2]["tokens_per_second"] ? 1 : 2];
+  EXPECT_THAT(ending.scenario()["notices"].get<Words>(),
+              ::testing::Contains(AllOf(
+                  HasSubstr("the fastest of 2 peers is " + fastest["name"].get<std::string>()),
+                  HasSubstr(fmt::format(
+                      "is {:.2f}x [", 1 / fastest["against_scenario"]["speedup"].get<double>())))));
+}
+
 TEST(Bench, SaysWhenStepsWereSkippedOrALossWasNotFinite) {
   const Scratch scratch;
   const Ending ending = bench(

@@ -1,5 +1,5 @@
-# What Twinstep is timed against; ci/peers adds the rest from PyPI. PyTorch is cpu.yml's, and the
-# compiler is for torch.compile and DeepSpeed's operators.
+# What Twinstep is timed against, on MKL or oneDNN; ci/setup/peers-python adds timm. PyTorch is
+# cpu.yml's, and the compiler is for torch.compile and DeepSpeed's operators.
 channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.13

@@ -1,4 +1,4 @@
-"""Times one optimizer step on GPT-2's 124M parameters, ours beside others'; ci/peers runs it."""
+"""Times one optimizer step on GPT-2's 124M parameters, ours beside others' (ci/measure/peers)."""
 
 import argparse
 import importlib.metadata

@@ -1,4 +1,4 @@
-"""A transformers training loop as a peer of `twinstep bench`; ci/peers runs it."""
+"""A transformers training loop as a peer of `twinstep bench`; ci/measure/peers runs it."""
 
 import argparse
 import fnmatch
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from matrix_libraries import LIBRARIES, use_library
 from timm_lamb import lamb_class
 from transformers import AutoModelForCausalLM
 
@@ -169,16 +170,18 @@ def peak_resident_bytes() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("way", choices=WAYS)
-    way = parser.parse_args().way
+    parser.add_argument("--library", choices=LIBRARIES, help="of the CPU's matrix products")
+    options = parser.parse_args()
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what libraries print is no answer
 
     first = json.loads(sys.stdin.readline())
     torch.set_num_threads(first["threads"])
-    loop = Loop(way, first["model"], first["scenario"])
+    about = {"library": use_library(options.library)} if options.library else {}
+    loop = Loop(options.way, first["model"], first["scenario"])
     loop.backward(first["documents"])  # compiles, and warms up
     versions = {name: importlib.metadata.version(name) for name in ("transformers", "timm")}
-    print(json.dumps({"torch": torch.__version__, **versions}), file=answers)
+    print(json.dumps({"torch": torch.__version__, **versions, **about}), file=answers)
     for line in sys.stdin:
         request = json.loads(line)
         loss = loop.step(request["documents"], request["lr"])

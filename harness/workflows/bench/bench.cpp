@@ -33,6 +33,24 @@ void require_real_device(const Job& job) {
   throw InputError("bench: device = \"emulated\" is for tests, and its speed means nothing");
 }
 
+// Peers do the same steps, so the one with the least time is the fastest.
+std::optional<std::string> against_fastest_peer(const std::vector<BenchEntry>& entries) {
+  const BenchEntry* fastest = nullptr;
+  int peers = 0;
+  for (const BenchEntry& entry : entries) {
+    if (entry.kind != EntryKind::peer) continue;
+    ++peers;
+    if (fastest == nullptr || total_of(entry.times).seconds < total_of(fastest->times).seconds) {
+      fastest = &entry;
+    }
+  }
+  if (peers < 2 || !fastest->against_scenario) return std::nullopt;
+  const Speedup& theirs = *fastest->against_scenario;
+  return fmt::format(
+      "the fastest of {} peers is {}; the speed-up over it is {}", peers, fastest->name,
+      format_speedup({.value = 1 / theirs.value, .low = 1 / theirs.high, .high = 1 / theirs.low}));
+}
+
 /// The scenario with some keys changed.
 struct Variant {
   BenchEntry entry;
@@ -129,6 +147,7 @@ class Bench {
       std::ranges::copy(caveats_of(entry, benchmark.entries[0]),
                         std::back_inserter(result.notices));
     }
+    if (const auto note = against_fastest_peer(benchmark.entries)) result.notices.push_back(*note);
     result.speed = speed_of(benchmark);
     result.earlier_loss = benchmark.entries[0].losses.back();
     result.require_speedup(job_.scenario.min_speedup);
