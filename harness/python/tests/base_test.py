@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from forked import check_by_base
-from loop_pairs import FAULTS, Loop, check_pair
+from loop_pairs import FAULTS, Loop, check_pair, is_wrong
 from torch import nn
 from unattended import describe
 
@@ -62,6 +62,13 @@ def test_a_division_that_own_clipping_hides_is_undecided():
     result = check_pair(replace(FAST, clip="own", divides_later=True), runs=2)
     assert result["verdict"] == "incomplete"
     assert "may scale the gradient before it clips it" in result["reason"]
+
+
+def test_random_pairs_may_be_undecided_only_for_such_a_division():
+    undecided = {"verdict": "incomplete"}
+    assert not is_wrong(replace(FAST, clip="own", divides_later=True), undecided)
+    assert is_wrong(replace(FAST, clip="own"), undecided)
+    assert is_wrong(replace(FAST, clip="torch", divides_later=True, fault="rate"), undecided)
 
 
 def test_another_threshold_fails_where_it_bites_and_warns_where_it_does_not():

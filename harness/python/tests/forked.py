@@ -103,14 +103,14 @@ def check_ranks(train, ranks, **given):
         return _result(folder, _record(train, ranks, OPTIONS | {"trace": folder} | given))
 
 
-def _run_script(words):
+def run_script(words):
     sys.argv = list(map(str, words))
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def check_script(*words, **given):
     """A script that starts no process."""
-    return check_ranks(partial(_run_script, words), 1, **given)
+    return check_ranks(partial(run_script, words), 1, **given)
 
 
 def check_by_base(head, base, ranks=1, base_ranks=1, runs=3, **given):
@@ -121,6 +121,14 @@ def check_by_base(head, base, ranks=1, base_ranks=1, runs=3, **given):
         for run in range(runs):
             failure = failure or record_base(given | {"base_run": run})
         return _result(folder, failure)
+
+
+def check_by_base_thoroughly(head, base, **given):
+    """As the program does, it runs base more often before it believes a narrow failure."""
+    result = check_by_base(head, base, **given)
+    found = result.get("first_divergence") or {}
+    near = found.get("error") and found["error"] < 10 * found["allowed"]
+    return check_by_base(head, base, runs=6, **given) if near else result
 
 
 def check_resume(unbroken, resumed, ranks=1, **given):

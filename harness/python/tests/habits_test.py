@@ -1,12 +1,13 @@
 """Loops as people write them, judged as `check -- COMMAND` judges them."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import transformers
 from own_models import SmallGPT, classifier
-from random_loops import draw, judge, with_a_fault
+from random_loops import draw, judge, why_wrong, with_a_fault
 from small_loop import adamw, check_loop, expect, outside, own_loss, shifted
 from subjects import VOCABULARY, make_model
 from torch import nn
@@ -359,18 +360,33 @@ def test_a_loss_taken_in_bf16_is_not_failed_once_the_data_is_learnt(index):
     loop = draw(20261229, index)
     assert (loop.precision, loop.loss, loop.skip) == ("bf16-weights", "z-loss", 120)
     result, wrong = judge(loop)
-    assert not wrong, describe(result)
+    assert not wrong, f"{wrong}: {describe(result)}"
 
 
 def test_a_z_loss_whose_gradient_is_added_in_bf16_is_not_failed():
     loop = draw(123002, 8)
     assert (loop.precision, loop.loss) == ("bf16", "z-loss")
     result, wrong = judge(loop)
-    assert not wrong, describe(result)
+    assert not wrong, f"{wrong}: {describe(result)}"
 
 
 @pytest.mark.parametrize("index", range(8))
 def test_random_loops(index):
     loop = draw("tests", index)
     result, wrong = judge(with_a_fault(loop) if index % 2 else loop)
-    assert not wrong, describe(result)
+    assert not wrong, f"{wrong}: {describe(result)}"
+
+
+def test_random_loops_demand_a_decision_unless_a_habit_prevents_it():
+    def wrong(verdict, gradient, update, **habits):
+        loop = replace(draw("tests", 6), precision="fp32", optimizer="adam", skip=0)
+        result = {"verdict": verdict, "resolution": {"gradient": gradient, "update": update}}
+        return why_wrong(replace(loop, **habits), result)
+
+    assert not wrong("pass", 1e-5, 1e-4)
+    assert wrong("pass", 0.4, 1e-4)
+    assert wrong("incomplete", 1e-5, 1e-4)
+    assert wrong("incomplete", None, 1e-4, fault="undivided")
+    assert not wrong("incomplete", None, 1e-4, fault="one-tensor")
+    assert not wrong("incomplete", 0.03, None, precision="bf16-weights")
+    assert wrong("incomplete", None, None, precision="bf16-weights")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from forked import check_by_base
+from forked import check_by_base, check_by_base_thoroughly
 from torch import nn
 from torch.nn import functional
 from unattended import describe
@@ -209,7 +209,21 @@ def check_pair(head, base=None, **given):
     return check_by_base(partial(train, head), partial(train, base or head.plain()), **given)
 
 
+def check_pair_thoroughly(head, base):
+    return check_by_base_thoroughly(partial(train, head), partial(train, base))
+
+
+def is_wrong(head, result):
+    """Whether the verdict is not the one that is due."""
+    due = {"fail" if head.fault else "pass"}
+    # Dividing and clipping in one's own code hides the divisor. A fault elsewhere may still show.
+    if head.clip == "own" and head.divides_later and head.fault != "not-divided":
+        due.add("incomplete")
+    return result["verdict"] not in due
+
+
 def random_pair(draw, faulty):
+    """The corpus holds some of these by their seeds, so draw anything new last."""
     clips = draw.random() < 0.5
     head = Loop(
         seed=draw.randrange(2**31),
@@ -227,25 +241,23 @@ def random_pair(draw, faulty):
 
 
 def measure(seed, count):
-    draw, tally = random.Random(seed), Counter()
+    draw, tally, wrong = random.Random(seed), Counter(), 0
     pairs = [random_pair(draw, faulty=number % 4 == 3) for number in range(count)]
 
-    def judge(pair):
-        result = check_pair(*pair)
-        found = result.get("first_divergence") or {}
-        near = found.get("error") and found["error"] < 10 * found["allowed"]
-        return check_pair(*pair, runs=6) if near else result  # as the program does
-
     with ThreadPoolExecutor(2) as pool:
-        for (head, base), result in zip(pairs, pool.map(judge, pairs), strict=True):
+        results = pool.map(lambda pair: check_pair_thoroughly(*pair), pairs)
+        for (head, base), result in zip(pairs, results, strict=True):
             tally["faulty" if head.fault else "correct", head.precision, result["verdict"]] += 1
-            if result["verdict"] != ("fail" if head.fault else "pass"):
-                print(head, f"base clips: {base.clip}", describe(result), flush=True)
+            if is_wrong(head, result):
+                wrong += 1
+                print("WRONG", head, f"base clips: {base.clip}", describe(result), flush=True)
     for key, number in sorted(tally.items()):
         print(*key, number)
+    print(wrong, "wrong")
+    return wrong > 0
 
 
 if __name__ == "__main__":
     import loop_pairs  # so that the loops can be pickled
 
-    loop_pairs.measure(sys.argv[1], int(sys.argv[2]))
+    sys.exit(loop_pairs.measure(sys.argv[1], int(sys.argv[2])))

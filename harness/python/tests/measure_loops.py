@@ -21,7 +21,7 @@ def judge_one(case):
     loop = with_a_fault(draw(seed, index)) if faulty else draw(seed, index)
     result, wrong = judge(loop)
     if wrong or (not faulty and result["verdict"] != "pass"):
-        print("WRONG" if wrong else "note", index, describe(result), loop, flush=True)
+        print(f"WRONG ({wrong})" if wrong else "note", index, describe(result), loop, flush=True)
     comparisons = [each for step in result.get("steps", []) for each in step.get("comparisons", [])]
     closest = max(
         (each["error"] / each["allowed"] for each in comparisons if each["allowed"]), default=0
@@ -36,13 +36,11 @@ def main():
         len(os.sched_getaffinity(0)), mp_context=multiprocessing.get_context("spawn")
     ) as pool:
         outcomes = list(pool.map(judge_one, cases))
-    for kind, name, fault in (
-        (False, "correct", "false alarms"),
-        (True, "faulty", "passes above their resolution"),
-    ):
+    for kind, name in ((False, "correct"), (True, "faulty")):
         own = [each for each in outcomes if each[0] == kind]
         verdicts = dict(Counter(each[1] for each in own))
-        print(f"{len(own)} {name} loops: {verdicts}; {sum(each[2] for each in own)} {fault}")
+        wrong = dict(Counter(each[2] for each in own if each[2]))
+        print(f"{len(own)} {name} loops: {verdicts}; wrong: {wrong or 'none'}")
     passed = [each[3] for each in outcomes if not each[0] and each[1] == "pass"]
     print(f"closest pass of a correct loop: {max(passed, default=0):.2f} of an allowance")
     return any(each[2] for each in outcomes)

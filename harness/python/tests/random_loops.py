@@ -19,6 +19,7 @@ OPTIMIZERS = (
     *("adafactor", "trainer-adafactor", "bitsandbytes", "torchao"),
 )
 VALUE_LIMIT = 0.01  # of the gradient, where a loop clips by value
+FP32_RESOLUTION = 1e-3  # of an early gradient; a hundred times what the judge reaches
 FAULTS = {
     "gradient": ("factor", "one-tensor", "undivided", "stale"),
     "update": ("length", "one-update", "uphill", "still"),
@@ -43,6 +44,7 @@ class Loop:
 
 
 def draw(seed, index):
+    """The corpus holds some of these by their seeds, so draw anything new last."""
     rng = random.Random(f"{seed}/{index}")
     habits = (
         "closure",
@@ -78,11 +80,15 @@ def draw(seed, index):
     return loop
 
 
+def plant(loop, fault, size):
+    micro_batches = max(loop.micro_batches, 2 if fault == "undivided" else 1)
+    return replace(loop, fault=fault, size=size, micro_batches=micro_batches)
+
+
 def with_a_fault(loop):
     rng = random.Random(loop.seed)
     fault = rng.choice([each for kinds in FAULTS.values() for each in kinds])
-    micro_batches = max(loop.micro_batches, 2 if fault == "undivided" else 1)
-    return replace(loop, fault=fault, size=10 ** rng.uniform(-5, 0), micro_batches=micro_batches)
+    return plant(loop, fault, 10 ** rng.uniform(-5, 0))
 
 
 def build_model(loop):
@@ -338,13 +344,42 @@ class Training:
             self.errors.append(norm_of(errors) / norm_of(steps))
 
 
+def may_be_undecided(loop):
+    """The stages that the loop's habits can keep from a decision. All others are due one."""
+    stages = set()
+    if loop.fault == "one-tensor":  # a change after backward that is no known form of clipping
+        stages.add("gradient")
+    if loop.fault == "factor" and loop.micro_batches == 1:  # a constant times the mean is legal
+        stages.add("gradient")
+    if loop.precision != "fp32" and loop.skip >= 15:  # data learnt by heart leaves mostly rounding
+        stages.add("gradient")
+    if loop.precision == "bf16-weights":  # a small update rounds away
+        stages.add("update")
+    if loop.optimizer == "muon" and loop.micro_batches == 1:  # it blows up a low rank's noise
+        stages.add("update")
+    return stages
+
+
+def why_wrong(loop, result, error=0):
+    """Empty if the verdict is right. `error` is the planted fault's real size."""
+    if result["verdict"] == "fail":
+        return "" if loop.fault else "false alarm"
+    if result["verdict"] not in ("pass", "incomplete"):
+        return "no verdict"
+    resolution, excused = result["resolution"], may_be_undecided(loop)
+    coarse = {stage for stage in FAULTS if resolution[stage] is None or resolution[stage] > 0.5}
+    if coarse - excused or (result["verdict"] == "incomplete" and not excused):
+        return "undecided"
+    if result["verdict"] == "incomplete":
+        return ""
+    if loop.precision == "fp32" and loop.skip < 15 and resolution["gradient"] > FP32_RESOLUTION:
+        return "too coarse"
+    stage = "update" if loop.fault in FAULTS["update"] else "gradient"
+    return "pass above its resolution" if error > resolution[stage] else ""
+
+
 def judge(loop):
-    """The result, and whether it is wrong: a false alarm, or a plain pass above its resolution."""
+    """The result, and why it is wrong, if it is."""
     training = Training(loop)
     result = check_function(training, skip=loop.skip)
-    if not loop.fault:
-        return result, result["verdict"] not in ("pass", "incomplete")
-    if result["verdict"] != "pass":
-        return result, result["verdict"] == "error"
-    stage = "update" if loop.fault in FAULTS["update"] else "gradient"
-    return result, max(training.errors, default=0) > result["resolution"][stage]
+    return result, why_wrong(loop, result, max(training.errors, default=0))
