@@ -9,81 +9,23 @@ import time
 from pathlib import Path
 
 import pytest
-from commands import HERE, TORCHRUN, TRAINERS, is_running
+from commands import HERE, TORCHRUN, is_running
 from forked import check_script
 from unattended import describe
 
 import twinstep
 
-HABITS = (
-    *("plain", "closure", "direct-forward", "loss-outside", "compiled", "validation-with-grad"),
-    *("eps-zero", "clip-then-log", "clip-by-group", "clip-by-value", "clip-max-norm", "dropout"),
-    "bf16-weights",
-)
+
+def test_what_a_trainer_logs_is_judged():
+    result = check_script(HERE / "stock_trainers.py", "plain", "gradient_accumulation_steps=2")
+    assert result["verdict"] == "pass", describe(result)
+    assert not {"loss", "grad_norm"} & set(result["not_checked"])
 
 
-@pytest.mark.skipif(not TRAINERS.exists(), reason="needs the shared trainers")
-@pytest.mark.parametrize("broken", [False, True])
-@pytest.mark.parametrize(
-    ("words", "stage", "finding"),
-    [
-        ("label_smoothing_accumulation.py", "gradient", "4.000 times too large"),
-        ("lora_reentrant_checkpoint.py", "gradient", "get no gradient"),
-        ("norm_kernel_no_weight_gradient.py --qwen3", "gradient", "norm.weight"),
-        ("moe_balance_loss_no_gradient.py", "gradient", "mlp.gate.weight"),
-        ("dpo_accumulation_unscaled.py", "gradient", "4.000 times too large"),
-        ("muon_not_orthogonalised.py", "update", "SGD without momentum"),
-        pytest.param(
-            "fsdp_clips_by_local_norm.py",
-            "grad_norm",
-            "the norm of its own shard",
-            marks=pytest.mark.long,
-        ),
-        ("head_left_out_of_optimizer.py", None, "lm_head.weight"),
-        ("bf16_updates_round_away.py", None, "model.norm.weight"),
-        *((f"loop_habits.py {each}", "gradient", "4.000 times too large") for each in HABITS[:-1]),
-        ("loop_habits.py bf16-weights", "update", "uphill"),
-    ],
-)
-def test_the_shared_trainers(check, words, stage, finding, broken):
-    file, *arguments = words.split()
-    command = TRAINERS / file, *arguments, *["--broken"] * broken
-    result = check("--", sys.executable, *command)[1] if "fsdp" in file else check_script(*command)
-    assert result["verdict"] == ("fail" if broken and stage else "pass"), describe(result)
-    if broken and stage:
-        assert result["first_divergence"]["stage"] == stage, describe(result)
-        assert finding in describe(result)
-        return
-    warned = [each["tensor"] for each in result["warnings"]]
-    assert finding in warned if broken else not warned or "bf16-weights" in words
-
-
-@pytest.mark.skipif(not TRAINERS.exists(), reason="needs the shared trainers")
-def test_late_steps_of_a_run_that_learns_by_heart_in_bf16(check):
-    code, result, _ = check("--skip", 316, "--", sys.executable, TRAINERS / "overfit_in_bf16.py")
-    assert (code, [each["step"] for each in result["steps"]]) == (0, [317, 318, 319]), describe(
-        result
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "verdict", "words"),
-    [
-        ("smoothing-accumulated", "fail", "4.000 times too large"),
-        ("mixture", "pass", ""),
-        ("balanced-accumulated", "fail", "mlp.gate.weight"),
-        ("sft-with-lora", "pass", ""),
-        ("dpo", "pass", ""),
-        ("grpo", "incomplete", "policy gradient"),
-        ("lightning", "pass", ""),
-    ],
-)
-def test_stock_trainers(name, verdict, words):
-    result = check_script(HERE / "stock_trainers.py", name)
-    assert result["verdict"] == verdict, describe(result)
-    assert words in describe(result)
-    if verdict == "pass" and name != "lightning":  # what a Trainer logs
-        assert not {"loss", "grad_norm"} & set(result["not_checked"])
+def test_late_steps_keep_their_numbers(check, script):
+    code, result, _ = check("--skip", 316, *script("train(400)"))
+    assert code == 0, describe(result)
+    assert [each["step"] for each in result["steps"]] == [317, 318, 319]
 
 
 def test_it_ends_every_process_before_the_script_can_save(check, script, tmp_path):

@@ -1,18 +1,16 @@
-"""`check --base`, `check --resume`, `gate --judge` and `repro` of scripts, on real processes."""
+"""`check --base` and `gate --judge`, on real processes."""
 
 import shlex
 import sys
 
 import pytest
-from commands import HERE, TORCHRUN, is_running
+from commands import TORCHRUN, is_running
 from unattended import describe
 
 import twinstep
 
 PYTHON = shlex.quote(sys.executable)
 SEEDED = "torch.manual_seed(0)\n"
-STOCK = f"{PYTHON} {shlex.quote(str(HERE / 'stock_trainers.py'))}"
-SCRIPT_BUGS = sorted(each.stem for each in (HERE.parents[2] / "scenarios/scripts").glob("*.toml"))
 
 
 def long(*values):
@@ -80,62 +78,6 @@ train(9, ddp)
     assert result["reason"].startswith("base: ") == (side == "base")
     assert ("hangs" in result["reason"]) == (mishap != "dies")
     assert not any(map(is_running, (tmp_path / "pids").read_text().split()))
-
-
-@pytest.mark.parametrize(
-    ("name", "changes", "code"),
-    [
-        long("dpo", "", 0),
-        long("dpo", "bf16=false", 0),
-        long("grpo", "", 0),
-        long("grpo", "bf16=false", 0),
-        # Its mean is over each micro-batch's tokens, so accumulation changes it.
-        long("grpo", """bf16=false 'loss_type="bnpo"'""", 1),
-    ],
-)
-def test_trl_with_accumulation_against_without(check, name, changes, code):
-    def command(size, parts):
-        sizes = f"per_device_train_batch_size={size} gradient_accumulation_steps={parts}"
-        return f"{STOCK} {name} {sizes} {changes}"
-
-    found, result, _ = check("--base", command(16, 1), "--", *shlex.split(command(4, 4)))
-    assert found == code, describe(result)
-    assert code == 0 or result["first_divergence"]["stage"] == "gradient"
-
-
-@pytest.mark.parametrize(
-    ("name", "finding"),
-    [
-        *(long(each, "") for each in ("fsdp1", "fsdp2", "zero2", "zero3")),
-        # Two faults of transformers 5.9.
-        long("tp-plan", "2.000 times too large"),
-        long("tp-plan-uncounted", "the norm of rank 0's shard alone"),
-    ],
-)
-def test_the_trainer_sharded(check, name, finding):
-    code, result, _ = check(
-        "--", *TORCHRUN, HERE / "stock_trainers.py", name, "gradient_accumulation_steps=2"
-    )
-    assert (code, result["oracle"]["model"]) == (int(bool(finding)), "reference"), describe(result)
-    assert finding in describe(result)
-    assert result["warnings"] == []
-
-
-@pytest.mark.long
-def test_the_trainer_resumes(check, tmp_path):
-    command = f"""{STOCK} plain save_steps=3 'output_dir="out"'"""
-    resume = f"""{command} 'resume_from_checkpoint="out/checkpoint-3"'"""
-    code, result, _ = check("--resume", resume, "--", *shlex.split(command))
-    assert (code, len(result["steps"])) == (0, 5), describe(result)
-
-
-@pytest.mark.parametrize(
-    "name", [each if each == "muon-once-per-microbatch" else long(each) for each in SCRIPT_BUGS]
-)
-def test_the_bugs_that_are_scripts_reproduce(program, name):
-    code, result, _ = program("repro", name)
-    assert code == 0, describe(result)
-    assert result["bug"]["says"] in (result["first_divergence"]["hint"] or "")
 
 
 def gate(program, *words):

@@ -1,0 +1,79 @@
+"""The table of frozen verdicts, corpus.tsv. See "The corpus of verdicts" in docs/ci.md."""
+
+import fcntl
+import json
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+
+TABLE = Path(__file__).with_name("corpus.tsv")
+NO_RUN = "-"  # of a case that has no broken form
+UNEXPLAINED = ", unexplained"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    right: str
+    frozen: str
+    right_broken: str
+    frozen_broken: str
+    says: str = ""  # of the broken form, if there is one
+
+    @property
+    def has_broken_form(self):
+        return self.right_broken != NO_RUN
+
+
+def read_cases(table=TABLE):
+    return [Case(*line.split("\t")) for line in table.read_text().splitlines()[1:]]
+
+
+def outcome_of(result, says=""):
+    """`pass`, `warning`, `fail STAGE`, `incomplete` or `error`."""
+    found = result.get("first_divergence")
+    if found:
+        outcome = f"fail {found['stage']}"
+    elif result["verdict"] == "pass":
+        outcome = "warning" if result.get("warnings") else "pass"
+    else:
+        return result["verdict"]
+    told = json.dumps([found, result.get("warnings"), result.get("oracle")])
+    return outcome if says in told else outcome + UNEXPLAINED
+
+
+def _verdict(outcome):
+    return outcome.removesuffix(UNEXPLAINED).split()[0].replace("warning", "pass")
+
+
+def merit(outcome, right):
+    """From 0, for a false pass or a false alarm, to 4, for one of the right outcomes."""
+    choices = right.split("|")
+    if outcome in choices or (outcome.startswith("fail") and _any_stage(outcome) in choices):
+        return 4
+    if _verdict(outcome) in map(_verdict, choices):
+        return 3
+    return {"incomplete": 2, "error": 1}.get(outcome, 0)
+
+
+def _any_stage(failure):
+    return "fail" + UNEXPLAINED * failure.endswith(UNEXPLAINED)
+
+
+def freeze(name, today, today_broken, table=TABLE):
+    """Rewrites one row, unless it got worse. Several processes may do that at once."""
+    with table.open("r+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        header, *lines = file.read().splitlines()
+        row = [line.split("\t")[0] for line in lines].index(name)
+        case = Case(*lines[row].split("\t"))
+        for right, old, new in (
+            (case.right, case.frozen, today),
+            (case.right_broken, case.frozen_broken, today_broken),
+        ):
+            if merit(new, right) < merit(old, right):
+                raise ValueError(f"{name} got worse: from {old} to {new}, where {right} is right")
+        case = replace(case, frozen=today, frozen_broken=today_broken)
+        lines[row] = "\t".join(astuple(case)).rstrip("\t")
+        file.seek(0)
+        file.write("\n".join([header, *lines, ""]))
+        file.truncate()
