@@ -8,6 +8,7 @@ from pathlib import Path
 TABLE = Path(__file__).with_name("corpus.tsv")
 NO_RUN = "-"  # of a case that has no broken form
 UNEXPLAINED = ", unexplained"
+RIGHT = 4  # the highest merit
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,24 @@ def read_cases(table=TABLE):
     return [Case(*line.split("\t")) for line in table.read_text().splitlines()[1:]]
 
 
-def outcome_of(result, says=""):
+def outcome_of(result):
     """`pass`, `warning`, `fail STAGE`, `incomplete` or `error`."""
-    found = result.get("first_divergence")
-    if found:
-        outcome = f"fail {found['stage']}"
-    elif result["verdict"] == "pass":
-        outcome = "warning" if result.get("warnings") else "pass"
-    else:
-        return result["verdict"]
-    told = json.dumps([found, result.get("warnings"), result.get("oracle")])
-    return outcome if says in told else outcome + UNEXPLAINED
+    if found := result.get("first_divergence"):
+        return f"fail {found['stage']}"
+    warned = result["verdict"] == "pass" and result.get("warnings")
+    return "warning" if warned else result["verdict"]
+
+
+def outcomes_of(case, results):
+    """As written, and broken. If the last result is right, it must also have the case's words."""
+    *outcomes, outcome = map(outcome_of, results)
+    last = results[-1]
+    says = case.says or last.get("bug", {}).get("says", "")
+    told = json.dumps([last.get(key) for key in ("first_divergence", "warnings", "oracle")])
+    right = case.right_broken if case.has_broken_form else case.right
+    if merit(outcome, right) == RIGHT and says not in told:
+        outcome += UNEXPLAINED
+    return (*outcomes, outcome, NO_RUN)[:2]
 
 
 def _verdict(outcome):
@@ -46,17 +54,14 @@ def _verdict(outcome):
 
 
 def merit(outcome, right):
-    """From 0, for a false pass or a false alarm, to 4, for one of the right outcomes."""
+    """From 0, for a false pass or a false alarm, up to RIGHT."""
     choices = right.split("|")
-    if outcome in choices or (outcome.startswith("fail") and _any_stage(outcome) in choices):
-        return 4
+    at_any_stage = "fail" in choices and _verdict(outcome) == "fail"
+    if outcome in choices or (at_any_stage and not outcome.endswith(UNEXPLAINED)):
+        return RIGHT
     if _verdict(outcome) in map(_verdict, choices):
         return 3
     return {"incomplete": 2, "error": 1}.get(outcome, 0)
-
-
-def _any_stage(failure):
-    return "fail" + UNEXPLAINED * failure.endswith(UNEXPLAINED)
 
 
 def freeze(name, today, today_broken, table=TABLE):

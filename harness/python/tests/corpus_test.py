@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from commands import HERE, TRAINERS
-from corpus import NO_RUN, freeze, merit, outcome_of, read_cases
+from corpus import NO_RUN, RIGHT, Case, freeze, merit, outcomes_of, read_cases
 from corpus_runs import run_case
 from unattended import describe
 
@@ -29,9 +29,8 @@ QUICK = {
 )
 def test_a_case_keeps_its_frozen_verdict(case, program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a forked script writes where it runs
-    *others, last = results = run_case(case, program)
-    says = case.says or last.get("bug", {}).get("says", "")
-    today, today_broken, *_ = [*map(outcome_of, others), outcome_of(last, says), NO_RUN]
+    results = run_case(case, program)
+    today, today_broken = outcomes_of(case, results)
     print(*map(describe, results), sep="\n")
     if os.environ.get("TWINSTEP_FREEZE"):
         freeze(case.name, today, today_broken)
@@ -73,13 +72,15 @@ def test_the_corpus_has_every_shared_trainer_that_check_can_run():
 def test_outcomes_are_ranked(right, best_first):
     merits = [merit(outcome, right) for outcome in best_first]
     assert merits == sorted(set(merits), reverse=True)
-    assert merits[0] == 4
+    assert merits[0] == RIGHT
 
 
 def test_a_failure_without_its_words_is_unexplained():
     result = {"verdict": "fail", "first_divergence": {"stage": "update", "hint": "it is uphill"}}
-    assert outcome_of(result, "uphill") == "fail update"
-    assert outcome_of(result, "too large") == "fail update, unexplained"
+    case = Case("a", "fail", "?", NO_RUN, NO_RUN, "uphill")
+    assert outcomes_of(case, [result]) == ("fail update", NO_RUN)
+    case = Case("a", "pass", "?", "fail", "?", "too large")
+    assert outcomes_of(case, [{"verdict": "pass"}, result]) == ("pass", "fail update, unexplained")
 
 
 def test_freezing_takes_a_better_verdict_and_refuses_a_worse_one(tmp_path):
