@@ -102,7 +102,7 @@ def version_of(package: str) -> str | None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="ci/peers optimizer", description=__doc__)
+    parser = argparse.ArgumentParser(prog="ci/measure/peers optimizer", description=__doc__)
     parser.add_argument("benchmarks", help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, default=7, choices=range(1, 1000), metavar="N")
     parser.add_argument("--json", type=argparse.FileType("w"), metavar="FILE")
