@@ -1,5 +1,5 @@
 # The last transformers whose Trainer averaged the means of its micro-batches.
-# See ci/checks/trainers.
+# See ci/long python.
 channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.13
