@@ -1,10 +1,13 @@
 """Runs a user's module on other tensors, and leaves it as it was."""
 
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 
 
 @contextmanager
@@ -16,7 +19,7 @@ def borrowed(
     """Gives the model stand-ins for its parameters, and yields them by name.
 
     They are made by `convert`, from `weights` if those are given. Nothing is compiled meanwhile,
-    and afterwards the modules' attributes, buffers and the random state are as before.
+    and afterwards the modules' attributes, hooks, buffers and the random state are as before.
     """
     stand_ins: dict[int, Any] = {}
     named = {}
@@ -33,7 +36,11 @@ def borrowed(
             named[name] = stand_ins[id(source)]
         for path, module in model.named_modules():
             attributes = vars(module)
-            stack.callback(_restore, attributes, dict(attributes))
+            # Flags and containers go back together. A model that installs a hook once and notes
+            # that in a flag would otherwise gain one with each run, and compute something else.
+            for each in (attributes, *attributes.values()):
+                if type(each) in _CONTAINERS:
+                    stack.callback(_restore, each, each.copy())
             prefix = f"{path}." if path else ""
             attributes["_parameters"] = {
                 key: None if each is None else named[prefix + key]
@@ -45,9 +52,12 @@ def borrowed(
         yield named
 
 
-def _restore(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:
-    attributes.clear()
-    attributes.update(earlier)
+def _restore(container: Any, earlier: Any) -> None:
+    container.clear()
+    if isinstance(container, list | deque):
+        container.extend(earlier)
+    else:
+        container.update(earlier)
 
 
 def _gpus_of(model: Any) -> list[Any]:

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
@@ -196,9 +196,17 @@ def _remote_loss(connection: Connection) -> Loss:
 
 def _without_initialisation() -> ExitStack:
     """The weights will be the subject's, and drawing others takes longer than a pass."""
+
+    def draw(
+        original: Callable[..., torch.Tensor], tensor: torch.Tensor, *args: object, **kwargs: object
+    ) -> torch.Tensor:
+        # Other tensors are drawn: a truncated normal draws them until all lie within its bounds.
+        skipped = isinstance(tensor, torch.nn.Parameter)
+        return tensor if skipped else original(tensor, *args, **kwargs)
+
     stack = ExitStack()
     for name in ("normal_", "uniform_"):
-        wrap(stack, torch.Tensor, name, lambda _, tensor, *__, **___: tensor)
+        wrap(stack, torch.Tensor, name, draw)
     return stack
 
 
