@@ -9,10 +9,14 @@
 #include "harness/spec/families/model_config.h"
 #include "harness/timing/threads.h"
 
+#include <c10/util/accumulate.h>
+
 namespace twinstep {
 namespace {
 
 constexpr int64_t kStepsInDetail = 20;
+// A step's tensors, its plain runs or base's, and the update in fp64.
+constexpr double kTraceBytesPerParameter = 140;
 
 ScenarioResult blank_result(const Trace& trace) {
   const Subject& subject = trace.subject();
@@ -131,10 +135,29 @@ bool TraceCheck::has_next_step() const {
   return std::filesystem::exists(trace_.step_file(next_step_, "json"));
 }
 
+void TraceCheck::within_memory(const std::function<void()>& work) const {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    if (!is_out_of_memory(error)) throw;
+    double bytes = bytes_at_start_;
+    for (const Parameter& each : trace_.subject().trained)
+      bytes += kTraceBytesPerParameter * static_cast<double>(c10::multiply_integers(each.shape));
+    throw RunError("{}", describe_memory_need("judging a step", bytes));
+  }
+}
+
 bool TraceCheck::judge_next_step() {
-  // Steps after a divergence are still read: bad input comes before a disagreement.
-  const StepRecord record = trace_.read_step(next_step_++);
-  if (result_.first_divergence) return false;
+  bool passes = false;
+  within_memory([&] {
+    // Steps after a divergence are still read: bad input comes before a disagreement.
+    const StepRecord record = trace_.read_step(next_step_++);
+    passes = !result_.first_divergence && judge_step(record);
+  });
+  return passes;
+}
+
+bool TraceCheck::judge_step(const StepRecord& record) {
   Comparisons comparisons = judge_.judge(record);
   // A step in which nothing was compared fails, unless a required stage can say so better.
   if (comparisons.empty() && demands_.required) {
@@ -154,7 +177,7 @@ void TraceCheck::remove_last_step() const {
 
 ScenarioResult TraceCheck::finish(Observer& observer) {
   if (trace_.against() == Against::resume) {
-    judge_resume(trace_, result_);
+    within_memory([&] { judge_resume(trace_, result_); });
   } else {
     for (LoopProgress progress(observer); has_next_step(); judge_next_step())
       progress.update(

@@ -2,6 +2,7 @@
 
 #include "harness/input/trace/trace.h"
 #include "harness/io/observer.h"
+#include "harness/io/out_of_memory.h"
 #include "harness/io/paging.h"
 #include "harness/result/result.h"
 
@@ -25,6 +26,11 @@ class TraceCheck {
   ScenarioResult finish(Observer& observer);
 
  private:
+  bool judge_step(const StepRecord& record);
+  /// Throws RunError, with an estimate, if `work` runs out of memory.
+  void within_memory(const std::function<void()>& work) const;
+
+  double bytes_at_start_ = mapped_bytes();
   Paging paging_;
   Trace trace_;
   Demands demands_;
