@@ -3,6 +3,7 @@
 #include "harness/judge/hints/gradient_hints.h"
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/stages/exact.h"
+#include "harness/judge/stages/examples.h"
 #include "harness/judge/stages/update_check.h"
 #include "harness/judge/stages/weight_change.h"
 
@@ -34,6 +35,26 @@ std::string length_hint(const at::Tensor& change, const at::Tensor& truth) {
 
 }  // namespace
 
+std::string how_runs_differ(const BaseStep& base, const Subject& subject) {
+  constexpr const char* kRemedy = "seed every generator that the scripts draw from";
+  const BaseRun& truth = base.runs[0];
+  for (const BaseRun& run : base.runs | std::views::drop(1)) {
+    if (!compare_examples({"", run.examples}, {"", truth.examples}, subject.precision)
+             .comparison.passes())
+      return fmt::format("base sees other data in each run; {}", kRemedy);
+    // Targets and other inputs show only in the loss. Rounding leaves fp32 half of its digits.
+    if (subject.is_narrow() || !run.backward_loss || !truth.backward_loss) continue;
+    const double most =
+        std::sqrt(chain_roundoff(at::kFloat)) * (1 + std::abs(*truth.backward_loss));
+    if (std::abs(*run.backward_loss - *truth.backward_loss) > most) {
+      return fmt::format(
+          "from the same weights, base's loss is {:.5g} in one run and {:.5g} in another; {}",
+          *truth.backward_loss, *run.backward_loss, kRemedy);
+    }
+  }
+  return "";
+}
+
 std::string settings_hint(const ScriptAccount& found, const ScriptAccount& expected,
                           const std::string& tensor, const char* whose) {
   if (!found.settings.contains(tensor) || !expected.settings.contains(tensor)) return "";
@@ -62,6 +83,7 @@ Comparisons BaseCheck::compare_start(const TensorMap& earlier) const {
                    .error = distance(found, expected),
                    .allowed = kNoiseMultiple * distance(noisy.at(name), expected) + floor});
   }
+  all = where_truth_is_finite(std::move(all));
   add_hint(all, truth.empty() ? "head changes it between the optimizer's steps, and base does not"
                               : "between the optimizer's steps, base changes it in another way");
   return all;
@@ -72,7 +94,7 @@ std::optional<Comparison> BaseCheck::compare_loss() const {
   const auto kind = logged ? &BaseRun::logged_loss : &BaseRun::backward_loss;
   const auto found = logged ? record_.observed.loss : record_.observed.account.backward_loss;
   const std::optional<double> truth = base_.runs[0].*kind;
-  if (!found || !truth) return std::nullopt;
+  if (!found || !truth || !std::isfinite(*truth)) return std::nullopt;
   double noise = 0;
   for (const BaseRun& run : base_.runs)
     noise = std::max(noise, std::abs((run.*kind).value_or(*truth) - *truth));
@@ -137,7 +159,8 @@ std::string BaseCheck::gradient_excuse() {
   const bool base = is_kind(base_edit_, EditKind::clipping) && base_.edits > 1;
   if ((!head && !base) || !all_pass(compare_clipped())) return "";
   return fmt::format(
-      "the clipped gradients agree, but {}'s own code may scale the gradient before it clips it; "
+      "they differ only before clipping, and {}'s own code may scale the gradient before it clips "
+      "it; "
       "clip with torch.nn.utils to decide",
       head ? "head" : "base");
 }
@@ -160,7 +183,7 @@ Comparisons BaseCheck::compare_clipped() {
   worst.size = 0;
   if (!worst.passes()) {
     worst.hint = fmt::format(
-        "the gradients agree until they are {}: the optimizer gets one of norm {:.6g}, and base's "
+        "the gradients differ once they are {}: the optimizer gets one of norm {:.6g}, and base's "
         "one of {:.6g}",
         clips() ? "clipped" : "changed after backward",
         reference::global_norm(record_.applied_gradient()),
@@ -173,8 +196,10 @@ Comparisons BaseCheck::compare_update() const {
   Comparisons all;
   for (const auto& [name, before] : weights_) {
     const at::Tensor truth = base_.runs[0].change.at(name).to(at::kDouble);
-    const BaseRun& noisiest = *std::ranges::max_element(
-        base_.runs, {}, [&](const BaseRun& run) { return distance(run.change.at(name), truth); });
+    const BaseRun& noisiest = *std::ranges::max_element(base_.runs, {}, [&](const BaseRun& run) {
+      const double noise = distance(run.change.at(name), truth);
+      return std::isnan(noise) ? INFINITY : noise;
+    });
     const at::Tensor& after = record_.after.weights.at(name);
     const ParameterGroup group = record_.group_of(name, subject_.optimizer);
     const bool known = subject_.knows_optimizer && !group.unknown;

@@ -40,6 +40,9 @@ class BaseCheck {
   std::optional<Edit> base_edit_;
 };
 
+/// Empty if base's runs differ by rounding alone. Otherwise they are neither a truth nor its noise.
+std::string how_runs_differ(const BaseStep& base, const Subject& subject);
+
 /// The settings of a tensor's optimizer that differ, such as "lr is 0.1, and base's 0.01".
 std::string settings_hint(const ScriptAccount& found, const ScriptAccount& expected,
                           const std::string& tensor, const char* whose);

@@ -107,6 +107,8 @@ class Judge {
   OptimizerState last_;  // the last step's outputs
   Progress progress_;
   FlopCount executed_;  // the trainer's own total, as last judged
+  EditHistory edits_after_backward_;
+  EditHistory edits_after_clipping_;
   Coverage coverage_;
   Warnings warnings_;
   std::set<std::string> notices_;

@@ -26,13 +26,15 @@ std::vector<double> thresholds_of(const std::vector<Clipping>& clippings) {
 
 Judge::Stages Judge::stages_by_base(Step& step) {
   const BaseStep& base = base_of(step.record);
-  const std::string& ambiguity = step.record.observed.undecided;
+  std::string obstacle = step.record.observed.undecided;
+  if (obstacle.empty())
+    obstacle = base.runs.empty() ? base.failure : how_runs_differ(base, subject_);
   lacking(Stage::counters, "",
           "base's rate is compared in the update, and nothing else is counted");
-  if (base.runs.empty() || !ambiguity.empty()) {
+  if (base.runs.empty() || !obstacle.empty()) {
     for (const Stage stage :
          {Stage::start, Stage::data, Stage::loss, Stage::gradient, Stage::update})
-      lacking(stage, "", ambiguity.empty() ? base.failure : ambiguity);
+      lacking(stage, "", obstacle);
     return {&Judge::judge_replicas<Stage::start>, &Judge::judge_replicas<Stage::gradient>,
             &Judge::judge_state};
   }
@@ -65,7 +67,7 @@ Comparisons Judge::judge_data_by_base(Step& step) {
                             !find_unusable_gradient(step.record) &&
                             step.base->gradient_excuse().empty();
   if (has_gradient && !all_pass(step.base->compare_gradient())) return {found.comparison};
-  if (has_gradient && found.twins > 0)
+  if (has_gradient && found.twins > 0 && vouch_for_gradient(step.base->compare_gradient()))
     warnings_.add({"", "the gradients agree, though " + found.comparison.hint});
   return lacking(Stage::data, "", found.comparison.hint);
 }
@@ -85,8 +87,8 @@ Comparisons Judge::judge_gradient_by_base(Step& step) {
   if (loss && loss->passes()) {
     comparisons.insert(comparisons.begin(), *loss);
   } else {
-    lacking(Stage::loss, "", loss ? loss->hint + ", yet the gradients agree" : "none was seen");
-    if (loss && loss->quantity != "loss")
+    lacking(Stage::loss, "", loss ? loss->hint : "no finite one was seen");
+    if (loss && loss->quantity != "loss" && vouch_for_gradient(comparisons))
       warnings_.add({"", "the gradients agree, yet the two log different losses"});
   }
   return comparisons;
@@ -104,6 +106,7 @@ Comparisons Judge::judge_update_by_base(Step& step) {
                      base.frozen_in_head[0])};
   }
   warnings_.see_update(record, step.weights, subject_.optimizer);
+  coverage_.see_update(record);
 
   Comparisons comparisons;
   if (all_pass(step.base->compare_gradient())) comparisons = step.base->compare_clipped();

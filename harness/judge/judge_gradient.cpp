@@ -9,6 +9,14 @@
 #include <fmt/format.h>
 
 namespace twinstep {
+namespace {
+
+// The hint for a wrong loss, where that is true.
+std::string gradient_passes(const Comparisons& gradient, const Observed& observed) {
+  return observed.unexplained.empty() && vouch_for_gradient(gradient) ? "the gradient passes" : "";
+}
+
+}  // namespace
 
 Comparisons Judge::judge_loss(Step& step) {
   const std::vector<PlainRun>& plain_runs = step.record.plain_runs;
@@ -36,7 +44,8 @@ Comparisons Judge::judge_loss(Step& step) {
   if (!all_pass(comparisons) &&
       !find_unusable(Stage::gradient, "", parameters_, step.record.gradient)) {
     const Comparisons gradient = compare_gradient(*step.reference, step, step.record.gradient);
-    add_hint(comparisons, all_pass(gradient) ? "the gradient passes" : worst_of(gradient)->hint);
+    if (!all_pass(gradient)) add_hint(comparisons, worst_of(gradient)->hint);
+    add_hint(comparisons, gradient_passes(gradient, observed));
   }
   return comparisons;
 }
@@ -64,7 +73,7 @@ Comparisons Judge::judge_gradient(Step& step) {
   }
   if (!observed.undecided.empty()) coverage_.leave_undecided(Stage::gradient, observed.undecided);
   for (const std::string& name : observed.unexplained) {
-    coverage_.leave_undecided(Stage::gradient, name, reference::l2_norm(record.gradient.at(name)));
+    coverage_.leave_out(name, reference::l2_norm(record.gradient.at(name)));
   }
 
   Comparisons comparisons = observed.raw_gradient.empty()
@@ -74,7 +83,7 @@ Comparisons Judge::judge_gradient(Step& step) {
   warnings_.see_gradient(record.gradient, step.reference->truth(), subject_.precision);
   if (observed.loss && !record.summary.loss && observed.undecided.empty()) {
     Comparisons loss = step.reference->compare_loss(*observed.loss, observed.loss_rounding);
-    add_hint(loss, "the gradient passes");
+    add_hint(loss, gradient_passes(comparisons, observed));
     comparisons.insert(comparisons.begin(), loss.begin(), loss.end());
   }
   return comparisons;
@@ -110,7 +119,8 @@ Comparisons Judge::compare_edited_gradient(GradientCheck& check, const Step& ste
   if (find_clipping_by_shard(record, step.weights))  // which the next stage reports
     return compare_gradient(check, step, observed.raw_gradient);
 
-  const Edit edit = classify_edit(observed.raw_gradient, record.gradient, step.weights);
+  const Edit edit =
+      edits_after_backward_.classify(observed.raw_gradient, record.gradient, step.weights);
   const std::string action = "after backward, the trainer's own code " + edit.description;
   if (edit.kind == EditKind::constant || (edit.kind == EditKind::other && !subject_.inferred)) {
     Comparisons edited = compare_gradient(check, step, record.gradient);

@@ -2,23 +2,24 @@
 
 #include "harness/judge/judge.h"
 #include "harness/judge/modules/module_check.h"
+#include "harness/judge/modules/shared_work.h"
 
 #include <fmt/format.h>
 
 namespace twinstep {
 
 void Judge::add_modules(const StepRecord& record, Comparisons& all) {
-  std::vector<ModuleMeasure> measures = worst_of_each_module(record.modules);
-  const bool whole_passes = all_pass(all);
-  const auto rearranged = std::ranges::find_if(measures, is_rearranged);
-  if (whole_passes && rearranged != measures.end()) {
+  std::vector<ModuleMeasure> measures = record.modules;
+  for (const std::string& name : remove_shared_work(measures)) {
     notices_.insert(
-        fmt::format("around {}, the modules share their work in another way than the plain ones, "
-                    "so only the whole model was judged",
-                    rearranged->module.value_or("")));
+        fmt::format("within {}, modules share their work in another way than the plain ones, so "
+                    "those were not judged singly",
+                    name.empty() ? "the model" : name));
   }
+  measures = worst_of_each_module(measures);
+  const bool whole_passes = all_pass(all);
   // In fp32 the whole is as sharp as its modules, which then only say where it went wrong.
-  const bool only_names = rearranged != measures.end() || !subject_.is_narrow();
+  const bool only_names = !subject_.is_narrow();
   std::erase_if(measures, [&](const ModuleMeasure& each) {
     const bool decides = each.decides && !(only_names && each.method == Method::plain_code);
     return whole_passes && !decides && !compare_module(each).passes();
@@ -29,7 +30,7 @@ void Judge::add_modules(const StepRecord& record, Comparisons& all) {
     Comparison& each = all.emplace_back(compare_module(measure));
     if (measure.method == Method::finite_differences && measure.decides && each.size > 0 &&
         each.passes())
-      coverage_.coarsen(Stage::gradient, std::min((each.allowed + each.error) / each.size, 1.0));
+      coverage_.coarsen(measure.quantity, std::min((each.allowed + each.error) / each.size, 1.0));
     if (each.passes() || whole_passes) continue;
     // A recorded loss is judged after the gradient.
     if (!script_ || each.stage > whole.stage) each.stage = whole.stage;

@@ -67,6 +67,7 @@ Comparisons Judge::judge_update(Step& step) {
     }
   }
   warnings_.see_update(record, step.weights, subject_.optimizer);
+  if (subject_.inferred) coverage_.see_update(record);
 
   Comparisons comparisons = compare_applied_gradient(step);
   if (all_pass(comparisons))
@@ -85,7 +86,8 @@ Comparisons Judge::compare_applied_gradient(const Step& step) {
     return {comparison};
   }
 
-  const Edit edit = classify_edit(expected.gradient, record.applied_gradient(), step.weights);
+  const Edit edit =
+      edits_after_clipping_.classify(expected.gradient, record.applied_gradient(), step.weights);
   comparison.hint = "after clipping, the trainer's own code " + edit.description;
   // A threshold that was declared, and not seen in a call, must be the one that is used.
   const bool declared = std::ranges::any_of(record.observed.clippings, [](const Clipping& each) {

@@ -119,6 +119,7 @@ Comparisons ResumeJudge::judge_gradient(const StepRecord& resumed, const StepRec
     all.push_back({Stage::gradient, name, "values", distance(resumed.gradient.at(name), expected),
                    kNoiseMultiple * roundoff * size + floor, size});
   }
+  all = where_truth_is_finite(std::move(all));
   if (all_pass(all)) return all;
   if (resumed.observed.account.on_gpu ||
       resumed.observed.layout.ways != unbroken.observed.layout.ways ||
@@ -131,13 +132,14 @@ Comparisons ResumeJudge::judge_gradient(const StepRecord& resumed, const StepRec
   }
   add_hint(all, resumed.observed.account.random
                     ? "the model draws random numbers, and the generator's state was not restored"
-                    : "the weights and the model's inputs are the same, so the loss depends on "
-                      "something that was not restored: a buffer, a count or another model");
+                    : "the weights are the same, so the loss depends on something that was not "
+                      "restored: its targets, a buffer, a count or another model");
   return all;
 }
 
 Comparisons ResumeJudge::judge_update(const StepRecord& resumed, const StepRecord& unbroken) {
   if (!together_ || !took_update(resumed) || !took_update(unbroken)) return {};
+  coverage_.see_update(resumed);
   // Clipping passes an error of the whole gradient on to each tensor.
   const double of_the_whole = distance(resumed.gradient, unbroken.gradient) /
                               std::max(reference::global_norm(unbroken.gradient), 1e-300);

@@ -37,7 +37,7 @@ void Warnings::see_gradient(const TensorMap& gradient, const TensorMap& truth,
   const double least = 0x1p-40 * reference::global_norm(truth);
   for (const auto& [name, tensor] : truth) {
     const double lost = reference::l2_norm(tensor * (gradient.at(name) == 0));
-    if (lost <= std::max(least, kLostShare * reference::l2_norm(tensor))) continue;
+    if (!(lost > std::max(least, kLostShare * reference::l2_norm(tensor)))) continue;
     add({name, "its gradient underflowed to zero in fp16; scale the loss, or use bf16"});
   }
 }

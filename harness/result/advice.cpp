@@ -32,8 +32,8 @@ std::string what_to_try_next(const Comparison& failure) {
       return "look at which tensors and ranks the norm is taken over, and whether before or after "
              "the gradient is divided";
     case Stage::update:
-      return "the gradient was right, so look at clipping, the parameter groups and the "
-             "optimizer's settings";
+      return "the update was judged from the gradient as it came, so look at clipping, the "
+             "parameter groups and the optimizer's settings";
     case Stage::counters:
       return "look at how often the schedule and the counters advance, above all on skipped steps "
              "and after a resume";

@@ -48,7 +48,7 @@ void ScenarioResult::require_speedup(std::optional<double> wanted) {
 void ScenarioResult::meet(const Demands& demands) {
   if (skipped || more_serious(exit_code, ExitCode::incomplete) != ExitCode::incomplete) return;
   std::vector<std::string> reasons;
-  for (const Stage stage : demands.required.value_or(std::vector<Stage>{})) {
+  for (const Stage stage : demands.required.value_or(assurance.inconclusive)) {
     const auto why = assurance.reasons.find(stage);
     if (why == assurance.reasons.end()) continue;
     reasons.push_back(fmt::format("{} was not checked: {}", name_of(stage), why->second));

@@ -107,7 +107,7 @@ struct ScenarioResult {
   /// Too slow if the whole interval of `speed` lies below `wanted`.
   void require_speedup(std::optional<double> wanted);
   /// Incomplete if it agrees and a required stage was not checked; a failure if `strict` and there
-  /// is a warning.
+  /// is a warning. Where none is required, the inconclusive stages are.
   void meet(const Demands& demands);
   /// Records why the run could not go on.
   void stop(const std::exception& error);

@@ -47,6 +47,9 @@ struct Assurance {
   std::vector<std::string> not_checked;
   /// Why a stage was not checked, and what would decide it.
   std::map<Stage, std::string> reasons;
+  /// Those of them that had their input, and were compared too coarsely. They stand in the way of a
+  /// pass unless other stages are required.
+  std::vector<Stage> inconclusive;
   Oracles oracles;
   /// For `gradient` and `update`: a larger relative error of the whole would have failed.
   std::map<Stage, double> resolution;

@@ -38,6 +38,7 @@ struct BaseRun {
   TensorMap change;
   std::optional<double> backward_loss;
   std::optional<double> logged_loss;
+  std::vector<Example> examples;
 };
 
 struct BaseStep {

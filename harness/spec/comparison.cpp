@@ -19,6 +19,15 @@ Comparison unusable(Stage stage, std::string quantity, std::string why, std::str
           .hint = std::move(why)};
 }
 
+Comparisons where_truth_is_finite(Comparisons comparisons) {
+  for (Comparison& each : comparisons) {
+    if (std::isfinite(each.size) && std::isfinite(each.allowed)) continue;
+    each = {
+        .stage = each.stage, .tensor = each.tensor, .quantity = each.quantity, .lacks_truth = true};
+  }
+  return comparisons;
+}
+
 bool all_pass(const Comparisons& comparisons) {
   return std::ranges::all_of(comparisons, &Comparison::passes);
 }

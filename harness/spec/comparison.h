@@ -47,6 +47,8 @@ struct Comparison {
   std::string hint;
   std::optional<ModulePass> module;  // that was judged on its own inputs
   std::string tokens;                // at which it is wrong, in words
+  std::optional<double> storable;    // the part of an update's `size` that 16-bit weights can take
+  bool lacks_truth = false;          // the truth or its noise is not finite, so this says nothing
 
   /// False for NaN.
   bool passes() const { return error <= allowed; }
@@ -62,6 +64,10 @@ struct Comparison {
 Comparison unusable(Stage stage, std::string quantity, std::string why, std::string tensor = "");
 
 using Comparisons = std::vector<Comparison>;
+
+/// Where the size or the allowance is not finite, the oracle has failed and not the subject. Such a
+/// comparison then passes, and `lacks_truth`.
+Comparisons where_truth_is_finite(Comparisons comparisons);
 
 bool all_pass(const Comparisons& comparisons);
 /// Gives the hint to those that fail.

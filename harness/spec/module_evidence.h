@@ -34,6 +34,11 @@ struct ModuleMeasure {
   // The same two along the truth, relatively.
   double scale_error = 0;
   double scale_noise = 0;
+  // The first three again, from a plain model whose modules were not given the subject's inputs.
+  // They are measured only where several results are far off, and are zero elsewhere.
+  double free_error = 0;
+  double free_noise = 0;
+  double free_size = 0;
   /// [kTokenRows, tokens] in fp64, in the batch's order: the three distances of each token, its
   /// position in its document, and that document's length. Undefined for a parameter.
   at::Tensor tokens;

@@ -7,13 +7,16 @@
 namespace twinstep {
 namespace {
 
-constexpr std::array<std::pair<const char*, double ModuleMeasure::*>, 6> kMeasureNumbers{
+constexpr std::array<std::pair<const char*, double ModuleMeasure::*>, 9> kMeasureNumbers{
     {{"error", &ModuleMeasure::error},
      {"noise", &ModuleMeasure::noise},
      {"size", &ModuleMeasure::size},
      {"roundoff", &ModuleMeasure::roundoff},
      {"scale_error", &ModuleMeasure::scale_error},
-     {"scale_noise", &ModuleMeasure::scale_noise}}};
+     {"scale_noise", &ModuleMeasure::scale_noise},
+     {"free_error", &ModuleMeasure::free_error},
+     {"free_noise", &ModuleMeasure::free_noise},
+     {"free_size", &ModuleMeasure::free_size}}};
 
 }  // namespace
 

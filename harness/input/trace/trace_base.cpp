@@ -88,7 +88,8 @@ BaseStep Trace::read_base_step(StepRecord& record) const {
 BaseRun Trace::read_base_run(const Path& stem) const {
   Settings table = read_trace_settings(with_extension(stem, "json"));
   BaseRun run{.backward_loss = reported_number(table, "backward_loss"),
-              .logged_loss = reported_number(table, "loss")};
+              .logged_loss = reported_number(table, "loss"),
+              .examples = read_account(table).examples};
   const SafetensorsFile file(with_extension(stem, "safetensors"));
   const auto shapes = file.shapes();
   const auto read = [&](const std::string& kind, const TensorMap* otherwise) {

@@ -13,7 +13,6 @@ namespace {
 
 // Noise points every way, so at most this share of it is taken to lie along the truth.
 constexpr double kNoiseAlongTruth = 0.25;
-constexpr double kRearrangedError = 0.25;
 
 // A token's own sample of the noise may be small by chance, so it gets at least the typical one.
 std::vector<Token> tokens_of(const ModuleMeasure& measure) {
@@ -103,12 +102,6 @@ std::vector<ModuleMeasure> worst_of_each_module(const std::vector<ModuleMeasure>
   }
   std::ranges::stable_sort(kept, {}, &ModuleMeasure::direction);
   return kept;
-}
-
-bool is_rearranged(const ModuleMeasure& measure) {
-  return measure.decides && measure.method == Method::plain_code &&
-         measure.direction == Direction::forward &&
-         measure.error > kRearrangedError * measure.size && !compare_module(measure).passes();
 }
 
 }  // namespace twinstep

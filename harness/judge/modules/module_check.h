@@ -13,8 +13,4 @@ Comparison compare_module(const ModuleMeasure& measure);
 /// takes the place of the first. The forward passes come before the backward ones.
 std::vector<ModuleMeasure> worst_of_each_module(const std::vector<ModuleMeasure>& measures);
 
-/// Whether a forward result is so far off that, if the whole model is right, its neighbours must
-/// make up for it: they share the work in another way than the plain modules do.
-bool is_rearranged(const ModuleMeasure& measure);
-
 }  // namespace twinstep

@@ -22,6 +22,13 @@ std::optional<double> as_round(double value, int digits, double doubt) {
   return std::abs(round - value) <= doubt * std::abs(value) ? std::optional(round) : std::nullopt;
 }
 
+Edit as_multiplication(const std::map<std::string, double>& factors) {
+  const auto& [name, factor] = *factors.begin();
+  const std::string which = factors.size() == 1 ? " of " + name : "";
+  return {EditKind::constant, fmt::format("multiplies the gradient{} by {:.6g}", which, factor),
+          factors};
+}
+
 class EditClassifier {
  public:
   EditClassifier(const TensorMap& before, const TensorMap& after, const TensorMap& weights)
@@ -38,15 +45,26 @@ class EditClassifier {
     if (const auto limit = value_limit())
       return {EditKind::clipping, fmt::format("clips the gradient's values to {:.3g}", *limit)};
     const auto groups = groups_by_factor();
+    std::map<std::string, double> factors;
+    for (const Group& group : groups) {
+      for (const std::string& name : group.names) factors[name] = group.factor;
+    }
     // With more digits, or in 16 bits, a number is too often round by chance.
-    if (auto edit = as_norm_clipping(groups, 1)) return *edit;
-    if (auto edit = as_constant(groups)) return *edit;
-    if (auto edit = as_norm_clipping(groups, doubt_ < 1e-3 ? 3 : 1)) return *edit;
+    const bool sharp = doubt_ < 1e-3;
+    const std::optional<Edit> clipping = as_norm_clipping(groups, 1);
+    if (has_round_factors(groups)) {
+      if (!clipping) return as_multiplication(factors);
+      if (!sharp)
+        return {EditKind::other, "either clips the gradient or scales it by a constant", factors};
+    }
+    if (clipping) return *clipping;
+    if (auto edit = as_norm_clipping(groups, sharp ? 3 : 1)) return *edit;
     if (const auto limit = row_limit()) {
       return {EditKind::clipping,
               fmt::format("clips each row of the gradient to {:g} of its weights' norm", *limit)};
     }
-    return {EditKind::other, "changes the gradient in a way that is no known form of clipping"};
+    return {EditKind::other, "changes the gradient in a way that is no known form of clipping",
+            factors};
   }
 
  private:
@@ -121,17 +139,14 @@ class EditClassifier {
     return Edit{EditKind::clipping, fmt::format("clips the gradient's norm to {:g}", *threshold)};
   }
 
-  std::optional<Edit> as_constant(const std::vector<Group>& groups) const {
-    const auto is_round = [&](const Group& group) {
+  static bool has_round_factors(const std::vector<Group>& groups) {
+    const auto is_round = [](const Group& group) {
       const double inverse = 1 / group.factor;
       const double doubt = chain_roundoff(at::kFloat);
       const bool power_of_two = std::exp2(std::round(std::log2(inverse))) == inverse;
       return power_of_two || as_round(group.factor, 3, doubt) || as_round(inverse, 3, doubt);
     };
-    if (groups.empty() || !std::ranges::all_of(groups, is_round)) return std::nullopt;
-    const std::string which = changed_.size() == 1 ? " of " + changed_[0] : "";
-    return Edit{EditKind::constant,
-                fmt::format("multiplies the gradient{} by {:.6g}", which, groups[0].factor)};
+    return !groups.empty() && std::ranges::all_of(groups, is_round);
   }
 
   // Adaptive clipping (Brock et al., 2021): no row's norm exceeds a share of its weights' norm.
@@ -166,6 +181,24 @@ class EditClassifier {
 
 Edit classify_edit(const TensorMap& before, const TensorMap& after, const TensorMap& weights) {
   return EditClassifier(before, after, weights).classify();
+}
+
+Edit EditHistory::classify(const TensorMap& before, const TensorMap& after,
+                           const TensorMap& weights) {
+  Edit edit = classify_edit(before, after, weights);
+  const double roundoff = chain_roundoff(at::kFloat);
+  bool constant = edit.kind == EditKind::other && !edit.factors.empty();
+  for (const auto& [name, factor] : edit.factors) {
+    const double norm = reference::l2_norm(before.at(name));
+    // A factor that followed from the norm would have moved as far as that has.
+    constant = constant && factors_.contains(name) &&
+               std::abs(factor - factors_[name]) <= roundoff * std::abs(factor) &&
+               std::abs(norm - norms_[name]) >
+                   kNoiseMultiple * chain_roundoff(after.at(name).scalar_type()) * norm;
+    norms_[name] = norm;
+  }
+  factors_ = edit.factors;
+  return constant ? as_multiplication(factors_) : edit;
 }
 
 Comparisons compare_given_norms(const StepRecord& record) {

@@ -73,9 +73,6 @@ GradientCheck::GradientCheck(const Subject& subject, TensorMap weights,
                                 : from_record(plain_runs[0])) {
   if (!subject.trained.empty()) truth_.gradient = only(truth_.gradient, subject.trained);
   true_norm_ = reference::global_norm(truth_.gradient);
-  if (!plain_runs.empty() && !is_finite(truth_)) {
-    throw RunError("no verdict: the stored run in fp64 is not finite");
-  }
 }
 
 void GradientCheck::leave_out(const std::set<std::string>& names) {
@@ -144,10 +141,14 @@ reference::LossAndGradient GradientCheck::run_for_noise(size_t number) const {
 
 void GradientCheck::sample_noise() {
   const size_t number = noise_.runs++;
-  const auto run =
-      plain_runs_.empty() ? run_for_noise(number) : from_record(plain_runs_[number + 1]);
-  if (!is_finite(run))
-    throw RunError("no verdict: a stored run at working precision is not finite");
+  const auto run = !is_finite(truth_)    ? truth_
+                   : plain_runs_.empty() ? run_for_noise(number)
+                                         : from_record(plain_runs_[number + 1]);
+  if (!is_finite(run)) {
+    noise_.loss = noise_.scale = INFINITY;
+    for (const auto& [name, truth] : truth_.gradient) noise_.tensors[name] = INFINITY;
+    return;
+  }
 
   // The terms' errors may cancel by chance, so their root sum of squares counts too.
   noise_.loss = std::max(
@@ -170,10 +171,10 @@ bool GradientCheck::has_another_run(const Comparison& worst) const {
 // depend on it. A trace gets them all, and with them the allowances that a fault would meet.
 Comparisons GradientCheck::within_noise(const std::function<Comparisons()>& compare) {
   while (noise_.runs < (subject_.sums_widely ? 1 : noise_runs_available())) sample_noise();
-  Comparisons comparisons = compare();
+  Comparisons comparisons = where_truth_is_finite(compare());
   while (!all_pass(comparisons) && has_another_run(*worst_of(comparisons))) {
     sample_noise();
-    comparisons = compare();
+    comparisons = where_truth_is_finite(compare());
   }
   return comparisons;
 }

@@ -153,7 +153,7 @@ Comparisons UpdateCheck::compare_update(const StepRecord& record, const TensorMa
     return record.after.slot(slot).empty();
   });
   carried_doubt_ = recorded ? 0 : std::max(carried_doubt_, clip.doubt);
-  return comparisons;
+  return where_truth_is_finite(std::move(comparisons));
 }
 
 UpdateCheck UpdateCheck::with(std::function<void(OptimizerSpec&)> change) const {

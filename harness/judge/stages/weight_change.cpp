@@ -84,16 +84,31 @@ Comparisons compare_rounded(const WeightChange& change) {
   const at::Tensor jump = (gap * unit).abs();
   const double chance = kDeviations * reference::l2_norm(jump * (share * (1 - share)).sqrt()) +
                         kDeviations * kDeviations / 6 * jump.max().item<double>();
-  comparisons.push_back({Stage::update, change.name, "length",
-                         std::abs(gone(after) - (least + most) / 2), (most - least) / 2 + chance,
-                         size});
+  const double moved = std::max(distance(after, before), distance(rounded(exact), before));
+  Comparison length{.stage = Stage::update,
+                    .tensor = change.name,
+                    .quantity = "length",
+                    .error = std::abs(gone(after) - (least + most) / 2),
+                    .allowed = (most - least) / 2 + chance,
+                    .size = size,
+                    .storable = std::min(moved, size)};
+  // Weights that are seen to be rounded to the nearest need no room for chance, which in a small
+  // tensor is most of the allowance. Their errors are added without signs, so none can cancel.
+  const at::Tensor decayed_first = rounded(before - decay) + change.truth + decay;
+  for (const at::Tensor& nearest : {rounded(exact), rounded(decayed_first)}) {
+    const double error = inner_product((after - nearest).abs(), unit.abs());
+    const double allowed = comparisons[0].allowed + std::abs(size - gone(nearest));
+    if (!length.passes() || error > allowed || !(allowed < length.allowed)) continue;
+    std::tie(length.error, length.allowed) = std::pair{error, allowed};
+  }
+  comparisons.push_back(length);
   return comparisons;
 }
 
 }  // namespace
 
 Comparisons compare_change(const WeightChange& change) {
-  if (change.after.element_size() == 2) return compare_rounded(change);
+  if (change.after.element_size() == 2) return where_truth_is_finite(compare_rounded(change));
   const ChangeError error(change.after.to(at::kDouble) - change.before.to(at::kDouble),
                           change.truth);
   const ChangeError noise = noise_of(change);
@@ -103,10 +118,11 @@ Comparisons compare_change(const WeightChange& change) {
   const double floor =
       roundings * unit_roundoff(at::kFloat) * (reference::l2_norm(change.before) + size) +
       change.element_error * size;
-  return {{Stage::update, change.name, "direction", error.across,
-           kNoiseMultiple * noise.across + floor, size},
-          {Stage::update, change.name, "length", error.along,
-           kNoiseMultiple * noise.along + floor + change.scalar_error * size, size}};
+  return where_truth_is_finite(
+      {{Stage::update, change.name, "direction", error.across,
+        kNoiseMultiple * noise.across + floor, size},
+       {Stage::update, change.name, "length", error.along,
+        kNoiseMultiple * noise.along + floor + change.scalar_error * size, size}});
 }
 
 }  // namespace twinstep

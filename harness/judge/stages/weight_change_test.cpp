@@ -28,6 +28,23 @@ TEST(WeightChange, StochasticRoundingPassesAtItsRateAndFailsAtTwiceThat) {
   EXPECT_FALSE(passes(5 * (chance < 0.01)));  // right on average, but no neighbour
 }
 
+TEST(WeightChange, OnlyWeightsThatAreRoundedToTheNearestGetNoRoomForChance) {
+  constexpr double kGap = 0x1p-7;
+  const at::Tensor before = at::full({100}, 1.5, at::kBFloat16);
+  const at::Tensor truth = at::full({100}, 0.9 * kGap, at::kDouble);
+  const at::Tensor chance = at::rand({100}, at::detail::createCPUGenerator(1));
+  const auto length_after = [&](const at::Tensor& gaps) {
+    const at::Tensor after = (before + kGap * gaps.to(at::kFloat)).to(at::kBFloat16);
+    return compare_change(
+        {.name = "w", .before = before, .after = after, .truth = truth, .noisy = truth})[1];
+  };
+  const Comparison nearest = length_after(chance < 1);
+  EXPECT_NEAR(nearest.allowed / nearest.size, 1.0 / 9, 1e-6);  // what the rounding adds
+  const Comparison random = length_after(chance < 0.8);
+  EXPECT_TRUE(random.passes());
+  EXPECT_GT(random.allowed / random.size, 0.3);
+}
+
 TEST(WeightChange, EqualStepsNearATieMayAllBeRoundedTheOtherWay) {
   constexpr double kGap = 0x1p-7;
   const at::Tensor before = at::full({20000}, 1.5, at::kBFloat16);

@@ -139,6 +139,11 @@ class ScriptCheck {
     // As it is written first, so that a failure in fp64 is known to come from that.
     if (!run_base(1, role) || !run_base(0, role)) return unrecorded();
     ScenarioResult result = judged();
+    // Other data is a fault only if base would see the same without head's generators.
+    if (result.first_divergence && result.first_divergence->comparison.stage == Stage::data) {
+      role["own_generators"] = true;
+      return run_base(2, role) ? judged() : unrecorded();
+    }
     for (size_t run = 2; run < kMostBaseRuns && wants_run(run, result); ++run) {
       if (!run_base(run, role)) return unrecorded();
       result = judged();
