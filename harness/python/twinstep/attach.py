@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from .base.first_states import take_first_states
 from .base.head import HeadSession
 from .base.run import BaseSession
 from .options import CannotRecord, Options
@@ -63,6 +64,8 @@ def attach(
         handover=Path(given["handover"]) if given.get("handover") else None,
     )
     if (run := given.get("base_run")) is not None:
+        if not given.get("own_generators"):
+            take_first_states(Path(given["handover"]))
         return BaseSession(run, _function(given["map"], report), options, scratch, report, halt)
     session = HeadSession if options.against == "base" else ScriptSession
     return session(options, scratch, report, halt)

@@ -3,6 +3,7 @@
 import traceback
 from pathlib import Path
 
+from .causes import is_out_of_memory, memory_need
 from .layouts.exchange import own_rank
 from .options import CannotRecord
 
@@ -11,9 +12,12 @@ class DropoutIsOn(CannotRecord):
     """The one refusal that stops the user's loop, since no step of it could be judged."""
 
 
-def message_of(error: Exception) -> str:
+def message_of(error: Exception, parameters: int) -> str:
+    """`parameters` counts those that are trained."""
     if isinstance(error, CannotRecord):
         return str(error)
+    if is_out_of_memory(error):
+        return memory_need(parameters)
     if isinstance(error, OSError):
         return f"the trace could not be written: {error}"
     ours = [

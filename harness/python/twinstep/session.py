@@ -1,6 +1,7 @@
 """Follows a training loop from pass to pass, and has each finished step written."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from . import models
+from .causes import is_out_of_memory
 from .failures import DropoutIsOn, message_of
 from .layouts.layout import Layout, complete
 from .layouts.parts import is_flat, local
@@ -70,6 +72,8 @@ class Session:
         interception.watch_clipping(hooks, self.guard, self.before_clipping)
         interception.watch_loss_scaling(hooks, self.guard, self._see_scale, self._after_scaler)
         wrap(hooks, torch.autograd, "backward", self._backward)
+        if options.unattended:
+            wrap(hooks, sys, "excepthook", self._on_crash)
 
     def optimizers(self) -> Sequence[Any]:
         raise NotImplementedError
@@ -105,9 +109,20 @@ class Session:
             self.stop()
             raise CannotRecord(str(error)) from None
         except Exception as error:
-            self.stop()
-            self.on_event("error", message_of(error))
+            self._give_up(error)
             return None
+
+    def _give_up(self, error: Exception) -> None:
+        self.stop()
+        self.on_event("error", message_of(error, sum(each.numel() for each in self._parameters())))
+
+    def _on_crash(
+        self, show: Callable[..., None], kind: type, error: Exception, trace: object
+    ) -> None:
+        """It may be our copies that left the script no memory."""
+        show(kind, error, trace)
+        if self._has_trained and is_out_of_memory(error):
+            self._give_up(error)
 
     @property
     def writer(self) -> StepWriter | None:
@@ -342,7 +357,7 @@ class Session:
             self._finish()
             return
         self._writing = True  # the oracles' passes are not the script's
-        with self._passes.paused():
+        with self._passes.paused(), self._listener.paused() if self._listener else ExitStack():
             self.write(step)
         self._writing = False
         self.steps_seen += 1

@@ -66,7 +66,7 @@ class StepOracle:
             plan = replace(
                 plan, found=PlainRun(torch.tensor([objective.loss], dtype=torch.float64), gradient)
             )
-        with _weights_as_before(step), alone() if step.on_twin else ExitStack():
+        with weights_as_before(step), alone() if step.on_twin else ExitStack():
             plans = self._oracles.plans(
                 objective, plan, len(shares) * max(shares[0].micro_batches, 1)
             )
@@ -93,7 +93,7 @@ class StepOracle:
 
     def findings(self, step: Step, working: Any) -> Findings:
         """On the modules."""
-        with _weights_as_before(step), alone():
+        with weights_as_before(step), alone():
             return findings_of(
                 step.heard,
                 self._oracles.module_oracle(working),
@@ -196,7 +196,7 @@ def alone() -> ExitStack:
 
 
 @contextmanager
-def _weights_as_before(step: Step) -> Iterator[None]:
+def weights_as_before(step: Step) -> Iterator[None]:
     now = {each: each.data for each in step.updates}
     try:
         for each, found in step.updates.items():

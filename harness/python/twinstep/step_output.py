@@ -45,7 +45,8 @@ class StepOutput:
                 )
                 self.writer.write(step, shares, notices)
         except Exception as error:
-            from_rank(0, message_of(error))
+            trained = self._gatherer.trained.values()
+            from_rank(0, message_of(error, sum(each.numel() for each in trained)))
             raise
         if refusal := from_rank(0, ""):  # and every rank may now read the trace
             raise CannotRecord(refusal)

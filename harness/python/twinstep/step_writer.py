@@ -7,6 +7,8 @@ import torch
 
 from . import models
 from .base import handover
+from .modules.differences import Findings
+from .modules.dropout_paths import check_dropout_paths
 from .modules.evidence import findings_of
 from .modules.measures import as_evidence
 from .objectives.cross_entropy import roundoff
@@ -17,7 +19,7 @@ from .oracles.architectures import Architecture
 from .oracles.pristine import uses_tf32
 from .shares import Share
 from .step import Step, gradient_of
-from .step_oracle import StepOracle, alone
+from .step_oracle import StepOracle, alone, weights_as_before
 from .step_warnings import StepWarnings
 from .tested import description_of
 from .writer import TraceWriter
@@ -41,6 +43,7 @@ class StepWriter:
         self._warnings = StepWarnings(model, trained)
         self._working = torch.float32
         self._steps = 0
+        self._has_seen_dropout = False
 
     @property
     def refusal(self) -> str:
@@ -138,8 +141,24 @@ class StepWriter:
                 findings = findings_of(step.heard, None, working, by_base=True)
             if options.handover is not None:
                 handover.keep_taps(step, working, options.handover, self._steps)
-        observed["modules"], tensors["tokens"] = as_evidence(findings.measures)
-        observed["notices"] += dict.fromkeys(findings.notices)
+        with_dropout = self._findings_with_dropout(step, shares[0])
+        if with_dropout.undecided and not observed.get("undecided"):
+            observed["undecided"] = with_dropout.undecided
+        measures = findings.measures + with_dropout.measures
+        observed["modules"], tensors["tokens"] = as_evidence(measures)
+        observed["notices"] += dict.fromkeys(findings.notices + with_dropout.notices)
+
+    def _findings_with_dropout(self, step: Step, share: Share) -> Findings:
+        """In the first step that would have had any."""
+        switch = step.heard.dropout
+        if switch is None or not switch.was_on or self._has_seen_dropout:
+            return Findings()
+        self._has_seen_dropout = True
+        uses = [use for backward in share.backwards for use in backward.uses]
+        with weights_as_before(step), alone():
+            return check_dropout_paths(
+                self._model, uses, step.heard, switch, roundoff(self._working)
+            )
 
     def add_notice(self, notice: str) -> None:
         assert self.trace is not None

@@ -5,20 +5,23 @@ from typing import Any
 
 from ..oracles.arithmetic import NarrowProducts
 from ..script_session import ScriptSession
+from .first_states import FirstStates
 from .samples import SampleKeeper
 
 
 class HeadSession(ScriptSession):
-    """Beside the trace it keeps what base must copy: the samples, and the optimizer's precision."""
+    """Beside the trace it keeps what base must copy: random states, samples and precision."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         assert self.options.handover is not None
         self._samples = SampleKeeper(self.hooks, self.guard, self.options.handover)
+        self._first_states = FirstStates(self.options.handover)
         self._in_update = self.hooks.enter_context(ExitStack())
         self._products = NarrowProducts()
 
     def on_optimizer(self) -> None:
+        self.guard(self._first_states.keep)
         self._samples.attach()
 
     def on_call(self, module: Any) -> None:

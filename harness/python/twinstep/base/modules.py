@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..causes import cause_of
 from ..modules.differences import Findings
 from ..oracles.plain_runs import PlainRunner
 from ..step_oracle import alone
@@ -31,7 +32,7 @@ def findings_by_base(
         with alone():
             findings.measures = PlainRunner(model, named).measure_modules(passes, working)
     except Exception as error:  # the user's code may raise anything
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = cause_of(error)
         findings.notices.append(
             f"base's model cannot repeat head's calls, so no module was held against it ({cause})"
         )

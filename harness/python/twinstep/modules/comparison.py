@@ -2,11 +2,12 @@
 
 The plain model first runs at the subject's precision. Where the two run the same kernels they agree
 to the bit, and that is all the evidence that is needed. Only for the results that differ are the
-noise and the truth found, by further runs.
+noise and the truth found, by further runs. Where several are far off, two free runs follow.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,8 @@ import torch
 
 from ..objectives.cross_entropy import roundoff
 from .choices import regret
-from .forced import ForcedRun, Point
+from .forced import ForcedRun, Point, See
+from .free import FreeRun
 from .measures import Measure
 from .taps import Call, Taps, kept
 
@@ -22,6 +24,7 @@ _NUDGED_RUNS = 2
 # Moving one element in this many to a neighbouring number errs as much as one rounding of all.
 _NUDGED_ONE_IN = 8
 _MOST_ATTEMPTS = 4
+_FAR_OFF = 8  # times the noise. The judge asks for twice an allowance, which is more.
 
 #: Calls its argument with the plain module and a function that calls that, in fp64 if `wide`.
 Lend = Callable[[bool, Callable[[Any, Callable[[], Any]], None]], None]
@@ -38,6 +41,7 @@ class _Comparison:
         self._taps, self._working = taps, working
         self.measures: list[Measure] = []
         self.doubts: dict[Point, _Doubt] = {}
+        self.far_off: dict[Point, _Doubt] = {}
 
     def see_first(self, point: Point, found: Any, own: Any) -> None:
         measure = Measure(
@@ -82,7 +86,10 @@ class _Comparison:
             return
         measure, tokens = doubt.measure, self._taps.tokens
         if measure.method != "choice":
-            return measure.set_distances(found, own, doubt.samples, tokens)
+            measure.set_distances(found, own, doubt.samples, tokens)
+            if measure.error > _FAR_OFF * measure.noise + measure.roundoff * measure.size:
+                self.far_off[point] = _Doubt(measure)
+            return None
         own = own.cpu()
         noise = torch.stack(
             [(each - own).nan_to_num(0, 0, 0).norm(dim=-1) for each in doubt.samples]
@@ -100,6 +107,17 @@ class _Comparison:
         return measure.set_rows(
             rows[0], rows[1], rows[2], tokens.places if tokens and by_token else None
         )
+
+    def see_free_noise(self, point: Point, _: torch.Tensor, own: torch.Tensor) -> None:
+        if point in self.far_off:
+            self.far_off[point].samples.append(kept(own))
+
+    def see_free_truth(self, point: Point, found: torch.Tensor, own: torch.Tensor) -> None:
+        if (doubt := self.far_off.get(point)) is not None and doubt.samples:
+            measure, free = doubt.measure, replace(doubt.measure)
+            free.set_distances(found, own, doubt.samples, self._taps.tokens)
+            measure.free_error, measure.free_noise = free.error, free.noise
+            measure.free_size = free.size
 
     @staticmethod
     def _regret(found: Any, scores: Any) -> Any:
@@ -144,6 +162,14 @@ def measure_modules(lend: Lend, taps: Taps, working: Any) -> list[Measure]:
                 partial(_nudged, torch.Generator().manual_seed(seed), step),
             )
         run(True, comparison.see_truth)
+    if len(comparison.far_off) > 1:
+
+        def run_freely(see: See, module: torch.nn.Module, forward: Callable[[], object]) -> None:
+            FreeRun(module, taps, set(unmatched), see, lambda tensor: tensor, None).run(forward)
+
+        with suppress(Exception):  # the user's code may raise anything; nothing is then excused
+            lend(False, partial(run_freely, comparison.see_free_noise))
+            lend(True, partial(run_freely, comparison.see_free_truth))
     unmeasured = {id(each.measure) for each in comparison.doubts.values()}
     measures = [each for each in comparison.measures if id(each) not in unmeasured]
     return [each for each in measures if each.direction == "forward"] + _in_backward_order(

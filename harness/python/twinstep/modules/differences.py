@@ -9,13 +9,14 @@ forward's own rounding can do to that, and is the noise.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ..causes import cause_of
 from ..oracles.arithmetic import RealDouble
 from .functions import FunctionCall
 from .measures import Measure
@@ -80,7 +81,7 @@ class _Function:
         self._call, self.dtype = call, dtype
         self.args = [self._placed(each) for each in call.args]
         leaves = {i: self.args[i].detach().requires_grad_() for i in call.tracked}
-        with torch.enable_grad(), self._arithmetic():
+        with self._running():
             outputs = self._apply(leaves)
             self._used = [
                 i
@@ -104,8 +105,16 @@ class _Function:
             return value
         return value.to(self._call.device, self.dtype if value.is_floating_point() else None)
 
-    def _arithmetic(self) -> Any:
-        return RealDouble() if self.dtype == torch.float64 else ExitStack()
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Every forward draws the same numbers. A backward goes on from there, as in training."""
+        device = self._call.device
+        with (
+            torch.random.fork_rng(devices=[device] * (device.type == "cuda")),
+            torch.enable_grad(),
+            RealDouble() if self.dtype == torch.float64 else ExitStack(),
+        ):
+            yield
 
     def _apply(self, changed: dict[int, Any]) -> Sequence[Any]:
         call = self._call
@@ -114,15 +123,12 @@ class _Function:
             each.clone() if torch.is_tensor(each) else each for each in args
         ]  # it may write to them
         autocast = call.autocast if self.dtype is None else None
-        with (
-            torch.random.fork_rng(devices=[call.device] * (call.device.type == "cuda")),
-            torch.autocast(call.device.type, autocast, enabled=autocast is not None),
-        ):
+        with torch.autocast(call.device.type, autocast, enabled=autocast is not None):
             output = call.function.apply(*args, **call.kwargs)
         return output if isinstance(output, tuple) else (output,)
 
     def _outputs_at(self, index: int, value: Any) -> list[Any]:
-        with torch.enable_grad(), self._arithmetic():
+        with self._running():
             outputs = self._apply({index: value.detach().requires_grad_()})
         return [outputs[i].detach().double() for i in self._used]
 
@@ -219,7 +225,7 @@ def check_function(
     try:
         function = _widest(call)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = cause_of(error)
         findings.notices.append(
             f"the backward of {call.name} was not checked, since it cannot run alone ({cause})"
         )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import models
+from ..causes import cause_of
 from ..objectives.cross_entropy import roundoff
 from ..oracles.plain_runs import Replay
 from .differences import Findings, check_function
@@ -46,7 +47,7 @@ def findings_of(heard: Heard, compare: Compare | None, working: Any, by_base: bo
         try:
             findings.measures, compared = compare(passes), True
         except Exception as error:  # the user's code may raise anything
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = cause_of(error)
             findings.notices.append(f"the modules could not be judged one by one ({cause})")
     findings.measures += [
         replace(each, module=within(heard.paths[model], each.module or ""))

@@ -35,7 +35,7 @@ See = Callable[[Point, Any, Any], None]
 
 
 @dataclass
-class _Frame:
+class Frame:
     call: Call
     children: Counter[str] = field(default_factory=Counter)  # calls so far, by path
     matched: set[Call] = field(default_factory=set)
@@ -45,6 +45,16 @@ class _Frame:
     #: For a child's output, that as the child made it, which a hook may have kept.
     originals: dict[Point, Any] = field(default_factory=dict)
     sinks: list[tuple[Any, Any]] = field(default_factory=list)  # with their gradients
+
+
+def _end_backward_at(output: torch.Tensor) -> None:
+    """Its gradient can still be read. What lies behind it is the child's, and has been judged."""
+    if output.grad_fn is not None:
+        output.grad_fn.register_prehook(
+            lambda gradients: tuple(
+                None if each is None else torch.zeros_like(each) for each in gradients
+            )
+        )
 
 
 class ForcedRun:
@@ -64,7 +74,7 @@ class ForcedRun:
         self._given, self._wanted = given, wanted
         self._paths = {each: path for path, each in module.named_modules()}
         self._leaves = dict(module.named_parameters(remove_duplicate=False))
-        self._frames = [_Frame(taps.root)]
+        self._frames = [Frame(taps.root)]
         self._within: dict[str, list[str]] = {}  # each module's parameters that can be seen
         for name in sorted(taps.parameters):
             words = name.split(".")
@@ -114,7 +124,7 @@ class ForcedRun:
         inputs = boundary((*args, kwargs), "in")
         if (twin := self._twin_of(module, inputs)) is None:
             return original(module, *args, **kwargs)
-        parent, frame = self._frames[-1], _Frame(twin)
+        parent, frame = self._frames[-1], Frame(twin)
         parent.matched.add(twin)
         stand_ins = {}
         for key, arrived in inputs.items():
@@ -145,6 +155,7 @@ class ForcedRun:
             point = Point(parent.call, "backward", f"gradient for {twin.path}", (twin, key))
             if outputs[key].requires_grad and module._forward_hooks:
                 parent.originals[point] = outputs[key]
+                _end_backward_at(outputs[key])
             stand_ins[id(outputs[key])] = self._source(parent, point, twin, key, outputs[key])
         return models.replaced(output, stand_ins)
 
@@ -152,34 +163,42 @@ class ForcedRun:
         with _disable_current_modes():
             self._see(point, found, own.detach())
 
-    def _wants(self, frame: _Frame) -> bool:
+    def _wants(self, frame: Frame) -> bool:
         return self._wanted is None or frame.call in self._wanted
 
-    def _placed(self, frame: _Frame, recorded: Any, like: Any) -> Any:
+    def _placed(self, frame: Frame, recorded: Any, like: Any) -> Any:
         with _disable_current_modes():
             changes = recorded.is_floating_point() and self._wants(frame)
             return torch.empty_like(like).copy_(self._given(recorded) if changes else recorded)
 
-    def _source(self, frame: _Frame, point: Point, twin: Call, key: str, like: Any) -> Any:
+    def _source(self, frame: Frame, point: Point, twin: Call, key: str, like: Any) -> Any:
         leaf = self._placed(frame, twin.values[key], like.detach())
         if key not in twin.gradients:
             return leaf
         frame.sources.append((leaf.requires_grad_(), point, twin.gradients[key]))
         return leaf.clone()  # which may be written to
 
-    def _feed(self, frame: _Frame, tensor: Any, pieces: Sequence[Any]) -> None:
+    def _feed(self, frame: Frame, tensor: Any, pieces: Sequence[Any]) -> None:
         """Later nodes run first, so the terms are added in the subject's order."""
         for piece in reversed(pieces if tensor.requires_grad and self._wants(frame) else ()):
             like = torch.empty_like(piece, dtype=tensor.dtype, device=tensor.device)
             frame.sinks.append((tensor.clone(), self._placed(frame, piece, like)))
 
-    def _finish(self, frame: _Frame, outputs: Mapping[str, Any]) -> None:
-        call = frame.call
+    def _show_outputs(
+        self, call: Call, outputs: Mapping[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """Returns those that the subject has too."""
+        shown = {}
         for key, own in outputs.items():
             found = call.values.get(key)
-            if found is None or found.shape != own.shape or not own.is_floating_point():
-                continue
-            self._show(Point(call, "forward", "output", key), found, own)
+            if found is not None and found.shape == own.shape and own.is_floating_point():
+                self._show(Point(call, "forward", "output", key), found, own)
+                shown[key] = own
+        return shown
+
+    def _finish(self, frame: Frame, outputs: Mapping[str, Any]) -> None:
+        call = frame.call
+        for key, own in self._show_outputs(call, outputs).items():
             self._feed(frame, own, call.gradients.get(key, ()))
         lacking = (key for key, each in call.gradients.items() if each and key.startswith("out"))
         if (
@@ -191,7 +210,7 @@ class ForcedRun:
         ):
             self._backward(frame)
 
-    def _backward(self, frame: _Frame) -> None:
+    def _backward(self, frame: Frame) -> None:
         sources = [*frame.sources, *self._parameters_of(frame)]
         if not sources or not self._wants(frame):
             return
@@ -214,7 +233,7 @@ class ForcedRun:
                 own = torch.zeros_like(leaf) if own is None else own.to_dense()
             self._show(point, found, own)
 
-    def _parameters_of(self, frame: _Frame) -> list[tuple[Any, Point, Sequence[Any]]]:
+    def _parameters_of(self, frame: Frame) -> list[tuple[Any, Point, Sequence[Any]]]:
         """With the subject's terms from all calls within it that were not judged apart."""
         terms: dict[str, list[Any]] = {}
         waiting = [frame.call]

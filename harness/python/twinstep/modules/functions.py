@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import models
+from ..watch.passes import random_state
 from ..watch.patching import Guard, wrap_function_apply
 from .measures import Tokens
 from .taps import kept
@@ -32,6 +33,7 @@ class FunctionCall:
     #: The arguments that need a gradient, each with whether it is a parameter.
     tracked: dict[int, bool]
     cotangents: list[Any] = field(default_factory=list)  # for each output; empty until backward
+    drew_random_numbers: bool = False
 
     @property
     def name(self) -> str:
@@ -67,8 +69,10 @@ class FunctionWatch:
         if not torch.is_grad_enabled() or not is_written_by_hand(function, args):
             return original(function, *args, **kwargs)
         call = self._guard(self._keep, function, args, kwargs)
+        before = [] if call is None else random_state()
         output = original(function, *args, **kwargs)
         if call is not None:
+            call.drew_random_numbers = not all(map(torch.equal, before, random_state()))
             self._guard(_await_gradient, call, output)
         return output
 

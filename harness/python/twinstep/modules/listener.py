@@ -39,6 +39,7 @@ class Heard:
     measures: list[tuple[Any, Measure]] = field(default_factory=list)  # each within that module
     notices: set[str] = field(default_factory=set)
     paths: dict[Any, str] = field(default_factory=dict)  # in the model, once the step is over
+    dropout: DropoutSwitch | None = None
 
 
 @dataclass(eq=False)
@@ -64,7 +65,7 @@ class Listener:
         self.recording = False
         self.heard = Heard()
         self._guard, self._has_plain_twin = guard, has_plain_twin
-        self._masks = MaskWatch(dropout)
+        self._dropout, self._masks = dropout, MaskWatch(dropout)
         self._functions = FunctionWatch(stack, guard, self._place_of_function)
         self._original = original = torch.nn.Module.__call__
         self._pass: Pass | None = None
@@ -85,9 +86,17 @@ class Listener:
 
     def take(self) -> Heard:
         heard, self.heard = self.heard, Heard()
-        heard.functions = self._functions.take()
+        heard.functions, heard.dropout = self._functions.take(), self._dropout
         self._masks.forget()
         return heard
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_recording, self.recording = self.recording, False
+        try:
+            yield
+        finally:
+            self.recording = was_recording
 
     def begin(self, current: Pass) -> None:
         self._in_pass.close()

@@ -60,6 +60,9 @@ class Measure:
     roundoff: float = 0
     scale_error: float = 0
     scale_noise: float = 0
+    free_error: float = 0
+    free_noise: float = 0
+    free_size: float = 0
     tokens: Any = None
 
     def set_rows(self, errors: Any, noise: Any, sizes: Any, places: Any) -> None:

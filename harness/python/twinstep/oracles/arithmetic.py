@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import models
+from ..causes import cause_of
 
 # What they draw, and how far they advance the generator, depends on the dtype.
 _RANDOM = {
@@ -111,8 +112,7 @@ class RealDouble(Mode):
                 return _call_in(torch.float32, func, args, kwargs, requests_too=False)
             return _call_in(torch.float64, func, args, kwargs, requests_too=True)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            self._on_failure(f"{func._schema.name} ({cause})")
+            self._on_failure(f"{func._schema.name} ({cause_of(error)})")
             raise
 
 

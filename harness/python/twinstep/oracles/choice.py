@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import models
+from ..causes import cause_of, is_out_of_memory
 from ..documents import IGNORED
 from ..modules.evidence import Compare
 from ..objectives.step_objective import Objective
@@ -75,13 +76,10 @@ class Oracles:
                         g.isfinite().all() for one in answer.runs for g in one.gradient.values()
                     ):
                         raise ArithmeticError("its gradient is not finite")
-                except PristineError as error:
-                    answer.failure = f"the library's code cannot stand for this model ({error})"
                 except Exception as error:  # the user's code may raise anything
-                    what = "the reference module" if oracle == "base" else "the model"
-                    what += ", without its sharding," * (oracle == "own" and on_twin)
-                    cause = str(error).strip().partition("\n")[0] or type(error).__name__
-                    answer.failure = f"{what} could not be run plainly and in fp64 ({cause})"
+                    if is_out_of_memory(error):
+                        raise  # a less independent oracle would hide that, and needs as much
+                    answer.failure = _failure_of(oracle, on_twin, error)
                 else:
                     return replace(
                         answer,
@@ -162,6 +160,14 @@ class Oracles:
             f"the code of {patched[0]}{others} is not the library's, and must compute the same; "
             "if it is meant to differ, give a plain model as the reference"
         ]
+
+
+def _failure_of(oracle: str, on_twin: bool, error: Exception) -> str:
+    if isinstance(error, PristineError):
+        return f"the library's code cannot stand for this model ({error})"
+    what = "the reference module" if oracle == "base" else "the model"
+    what += ", without its sharding," * (oracle == "own" and on_twin)
+    return f"{what} could not be run plainly and in fp64 ({cause_of(error)})"
 
 
 def _matched_names(reference: Any, model: Any) -> dict[str, str]:

@@ -1,9 +1,9 @@
 """Finds dropout, and turns it off. No other run can repeat its random choices."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -32,7 +32,9 @@ class DropoutSwitch:
 
     def __init__(self, stack: ExitStack) -> None:
         self.was_on = False
-        self.silenced: WeakSet[Any] = WeakSet()  # the modules whose rates were set to 0
+        #: The modules whose rates were set to 0, each with those as they were, by attribute.
+        self.silenced: WeakKeyDictionary[torch.nn.Module, dict[str, float]] = WeakKeyDictionary()
+        self._passing = False
         self.on_dropout: Callable[[], None] = lambda: None  # where a function would have drawn
         for name in _FUNCTIONS:
             wrap(stack, torch.nn.functional, name, self._dropout)
@@ -41,20 +43,31 @@ class DropoutSwitch:
     def turn_off(self, model: Any) -> None:
         for _, module, key in list(_rates(model)):
             self.was_on |= module.training
+            self.silenced.setdefault(module, {})[key] = getattr(module, key)
             setattr(module, key, 0.0)
-            self.silenced.add(module)
+
+    @contextmanager
+    def functions_on(self) -> Iterator[None]:
+        self._passing = True
+        try:
+            yield
+        finally:
+            self._passing = False
 
     def _note(self, in_use: bool) -> None:
         if in_use and not torch.compiler.is_compiling():
             self.was_on = True
             self.on_dropout()
 
-    def _dropout(
-        self, _: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
-    ) -> Any:
-        self._note(training and p > 0)
+    def _dropout(self, original: Any, input: Any, *arguments: Any, **keywords: Any) -> Any:
+        if self._passing:
+            return original(input, *arguments, **keywords)
+        given = dict(zip(("p", "training"), arguments, strict=False)) | keywords
+        self._note(given.get("training", True) and given.get("p", 0.5) > 0)
         return input
 
     def _attention(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        if self._passing:
+            return original(*arguments, **keywords)
         self._note((arguments[4] if len(arguments) > 4 else keywords.pop("dropout_p", 0)) > 0)
         return original(*(0.0 if i == 4 else each for i, each in enumerate(arguments)), **keywords)

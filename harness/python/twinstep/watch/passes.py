@@ -62,7 +62,7 @@ def through_copies(edge: Edge) -> Edge:
     return edge
 
 
-def _random_state() -> list[Any]:
+def random_state() -> list[Any]:
     on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return [torch.get_rng_state(), *on_gpu]
 
@@ -83,7 +83,7 @@ def begin_pass(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
         modes=[each.training for each in plain.modules()],
         autocast=autocast_for(plain),
         compiled=plain is not module,
-        random_state=_random_state(),
+        random_state=random_state(),
         inputs=[
             edge_of(each) for _, each in models.tensors_in((args, kwargs)) if each.requires_grad
         ],
@@ -91,7 +91,7 @@ def begin_pass(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
 
 
 def end_pass(current: Pass, output: Any) -> None:
-    current.drew_random_numbers = not all(map(torch.equal, current.random_state, _random_state()))
+    current.drew_random_numbers = not all(map(torch.equal, current.random_state, random_state()))
     for key, tensor in models.tensors_in(output):
         if not tensor.is_floating_point():
             continue
