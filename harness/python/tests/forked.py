@@ -13,6 +13,7 @@ import tempfile
 from functools import cache, partial
 from pathlib import Path
 
+import numpy
 import torch
 import torch.distributed as dist
 from unattended import OPTIONS
@@ -39,6 +40,8 @@ def _halt():
 
 def _rank(rank, ranks, store, program, work):
     torch.set_num_threads(1)
+    torch.seed()  # as in a new process; a fork has its server's states
+    numpy.random.seed()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TWINSTEP_PROGRAM": program}
     if ranks > 1:
         os.environ |= {"WORLD_SIZE": str(ranks), "RANK": str(rank), "LOCAL_RANK": str(rank)}

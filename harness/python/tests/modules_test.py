@@ -353,7 +353,7 @@ def test_a_count_that_is_off_by_one_in_a_thousand_fails_in_any_precision(precisi
                 model(ids, labels=ids, num_items_in_batch=1000 + extra).loss.backward()
         optimizer.step()
 
-    result = check_function(loop, steps=1)
+    result = check_function(loop, steps=1, require=["gradient"])
     assert result["verdict"] == ("fail" if extra else "pass"), describe(result)
     if extra:
         assert place_of(result) == (None, None)
