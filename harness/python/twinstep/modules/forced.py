@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -121,13 +122,20 @@ class ForcedRun:
         ]
 
     def _call(self, original: Any, module: Any, args: Any, kwargs: Any) -> Any:
-        inputs = boundary((*args, kwargs), "in")
-        if (twin := self._twin_of(module, inputs)) is None:
+        if (twin := self._twin_of(module, boundary((*args, kwargs), "in"))) is None:
             return original(module, *args, **kwargs)
-        parent, frame = self._frames[-1], Frame(twin)
-        parent.matched.add(twin)
-        stand_ins = {}
-        for key, arrived in inputs.items():
+        self._frames[-1].matched.add(twin)
+        return self._call_twin(partial(original, module), module, (*args, kwargs), Frame(twin))
+
+    def _call_twin(
+        self,
+        forward: Callable[..., object],
+        module: torch.nn.Module,
+        arguments: tuple[object, ...],
+        frame: Frame,
+    ) -> object:
+        parent, twin, stand_ins = self._frames[-1], frame.call, {}
+        for key, arrived in boundary(arguments, "in").items():
             self._show(
                 Point(parent.call, "forward", f"input to {twin.path}", (twin, key)),
                 twin.values[key],
@@ -138,10 +146,10 @@ class ForcedRun:
                 frame, Point(twin, "backward", "input's gradient", key), twin, key, arrived
             )
         self._frames.append(frame)
-        *args, kwargs = models.replaced((*args, kwargs), stand_ins)
+        *args, kwargs = models.replaced(arguments, stand_ins)
         # A checkpoint around it would compute it again from other inputs.
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
-            output = original(module, *args, **kwargs)
+            output = forward(*args, **kwargs)
         self._frames.pop()
 
         outputs = boundary(output, "out")

@@ -4,9 +4,8 @@ It shows the same points as a forced run. A result that is off there and right h
 earlier difference.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -17,21 +16,22 @@ from .taps import boundary, total
 
 
 class FreeRun(ForcedRun):
-    def _call(self, original: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        inputs = boundary((*args, kwargs), "in")
-        if (twin := self._twin_of(module, inputs)) is None:
-            return original(module, *args, **kwargs)
-        parent, frame = self._frames[-1], Frame(twin)
-        parent.matched.add(twin)
-        stand_ins = {}
-        for key, arrived in inputs.items():
+    def _call_twin(
+        self,
+        forward: Callable[..., object],
+        module: torch.nn.Module,
+        arguments: tuple[object, ...],
+        frame: Frame,
+    ) -> object:
+        parent, twin, stand_ins = self._frames[-1], frame.call, {}
+        for key, arrived in boundary(arguments, "in").items():
             point = Point(parent.call, "forward", f"input to {twin.path}", (twin, key))
             self._show(point, twin.values[key], arrived)
             point = Point(twin, "backward", "input's gradient", key)
             stand_ins[id(arrived)] = self._watched(arrived, point, twin.gradients.get(key, ()))
         self._frames.append(frame)
-        *args, kwargs = models.replaced((*args, kwargs), stand_ins)
-        output = original(module, *args, **kwargs)
+        *args, kwargs = models.replaced(arguments, stand_ins)
+        output = forward(*args, **kwargs)
         self._frames.pop()
 
         stand_ins = {}
