@@ -37,7 +37,7 @@ TEST(OptimizedTrainer, PassesOnEverySimdTarget) {
   });
 }
 
-TEST(OptimizedTrainer, PassesAtEveryStageOffloadRankCountAndPrecision) {
+TEST(LongOptimizedTrainer, PassesAtEveryStageOffloadRankCountAndPrecision) {
   for (int i = 0; i < 4 * 2 * 4 * 3; ++i) {
     TrainingSpec spec =
         small_training(trained_families()[i % trained_families().size()], kPrecisions[i / 32]);

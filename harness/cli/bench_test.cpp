@@ -19,7 +19,7 @@ Words field_of(const Json& trainers, const char* field) {
   return values;
 }
 
-TEST(Bench, ClimbsALadderWhoseRungsAllTrainAlikeAndPassTheJudge) {
+TEST(LongBench, ClimbsALadderWhoseRungsAllTrainAlikeAndPassTheJudge) {
   const Scratch scratch;
   const Path scenario =
       write_small_scenario(scratch, "[zero]\nranks = 2\nstage = 2\noffload = true");

@@ -21,7 +21,7 @@ TEST(Pack, ReportsRowsTokensAndFill) {
   EXPECT_EQ(run_program({"pack", file, "--max-length", "0"}).exit_code, 2);
 }
 
-TEST(Pack, MatchesThePublishedPackingsOfWikipediaAndSquad) {
+TEST(LongPack, MatchesThePublishedPackingsOfWikipediaAndSquad) {
   TWINSTEP_NEEDS_SHARED();
   const auto rows = [](const char* file, const char* length) {
     return run_program({"pack", shared_folder() / "data" / file, "--max-length", length})

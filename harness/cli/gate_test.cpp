@@ -58,7 +58,7 @@ TEST(Gate, ACommandThatOutlastsTheBudgetIsEnded) {
   EXPECT_TRUE(eventually([&] { return !is_running(std::stoi(read_text(file))); }));
 }
 
-TEST(Gate, JudgesTheRegressionSetByDefaultAndTimesOnlyThoseThatAsk) {
+TEST(LongGate, JudgesTheRegressionSetByDefaultAndTimesOnlyThoseThatAsk) {
   const Ending ending = run_program({"gate", "--base-program", TWINSTEP_PROGRAM, "--budget", "0"});
   ASSERT_EQ(ending.exit_code, 0) << ending.out << ending.err;
   Words timed;
@@ -108,7 +108,7 @@ TEST(Gate, AWrongResultFailsWithoutTiming) {
   EXPECT_FALSE(ending.scenario().contains("gate"));
 }
 
-TEST(Gate, ABaseThatClaimsMicrosecondsMakesHeadSlowerAndChangesAreListed) {
+TEST(LongGate, ABaseThatClaimsMicrosecondsMakesHeadSlowerAndChangesAreListed) {
   const Scratch scratch;
   const Path base = disguised(scratch, R"(case "$1" in
   run) exec "$real" "$@" --set recompute=true ;;

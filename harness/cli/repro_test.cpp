@@ -24,7 +24,7 @@ TEST(Repro, EveryBugReproducesWithItsHintAndHidesWithoutItsTrigger) {
   }
 }
 
-TEST(Repro, InBf16KernelsAreNamedAndTheSumIsAsSharpAsInFp32) {
+TEST(LongRepro, InBf16KernelsAreNamedAndTheSumIsAsSharpAsInFp32) {
   Words words{"repro", "bf16-accumulator"};
   const Json bugs = run_program({"repro", "--list"}).json["bugs"];
   for (const Json& bug : bugs) {
@@ -108,7 +108,7 @@ TEST(Repro, FailsIfTheBugHidesOrShowsElsewhere) {
             1);
 }
 
-TEST(Repro, ATwoPercentErrorOfScaleIsCaughtInBf16OnEverySeed) {
+TEST(LongRepro, ATwoPercentErrorOfScaleIsCaughtInBf16OnEverySeed) {
   const Ending ending =
       run_program({"repro", "gradient-factor", "--seeds", "20", "--set", "precision=bf16"});
   EXPECT_EQ(ending.exit_code, 0) << ending.out;

@@ -45,10 +45,6 @@ add_test(NAME Matrix.EveryPairOfSettingsPassesOnRealProcesses
   COMMAND ${CMAKE_COMMAND} -E env TWINSTEP_PROGRAM=$<TARGET_FILE:twinstep>
           ${PROJECT_SOURCE_DIR}/ci/checks/matrix --pairwise)
 
-add_test(NAME Emulated.TheRegressionSetPasses
-  COMMAND ${CMAKE_COMMAND} -E env TWINSTEP_PROGRAM=$<TARGET_FILE:twinstep>
-          ${PROJECT_SOURCE_DIR}/ci/checks/emulated --once)
-
 # The few that ci/gpu runs on a GPU, and ci/checks/sanitize under the thread sanitizer.
 list(FILTER test_sources INCLUDE REGEX "/(conformance|costs|grid|host_queues|ordering)_test.cpp$")
 add_executable(twinstep_device_tests EXCLUDE_FROM_ALL fixtures.cpp thread_ranks.cpp

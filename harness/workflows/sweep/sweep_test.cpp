@@ -49,7 +49,7 @@ TEST(Sweep, ShrinkingKeepsWhatTheFailureNeedsAndNothingElse) {
             Json::parse(R"({"steps": 1, "zero": {"ranks": 3}, "events": [{"do": "restart"}]})"));
 }
 
-TEST(Sweep, CleanScenariosRaiseNoAlarm) {
+TEST(LongSweep, CleanScenariosRaiseNoAlarm) {
   const Scratch scratch;
   const Ending ending =
       run_program({"sweep", "--seed", "1", "--count", "40", "--out", scratch.path()});
@@ -65,7 +65,7 @@ TEST(Sweep, ItsFormerFalseAlarmsPass) {
   EXPECT_EQ(ending.exit_code, 0) << ending.out << ending.err;
 }
 
-TEST(Sweep, FindsAFaultsTriggerAndWritesAScenarioThatRunRepeats) {
+TEST(LongSweep, FindsAFaultsTriggerAndWritesAScenarioThatRunRepeats) {
   const Scratch scratch;
   const Ending found = run_program(
       {"sweep", "--fault", "flops-times-world-size-on-resume", "--out", scratch.path() / "new"});
