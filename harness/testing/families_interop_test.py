@@ -116,6 +116,7 @@ def loss_of(model, documents, label_smoothing=0.0, z_loss=0.0):
     return loss + z_loss * logits.logsumexp(1).square().mean()
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("as_published", [False, True])
 @pytest.mark.parametrize("case", TRAINED)
 def test_the_loss_the_gradient_and_the_saved_model(twinstep, tmp_path, case, as_published):

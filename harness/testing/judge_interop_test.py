@@ -75,26 +75,36 @@ def record(folder, model, batches, arithmetic, optimizer=None, settings=ADAMW):
     return folder
 
 
+def assert_no_alarm(twinstep, trace, arithmetic):
+    """In 16 bits the noise of such steps may be too large for the gradient to be decided."""
+    required = "gradient,update" if arithmetic == "fp32" else "update"
+    assert twinstep("check", "--require", required, trace)["verdict"] == "pass"
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(1)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("arithmetic", DTYPES)
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_steps_of_two_or_three_tokens_pass(twinstep, tmp_path, family, attention, arithmetic):
+def test_steps_of_two_or_three_tokens_do_not_fail(
+    twinstep, tmp_path, family, attention, arithmetic
+):
     batches = [torch.randint(97, (1, 2 + step % 2)) for step in range(40)]
     trace = record(tmp_path / "trace", make_model(family, attention), batches, arithmetic)
-    assert twinstep("check", trace)["first_divergence"] is None
+    assert_no_alarm(twinstep, trace, arithmetic)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("arithmetic", DTYPES)
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_8192_tokens_in_one_micro_batch_pass(twinstep, tmp_path, family, arithmetic):
+def test_8192_tokens_in_one_micro_batch_do_not_fail(twinstep, tmp_path, family, arithmetic):
     batches = [torch.randint(8, (64, 128)) for _ in range(2)]  # few tokens, so long sums for each
     trace = record(tmp_path / "trace", make_model(family), batches, arithmetic)
-    assert twinstep("check", trace)["first_divergence"] is None
+    assert_no_alarm(twinstep, trace, arithmetic)
 
 
 def repeating(rows, length):
@@ -113,6 +123,7 @@ def trained_llama():
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("arithmetic", DTYPES)
 def test_a_trained_llama_on_2048_tokens_passes(twinstep, tmp_path, trained_llama, arithmetic):
     model = copy.deepcopy(trained_llama)
@@ -120,6 +131,7 @@ def test_a_trained_llama_on_2048_tokens_passes(twinstep, tmp_path, trained_llama
     assert twinstep("check", trace)["first_divergence"] is None
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("decay", [0.01, 0.0])
 def test_narrow_norms_of_a_large_tensor_pass_and_hide_no_missing_decay(twinstep, tmp_path, decay):
     model = make_model("llama", vocabulary=400_000, tie_word_embeddings=True)

@@ -48,6 +48,7 @@ def tokenizer():
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model_type", "dtype"),
     [("llama", torch.float32), ("qwen2", torch.bfloat16), ("mistral", torch.float16)],

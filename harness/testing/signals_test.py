@@ -8,9 +8,12 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 def test_random_signals_lose_nothing():
     script = ROOT / "ci/checks/signals.py"
     subprocess.run([sys.executable, script, os.environ["TWINSTEP_PROGRAM"], "5"], check=True)

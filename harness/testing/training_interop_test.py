@@ -27,6 +27,7 @@ def write_scenario(folder, family, tied):
     return scenario
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("family", MODELS)
 def test_the_final_model_gives_the_next_steps_loss_in_transformers(
@@ -42,6 +43,7 @@ def test_the_final_model_gives_the_next_steps_loss_in_transformers(
     assert twinstep(*train, "--set", "steps=9")["final_loss"] == pytest.approx(summed / 9, rel=1e-5)
 
 
+@pytest.mark.long
 def test_torchrun_ends_on_the_weights_of_our_own_ranks(twinstep, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

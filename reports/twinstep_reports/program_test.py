@@ -64,6 +64,7 @@ def test_a_bug_beside_its_fix(twinstep, report):
     assert wording.percent(result["scenarios"][0]["repro"]["loss_gap"]) in page.text("bugs")
 
 
+@pytest.mark.long
 def test_a_benchmark(twinstep, report):
     result = twinstep("bench", SCENARIO, *SMALL, "--rounds", 2)
     [ladder] = [each for each in report(result).figures if each.stem.startswith("ladder")]

@@ -20,6 +20,7 @@ def divergence(result):
     return result["first_divergence"]
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     "changes",
     [
@@ -37,6 +38,7 @@ def test_any_model_loss_and_optimizer_is_decided(changes):
     assert not {"data", "start"} & set(result["not_checked"])
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(("fault", "stage"), FAULTS.items())
 def test_a_fault_shows_in_its_stage(fault, stage):
     found = divergence(check_pair(replace(FAST, fault=fault, clip="torch"), runs=2))
@@ -50,6 +52,7 @@ def test_a_fault_shows_in_its_stage(fault, stage):
     }[fault] in found["hint"]
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(("ours", "theirs"), [("own", "torch"), ("torch", "own"), ("own", "own")])
 def test_clipping_by_a_scripts_own_code_hides_no_factor(ours, theirs):
     head = replace(FAST, clip=ours)
@@ -79,6 +82,7 @@ def test_another_threshold_fails_where_it_bites_and_warns_where_it_does_not():
     assert idle["warnings"][0]["message"] == "head clips the gradient at 100, and base at 200"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("optimizer", "verdict"), [("adamw", "pass"), ("rmsprop", "incomplete")])
 def test_later_steps_take_heads_optimizer_state(optimizer, verdict):
     head = replace(FAST, optimizer=optimizer, precision="autocast")
@@ -124,6 +128,7 @@ def to_base(head):
 """
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("halves", "verdict", "words"),
     [

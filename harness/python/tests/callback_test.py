@@ -14,6 +14,7 @@ import twinstep
 HERE = Path(__file__).parent
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_current_trainer_passes_on_masked_prompts(trace, precision):
     record_trainer(trace, bf16=precision == "bf16")
@@ -34,6 +35,7 @@ def test_the_trainer_of_4_45_2_is_caught_at_step_1(trace, script_environment):
     assert "weighted unequally" in divergence["hint"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("strategy", "masked", "finding"),
     [
@@ -67,6 +69,7 @@ def test_trl(trace, strategy, masked, finding):
     assert finding in divergence["hint"] if finding else divergence is None
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("key", "stage"), [("loss", "loss"), ("grad_norm", "grad_norm")])
 def test_what_a_trainer_logs_is_checked(trace, monkeypatch, key, stage):
     log = transformers.Trainer.log

@@ -18,6 +18,7 @@ def test_what_a_trainer_logs_is_judged():
     assert not {"loss", "grad_norm"} & set(result["not_checked"])
 
 
+@pytest.mark.long
 def test_late_steps_keep_their_numbers(check, script):
     code, result, _ = check("--skip", 316, *script("train(400)"))
     assert code == 0, describe(result)
@@ -49,6 +50,7 @@ Path("model.pt").touch()
     assert check("--out", "kept", *words)[0] == 2
 
 
+@pytest.mark.long
 def test_one_step_is_on_disk_at_a_time(check, script, tmp_path):
     words = script("""
 import json
@@ -62,6 +64,7 @@ for _ in range(5):
     assert re.findall(r"(\d+) on disk", done.stderr) == ["1"] * 4
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("wrapped", [True, False])
 def test_ranks_under_torchrun(check, script, wrapped):
     script(f"""
@@ -75,6 +78,7 @@ train(9, torch.nn.parallel.DistributedDataParallel(model) if {wrapped} else mode
     assert code == (0 if wrapped else 1), describe(result)
 
 
+@pytest.mark.long
 def test_an_incomplete_trace_stays_so_and_its_page_says_why(check, script, tmp_path):
     words = script("optimizer = torch.optim.RMSprop(model.parameters())\ntrain(2)")
     code, result, _ = check(
@@ -88,6 +92,7 @@ def test_an_incomplete_trace_stays_so_and_its_page_says_why(check, script, tmp_p
     assert check("--require", "gradient", "kept")[0] == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("code", "words"),
     [
@@ -113,6 +118,7 @@ def test_advice_fits_the_cause(check):
     assert check("--loss", "absent.py:f", "--", "true")[0] == 2
 
 
+@pytest.mark.long
 def test_the_script_needs_pytorch_alone(check, script):
     code, result, _ = check(
         *script("sys.modules.update(safetensors=None, transformers=None)\ntrain(3)")
@@ -120,6 +126,7 @@ def test_the_script_needs_pytorch_alone(check, script):
     assert code == 0, describe(result)
 
 
+@pytest.mark.long
 def test_the_examples(check):
     examples = HERE.parent / "examples"
     assert check("--", sys.executable, examples / "train.py")[0] == 0

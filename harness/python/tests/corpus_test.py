@@ -14,7 +14,6 @@ CASES = read_cases()
 SCENARIOS = HERE.parents[2] / "scenarios"
 # Not marked long, so that the quick tests cover repro of a script, --resume and a Trainer.
 QUICK = {
-    "bug muon-once-per-microbatch",
     "bug schedule-restarts-on-resume",
     "stock smoothing-accumulated",
 }

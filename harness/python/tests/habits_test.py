@@ -160,6 +160,7 @@ RIGHT_LOOPS = {
 }
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", RIGHT_LOOPS)
 def test_a_loop_passes_and_fails_without_its_division(name):
     loop, oracle = RIGHT_LOOPS[name]
@@ -199,6 +200,7 @@ OWN_CLIPPINGS = {
 }
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", OWN_CLIPPINGS)
 def test_clipping_in_ones_own_code_is_recognised(name):
     result = expect(check_loop(**OWN_CLIPPINGS[name]), "pass")
@@ -210,6 +212,7 @@ def clip_by_half_the_norm(model):
     nn.utils.clip_grads_with_norm_(model.parameters(), 0.1, norm / 2)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("loop", "verdict", "words"),
     [
@@ -267,6 +270,7 @@ class OtherAdam(PlainAdamW):
     corrects = False
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("loop", "verdict", "words"),
     [
@@ -355,6 +359,7 @@ def test_two_models_that_take_turns_are_not_failed():
     assert "update" not in result["not_checked"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("index", [121, 493])
 def test_a_loss_taken_in_bf16_is_not_failed_once_the_data_is_learnt(index):
     loop = draw(20261229, index)
@@ -363,6 +368,7 @@ def test_a_loss_taken_in_bf16_is_not_failed_once_the_data_is_learnt(index):
     assert not wrong, f"{wrong}: {describe(result)}"
 
 
+@pytest.mark.long
 def test_a_z_loss_whose_gradient_is_added_in_bf16_is_not_failed():
     loop = draw(123002, 8)
     assert (loop.precision, loop.loss) == ("bf16", "z-loss")
@@ -370,6 +376,7 @@ def test_a_z_loss_whose_gradient_is_added_in_bf16_is_not_failed():
     assert not wrong, f"{wrong}: {describe(result)}"
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("index", range(8))
 def test_random_loops(index):
     loop = draw("tests", index)

@@ -16,6 +16,7 @@ import twinstep
 PRECISIONS = ("fp32", "autocast", "bf16")
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("own", [False, True])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_right_kernels_pass(precision, own):
@@ -24,6 +25,7 @@ def test_right_kernels_pass(precision, own):
     assert result["modules_checked"] >= (6 if own else 40)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
     ("name", "own"),
@@ -35,6 +37,7 @@ def test_a_wrong_kernel_is_named(name, own, precision):
     assert fault.tokens in (result["first_divergence"]["tokens"] or ""), describe(result)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", ["", "no-projection"])
 def test_modules_are_judged_through_checkpoints(name, reentrant):
@@ -51,6 +54,7 @@ def train_own(fault, fused):
     train(llama(fault, fused=fused, own=True), "autocast")
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", ["", "beyond-length"])
 def test_a_base_scripts_modules_are_the_plain_ones(name):
     result = check_by_base(
@@ -342,6 +346,7 @@ def test_a_router_that_passes_over_a_better_expert_is_named(precision):
     assert place_of(result) == ("model.layers.0.mlp.gate", "forward"), describe(result)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("extra", [0, 1])
 def test_a_count_that_is_off_by_one_in_a_thousand_fails_in_any_precision(precision, extra):

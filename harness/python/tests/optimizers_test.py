@@ -72,6 +72,7 @@ def record(trace, make, lr=0.02, dtype=torch.float32, real_rate=1):
     return twinstep.check(trace, require="update")
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_passes_and_a_step_of_another_length_fails(trace, name):
     result = record(trace, OPTIMIZERS[name])
@@ -81,6 +82,7 @@ def test_it_passes_and_a_step_of_another_length_fails(trace, name):
     assert record(trace, OPTIMIZERS[name], real_rate=1 + resolution)["verdict"] == "fail"
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("make", [optim.AdamW, partial(optim.AdamW, fused=True), stochastic])
 @pytest.mark.parametrize(
     ("real_rate", "verdict"), [(1, "pass"), (0, "fail"), (-1, "fail"), (2, "fail")]

@@ -159,6 +159,7 @@ def test_no_sentence_calls_an_unchecked_gradient_right():
 # A larger fault never passes where a smaller one fails.
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("size", [0, 0.1, 0.5, 2])
 def test_a_fault_on_a_small_branch_fails_at_any_size(size):
     result = planted_faults.check(Fault("forward"), size)
@@ -315,6 +316,7 @@ def with_dropout(fault, skips=False):
     train(small_model().insert(1, Dropping(fault, skips)))
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("fault", "skips", "verdict"),
     [

@@ -48,6 +48,7 @@ UNKNOWN_LOSSES = {
 }
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", UNKNOWN_LOSSES)
 def test_a_loss_that_is_not_known_is_incomplete(name):
     advice = "require `update` alone" if name == "rewards" else "to decide"
@@ -67,6 +68,7 @@ def test_a_wrong_backward_fails_under_any_loss():
     expect(check_loop(outside(focal), with_a_wrong_backward), "fail", "gradient")
 
 
+@pytest.mark.long
 def test_a_loss_of_ones_own_decides_it(tmp_path):
     file = tmp_path / "losses.py"
     file.write_text(
@@ -117,6 +119,7 @@ def dpo_by_hand(swap_reference=False, own_reference=False):
     return loss
 
 
+@pytest.mark.long
 def test_dpo_written_by_hand():
     assert "DPO with beta 0.3" in expect(check_loop(dpo_by_hand()), "pass")["setup"]
     expect(check_loop(dpo_by_hand(), divisor=1), "fail", "2.000 times too large")
@@ -127,6 +130,7 @@ def test_dpo_written_by_hand():
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("use_cache", "verdict"), [(False, "pass"), (True, "fail")])
 def test_a_leak_between_packed_documents_of_a_mixture(use_cache, verdict):
     def loss(model, ids):

@@ -10,6 +10,7 @@ from twinstep.pytest_plugin import twinstep_check, twinstep_record  # noqa: F401
 SCRIPT = Path(__file__).parents[1] / "examples" / "train.py"
 
 
+@pytest.mark.long
 def test_a_script_is_checked(twinstep_check):  # noqa: F811
     assert twinstep_check(SCRIPT, steps=1)["counts"]["steps"] == 1
     with pytest.raises(AssertionError, match=r"4\.000 times too large"):

@@ -68,6 +68,7 @@ def test_the_lines_of_the_readme(tmp_path, monkeypatch):
         run(mean_of_means=True)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("collate", [padded, packed])
 @pytest.mark.parametrize(
     ("model_type", "options"),
@@ -92,6 +93,7 @@ def test_a_pack_whose_documents_see_each_other_fails(trace):
     assert where_it_diverges(record(trace, make_model(), collate=unmasked)) == (1, "gradient")
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 @pytest.mark.parametrize("fault", [False, True])
 def test_another_family_is_judged_by_its_own_plain_runs(trace, autocast, fault):
@@ -100,6 +102,7 @@ def test_another_family_is_judged_by_its_own_plain_runs(trace, autocast, fault):
     assert where_it_diverges(trace) == ((1, "gradient") if fault else None)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 @pytest.mark.parametrize(
     ("model_type", "options"),
@@ -115,6 +118,7 @@ def test_the_program_says_which_models_its_reference_has(trace, model_type, opti
     assert_wholly_agrees(trace)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("program_at_hand", [True, False])
 @pytest.mark.parametrize(("activation", "oracle"), [("silu", "llama"), ("relu", "other")])
 def test_the_same_oracle_is_chosen_without_a_program(
@@ -127,6 +131,7 @@ def test_the_same_oracle_is_chosen_without_a_program(
     assert assert_wholly_agrees(trace)["scenario"]["model"]["model_type"] == oracle
 
 
+@pytest.mark.long
 def test_the_reference_sees_a_patched_layer_that_was_recorded_without_a_program(trace, monkeypatch):
     model = make_model()
     model.model.norm.variance_epsilon = 0.1
@@ -136,6 +141,7 @@ def test_the_reference_sees_a_patched_layer_that_was_recorded_without_a_program(
     assert where_it_diverges(trace) == (1, "gradient")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model_type", ["llama", "gpt_neox"])
 def test_weights_in_bf16_pass_on_long_micro_batches(trace, model_type):
     model = make_model(model_type)
@@ -174,6 +180,7 @@ def test_recording_changes_no_bit_and_leaves_no_hook(trace):
     assert not any(module._forward_hooks for module in recorded.modules())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fused", [False, True])
 def test_loss_scaling_is_undone_and_skipped_steps_are_kept(trace, fused):
     model = make_model()
@@ -184,6 +191,7 @@ def test_loss_scaling_is_undone_and_skipped_steps_are_kept(trace, fused):
     assert counts["steps"] > counts["updates"] == 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", [False, True])
 def test_lora_with_a_rate_for_each_group(trace, fault):
     lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
@@ -233,6 +241,7 @@ def test_without_documents_the_optimizer_is_checked(trace, kind):
     assert {"loss", "gradient"} <= set(twinstep.check(trace)["not_checked"])
 
 
+@pytest.mark.long
 def test_an_unknown_optimizer_is_said_to_be_unchecked(trace):
     model = make_model()
     record(trace, model, torch.optim.RMSprop(model.parameters()))
@@ -263,6 +272,7 @@ def test_a_model_of_ones_own_with_its_loss_outside(trace):
     assert where_it_diverges(trace) == (3, "loss")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "where"),
     [(None, None), ("repeats", (2, "data")), ("masks", (1, "data")), ("rate", (2, "counters"))],
@@ -301,6 +311,7 @@ def test_no_file_is_lost_to_a_recording(trace):
     assert (trace / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["none", "local-count"])
 def test_ddp_on_two_ranks(trace, script_environment, fault):
     script = Path(__file__).with_name("ddp_loop.py")
@@ -327,6 +338,7 @@ def test_an_error_in_a_hook_leaves_the_training_running(trace, monkeypatch):
     assert all(map(torch.equal, recorded.parameters(), plain.parameters()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("compiled_before", [False, True])
 def test_a_compiled_model_is_recorded(trace, compiled_before):
     torch.compiler.reset()

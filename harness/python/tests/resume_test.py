@@ -46,6 +46,7 @@ def check(tmp_path, given=None, **how):
     )
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("saves_after", "given", "steps"),
     [((3,), {}, 5), ((1,), {}, 7), (range(9), {}, 1), ((5,), {"skip": 4, "steps": 3}, 2)],
@@ -56,6 +57,7 @@ def test_a_whole_checkpoint_passes_wherever_it_was_saved(saves_after, given, ste
     assert len(result["steps"]) == steps
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("forgets", "optimizer", "stage", "hint"),
     [

@@ -28,6 +28,7 @@ def check_by_plain(words, base="plain"):
     )
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     "words",
     [*LAYOUTS, "fsdp2 --bf16", "fsdp1-orig --bf16", "zero3 --bf16", "fsdp2+tp --llama"],
@@ -40,6 +41,7 @@ def test_each_layout_passes(words):
     assert result["oracle"]["model"] == ("reference" if "llama" in words else "own")
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("words", "stage", "hint"),
     [
@@ -73,6 +75,7 @@ def test_data_parallel_ranks_with_the_same_data_get_a_warning():
     assert "the same inputs" in result["warnings"][0]["message"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("head", "base"),
     [
@@ -116,6 +119,7 @@ def errors_of_recorders(words, folder):
     return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(2)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("words", ["fsdp1-orig", "zero1"])
 def test_the_recorder_takes_a_sharded_model(words, tmp_path):
     assert errors_of_recorders(words, tmp_path) == ["", ""]

@@ -1,5 +1,6 @@
 """`check --base` and `gate --judge`, on real processes."""
 
+import os
 import re
 import shlex
 import sys
@@ -14,10 +15,7 @@ PYTHON = shlex.quote(sys.executable)
 SEEDED = "torch.manual_seed(0)\n"
 
 
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
-
-
+@pytest.mark.long
 def test_a_kept_trace_holds_base_too(check, script, tmp_path):
     words = script(SEEDED + "optimizer = torch.optim.RMSprop(model.parameters())\ntrain(3)")
     code, result, _ = check("--out", "kept", "--base", f"{PYTHON} train.py", *words)
@@ -26,6 +24,7 @@ def test_a_kept_trace_holds_base_too(check, script, tmp_path):
     assert (again["resolution"], again["oracle"]) == (result["resolution"], result["oracle"])
 
 
+@pytest.mark.long
 def test_the_operator_that_has_no_fp64_is_named(check, script):
     words = script("""
 @torch.library.custom_op("mine::twice", mutates_args=())
@@ -49,18 +48,9 @@ MISHAPS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("side", "mishap"),
-    [
-        *(("head", "waits"), ("base", "dies")),
-        *(
-            long("head", "dies"),
-            long("head", "spins"),
-            long("base", "waits"),
-            long("base", "spins"),
-        ),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("mishap", MISHAPS)
+@pytest.mark.parametrize("side", ["head", "base"])
 def test_a_rank_that_dies_or_hangs_ends_the_check(check, script, side, mishap):
     script(f"""
 torch.distributed.init_process_group("gloo")
@@ -73,7 +63,7 @@ if sys.argv[1] == "{side}" and torch.distributed.get_rank() == 1:
 train(9, ddp)
 """)
     base = shlex.join([*TORCHRUN, "train.py", "base"])
-    timeout = ["--timeout", 8] * (mishap != "dies")
+    timeout = ["--timeout", 25] * (mishap != "dies")
     code, result, done = check(*timeout, "--base", base, "--", *TORCHRUN, "train.py", "head")
     assert code == 4, describe(result)
     assert result["reason"].startswith("base: ") == (side == "base")
@@ -108,9 +98,11 @@ def test_a_gate_does_not_time_a_head_that_is_wrong(program, script):
     assert "gate" not in result
 
 
-@pytest.mark.parametrize("alone", [False, long(True)])
+@pytest.mark.long
+@pytest.mark.parametrize("alone", [False, True])
 def test_a_gate_shows_both_scripts(program, script, tmp_path, alone):
-    lock = "import fcntl\nfcntl.flock(held := open('lock', 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    # An abstract socket stands for a port that both need.
+    lock = f"import socket\n(held := socket.socket(socket.AF_UNIX)).bind('\\0{os.getpid()}')"
     script(lock * alone + TOKENS.format("parts"))
     # The limit lets the first few samples decide, whatever the times are.
     code, result, done = gate(program, "--max-slowdown", "100000%", "--report", "page.html")

@@ -23,6 +23,7 @@ def with_a_spare():
     return model
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("loop", "tensor", "words"),
     [

@@ -51,6 +51,7 @@ def run_plainly(weights, documents, dtype):
         return twinstep.PlainRun(numpy.asarray(terms), jax.tree.map(numpy.asarray, gradient))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "where"), [(None, None), ("counts-padding", "loss"), ("no-decay", "update")]
 )
