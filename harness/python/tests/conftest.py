@@ -26,10 +26,14 @@ def script_environment():
 
 
 @pytest.fixture
-def program(tmp_path):
+def scratch(tmp_path_factory):
+    """The program's TMPDIR. Below tmp_path, a loader's sockets would have too long a path."""
+    return tmp_path_factory.mktemp("tmp")
+
+
+@pytest.fixture
+def program(tmp_path, scratch):
     """Gives the exit code, the result and the finished process. Nothing may be left in TMPDIR."""
-    scratch = tmp_path / "tmp"
-    scratch.mkdir()
 
     def run(command, *words):
         file = tmp_path / "result.json"

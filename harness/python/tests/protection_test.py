@@ -337,19 +337,19 @@ def test_a_check_that_is_killed_loses_and_leaves_nothing(open_folder, code, chec
         assert snapshot(work) == before
 
 
-def test_the_next_check_removes_what_a_power_cut_left(check, tmp_path):
+def test_the_next_check_removes_what_a_power_cut_left(check, scratch, tmp_path):
     words = [PROGRAM, "check", "--", "sh", "-c", "echo >$TMPDIR/file; echo; exec sleep 300"]
-    live, left = tmp_path / "live", tmp_path / "tmp"
+    live = tmp_path / "live"
     live.mkdir()
     environment = os.environ | {"TMPDIR": str(live)}
     with subprocess.Popen(words, env=environment, stderr=subprocess.PIPE, text=True) as program:
         list(iter(program.stderr.readline, "\n"))
-        shutil.copytree(live, left, dirs_exist_ok=True)
+        shutil.copytree(live, scratch, dirs_exist_ok=True)
         (live / "twinstep-result").mkdir()
         (live / "twinstep-result.lock").write_text("the user's own, by chance of such a name" * 9)
         kept = set(live.iterdir())
         subprocess.run([PROGRAM, "check", "--", "true"], env=environment, capture_output=True)
         assert set(live.iterdir()) == kept
         program.kill()
-    assert list(left.iterdir())
+    assert list(scratch.iterdir())
     check("--", "true")  # which asserts that its TMPDIR ends empty
