@@ -81,7 +81,7 @@ TrainingSpec random_spec(std::mt19937_64& random) {
   return spec;
 }
 
-TEST(OptimizedTrainer, PassesWithRandomOptions) {
+TEST(LongOptimizedTrainer, PassesWithRandomOptions) {
   std::mt19937_64 random(1);
   for (int trial = 0; trial < 60; ++trial) {
     const TrainingSpec spec = random_spec(random);

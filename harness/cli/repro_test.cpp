@@ -7,7 +7,7 @@ namespace {
 
 using namespace testing;
 
-TEST(Repro, EveryBugReproducesWithItsHintAndHidesWithoutItsTrigger) {
+TEST(LongRepro, EveryBugReproducesWithItsHintAndHidesWithoutItsTrigger) {
   const Ending ending = run_program({"repro", "--all", "--no-scripts"});
   ASSERT_EQ(ending.exit_code, 0) << ending.out << ending.err;
   EXPECT_GE(ending.json["scenarios"].size(), 60);

@@ -43,7 +43,9 @@ TEST_F(Run, StepsWithoutAnyTargetAreRefusedWithTheCause) {
   EXPECT_EQ(late.scenario()["counts"]["targets"], 1);
 }
 
-TEST_F(Run, TheScriptedScenariosPass) {
+using LongRun = Run;
+
+TEST_F(LongRun, TheScriptedScenariosPass) {
   const Ending ending =
       run_program({"run", Path(TWINSTEP_SOURCE_DIR) / "scenarios/events", "--min-time", "0"});
   ASSERT_EQ(ending.exit_code, 0) << ending.out << ending.err;

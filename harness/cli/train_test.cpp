@@ -136,7 +136,9 @@ TEST_F(Train, LearnsAndLeavesALogAndAModel) {
   EXPECT_EQ(reloaded.scenario()["weights_sha256"], ending.scenario()["weights_sha256"]);
 }
 
-TEST_F(Train, KilledAtTwentyRandomMomentsItEndsAsAnUnbrokenRun) {
+using LongTrain = Train;
+
+TEST_F(LongTrain, KilledAtTwentyRandomMomentsItEndsAsAnUnbrokenRun) {
   settings.emplace_back("checkpoint.every=1");
   std::mt19937_64 random(1);
   for (int kill = 0; kill < 20; ++kill) {

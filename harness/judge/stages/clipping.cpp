@@ -45,10 +45,7 @@ class EditClassifier {
     if (const auto limit = value_limit())
       return {EditKind::clipping, fmt::format("clips the gradient's values to {:.3g}", *limit)};
     const auto groups = groups_by_factor();
-    std::map<std::string, double> factors;
-    for (const Group& group : groups) {
-      for (const std::string& name : group.names) factors[name] = group.factor;
-    }
+    const std::map<std::string, double> factors = factors_of(groups);
     // With more digits, or in 16 bits, a number is too often round by chance.
     const bool sharp = doubt_ < 1e-3;
     const std::optional<Edit> clipping = as_norm_clipping(groups, 1);
@@ -73,6 +70,14 @@ class EditClassifier {
     double factor;
     std::vector<std::string> names;
   };
+
+  static std::map<std::string, double> factors_of(const std::vector<Group>& groups) {
+    std::map<std::string, double> factors;
+    for (const Group& group : groups) {
+      for (const std::string& name : group.names) factors[name] = group.factor;
+    }
+    return factors;
+  }
 
   bool became(const std::string& name, const at::Tensor& expected) const {
     return distance(after_.at(name), expected) <= doubt_ * reference::l2_norm(expected);
@@ -136,7 +141,8 @@ class EditClassifier {
       if (!threshold) return std::nullopt;
     }
     if (!threshold) return std::nullopt;
-    return Edit{EditKind::clipping, fmt::format("clips the gradient's norm to {:g}", *threshold)};
+    return Edit{EditKind::clipping, fmt::format("clips the gradient's norm to {:g}", *threshold),
+                factors_of(groups)};
   }
 
   static bool has_round_factors(const std::vector<Group>& groups) {
@@ -187,7 +193,8 @@ Edit EditHistory::classify(const TensorMap& before, const TensorMap& after,
                            const TensorMap& weights) {
   Edit edit = classify_edit(before, after, weights);
   const double roundoff = chain_roundoff(at::kFloat);
-  bool constant = edit.kind == EditKind::other && !edit.factors.empty();
+  // Also where it looks like clipping: a constant leaves a round norm now and then, by chance.
+  bool constant = edit.kind != EditKind::constant && !edit.factors.empty();
   for (const auto& [name, factor] : edit.factors) {
     const double norm = reference::l2_norm(before.at(name));
     // A factor that followed from the norm would have moved as far as that has.

@@ -102,7 +102,7 @@ def test_a_gate_does_not_time_a_head_that_is_wrong(program, script):
 @pytest.mark.parametrize("alone", [False, True])
 def test_a_gate_shows_both_scripts(program, script, tmp_path, alone):
     # An abstract socket stands for a port that both need.
-    lock = f"import socket\n(held := socket.socket(socket.AF_UNIX)).bind('\\0{os.getpid()}')"
+    lock = f"import socket\n(held := socket.socket(socket.AF_UNIX)).bind('\\x00{os.getpid()}')"
     script(lock * alone + TOKENS.format("parts"))
     # The limit lets the first few samples decide, whatever the times are.
     code, result, done = gate(program, "--max-slowdown", "100000%", "--report", "page.html")
