@@ -8,9 +8,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["twinstep"]):
-    from twinstep._data import json_values
-    from twinstep._data.errors import BadInput
-    from twinstep._data.files import Wanted, open_records
+    from twinstep.data import json_values
+    from twinstep.data.errors import BadInput
+    from twinstep.data.files import Wanted, open_records
 
 WANTED = Wanted(["text", "prompt", "completion", "input_ids"], longest=2048)
 

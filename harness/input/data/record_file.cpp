@@ -45,7 +45,7 @@ void RecordFile::open_shard() {
   if (lines) return;
   if (!python_) {
     python_.emplace("Python, which reads all data but plain JSONL (TWINSTEP_PYTHON chooses which),",
-                    "exec " + python_command("twinstep._data"));
+                    "exec " + python_command("twinstep.data"));
   }
   const std::string name = shard();  // sent as bytes, since it need not be UTF-8
   const Json request{{"file", std::vector<uint8_t>(name.begin(), name.end())},

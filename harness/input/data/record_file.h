@@ -9,7 +9,7 @@ namespace twinstep {
 inline constexpr size_t kMaxRecordBytes = size_t{64} << 20;
 
 /// The records of a user's data, shard after shard. Plain JSONL is read here. Python's libraries
-/// turn every other format into that (harness/python/twinstep/_data). Throws InputError.
+/// turn every other format into that (harness/python/twinstep/data). Throws InputError.
 class RecordFile {
  public:
   /// `known`: see Record.

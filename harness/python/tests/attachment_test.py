@@ -31,9 +31,10 @@ def test_the_timeout_holds_before_any_model_is_called(check, command):
 @pytest.mark.long
 def test_the_timeout_counts_the_scripts_code_in_a_replay_but_not_ours(check, script):
     slow_recorder = """
-import time, twinstep.step_writer
-write = twinstep.step_writer.StepWriter.write
-twinstep.step_writer.StepWriter.write = eval("lambda *given: time.sleep(20) or write(*given)")
+import time
+from twinstep.recording.step_writer import StepWriter
+write = StepWriter.write
+StepWriter.write = eval("lambda *given: time.sleep(20) or write(*given)")
 train(1)
 """
     code, result, _ = check("--timeout", 15, "--steps", 1, *script(slow_recorder))

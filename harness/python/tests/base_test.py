@@ -10,7 +10,7 @@ from loop_pairs import FAULTS, Loop, check_pair, is_wrong
 from torch import nn
 from unattended import describe
 
-from twinstep.base.matching import nearest_name
+from twinstep.replay.base.matching import nearest_name
 
 FAST = Loop(fast=True, micro_batches=2)
 

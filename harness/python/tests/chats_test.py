@@ -7,8 +7,8 @@ from itertools import groupby
 import pytest
 from chat_tokenizers import save_tokenizer
 
-from twinstep._data.chats import IGNORED, ChatEncoder
-from twinstep._data.errors import BadInput
+from twinstep.data.chats import IGNORED, ChatEncoder
+from twinstep.data.errors import BadInput
 
 TEMPLATES = distribution("trl").locate_file("trl/chat_templates")
 CHAT = [

@@ -99,7 +99,7 @@ def test_an_incomplete_trace_stays_so_and_its_page_says_why(check, script, tmp_p
         ("train(1)\nsys.exit(7)", "failed with exit code 7"),
         ("model(torch.ones(4)).sum().backward()", "no torch.optim.Optimizer took a step"),
         (
-            "import twinstep.step\ndel twinstep.step.Step.after_backward\ntrain(3)",
+            "import twinstep.capture.step\ndel twinstep.capture.step.Step.after_backward\ntrain(3)",
             "the recorder failed on this loop",
         ),
     ],

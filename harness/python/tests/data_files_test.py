@@ -12,9 +12,9 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from twinstep._data import json_values
-from twinstep._data.errors import BadInput
-from twinstep._data.files import Wanted, open_records
+from twinstep.data import json_values
+from twinstep.data.errors import BadInput
+from twinstep.data.files import Wanted, open_records
 
 CLEAN = [{"q": 'a,"b"}\n\\', "a": "中;\t"}, {"q": "", "a": "007"}]
 LINES = "".join(json.dumps(each) + "\n" for each in CLEAN)

@@ -20,7 +20,7 @@ from unattended import OPTIONS
 
 import twinstep
 from twinstep.attach import attach
-from twinstep.oracles import pristine
+from twinstep.replay import pristine
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 _PRELOADED = [

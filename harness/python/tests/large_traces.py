@@ -27,7 +27,7 @@ def write_trace(folder, layers, tokens, changes):
     import transformers
 
     import twinstep
-    from twinstep.layouts.twin import on_disk
+    from twinstep.capture.layouts.twin import on_disk
 
     torch.manual_seed(0)
     config = transformers.Qwen2Config(num_hidden_layers=layers, **CONFIG | changes)

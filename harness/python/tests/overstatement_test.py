@@ -22,9 +22,9 @@ from torch.nn import functional
 from unattended import check_function
 
 import twinstep
-from twinstep.oracles.borrowing import borrowed
-from twinstep.oracles.plain_runs import PlainRunner
-from twinstep.oracles.pristine import _without_initialisation
+from twinstep.replay.model import PlainRunner
+from twinstep.replay.pristine import _without_initialisation
+from twinstep.support.borrowing import borrowed
 
 SEED = os.environ.get("TWINSTEP_SEED", "tests")
 

@@ -326,7 +326,7 @@ def test_ddp_on_two_ranks(trace, script_environment, fault):
 
 
 def test_an_error_in_a_hook_leaves_the_training_running(trace, monkeypatch):
-    monkeypatch.delattr("twinstep.step.Step.later_factor")
+    monkeypatch.delattr("twinstep.capture.step.Step.later_factor")
     recorded = make_model()
     plain = copy.deepcopy(recorded)
     with (

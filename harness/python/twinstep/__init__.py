@@ -8,8 +8,8 @@ if TYPE_CHECKING:
 
     from .callback import RecorderCallback
     from .recorder import CannotRecord, Recorder
+    from .trace.writer import PlainRun, Schedule, TraceWriter
     from .verdict import ProgramError, VerdictWarning, assert_agrees, check
-    from .writer import PlainRun, Schedule, TraceWriter
 
 __all__ = [
     "CannotRecord",
@@ -30,7 +30,7 @@ _MODULES = {
     "callback": ("RecorderCallback",),
     "recorder": ("CannotRecord", "Recorder"),
     "verdict": ("ProgramError", "VerdictWarning", "assert_agrees", "check"),
-    "writer": ("PlainRun", "Schedule", "TraceWriter"),
+    "trace.writer": ("PlainRun", "Schedule", "TraceWriter"),
 }
 
 
@@ -41,7 +41,6 @@ def __getattr__(name: str) -> "Any":
         if installed := next(iter(metadata.distributions(name=__name__)), None):
             return installed.version
     for module, names in _MODULES.items():
-        if name == module or name in names:
-            imported = importlib.import_module(f".{module}", __name__)
-            return imported if name == module else getattr(imported, name)
+        if name in names:
+            return getattr(importlib.import_module(f".{module}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ._data.chats import ChatEncoder
-from ._data.errors import BadInput, error_answer
+from .data.chats import ChatEncoder
+from .data.errors import BadInput, error_answer
 
 _TOKENIZER = ["tokenizer*.json", "special_tokens_map.json", "chat_template.jinja"]
 # For each part of a model: the files that it needs, and those that come too if they are there.
@@ -44,7 +44,7 @@ class Encoder:
     """Turns the text of a record into `input_ids` and `labels`."""
 
     def __init__(self, tokenizer: str, chat_template: str | None = None) -> None:
-        from ._data.texts import TextEncoder
+        from .data.texts import TextEncoder
 
         self._folder, self._template = Path(tokenizer), chat_template
         self._texts = TextEncoder(self._folder)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .base.first_states import take_first_states
-from .base.head import HeadSession
-from .base.run import BaseSession
-from .heartbeat import Heartbeat
-from .options import CannotRecord, Options
-from .pacing import Pacer
-from .script_session import Report, ScriptSession
+from .capture.options import CannotRecord, Options
+from .capture.script_session import Report, ScriptSession
+from .recording.head import HeadSession
+from .recording.heartbeat import Heartbeat
+from .recording.pacing import Pacer
+from .replay.base.first_states import take_first_states
+from .replay.base.run import BaseSession
 
 
 def _function(given: str, report: Report) -> Any:

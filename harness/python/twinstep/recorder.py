@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import torch
 
-from . import models
-from .documents import declared_targets, split_batch
-from .optimizers import inner_optimizer
-from .options import CannotRecord, Options
-from .oracles.plain_runs import Logits, Loss
-from .session import Session
-from .writer import Document, Schedule, replaceable_files
+from .capture.optimizers import inner_optimizer
+from .capture.options import CannotRecord, Options
+from .capture.session import Session
+from .replay.model import Logits, Loss
+from .support import models
+from .support.documents import declared_targets, split_batch
+from .trace.writer import Document, Schedule, replaceable_files
 
 __all__ = ["CannotRecord", "Recorder"]
 

@@ -14,7 +14,7 @@ struct ScriptStep {
   int64_t ranks = 1;
 };
 
-/// A training script that takes steps only in its turns (twinstep/pacing.py). Between them all its
+/// A training script that takes steps only in its turns (twinstep/recording/pacing.py). Between them all its
 /// processes are stopped, so that its loaders cannot work ahead, nor its threads spin.
 class PacedScript {
  public:

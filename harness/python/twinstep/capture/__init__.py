@@ -1,0 +1,1 @@
+"""Sees what a training loop does, and changes no number of it."""

@@ -1,0 +1,31 @@
+"""Says in one sentence why a recording ended early."""
+
+import traceback
+from pathlib import Path
+
+from ..support.causes import is_out_of_memory, memory_need
+from ..support.ranks import own_rank
+from .options import CannotRecord
+
+
+class DropoutIsOn(CannotRecord):
+    """The one refusal that stops the user's loop, since no step of it could be judged."""
+
+
+def message_of(error: Exception, parameters: int) -> str:
+    """`parameters` counts those that are trained."""
+    if isinstance(error, CannotRecord):
+        return str(error)
+    if is_out_of_memory(error):
+        return memory_need(parameters)
+    if isinstance(error, OSError):
+        return f"the trace could not be written: {error}"
+    ours = [
+        each
+        for each in traceback.extract_tb(error.__traceback__)
+        if str(Path(__file__).parents[1]) in each.filename
+    ]
+    if "gloo" in str(error).lower() and "onnection" in str(error):
+        return f"another rank died while rank {own_rank()} was waiting for it"
+    place = f"{Path(ours[-1].filename).name}:{ours[-1].lineno}"
+    return f"the recorder failed on this loop ({type(error).__name__} at {place}: {error})"

@@ -1,0 +1,1 @@
+"""The losses that Twinstep can define: cross-entropy and DPO."""

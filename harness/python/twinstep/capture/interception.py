@@ -1,0 +1,176 @@
+"""Sees clipping, loss scaling, and what transformers' Trainer logs."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.utils.clip_grad
+
+from ..support.patching import Guard, wrap
+from .layouts.parts import whole
+
+#: Gets the parameters before they are clipped, and returns the clipping's record to fill in.
+OnClip = Callable[[list[Any]], dict[str, Any]]
+
+
+def watch_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip) -> None:
+    def begin(parameters: Any) -> tuple[list[Any], dict[str, Any]]:
+        listed = [parameters] if torch.is_tensor(parameters) else list(parameters)
+        return listed, guard(on_clip, listed) or {}
+
+    def with_norm(
+        given: bool,
+        original: Any,
+        parameters: Any,
+        max_norm: Any,
+        total_norm: Any,
+        foreach: Any = None,
+    ) -> Any:
+        parameters, record = begin(parameters)
+        # The judge can check a norm that was given only if it has every tensor that is clipped.
+        complete = len(record.get("parameters", ())) >= sum(
+            each.grad is not None for each in parameters
+        )
+        guard(
+            lambda: record.update(
+                max_norm=float(max_norm),
+                norm=float(whole(total_norm)),
+                given_norm=given and complete,
+                complete=complete,
+            )
+        )
+        return original(parameters, max_norm, total_norm, foreach)
+
+    def by_norm(original: Any, parameters: Any, max_norm: Any, *rest: Any, **keywords: Any) -> Any:
+        parameters, record = begin(parameters)
+        norm = original(parameters, max_norm, *rest, **keywords)
+        guard(lambda: record.update(max_norm=float(max_norm), norm=float(whole(norm))))
+        return norm
+
+    def by_value(
+        original: Any, parameters: Any, clip_value: Any, *rest: Any, **keywords: Any
+    ) -> Any:
+        parameters, record = begin(parameters)
+        guard(lambda: record.update(max_value=min(float(clip_value), 1e30)))
+        return original(parameters, clip_value, *rest, **keywords)
+
+    def unless_compiling(wrapper: Any) -> Any:
+        def choose(original: Any, *arguments: Any, **keywords: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(*arguments, **keywords)
+            return wrapper(original, *arguments, **keywords)
+
+        return choose
+
+    wrappers: dict[str, Any] = {
+        "clip_grads_with_norm_": partial(with_norm, True),
+        "clip_grad_value_": by_value,
+    }
+    # Since PyTorch 2.6 clip_grad_norm_ calls this, which serves every reference to it.
+    if hasattr(torch.nn.utils.clip_grad, "_clip_grads_with_norm_"):
+        wrap(
+            stack,
+            torch.nn.utils.clip_grad,
+            "_clip_grads_with_norm_",
+            unless_compiling(partial(with_norm, False)),
+        )
+    else:
+        wrappers["clip_grad_norm_"] = by_norm
+    for name, wrapper in wrappers.items():
+        wrap(stack, torch.nn.utils, name, unless_compiling(wrapper), imported_too=True)
+
+
+def watch_fsdp1_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip, root: Any) -> None:
+    def clip(original: Any, max_norm: Any, *rest: Any, **keywords: Any) -> Any:
+        # Where nothing is sharded it calls PyTorch's function, which is watched.
+        sharded = any(each.uses_sharded_strategy for each in root._all_handles)
+        record = (guard(on_clip, list(root.parameters())) if sharded else None) or {}
+        norm = original(max_norm, *rest, **keywords)
+        record.update(max_norm=float(max_norm), norm=float(norm), complete=True)
+        return norm
+
+    wrap(stack, root, "clip_grad_norm_", clip)
+
+
+def watch_loss_scaling(
+    stack: ExitStack, guard: Guard, before: Callable[[float], None], after: Callable[[Any], None]
+) -> None:
+    """Calls `before(scale)` and `after(optimizer)` around a GradScaler's step, which may skip."""
+
+    def step(original: Any, scaler: Any, optimizer: Any, *rest: Any, **keywords: Any) -> Any:
+        if not scaler.is_enabled():
+            return original(scaler, optimizer, *rest, **keywords)
+        guard(before, scaler.get_scale())
+        result = original(scaler, optimizer, *rest, **keywords)
+        guard(after, optimizer)
+        return result
+
+    wrap(stack, torch.amp.GradScaler, "step", step)
+
+
+class PipelineWatch:
+    """Calls `on_scaled()` when a stage has divided its gradient by the number of micro-batches."""
+
+    def __init__(self, stack: ExitStack, guard: Guard, on_scaled: Callable[[], None]) -> None:
+        self._stack, self._guard, self._on_scaled = stack, guard, on_scaled
+        self._attached = False
+
+    def attach(self) -> None:
+        """Does nothing until the library has been imported."""
+        module = sys.modules.get("torch.distributed.pipelining.stage")
+        if module is not None and not self._attached:
+            self._attached = True
+            wrap(self._stack, module._PipelineStageBase, "scale_grads", self._scale)
+
+    def _scale(self, original: Any, *arguments: Any, **keywords: Any) -> None:
+        original(*arguments, **keywords)
+        self._guard(self._on_scaled)
+
+
+class TrainerWatch:
+    """Calls `on_log(logs)` when a Trainer has logged one step. `insist` has it log every step."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        guard: Guard,
+        on_log: Callable[[Mapping[str, Any]], None],
+        insist: bool,
+    ) -> None:
+        self.may_log = False  # the step under way is a Trainer's
+        self._stack, self._guard, self._on_log, self._insist = stack, guard, on_log, insist
+        self._attached = False
+
+    def attach(self) -> None:
+        """Does nothing until transformers' Trainer has been imported."""
+        module = sys.modules.get("transformers.trainer_callback")
+        if module is not None and not self._attached:
+            self._attached = True
+            wrap(self._stack, module.CallbackHandler, "call_event", self._call_event)
+
+    def _call_event(
+        self,
+        original: Any,
+        handler: Any,
+        event: str,
+        args: Any,
+        state: Any,
+        control: Any,
+        **more: Any,
+    ) -> Any:
+        logs = dict(more.get("logs") or {})  # before a callback rounds them for display
+        control = original(handler, event, args, state, control, **more)
+        if event in ("on_step_begin", "on_substep_end", "on_pre_optimizer_step"):
+            self.may_log = True
+        elif event == "on_step_end" and self._insist:
+            control.should_log = True
+        elif event == "on_log" and "loss" in logs:
+            self.may_log = False
+            steps = [each["step"] for each in state.log_history[:-1] if "loss" in each]
+            if state.global_step - max(steps, default=0) != 1:
+                del logs["loss"]  # a mean over several steps
+            self._guard(self._on_log, logs)
+        return control

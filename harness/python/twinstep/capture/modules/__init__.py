@@ -1,0 +1,1 @@
+"""Taps on each module's inputs and outputs (docs/modules.md)."""

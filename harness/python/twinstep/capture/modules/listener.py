@@ -1,0 +1,302 @@
+"""Taps the subject's modules while it trains. It changes no number."""
+
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...support import models
+from ...support.patching import Guard
+from ...support.ranks import own_rank
+from ...trace.measures import Measure, Tokens
+from ..dropout import DropoutSwitch
+from ..passes import Pass, autocast_for, runs_under_dynamo
+from .choices import MOST_SCORES, Choice, watch_topk
+from .functions import FunctionCall, FunctionWatch
+from .gradient_taps import GradientTaps, watch_gradients
+from .masks import MaskWatch
+from .recomputation import Recomputation
+from .taps import Call, Taps, boundary, kept
+
+# Once a step's taps hold this much, its later passes are left alone.
+_STEP_BYTES = 1 << 30
+_SHARE_OF_FREE_DISK = 1 / 8  # for one pass's values; their gradients take about as much again
+
+
+@dataclass
+class Heard:
+    """In one step."""
+
+    passes: list[tuple[Pass, Taps]] = field(default_factory=list)
+    functions: list[FunctionCall] = field(default_factory=list)
+    measures: list[tuple[Any, Measure]] = field(default_factory=list)  # each within that module
+    notices: set[str] = field(default_factory=set)
+    paths: dict[Any, str] = field(default_factory=dict)  # in the model, once the step is over
+    dropout: DropoutSwitch | None = None
+
+
+@dataclass(eq=False)
+class _Tapped:
+    """What only this process needs of a pass. Like the pass, it is freed with its graph."""
+
+    taps: Taps
+    paths: dict[Any, str]
+    gradients: GradientTaps | None
+    most_bytes: float
+    calls: dict[Any, list[tuple[Taps, Call]]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Listener:
+    def __init__(
+        self,
+        stack: ExitStack,
+        guard: Guard,
+        has_plain_twin: Callable[[Any], bool],
+        dropout: DropoutSwitch | None,
+    ) -> None:
+        """Gradients are tapped only in a module that `has_plain_twin`, to compare them with."""
+        self.recording = False
+        self.heard = Heard()
+        self._guard, self._has_plain_twin = guard, has_plain_twin
+        self._dropout, self._masks = dropout, MaskWatch(dropout)
+        self._functions = FunctionWatch(stack, guard, self._place_of_function)
+        self._original = original = torch.nn.Module.__call__
+        self._pass: Pass | None = None
+        self._in_pass = stack.enter_context(ExitStack())
+        self._open: list[Call] = []
+        self._copies = WeakIdKeyDictionary()
+        self._again: Recomputation | None = None
+        self._again_in: list[Pass] = []
+        self._running: list[Any] = []  # modules
+
+        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or runs_under_dynamo():
+                return original(module, *args, **kwargs)
+            return self._call(module, args, kwargs)
+
+        #: Stands in for `Module.__call__` within a pass, forward and backward.
+        self.module_call = call
+
+    def take(self) -> Heard:
+        heard, self.heard = self.heard, Heard()
+        heard.functions, heard.dropout = self._functions.take(), self._dropout
+        self._masks.forget()
+        return heard
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_recording, self.recording = self.recording, False
+        try:
+            yield
+        finally:
+            self.recording = was_recording
+
+    def begin(self, current: Pass) -> None:
+        self._in_pass.close()
+        self._pass, self._running, self._open = current, [current.module], []
+        if current.compiled or _is_compiled(current.module):
+            self._give_up_compiled("the model is")
+            return
+        watch_topk(self._in_pass, lambda *found: self._guard(self._keep_choice, *found))
+        if own_rank() != 0:
+            return
+        if sum(taps.bytes for _, taps in self.heard.passes) > _STEP_BYTES:
+            self.heard.notices.add(
+                "modules were judged in each step's first passes only, which take a gigabyte"
+            )
+            return
+        taps = Taps(Call(""), Tokens.of(current.named))
+        paths = {each: models.plain_name(path) for path, each in current.module.named_modules()}
+        gradients = GradientTaps(taps) if self._has_plain_twin(current.module) else None
+        free = shutil.disk_usage(tempfile.gettempdir()).free
+        current.tapped = _Tapped(taps, paths, gradients, _SHARE_OF_FREE_DISK * free)
+        if gradients is not None:
+            gradients.see_parameters(_parameters_of(current.module, "", recurse=True))
+            gradients.enter(taps.root, {})
+        self._open = [taps.root]
+        self._masks.watch_forward(self._in_pass, current.module)
+
+    def end(self, current: Pass, output: Any) -> None:
+        if current.tapped is not None:
+            self._leave(current.tapped, {}, output)
+        self._in_pass.close()
+        self._pass, self._running = None, []
+
+    @contextmanager
+    def in_backward(
+        self, passes: Sequence[Pass], roots: Any, gradients: Any, working: Any
+    ) -> Iterator[None]:
+        tapped = [each for each in passes if each.tapped is not None]
+        calls: dict[Any, list[tuple[Taps, Call]]] = defaultdict(list)
+        for each in tapped:
+            for module, own in each.tapped.calls.items():
+                calls[module] += own
+        self._again, self._again_in = Recomputation(calls, working), tapped
+        with ExitStack() as stack:
+            every = [each.tapped.gradients for each in tapped if each.tapped.gradients]
+            if every:
+                watch_gradients(stack, every, roots, gradients)
+            if tapped and len(tapped) == len(passes):
+                self._masks.watch_backward(stack, self._lose_mask)
+            try:
+                yield
+            finally:
+                again, self._again, self._again_in = self._again, None, []
+        self.heard.measures += [(tapped[0].module, each) for each in again.measures]
+        known = [each for each, _ in self.heard.passes]
+        self.heard.passes += [
+            (each, each.tapped.taps)
+            for each in tapped
+            if each.tapped.gradients and each not in known
+        ]
+
+    def before_inner_backward(self, stack: ExitStack, roots: Any, gradients: Any) -> None:
+        """That of a reentrant checkpoint."""
+        if self._again is not None and self._again.gradients:
+            every, self._again.gradients = list(self._again.gradients.values()), {}
+            watch_gradients(stack, every, roots, gradients)
+
+    def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A wrapper of FSDP1 or of checkpointing has the name of what it holds.
+        compiled = _is_compiled(module)
+        if models.wrapped_by(module) is not None and not compiled:
+            return self._original(module, *args, **kwargs)
+        self._running.append(module)
+        with _disable_current_modes():
+            leave = self._guard(self._enter, module, (*args, kwargs), compiled)
+        output, listening = None, torch.nn.Module.__call__
+        try:
+            if compiled:
+                torch.nn.Module.__call__ = self._original
+            output = self._original(module, *args, **kwargs)
+            return output
+        finally:  # a checkpoint ends its recomputation early by raising
+            if compiled and torch.nn.Module.__call__ is self._original:
+                torch.nn.Module.__call__ = listening
+            with _disable_current_modes():
+                if leave is not None:
+                    self._guard(leave, output)
+            del self._running[-1:]
+
+    def _enter(self, module: Any, arguments: Any, compiled: bool) -> Callable[[Any], None] | None:
+        """Returns what takes the call's output."""
+        inputs = boundary(arguments, "in")
+        self._masks.see_call(module)
+        if self._again is not None:
+            return self._enter_again(self._again, module, inputs)
+        tapped = self._pass and self._pass.tapped
+        if not tapped or module not in tapped.paths or not self._open:
+            return None
+        call = Call(tapped.paths[module])
+        if compiled:
+            self._give_up_compiled("some modules are")
+        if not tapped.taps.root.children and self._pass is not None:
+            tapped.taps.autocast = autocast_for(self._pass.module)
+        self._open[-1].children.append(call)
+        self._open.append(call)
+        tapped.calls[module].append((tapped.taps, call))
+        self._keep(tapped, call, inputs)
+        if tapped.gradients is not None and torch.is_grad_enabled():
+            tapped.gradients.see_parameters(_parameters_of(module, call.path))
+            tapped.gradients.enter(call, inputs)
+        return lambda output: self._leave(tapped, inputs, output)
+
+    def _leave(self, tapped: _Tapped, inputs: dict[str, Any], output: Any) -> None:
+        call, outputs = self._open.pop(), boundary(output, "out")
+        call.blurred |= not {*map(id, inputs.values())}.isdisjoint(map(id, outputs.values()))
+        self._keep(tapped, call, outputs)
+        if tapped.gradients is not None and call.with_graph:
+            tapped.gradients.leave(outputs)
+
+    def _keep(self, tapped: _Tapped, call: Call, tensors: dict[str, Any]) -> None:
+        for key, tensor in tensors.items():
+            version, copy = self._copies.get(tensor, (None, None))
+            if version != tensor._version:
+                tapped.taps.bytes += tensor.nbytes
+                if tapped.taps.bytes > tapped.most_bytes:
+                    self.heard.notices.add(
+                        "the disk is too small for some modules' taps; set TMPDIR to a larger one"
+                    )
+                    call.blurred = True
+                    continue
+                _, copy = self._copies[tensor] = tensor._version, kept(tensor)
+            call.values[key] = copy
+
+    def _enter_again(
+        self, again: Recomputation, module: Any, inputs: dict[str, Any]
+    ) -> Callable[[Any], None]:
+        first, gradients = again.enter(module, inputs), None
+        if first is not None and not first[1].with_graph and torch.is_grad_enabled():
+            taps, call = first
+            tapped = next(each.tapped for each in self._again_in if each.tapped.taps is taps)
+            if tapped.gradients is not None:
+                gradients = again.gradients.setdefault(taps, GradientTaps(taps))
+                gradients.share_parameters(tapped.gradients)
+                gradients.see_parameters(_parameters_of(module, call.path))
+                gradients.enter(call, inputs)
+
+        def leave(output: Any) -> None:
+            outputs = boundary(output, "out")
+            again.leave(outputs)
+            if gradients is not None:
+                gradients.leave(outputs)
+
+        return leave
+
+    def _keep_choice(self, scores: Any, result: Any) -> None:
+        if self._pass is None or scores.numel() > MOST_SCORES:
+            return
+        with _disable_current_modes():
+            choice = Choice(
+                *(each.detach().to("cpu", copy=True) for each in (scores, result.indices))
+            )
+        self._pass.choices.append(choice)
+        if self._open:
+            self._open[-1].choices.append(choice.indices)
+
+    def _innermost(self) -> tuple[Pass, str] | None:
+        """The pass that is running, and the path of the module that is."""
+        for current in [self._pass] if self._pass else self._again_in:
+            paths = current.tapped.paths if current.tapped else {current.module: ""}
+            return current, next(
+                (paths[each] for each in reversed(self._running) if each in paths), ""
+            )
+        return None
+
+    def _place_of_function(self) -> tuple[Any, str, Tokens | None] | None:
+        if not self.recording or own_rank() != 0:
+            return None
+        if (found := self._innermost()) is None:
+            return None, "", None
+        current, path = found
+        return (current.module, path, current.tapped.taps.tokens) if current.tapped else None
+
+    def _lose_mask(self) -> None:
+        if (found := self._innermost()) is not None:
+            quantity = "random state of its dropout"
+            self.heard.measures.append(
+                (found[0].module, Measure(found[1], "forward", quantity, "first_pass", error=1))
+            )
+
+    def _give_up_compiled(self, what: str) -> None:
+        self.heard.notices.add(
+            f"{what} compiled, and taps would change the graph, so nothing inside was judged on "
+            "its own inputs; run with TORCHDYNAMO_DISABLE=1 for that"
+        )
+
+
+def _is_compiled(module: Any) -> bool:
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def _parameters_of(module: Any, path: str, recurse: bool = False) -> Iterator[tuple[str, Any]]:
+    for inner, each in module.named_modules() if recurse else [("", module)]:
+        for key, tensor in dict.items(each._parameters):  # ZeRO's own look-up may gather
+            yield models.plain_name(f"{path}.{inner}.{key}"), tensor

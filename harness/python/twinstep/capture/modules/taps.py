@@ -1,0 +1,68 @@
+"""What went into each module of one pass, and what came out, forward and backward."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import torch
+
+from ...support import models
+from ...trace.measures import Tokens
+from ..layouts.twin import on_disk
+
+_LARGEST_IN_MEMORY = 1 << 22  # bytes
+
+
+def kept(tensor: Any) -> Any:
+    """A copy on the host, which a large tensor has on disk."""
+    dense = tensor.detach().to_dense()
+    return on_disk(dense) if dense.nbytes > _LARGEST_IN_MEMORY else dense.to("cpu", copy=True)
+
+
+def total(pieces: Sequence[Any], like: Any) -> Any:
+    """As autograd adds them."""
+    return reduce(torch.add, pieces) if pieces else torch.zeros_like(like)
+
+
+def boundary(value: Any, side: str) -> dict[str, Any]:
+    """The tensors that cross a module's boundary, each once. A mask is none of them."""
+    found: dict[int, tuple[str, Any]] = {}
+    for key, tensor in models.tensors_in(value, side):
+        is_choice = side == "out" and tensor.dtype == torch.long
+        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        if is_plain and (is_choice or (tensor.is_floating_point() and "mask" not in key)):
+            found.setdefault(id(tensor), (key, tensor))
+    return dict(found.values())
+
+
+@dataclass(eq=False)
+class Call:
+    """Of one module. Its keys are those of `boundary`, and the names of parameters."""
+
+    path: str
+    children: list["Call"] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+    #: For each tensor that needed a gradient, the terms of that in the order in which they came.
+    #: An input's are from within the call, and an output's from outside it.
+    gradients: dict[str, list[Any]] = field(default_factory=dict)
+    parameter_gradients: dict[str, list[Any]] = field(default_factory=dict)
+    choices: list[Any] = field(default_factory=list)  # the indices that topk gave in its own code
+    with_graph: bool = False
+    #: Its tensors' gradients cannot be told apart, so it counts as a part of its parent.
+    blurred: bool = False
+
+    def walk(self) -> Iterator["Call"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+@dataclass(eq=False)
+class Taps:
+    root: Call
+    tokens: Tokens | None
+    #: The parameters whose gradients can be seen, by their names within the pass's module.
+    parameters: set[str] = field(default_factory=set)
+    bytes: int = 0
+    autocast: Any = None  # at its first child, since accelerate turns it on within `forward`

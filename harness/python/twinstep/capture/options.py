@@ -1,0 +1,46 @@
+"""What a recording is told."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from ..trace.writer import Document, Schedule
+
+Weighting = Literal["token", "sequence"]
+#: From the module and ids [rows, n], the logits [rows, n, vocabulary].
+Logits = Callable[[torch.nn.Module, torch.Tensor], torch.Tensor]
+#: From logits [targets, classes] and those targets, each one's loss, or their mean. It is also
+#: given what it names of the model's call: `inputs`, `outputs` or `model`.
+Loss = Callable[..., torch.Tensor]
+
+
+class CannotRecord(RuntimeError):
+    """A trace of this trainer could not be judged fairly. The message says what to change."""
+
+
+@dataclass(frozen=True)
+class Options:
+    folder: str | os.PathLike[str]
+    steps: int
+    skip: int = 0
+    weighting: Weighting | None = None  # None: as it is found
+    dataset: Iterable[Document] | None = None
+    schedule: Schedule | None = None
+    logits: Logits | None = None
+    loss: Loss | None = None
+    reference: torch.nn.Module | Callable[[], torch.nn.Module] | None = None
+    replace: bool = False
+
+    #: The run is only a test, started by `check -- COMMAND`: dropout is turned off, and nothing
+    #: about the script was declared.
+    unattended: bool = False
+    require: Sequence[str] = ()
+    strict: bool = False
+    one_step_at_a_time: bool = False  # the program removes each step before the next is written
+    #: What it will be compared with, if not with definitions.
+    against: Literal["", "base", "resume"] = ""
+    handover: Path | None = None  # a folder for what base needs of head beside the trace

@@ -1,0 +1,86 @@
+"""Follows a script that was not written for us, and reports to the program that started it."""
+
+import atexit
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..support import models
+from ..support.patching import wrap
+from ..support.ranks import own_rank
+from .options import Options
+from .session import Session
+
+Report = Callable[[str, str], None]
+
+
+class ScriptSession(Session):
+    """Takes every optimizer that is made, and the modules that hold their parameters."""
+
+    def __init__(
+        self, options: Options, scratch: Path, report: Report, halt: Callable[[], None]
+    ) -> None:
+        self._made: list[weakref.ref[Any]] = []
+        self._scratch, self._report, self._halt = scratch, report, halt
+        self._claimed = False
+        super().__init__(options)
+        wrap(self.hooks, torch.optim.Optimizer, "__init__", self._make_optimizer)
+        wrap(self.hooks, torch.optim.Optimizer, "__setstate__", self._make_optimizer)
+        atexit.register(self.end)
+        self.hooks.callback(atexit.unregister, self.end)
+
+    def _make_optimizer(
+        self, original: Any, optimizer: Any, *arguments: Any, **keywords: Any
+    ) -> None:
+        original(optimizer, *arguments, **keywords)
+        if optimizer not in self.optimizers():
+            self._made.append(weakref.ref(optimizer))
+            self.on_optimizer()
+
+    def on_optimizer(self) -> None:
+        """The script has made one."""
+
+    def on_call(self, module: Any) -> None:
+        self._report("alive", "")
+
+    def optimizers(self) -> Sequence[Any]:
+        return [each for each in (ref() for ref in self._made) if each is not None]
+
+    def holds(self, module: Any) -> bool:
+        return any(each.requires_grad for each in module.parameters())
+
+    def choose_model(self, called: Sequence[Any], trained: Sequence[Any]) -> Any:
+        return models.find_model(called, trained)
+
+    def on_event(self, event: str, text: str = "") -> None:
+        self._report("alive", "")
+        leads = own_rank() == 0
+        if event == "update" and leads and not self._claim():
+            return self.stop()
+        if leads or event == "error":
+            self._report(event, text)
+        if event == "writing" and self.options.one_step_at_a_time:
+            self._wait_for_room()
+        if event in ("done", "error"):
+            self._halt()
+        return None
+
+    def _wait_for_room(self) -> None:
+        for file in Path(self.options.folder).glob("step-*.safetensors"):
+            self._report("full", "")
+            while file.exists():
+                time.sleep(0.01)
+
+    def _claim(self) -> bool:
+        """Of processes that train independently, the first to take a step is recorded."""
+        if not self._claimed:
+            try:
+                (self._scratch / "claim").touch(exist_ok=False)
+            except FileExistsError:
+                return False
+        self._claimed = True
+        return True

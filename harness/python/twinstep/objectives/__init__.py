@@ -1,1 +1,0 @@
-"""Finds out what a step minimized, from the gradient at the model's outputs."""

@@ -1,1 +1,0 @@
-"""Computes a step's gradient again, plainly, where the program's reference cannot."""

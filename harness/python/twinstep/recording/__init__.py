@@ -1,0 +1,1 @@
+"""Takes captured steps, and the answers of their replays, to the judge."""

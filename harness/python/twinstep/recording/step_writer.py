@@ -1,0 +1,310 @@
+"""Turns the steps that were seen into a trace, with an oracle's runs where the judge needs them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..capture.options import Options
+from ..capture.shares import Share
+from ..capture.step import Step, gradient_of
+from ..replay.architectures import Architecture
+from ..replay.base import handover
+from ..replay.loss import Hints, Objective, objective_of
+from ..replay.modules.differences import Findings
+from ..replay.modules.dropout_paths import check_dropout_paths
+from ..replay.modules.evidence import findings_of
+from ..replay.normalisation import Context, weights_of
+from ..replay.pristine import uses_tf32
+from ..support import models
+from ..support.formats import roundoff
+from ..support.ranks import alone
+from ..trace.measures import as_evidence
+from ..trace.writer import TraceWriter
+from .step_oracle import StepOracle, weights_as_before
+from .step_warnings import StepWarnings
+from .tested import description_of
+
+
+class StepWriter:
+    def __init__(self, model: Any, trained: Mapping[str, Any], options: Options) -> None:
+        self.trace: TraceWriter | None = None
+        self._model, self._trained, self._options = model, trained, options
+        self._names = {parameter: name for name, parameter in trained.items()}
+        self._frozen = {
+            name: each
+            for name, each in model.named_parameters()
+            if each not in self._names and each.is_floating_point()
+        }
+        self._oracle: StepOracle | None = None
+        self._updates: dict[str, int] = {}
+        self._last_notices: list[str] = []
+        self._was_a_mean = False
+        self._has_a_loss = False  # that a logged one can be compared with
+        self._warnings = StepWarnings(model, trained)
+        self._working = torch.float32
+        self._steps = 0
+        self._has_seen_dropout = False
+
+    @property
+    def refusal(self) -> str:
+        return "" if self._oracle is None else self._oracle.refusal
+
+    def write(self, step: Step, shares: Sequence[Share], notices: Sequence[str]) -> None:
+        against = self._options.against
+        objective = Objective("") if against else self._objective_of(step, shares)
+        self._note_precision(step, shares)
+        weights = {
+            name: step.updates[each].weights if each in step.updates else each
+            for name, each in self._trained.items()
+        }
+        micro_batches = max(each.micro_batches for each in shares)
+        pieces = objective.pieces or objective.declared
+        unknown = {
+            found.description
+            for each, found in step.updates.items()
+            if found.settings["name"] == "other" and each not in step.stepped_twice and not against
+        }
+        observed: dict[str, Any] = {
+            "notices": [
+                *notices,
+                *objective.notices,
+                *(f"the reference has no {each}" for each in unknown),
+            ],
+            "warnings": self._warnings.of(step, shares, objective),
+        }
+        if step.layout:
+            observed["layout"] = step.layout
+        fields: dict[str, Any] = {
+            "lr": next(iter(step.updates.values())).settings["lr"],
+            "documents": [each.document() for each in pieces],
+            "ranks": len(shares),
+            "micro_batches": micro_batches or None,
+            "skipped": step.skipped,
+            "loss_scale": step.loss_scale,
+            "observed": observed,
+        }
+        tensors: dict[str, dict[str, Any]] = {}
+        if losses := [each.loss for each in shares if each.loss is not None]:
+            fields["loss"] = sum(losses) / len(shares)
+        if self.trace is None:
+            architecture = Architecture()
+            if not against:
+                self._oracle = StepOracle(self._model, self._trained, self._options, objective)
+                architecture = self._oracle.architecture
+            self.trace = self._start_trace(step, objective, architecture)
+            weights |= self._frozen if architecture.config or against else {}
+            self._add_slots(
+                tensors,
+                "_before",
+                {each: found.slots_before for each, found in step.updates.items()},
+            )
+        if not step.skipped:
+            fields["groups"] = self._groups(step)
+            fields["gradient"] = self._add_gradients(step, tensors, observed)
+        if against:
+            observed |= handover.evidence_of(step, shares, self._trained)
+        elif self._oracle is not None and not step.skipped:
+            evidence, fields["plain_runs"] = self._oracle.evidence(
+                step, shares, objective, self._working, fields["gradient"]
+            )
+            observed |= evidence | {"notices": observed["notices"] + evidence["notices"]}
+        if not step.skipped and step.heard is not None:
+            self._add_taps(step, shares, objective, tensors, observed)
+        self._add_slots(tensors, "", {each: one.slots_after for each, one in step.updates.items()})
+        tensors["working"] = {self._names[each]: one for each, one in step.working.items()}
+        self._last_notices = observed["notices"]
+        self._steps += 1
+        self.trace.add_step(weights=weights, updated=self._trained, tensors=tensors, **fields)
+
+    def _add_taps(
+        self,
+        step: Step,
+        shares: Sequence[Share],
+        objective: Objective,
+        tensors: dict[str, dict[str, Any]],
+        observed: dict[str, Any],
+    ) -> None:
+        options, working = self._options, self._working
+        if self._oracle is not None:
+            findings = self._oracle.findings(step, working)
+            if findings.undecided and not observed.get("undecided"):
+                observed["undecided"] = findings.undecided
+            if shares[0].reduced and not (
+                options.loss or observed.get("undecided") or observed.get("unexplained")
+            ):
+                backwards = [each.backwards for each in shares]
+                observed["weights"] = weights_of(
+                    backwards, objective.weighting, step.loss_scale, roundoff(working)
+                )
+        else:
+            with alone():
+                findings = findings_of(step.heard, None, working, by_base=True)
+            if options.handover is not None:
+                handover.keep_taps(step, working, options.handover, self._steps)
+        with_dropout = self._findings_with_dropout(step, shares[0])
+        if with_dropout.undecided and not observed.get("undecided"):
+            observed["undecided"] = with_dropout.undecided
+        measures = findings.measures + with_dropout.measures
+        observed["modules"], tensors["tokens"] = as_evidence(measures)
+        observed["notices"] += dict.fromkeys(findings.notices + with_dropout.notices)
+
+    def _findings_with_dropout(self, step: Step, share: Share) -> Findings:
+        """In the first step that would have had any."""
+        switch = step.heard.dropout
+        if switch is None or not switch.was_on or self._has_seen_dropout:
+            return Findings()
+        self._has_seen_dropout = True
+        uses = [use for backward in share.backwards for use in backward.uses]
+        with weights_as_before(step), alone():
+            return check_dropout_paths(
+                self._model, uses, step.heard, switch, roundoff(self._working)
+            )
+
+    def add_notice(self, notice: str) -> None:
+        assert self.trace is not None
+        self.trace.amend_last_step(observed={"notices": [*self._last_notices, notice]})
+
+    def add_log(self, logs: Mapping[str, Any]) -> None:
+        """What a Trainer logged of the last step."""
+        assert self.trace is not None
+        if (loss := logs.get("loss")) is not None and (self._has_a_loss or self._options.against):
+            rounding = 5e-5 if round(loss, 4) == loss else 0  # as transformers 4 logs it
+            self.trace.amend_last_step(observed={"loss": loss, "loss_rounding": rounding})
+        if (norm := logs.get("grad_norm")) is not None and not self._warnings.left_out:
+            self.trace.amend_last_step(grad_norm=float(norm))
+
+    def _objective_of(self, step: Step, shares: Sequence[Share]) -> Objective:
+        options = self._options
+        context = Context(
+            options.weighting, step.passes, step.loss_scale, step.later_factor(), self._was_a_mean
+        )
+        hints = Hints(
+            self._model,
+            given=[piece for each in shares for piece in each.given],
+            targets=[targets for each in shares for targets in each.targets],
+            has_loss=options.loss is not None,
+            has_logits=options.logits is not None,
+        )
+        objective = objective_of([each.backwards for each in shares], context, hints)
+        self._was_a_mean |= not objective.unknown and objective.loss is not None
+        self._has_a_loss = objective.loss is not None or (
+            options.loss is not None and bool(objective.pieces)
+        )
+        return objective
+
+    def _note_precision(self, step: Step, shares: Sequence[Share]) -> None:
+        backwards = [backward for each in shares for backward in each.backwards]
+        dtypes = [each.product_dtype for each in backwards]
+        dtypes += [use.autocast for each in backwards for use in each.uses]
+        dtypes += [each.dtype for each in self._model.parameters() if each.dim() > 1]
+        dtypes += [step.compute_format, step.reduce_format]
+        self._working = next((each for each in dtypes if each in models.NARROW), self._working)
+
+    def _start_trace(
+        self, step: Step, objective: Objective, architecture: Architecture
+    ) -> TraceWriter:
+        options, config, confirmed = self._options, architecture.config, architecture.confirmed
+        self._updates = {
+            self._names[each]: found.updates_before for each, found in step.updates.items()
+        }
+        known = [
+            each.settings for each in step.updates.values() if each.settings["name"] != "other"
+        ]
+        header_keys = ("name", "variant", "lr", "betas", "eps", "weight_decay", "clip_norm")
+        precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(
+            self._working, "tf32" if uses_tf32(self._model) else "fp32"
+        )
+        stepped = " and ".join(dict.fromkeys(type(each).__name__ for each in step.begun))
+        ways = (f"{way} ({size})" for way, size in step.layout.get("ways", {}).items())
+        setup = [f"{type(self._model).__name__} {precision}", objective.name, stepped, *ways]
+        observed: dict[str, Any] = {
+            "setup": ", ".join(filter(None, setup)),
+            "inferred": options.unattended,
+            "require": list(options.require),
+            "strict": options.strict,
+            "tested": description_of(
+                self._model, self._trained, objective.pieces or objective.declared
+            ),
+        }
+        if options.against:
+            observed |= handover.header_of(self._model, options)
+        return TraceWriter(
+            options.folder,
+            model=config if confirmed else None,
+            maybe_model=None if confirmed else config,
+            optimizer={key: known[0][key] for key in header_keys if key in known[0]}
+            if known
+            else None,
+            precision=precision,
+            weighting=objective.weighting,
+            label_smoothing=objective.form.smoothing,
+            z_loss=max(objective.form.z_loss, 0),
+            frozen=list(self._frozen) if config is not None or options.against else [],
+            first_step=max(options.skip, *self._updates.values()) + 1,
+            producer=f"{type(self._model).__name__} with {stepped}, PyTorch {torch.__version__}",
+            dataset=options.dataset,
+            schedule=options.schedule,
+            replace=options.replace,
+            observed=observed,
+        )
+
+    def _add_slots(
+        self,
+        tensors: dict[str, dict[str, Any]],
+        suffix: str,
+        slots: Mapping[Any, Mapping[str, Any]],
+    ) -> None:
+        for parameter, own in slots.items():
+            for slot, tensor in own.items():
+                tensors.setdefault(slot + suffix, {})[self._names[parameter]] = tensor
+
+    def _groups(self, step: Step) -> list[dict[str, Any]]:
+        groups: list[dict[str, Any]] = []
+        for parameter, found in step.updates.items():
+            name = self._names[parameter]
+            # PyTorch's optimizers pass over a tensor without a gradient.
+            if found.applied is None and found.settings["name"] != "other":
+                continue
+            self._updates[name] = self._updates.get(name, found.updates_before) + 1
+            settings = found.settings | {"update": self._updates[name]}
+            if not groups or groups[-1] != settings | {"parameters": groups[-1]["parameters"]}:
+                groups.append(settings | {"parameters": []})
+            groups[-1]["parameters"].append(name)
+        # With no group at all, the judge would expect every tensor to move.
+        return groups or [
+            {"name": "sgd", "lr": 0, "weight_decay": 0, "parameters": list(self._trained)}
+        ]
+
+    def _add_gradients(
+        self, step: Step, tensors: dict[str, dict[str, Any]], observed: dict[str, Any]
+    ) -> dict[str, Any]:
+        gradient, raw, applied = {}, {}, {}
+        for name, each in self._trained.items():
+            gradient[name] = step.gradient[each] if each in step.gradient else gradient_of(each)
+            raw[name] = step.raw.get(each, gradient[name])
+            if each in step.raw and step.loss_scale != 1:
+                raw[name] = raw[name] / step.loss_scale
+            found = step.updates.get(each)
+            applied[name] = (
+                gradient[name] if found is None or found.applied is None else found.applied
+            )
+        for kind, other in (("raw_grad", raw), ("applied_grad", applied)):
+            if not all(each.equal(gradient[name]) for name, each in other.items()):
+                tensors[kind] = other
+        if step.shards and (tensors.keys() & {"raw_grad", "applied_grad"} or step.clippings):
+            tensors["shard"] = {self._names[each]: one for each, one in step.shards.items()}
+        observed["edits"] = max(step.edits - (step.loss_scale != 1), 0)
+        observed["clippings"] = [
+            {key: value for key, value in each.items() if key != "complete"}
+            | {
+                "parameters": [
+                    self._names[one] for one in each["parameters"] if one in step.updates
+                ]
+            }
+            for each in step.clippings
+        ]
+        observed["without_gradient"] = [
+            self._names[each] for each, found in step.updates.items() if found.applied is None
+        ]
+        return gradient

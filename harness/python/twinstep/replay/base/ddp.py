@@ -1,0 +1,40 @@
+"""Stands in for base's DDP, whose buckets keep the dtype that they were made in."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...capture.step import gradient_of
+from ...support.patching import wrap
+
+
+class PlainDdp:
+    def __init__(self, hooks: ExitStack, active: Callable[[], bool]) -> None:
+        self._active = active
+        self._unreduced: Any = None  # the DDP whose gradients the next backward must average
+        wrap(hooks, torch.nn.parallel.DistributedDataParallel, "forward", self._forward)
+
+    def _forward(self, original: Any, ddp: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._active():
+            return original(ddp, *args, **kwargs)
+        if torch.is_grad_enabled():
+            self._unreduced = ddp if ddp.require_backward_grad_sync else None
+        if ddp.device_ids:
+            device = torch.device(ddp.device_type, ddp.device_ids[0])
+            args, kwargs = torch.utils._pytree.tree_map_only(
+                torch.Tensor, lambda each: each.to(device), (args, kwargs)
+            )
+        return ddp.module(*args, **kwargs)
+
+    def reduce(self) -> None:
+        """After each backward."""
+        ddp, self._unreduced = self._unreduced, None
+        for each in ddp._module_parameters if ddp is not None else ():
+            used = torch.tensor(each.grad is not None, dtype=torch.int64, device=each.device)
+            dist.all_reduce(used, group=ddp.process_group)
+            if used:
+                each.grad = gradient_of(each) / ddp.process_group.size()
+                dist.all_reduce(each.grad, group=ddp.process_group)

@@ -1,0 +1,75 @@
+"""What a script's trace holds beside its tensors, when another run is to be compared with it."""
+
+import json
+import pickle
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...capture.options import Options
+from ...capture.shares import Share
+from ...capture.step import Step
+from ...support import models
+from ..modules.evidence import replays_of
+from .examples import examples_of, loss_of
+
+
+def header_of(model: Any, options: Options) -> dict[str, Any]:
+    first_names = {each: name for name, each in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    header: dict[str, Any] = {
+        "against": options.against,
+        "tied": {name: first_names[each] for name, each in every if name != first_names[each]},
+    }
+    if models.is_causal_language_model(model):  # for counting FLOPs
+        header["config"] = json.loads(model.config.to_json_string(use_diff=False))
+    if options.handover is not None:
+        saved = model.state_dict().keys()
+        buffers = {name: each.cpu() for name, each in model.named_buffers() if name in saved}
+        torch.save(buffers, options.handover / "buffers.pt")
+    return header
+
+
+def evidence_of(step: Step, shares: Sequence[Share], trained: Mapping[str, Any]) -> dict[str, Any]:
+    backwards = [backward for each in shares for backward in each.backwards]
+    uses = [use for each in backwards for use in each.uses]
+    updates = {name: step.updates[each] for name, each in trained.items() if each in step.updates}
+
+    def is_narrow(*tensors: Any) -> bool:
+        return any(each.dtype in models.NARROW for each in tensors)
+
+    return {
+        "examples": examples_of(shares),
+        "backward_loss": loss_of(shares, step.loss_scale),
+        "undecided": step.ambiguity or None,
+        "random": any(use.drew_random_numbers for use in uses),
+        "sampled": any(each.follows_inference for each in backwards),
+        "on_gpu": torch.cuda.is_initialized(),
+        "narrow": {
+            "weights": step.compute_format is not None
+            or step.reduce_format is not None
+            or is_narrow(*trained.values()),
+            "loss": any(each.narrow_softmax or each.narrow_loss for each in backwards),
+            "updates": [
+                name
+                for name, each in updates.items()
+                if is_narrow(each.weights, *each.slots_after.values())
+            ],
+            "update_products": [
+                name
+                for name, each in updates.items()
+                if each.settings["name"] == "muon" or trained[name] in step.narrow_updates
+            ],
+        },
+    }
+
+
+def keep_taps(step: Step, working: Any, folder: Path, number: int) -> None:
+    """For base, which holds its modules against them. `number` counts the recorded steps from 0."""
+    passes = [each for each in replays_of(step.heard) if not each[0].path]
+    with suppress(pickle.PicklingError, AttributeError, TypeError):  # of a pass's own arguments
+        torch.save((passes, working, step.compute_format), folder / "taps.partial")
+        (folder / "taps.partial").replace(folder / f"taps-{number}.pt")

@@ -1,0 +1,121 @@
+"""The arithmetic of one run of base: real fp64, or head's precision."""
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from ...support.patching import wrap
+from ..arithmetic import Mode, RealDouble, Rounding, is_product, mark_as_weight
+from .head_trace import HeadTrace
+
+_SIGNIFICANT_BITS = {"fp32": 24, "tf32": 11, "fp16": 11, "bf16": 8}
+_PLAIN_KERNELS = {"_attn_implementation": ("eager", "sdpa"), "_experts_implementation": ("eager",)}
+
+
+class Precision:
+    """Run 0 is the truth. Run 1 is base as it is written, with head's rounding. The later ones also
+    move each weight by up to one rounding, so that all their errors fall differently."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        run: int,
+        head: HeadTrace,
+        in_pass: Callable[[], bool],
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self.wide = run == 0
+        self._run, self._head, self._in_pass = run, head, in_pass
+        self._bits = _SIGNIFICANT_BITS[head.header["precision"]]
+        self._updating: Collection[str] = ()
+        self._prepared: WeakSet[Any] = WeakSet()
+        self._generator = torch.Generator().manual_seed(run)
+        self.mode: Mode = RealDouble(on_failure) if self.wide else Rounding(self._bits_for)
+        # Neither fp64 nor rounding alone can overflow, and head's trace says which steps to skip.
+        wrap(stack, torch.amp.GradScaler, "__init__", self._switch_off)
+        if self.wide or self._bits < 24:
+            wrap(stack, torch.autocast, "__init__", self._switch_off)
+
+    def begin(self, model: Any, optimizers: Collection[Any]) -> None:
+        """It lasts for the rest of the process."""
+        narrow = self._head.observed["narrow"]
+        if self.wide:
+            _widen(model, optimizers)
+            # Some modules compare their input's dtype with their own before any operator runs.
+            torch.nn.modules.module.register_module_forward_pre_hook(_widen_inputs)
+        if self.wide or self._bits < 24 or narrow["updates"] or narrow["update_products"]:
+            self.mode.__enter__()
+
+    def prepare(self, module: Any) -> None:
+        """Each module that is called, such as a frozen reference beside the model."""
+        if self.wide and module not in self._prepared:
+            self._prepared.add(module)
+            _widen(module, ())
+            _use_kernels_with_fp64(module)
+
+    def stored(self, tensor: Any, value: Any, nudged: bool = False) -> Any:
+        """A copy of head's `value`, as base is to hold it in `tensor`."""
+        value = value.to(tensor.device, tensor.dtype, copy=True)
+        if nudged and self._run > 1:
+            shift = torch.rand(value.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
+            factor = 1 + shift * 2.0 ** -min(self._bits, 23)
+            value = (value * factor.to(value.device)).to(value.dtype)
+        return value
+
+    def put_weights(self, tensor: Any, value: Any, nudged: bool) -> None:
+        tensor.data.copy_(self.stored(tensor, value, nudged))
+        mark_as_weight(tensor)
+
+    def updating(self, names: Collection[str]) -> None:
+        """Head's names of the tensors that an optimizer is stepping now."""
+        self._updating = names
+
+    def _bits_for(self, func: Any) -> int | None:
+        narrow = self._head.observed["narrow"]
+        if self._updating:
+            names = narrow["updates"] + (narrow["update_products"] if is_product(func) else [])
+            return 8 if any(each in self._updating for each in names) else None
+        if self._bits == 24:
+            return None
+        everything = narrow["weights"] if self._in_pass() else narrow["loss"]
+        softmax = narrow["loss"] and "softmax" in str(func)
+        return self._bits if everything or softmax or is_product(func) else None
+
+    def _switch_off(self, construct: Any, made: Any, *arguments: Any, **keywords: Any) -> None:
+        construct(made, *arguments, **keywords)
+        if not self.mode.aside:
+            made._enabled = False
+
+
+def _widen(model: Any, optimizers: Collection[Any]) -> None:
+    for each in model.parameters():
+        if each.is_floating_point() and each.dtype != torch.float64:
+            gradient, each.grad = each.grad, None
+            each.data = each.data.double()
+            each.grad = None if gradient is None else gradient.double()
+    for module in model.modules():
+        for key, each in module._buffers.items():
+            if each is not None and each.is_floating_point():
+                module._buffers[key] = each.double()
+    for state in (each for one in optimizers for each in one.state.values()):
+        for key, each in state.items():
+            if torch.is_tensor(each) and each.is_floating_point() and key != "step":
+                state[key] = each.double()
+
+
+def _widen_inputs(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(
+        each.double() if torch.is_tensor(each) and each.is_floating_point() else each
+        for each in args
+    )
+
+
+def _use_kernels_with_fp64(module: Any) -> None:
+    """transformers' flash attention and grouped experts have none."""
+    for each in module.modules():
+        for key, plain in _PLAIN_KERNELS.items():
+            if getattr(vars(each).get("config"), key, None) not in (None, *plain):
+                setattr(each.config, key, plain[-1])

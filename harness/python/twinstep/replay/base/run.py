@@ -1,0 +1,275 @@
+"""One run of base. It is given head's weights at each step, and head's gradient at each update."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...capture import optimizers
+from ...capture.layouts.layout import Layout
+from ...capture.layouts.parts import is_flat, is_on_mesh
+from ...capture.options import CannotRecord
+from ...capture.script_session import ScriptSession
+from ...capture.shares import gather_shares
+from ...capture.step import Step
+from ...support import models
+from ...support.ranks import from_rank, own_rank
+from ...trace.measures import as_evidence
+from ...trace.tensor_file import save_arrays
+from ..modules.differences import Findings
+from .ddp import PlainDdp
+from .examples import examples_of, loss_of
+from .head_trace import HeadTrace
+from .matching import Map, Matching, Mismatch
+from .modules import findings_by_base
+from .other_state import take_other_state
+from .precision import Precision
+from .samples import SampleReplay
+from .step_tensors import tensors_of
+
+
+class BaseSession(ScriptSession):
+    """Writes each step into the folder base0, base1, ... of head's trace."""
+
+    taps_modules = False
+
+    def __init__(self, run: int, given_map: Map | None, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        assert self.options.handover is not None
+        self._head = head = HeadTrace(Path(self.options.folder))
+        self._folder, self._map = Path(self.options.folder, f"base{run}"), given_map
+        self._precision = Precision(
+            self.hooks,
+            run,
+            head,
+            lambda: self._passes.inside,
+            lambda text: self._report("operator", text),
+        )
+        ranks = head.observed.get("layout", {}).get("data_ranks", [0])
+        self._samples = SampleReplay(self.hooks, self.guard, self.options.handover, ranks)
+        self._model: Any = None
+        self._matching: Matching | None = None
+        self._given: dict[Any, Any] = {}  # the weights that were last put in
+        self._before: dict[Any, Any] = {}  # and those that an optimizer started from
+        self._update_excuse = ""
+        self._measures_modules, self._steps_measured, self._findings = run == 1, 0, Findings()
+        self._last: tuple[Path, dict[str, Any]] | None = None
+        self._is_last_step = False
+        self._moved_early = False  # the first step's weights, between its passes and its update
+        self._ddp = PlainDdp(self.hooks, lambda: self._model is not None)
+
+    def guard(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self._precision.mode.standing_aside():
+            return super().guard(function, *arguments)
+
+    def on_optimizer(self) -> None:
+        self._samples.attach()
+
+    def on_call(self, module: Any) -> None:
+        super().on_call(module)
+        self._samples.attach()
+        self._samples.after_pass = True
+        self.finish_step()
+        if (
+            self._model is None
+            and self._recording
+            and self._parameters()
+            and any(True for _ in module.parameters())
+        ):
+            self._take_over(module)
+        if self._model is not None:
+            self._precision.prepare(module)
+
+    def _take_over(self, module: Any) -> None:
+        trained = self._parameters()
+        if models.is_deepspeed_engine(module) or any(
+            is_on_mesh(each) or is_flat(each) for each in trained
+        ):
+            raise CannotRecord("base is sharded; it must be plain, in one process or under DDP")
+        inner = models.unwrapped(module)
+        called = [inner] if set(trained) & set(inner.parameters()) else []
+        self._model = model = models.find_model(called, trained)
+        head, chosen = self._head, set(trained)
+        try:
+            self._matching = Matching(
+                model, head.shapes, head.header["observed"]["tied"], self._map
+            )
+            named = {name: each for name, each in model.named_parameters() if each in chosen}
+            self._matching.require(named, head.trained)
+        except Mismatch as error:
+            self._report("bad_input", str(error))
+            raise CannotRecord(str(error)) from error
+        assert self.options.handover is not None
+        take_other_state(model, self._matching, head.tensors["weights"], self.options.handover)
+        self._precision.begin(model, self.optimizers())
+        self._put_weights(head.tensors["weights"])
+        self._measure_modules()
+        if self.options.skip:
+            self._put_slots("_before")
+
+    def _measure_modules(self) -> None:
+        """For head's step that comes next. One run does it for all."""
+        assert self._matching is not None and self.options.handover is not None
+        if self._measures_modules and own_rank() == 0:
+            file = self.options.handover / f"taps-{self._steps_measured}.pt"
+            self._steps_measured += 1
+            self._writing, was_writing = True, self._writing
+            self._report("writing", "")
+            with self._passes.paused():
+                self._findings = findings_by_base(
+                    self._model, self._matching, self._head.tensors["weights"], file
+                )
+            self._report("measured", "")
+            self._writing = was_writing
+
+    def _put_weights(self, weights: Mapping[str, Any]) -> None:
+        assert self._matching is not None
+        for each in self._matching.tensors:
+            if (value := self._matching.to_base(each, weights)) is not None:
+                self._precision.put_weights(each, value, nudged=True)
+        self._given = {each: each.detach().clone() for each in self._parameters()}
+
+    def _put_slots(self, suffix: str) -> None:
+        """Base's optimizer keeps its own state, unless it has not had all of head's gradients."""
+        assert self._matching is not None
+        for state, tensor in (
+            (one.state.get(each, {}), each)
+            for one in self.optimizers()
+            for each in self._parameters([one])
+        ):
+            slots = {optimizers.slot_named(key): one for key, one in state.items() if key != "step"}
+            values = {
+                slot: self._matching.to_base(tensor, self._head.tensors.get(f"{slot}{suffix}", {}))
+                for slot in slots
+            }
+            if any(each is None for each in values.values()):
+                self._update_excuse = (
+                    "base's optimizer could not be given the state of head's; record from the "
+                    "first update to decide"
+                )
+            for slot, value in values.items():
+                if value is not None and value.numel() == slots[slot].numel():
+                    slots[slot].copy_(value.view(slots[slot].shape))
+
+    def _after_backward(self, reader: Any) -> None:
+        self._ddp.reduce()
+        super()._after_backward(reader)
+
+    def _before_update(self, optimizer: Any) -> None:
+        super()._before_update(optimizer)
+        if not self._recording or optimizer not in self.step.begun:
+            return
+        if self._matching is None:
+            raise CannotRecord("base called no torch.nn.Module, so its tensors have no names")
+        head, names = self._head, set()
+        applied = head.applied
+        for each in self._parameters([optimizer]):
+            if (weights := self._matching.to_base(each, head.tensors["weights"])) is not None:
+                self._precision.put_weights(each, weights, nudged=False)
+            self._before[each] = each.detach().clone()
+            gradient = self._matching.to_base(each, applied)
+            if gradient is not None:
+                sparse = each.grad is not None and each.grad.is_sparse
+                gradient = self._precision.stored(each, gradient)
+                gradient = gradient.to_sparse(1) if sparse else gradient
+            each.grad = gradient
+            names |= set(self._matching.sources_of(each))
+        self._precision.updating(names)
+
+    def _after_update(self, optimizer: Any) -> None:
+        self._precision.updating(())
+        self._samples.after_pass = False
+        super()._after_update(optimizer)
+
+    def _meet_model(self, step: Step) -> None:
+        self._trained = set(self._parameters())
+
+    def write(self, step: Step) -> None:
+        head = self._head
+        shares = gather_shares(step, Layout(self._model), {})
+        if own_rank() == 0:
+            self._folder.mkdir(exist_ok=True)
+            assert self._matching is not None
+            stored = torch.float64 if self._precision.wide else torch.float32
+            tensors = {
+                name: each.to(stored)
+                for name, each in tensors_of(
+                    step, self._matching, head.tensors, self._given, self._before, bool(self._map)
+                )
+            }
+            self._before = {}
+            modules, tokens = as_evidence(self._findings.measures)
+            tensors |= {f"tokens/{key}": each for key, each in tokens.items()}
+            save_arrays(tensors, self._folder / f"{head.stem}.safetensors")
+            self._moved_early = self._last is None and any(
+                key.startswith("weights/") for key in tensors
+            )
+            self._last = (
+                self._folder / f"{head.stem}.json",
+                self._account_of(step, shares)
+                | {"modules": modules, "module_notices": self._findings.notices},
+            )
+            self.add_log({})
+        from_rank(0, None)
+        if head.step.get("skipped"):
+            self._update_excuse = "head skipped a step, and base's schedule may have gone on"
+        self._put_weights(head.tensors["updated"])
+        if any(each.get("state_block") for each in head.step.get("groups") or ()):
+            self._put_slots("")
+        self._is_last_step = not head.advance()
+        if not self._is_last_step:
+            self._measure_modules()
+
+    def _after_step(self) -> None:
+        self._awaits_log = False
+        if self._is_last_step:
+            self._finish()
+
+    def add_log(self, logs: Mapping[str, Any]) -> None:
+        if self._last is not None:
+            file, account = self._last
+            file.with_suffix(".partial").write_text(
+                json.dumps(account | {"loss": logs.get("loss")})
+            )
+            file.with_suffix(".partial").replace(file)
+
+    def _account_of(self, step: Step, shares: Sequence[Any]) -> dict[str, Any]:
+        assert self._matching is not None
+        sources = {each: self._matching.sources_of(each) for each in step.updates}
+        uses = [use for each in shares for backward in each.backwards for use in backward.uses]
+        excuse = self._samples.excuse
+        if self._head.observed["random"] or any(use.drew_random_numbers for use in uses):
+            excuse = (
+                "the model draws random numbers, which base may draw differently; turn that off"
+            )
+        if self._moved_early:
+            excuse = "the script changes the weights before its first update, so base lacks them"
+        notices = self._matching.notices()
+        notices += ["base was given head's samples in place of its own"] * self._samples.replayed
+        return {
+            "examples": examples_of(shares),
+            "backward_loss": loss_of(shares, 1),
+            "micro_batches": max(each.micro_batches for each in shares),
+            "edits": step.edits,
+            "clip_thresholds": [
+                min(each.get("max_norm", each.get("max_value", 0)), 1e30) for each in step.clippings
+            ],
+            "settings": {
+                name: found.settings
+                for each, found in step.updates.items()
+                for name in sources[each]
+            },
+            "frozen_in_head": [
+                name
+                for each, found in step.updates.items()
+                if found.applied is not None and found.applied.any() and found.settings["lr"]
+                for name in sources[each]
+                if name not in self._head.trained
+            ],
+            "gradient_excuse": excuse,
+            "update_excuse": self._update_excuse,
+            "notices": notices,
+            "warnings": self._samples.warnings,
+        }

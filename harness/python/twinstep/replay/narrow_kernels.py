@@ -1,0 +1,76 @@
+"""Lets a run in fp64 pass through a hand-written kernel that has none."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..capture.modules.functions import is_written_by_hand
+from ..support import models
+from ..support.patching import wrap_function_apply
+
+
+class _Narrowed(torch.autograd.Function):  # type: ignore[misc]
+    """Calls `apply` on tensors in `dtype`, forward and backward, and widens the results."""
+
+    @staticmethod
+    def forward(context: Any, apply: Any, dtype: Any, *args: Any) -> Any:
+        with _disable_current_modes(), torch.enable_grad():
+            context.leaves = [
+                each.detach().to(dtype).requires_grad_(each.requires_grad)
+                if _is_float(each)
+                else each
+                for each in args
+            ]
+            output = apply(*(each.clone() if _is_float(each) else each for each in context.leaves))
+            context.outputs = output if isinstance(output, tuple) else (output,)
+            wide = tuple(
+                each.detach().double() if _is_float(each) else each for each in context.outputs
+            )
+        return wide if isinstance(output, tuple) else wide[0]
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        with _disable_current_modes():
+            pairs = [
+                (each, g.to(each.dtype))
+                for each, g in zip(context.outputs, gradients, strict=True)
+                if _is_tracked(each)
+            ]
+            outputs, given = zip(*pairs, strict=True)
+            tracked = list(filter(_is_tracked, context.leaves))
+            found = iter(
+                torch.autograd.grad(outputs, tracked, given, retain_graph=True, allow_unused=True)
+            )
+            own = [next(found) if _is_tracked(each) else None for each in context.leaves]
+            return None, None, *(None if each is None else each.double() for each in own)
+
+
+def _is_float(value: Any) -> bool:
+    return bool(torch.is_tensor(value) and value.is_floating_point())
+
+
+def _is_tracked(value: Any) -> bool:
+    return bool(torch.is_tensor(value) and value.requires_grad)
+
+
+def narrow_where_needed(stack: ExitStack) -> None:
+    """A Function that raises is called in the widest format that it takes."""
+
+    def apply(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(function, *args, **kwargs)
+        except Exception:  # the user's code may raise anything
+            for dtype in (
+                (torch.float32, *models.NARROW) if is_written_by_hand(function, args) else ()
+            ):
+                try:
+                    return original(
+                        _Narrowed, lambda *own: original(function, *own, **kwargs), dtype, *args
+                    )
+                except Exception:
+                    continue
+            raise
+
+    wrap_function_apply(stack, apply)

@@ -1,0 +1,282 @@
+"""The library's own model, built from its config in a clean process, which no patch has reached."""
+
+import atexit
+import copy
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cache
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..capture.dropout import DropoutSwitch
+from ..capture.modules.taps import Taps
+from ..support import models
+from ..support.patching import wrap
+from ..trace.measures import Measure
+from ..trace.writer import PlainRun
+from .arithmetic import RealDouble
+from .model import Loss, PlainRunner, Plan, Replay
+
+# Our package's folder is on the path only while it is imported, since it has other neighbours.
+_START = """import sys
+sys.path.insert(0, sys.argv[1]); import twinstep; del sys.path[0]
+from twinstep.replay.pristine import serve; serve(int(sys.argv[2]))"""
+
+# Else glibc maps each large tensor anew, and a third of the time goes into page faults.
+_REUSED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+
+
+class PristineError(RuntimeError):
+    """The library's model cannot stand for this one."""
+
+
+@dataclass(frozen=True)
+class _Request:
+    model_class: Any  # classes travel by name, so the clean process gets its own
+    config: Any
+    adapters: Mapping[str, Any]
+    wrapped: bool  # in a PeftModel
+    active_adapter: Any
+    weights: Mapping[str, Any]
+    saved_buffers: Mapping[str, Any]
+    buffer_dtypes: Mapping[str, Any]
+    padding_tokens: Mapping[str, Any]  # by embedding; a Trainer may change the config's afterwards
+    matmul_precision: str
+    threads: int
+    #: What to run: a plan, or else these passes' modules.
+    plan: Plan
+    passes: Sequence[tuple[Replay, Taps]]
+    asks_for_loss: bool
+
+
+def _send(connection: Connection, message: Any) -> None:
+    """Through a file, which the other end maps and removes."""
+    with tempfile.NamedTemporaryFile(suffix=".pt", delete=False) as file:
+        torch.save(message, file)
+    connection.send_bytes(os.fsencode(file.name))
+
+
+def _receive(connection: Connection) -> Any:
+    file = Path(os.fsdecode(connection.recv_bytes()))
+    try:
+        return torch.load(file, weights_only=False, mmap=True)
+    finally:
+        file.unlink()
+
+
+@cache
+def _worker(_owner: int) -> Connection:
+    """One for each process. It ends when its connection closes."""
+    ours, theirs = Pipe()
+    environment = {key: value for key, value in os.environ.items() if key != "TWINSTEP_RECORD"}
+    package_folder = str(Path(__file__).parents[2])
+    process = subprocess.Popen(
+        [sys.executable, "-c", _START, package_folder, str(theirs.fileno())],
+        pass_fds=[theirs.fileno()],
+        env=_REUSED_MEMORY | environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    theirs.close()
+    atexit.register(process.wait)
+    atexit.register(process.kill)
+    return ours
+
+
+def pristine_runs(model: Any, plan: Plan, loss: Loss | None) -> list[PlainRun]:
+    """Raises PristineError, like the next."""
+    return _ask(model, plan, (), loss)
+
+
+def pristine_modules(
+    model: Any, passes: Sequence[tuple[Replay, Taps]], working: Any
+) -> list[Measure]:
+    return _ask(model, Plan((), (), working), passes, None)
+
+
+def _ask(
+    model: Any, plan: Plan, passes: Sequence[tuple[Replay, Taps]], loss: Loss | None
+) -> list[Any]:
+    wrapped = type(model).__module__.startswith("peft.")
+    base = model.get_base_model() if wrapped else model
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    saved = buffers.keys() & model.state_dict().keys()
+    request = _Request(
+        model_class=type(base),
+        config=base.config,
+        adapters=getattr(model, "peft_config", {}),
+        wrapped=wrapped,
+        active_adapter=model.active_adapter if wrapped else None,
+        weights=dict(model.named_parameters(remove_duplicate=False)),
+        saved_buffers={name: buffers[name] for name in saved},
+        buffer_dtypes={name: each.dtype for name, each in buffers.items()},
+        padding_tokens={
+            path: each.padding_idx
+            for path, each in model.named_modules()
+            if isinstance(each, torch.nn.Embedding)
+        },
+        matmul_precision="high" if uses_tf32(model) else "highest",
+        threads=torch.get_num_threads(),
+        plan=replace(plan, replays=[_for_other_code(each, saved) for each in plan.replays]),
+        passes=[(_for_other_code(each, saved), taps) for each, taps in passes],
+        asks_for_loss=loss is not None,
+    )
+    connection = _worker(os.getpid())
+    try:
+        _send(connection, request)
+        while True:
+            kind, content = _receive(connection)
+            if kind == "runs":
+                runs: list[Any] = content
+                return runs
+            if kind == "error":
+                raise PristineError(content)
+            _send(connection, _loss_and_derivative(loss, *content))
+    except PristineError:
+        raise
+    except Exception as error:
+        connection.close()
+        _worker.cache_clear()
+        raise PristineError(str(error) or "its process ended") from error
+
+
+def uses_tf32(model: Any) -> bool:
+    matmul = torch.backends.cuda.matmul
+    on_gpu = next(model.parameters()).is_cuda
+    return bool(on_gpu and (getattr(matmul, "fp32_precision", "") == "tf32" or matmul.allow_tf32))
+
+
+def _for_other_code(replay: Any, saved: set[str]) -> Any:
+    # Buffers that are computed from the config, such as rotary frequencies, are the library's own.
+    prefix = f"{replay.path}." if replay.path else ""
+    kept = {name: each for name, each in replay.buffers.items() if prefix + name in saved}
+    return replace(replay, buffers=kept, sizes={})
+
+
+def _loss_and_derivative(loss: Any, logits: Any, targets: Any, upstream: Any) -> Any:
+    with torch.enable_grad(), RealDouble() if logits.dtype == torch.float64 else ExitStack():
+        losses = loss(logits.requires_grad_(), targets)
+        return (
+            losses.detach()
+            if upstream is None
+            else torch.autograd.grad(losses, logits, upstream)[0]
+        )
+
+
+def _remote_loss(connection: Connection) -> Loss:
+    """The user's function cannot travel, so it is called where it is."""
+
+    def ask(*content: Any) -> Any:
+        with torch.utils._python_dispatch._disable_current_modes():
+            _send(connection, ("loss", content))
+            return _receive(connection)
+
+    class Remote(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, logits: Any, targets: Any) -> Any:
+            context.inputs = logits.detach(), targets
+            return ask(*context.inputs, None)
+
+        @staticmethod
+        def backward(context: Any, upstream: Any) -> Any:
+            return ask(*context.inputs, upstream), None
+
+    loss: Loss = Remote.apply
+    return loss
+
+
+def _without_initialisation() -> ExitStack:
+    """The weights will be the subject's, and drawing others takes longer than a pass."""
+
+    def draw(
+        original: Callable[..., torch.Tensor], tensor: torch.Tensor, *args: object, **kwargs: object
+    ) -> torch.Tensor:
+        # Other tensors are drawn: a truncated normal draws them until all lie within its bounds.
+        skipped = isinstance(tensor, torch.nn.Parameter)
+        return tensor if skipped else original(tensor, *args, **kwargs)
+
+    stack = ExitStack()
+    for name in ("normal_", "uniform_"):
+        wrap(stack, torch.Tensor, name, draw)
+    return stack
+
+
+def _build(request: _Request) -> Any:
+    config = copy.deepcopy(request.config)
+    if config._attn_implementation not in ("eager", "sdpa"):
+        config._attn_implementation = "eager"
+    with _without_initialisation():
+        model = request.model_class(config)
+    for name, adapter in request.adapters.items():
+        import peft
+
+        # The weights are the subject's, so no way to initialise them needs to run.
+        if getattr(adapter, "init_lora_weights", True) is not True:
+            adapter.init_lora_weights = True
+        if isinstance(model, peft.PeftModel):
+            model.add_adapter(name, adapter)
+        elif request.wrapped:
+            model = peft.get_peft_model(model, adapter, name)
+        else:
+            peft.inject_adapter_in_model(adapter, model, name)
+    if request.wrapped:
+        model.set_adapter(request.active_adapter)
+
+    def shapes(tensors: Any) -> dict[str, Any]:
+        return {name: (each.shape, each.is_floating_point()) for name, each in tensors}
+
+    own, theirs = (
+        shapes(model.named_parameters(remove_duplicate=False)),
+        shapes(request.weights.items()),
+    )
+    if different := [name for name in own | theirs if own.get(name) != theirs.get(name)]:
+        raise PristineError(f"the two differ in {different[0]}")
+    for path, each in model.named_modules():
+        if isinstance(each, torch.nn.Embedding):
+            each.padding_idx = request.padding_tokens.get(path, each.padding_idx)
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        owner, _, key = name.rpartition(".")
+        value = request.saved_buffers.get(
+            name, buffer.to(request.buffer_dtypes.get(name, buffer.dtype))
+        )
+        model.get_submodule(owner)._buffers[key] = value
+    return model
+
+
+def serve(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    dropout = DropoutSwitch(ExitStack())
+    while True:
+        try:
+            request = _receive(connection)
+            torch.set_num_threads(request.threads)
+            torch.set_float32_matmul_precision(request.matmul_precision)
+            model = _build(request)
+            dropout.turn_off(model)
+            loss = _remote_loss(connection) if request.asks_for_loss else None
+            plan = request.plan
+            # Beside the noise of 16 bits, fp32 is as true as fp64, in a third of the time.
+            wide = torch.float32 if plan.working in models.NARROW else torch.float64
+            runner = PlainRunner(model, request.weights, loss=loss, wide=wide)
+            found = (
+                runner.measure_modules(request.passes, plan.working)
+                if request.passes
+                else runner.runs(plan)
+            )
+            _send(connection, ("runs", found))
+        except (EOFError, ConnectionError):
+            return
+        except Exception as error:
+            _send(
+                connection,
+                ("error", str(error) if isinstance(error, PristineError) else repr(error)),
+            )

@@ -1,0 +1,1 @@
+"""What all parts need of PyTorch and of Python."""

@@ -1,0 +1,50 @@
+"""Sends objects between ranks, and keeps a replay from talking to them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from .operators import intercept_operators, operators_of
+
+T = TypeVar("T")
+
+
+class TalksToRanks(RuntimeError):
+    """Code that ran on one rank alone has called a collective."""
+
+
+def world_size() -> int:
+    return int(dist.get_world_size()) if dist.is_initialized() else 1
+
+
+def own_rank() -> int:
+    return int(dist.get_rank()) if dist.is_initialized() else 0
+
+
+def from_every_rank(own: T) -> list[T]:
+    every = [own] * world_size()
+    if len(every) > 1:
+        dist.all_gather_object(every, own)
+    return every
+
+
+def from_rank(rank: int, own: T) -> T:
+    box = [own]
+    if world_size() > 1:
+        dist.broadcast_object_list(box, rank)
+    return box[0]
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """The other ranks are waiting, so a collective would hang. It raises TalksToRanks instead."""
+
+    def refuse(*_: object) -> None:
+        raise TalksToRanks("it talks to other ranks")
+
+    with ExitStack() as stack:
+        if world_size() > 1:
+            intercept_operators(stack, operators_of("c10d"), refuse)
+        yield

@@ -1,0 +1,1 @@
+"""Writes the trace format (docs/traces.md)."""
