@@ -1,9 +1,9 @@
 """Seeded pairs of training loops: a plain one, and a faster way to the same, perhaps with a fault.
 
-As a program, `loop_pairs.py SEED COUNT` counts the verdicts of `check --base` on random pairs.
+As a program, `loop_pairs.py SEED COUNT [INDEX]...` counts the verdicts of `check --base` on varied
+pairs.
 """
 
-import copy
 import random
 import sys
 from collections import Counter
@@ -11,88 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from forked import check_by_base, check_by_base_thoroughly
-from torch import nn
-from torch.nn import functional
+from loop_losses import DRAWN_LOSSES, MIXUP_LOSSES, POSITION_LOSSES
+from loop_networks import BATCH_DRAWS, EXAMPLE_DRAWS, NETWORKS
+from loop_optimizers import ADAMW_FAULTS, BY_HAND, BY_SIGN, PROPORTIONAL, UPDATES
+from pair_training import MODELS, OPTIMIZERS, train
 from unattended import describe
 
-CLASSES, WIDTH, ROWS, LENGTH = 23, 24, 8, 9
-
-
-class Transformer(nn.Module):
-    def __init__(self, fused):
-        super().__init__()
-        self.fused = fused
-        self.embed, self.norm = nn.Embedding(CLASSES, WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
-        self.gain, self.head = nn.Parameter(torch.ones(())), nn.Linear(WIDTH, CLASSES)
-
-    def forward(self, ids):
-        x = self.embed(ids)
-        q, k, v = self.qkv(self.norm(x)).chunk(3, -1)
-        if self.fused:
-            mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        else:
-            future = torch.ones(ids.shape[1], ids.shape[1]).triu(1).bool()
-            mixed = (q @ k.mT / WIDTH**0.5).masked_fill(future, -torch.inf).softmax(-1) @ v
-        x = x + self.out(mixed)
-        return self.head(x + self.gain * self.down(functional.gelu(self.up(x))))
-
-
-class Recurrent(nn.Module):
-    def __init__(self, _):
-        super().__init__()
-        self.gru, self.head = nn.GRU(CLASSES, WIDTH, batch_first=True), nn.Linear(WIDTH, CLASSES)
-
-    def forward(self, rows):
-        return self.head(self.gru(rows)[0])
-
-
-class Convolution(nn.Module):
-    def __init__(self, _):
-        super().__init__()
-        self.layers = nn.Sequential(
-            nn.Conv1d(CLASSES, WIDTH, 3, padding=1),
-            nn.GroupNorm(2, WIDTH),
-            nn.SiLU(),
-            nn.Dropout(0.1),
-            nn.Conv1d(WIDTH, CLASSES, 1),
-        )
-
-    def forward(self, rows):
-        return self.layers(rows.mT).mT
-
-
-class Lion(torch.optim.Optimizer):
-    def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            for each in (one for one in group["params"] if one.grad is not None):
-                mean = self.state[each].setdefault("mean", torch.zeros_like(each))
-                each.sub_(mean.lerp(each.grad, 0.1).sign(), alpha=group["lr"])
-                mean.lerp_(each.grad, 0.01)
-
-
-def muon_and_adamw(parameters, lr, **_):
-    matrices = [each for each in parameters if each.dim() == 2]
-    others = [each for each in parameters if each.dim() != 2]
-    return [torch.optim.AdamW(others, lr), *([torch.optim.Muon(matrices, lr)] if matrices else [])]
-
-
-MODELS = {"transformer": Transformer, "recurrent": Recurrent, "convolution": Convolution}
-OPTIMIZERS = {
-    "adamw": lambda each, lr, fast: [torch.optim.AdamW(each, lr, fused=fast)],
-    "sgd": lambda each, lr, fast: [torch.optim.SGD(each, lr, 0.9, foreach=fast)],
-    "rmsprop": lambda each, lr, fast: [torch.optim.RMSprop(each, lr, foreach=fast)],
-    "adafactor": lambda each, lr, fast: [torch.optim.Adafactor(each, lr, eps=(1e-7, 1e-3))],
-    "lion": lambda each, lr, fast: [Lion(each, lr)],
-    "muon": muon_and_adamw,
-}
 LOSSES = ("cross-entropy", "policy", "preference", "distillation")
 PRECISIONS = ("fp32", "autocast", "bf16", "fp16")
 FAULTS = {
@@ -102,6 +27,13 @@ FAULTS = {
     "rate": "update",
     "left-out": "update",
 }
+VARIED_FAULTS = (
+    *FAULTS,
+    *("mean-of-means", "divided-twice", "lost-micro-batch", "clipped-before-unscaling"),
+    *("activation-backward", "loss-backward", "dropout-backward"),
+    *(*ADAMW_FAULTS, "not-copied-back"),
+)
+HEADS_HABITS = {"own-activation", "feedback", "master"}
 
 
 @dataclass(frozen=True)
@@ -118,6 +50,12 @@ class Loop:
     divides_later: bool = False
     precision: str = "fp32"
     fault: str = ""
+    # Only `draw_varied` sets these. They mean what they do in random_loops.py.
+    lr: float = 0.01
+    habits: frozenset = frozenset()
+    draws: frozenset = frozenset()
+    weighting: str = "count"
+    factor: float = 1
 
     def plain(self, **changes):
         return replace(
@@ -129,80 +67,6 @@ class Loop:
             fault="",
             **changes,
         )
-
-
-def summed_loss(loop, call, models, inputs, targets, rewards):
-    """Over the rows."""
-
-    def log_probs(model):
-        return call(model, inputs).log_softmax(-1)
-
-    def chosen(all_log_probs):
-        return all_log_probs.gather(-1, targets[..., None])[..., 0]
-
-    if loop.loss == "cross-entropy":
-        return -chosen(log_probs(models[0])).mean(1).sum()
-    with torch.no_grad():
-        theirs = log_probs(models[1])
-    ours = log_probs(models[0])
-    if loop.loss == "distillation":
-        teacher = theirs.roll(1, -1)
-        return (teacher.exp() * (teacher - ours)).sum(-1).mean(1).sum()
-    change = chosen(ours) - chosen(theirs)
-    if loop.loss == "policy":
-        return (-change.exp() * rewards[:, None] + 0.1 * change.square()).mean(1).sum()
-    margins = change.sum(1).view(-1, 2).diff()
-    return -2 * functional.logsigmoid(0.5 * margins).sum()
-
-
-def train(loop):
-    torch.manual_seed(loop.seed)
-    model = MODELS[loop.model](loop.fast)
-    if loop.precision == "bf16":
-        model.bfloat16()
-    models = (model, copy.deepcopy(model).requires_grad_(False))
-    trained = list(model.parameters())[: -1 if loop.fault == "left-out" else None]
-    optimizers = OPTIMIZERS[loop.optimizer](trained, 0.01, fast=loop.fast)
-    scaler = torch.amp.GradScaler("cpu", 1024, enabled=loop.precision == "fp16")
-    narrow = {"autocast": torch.bfloat16, "fp16": torch.float16}.get(loop.precision)
-
-    def call(module, inputs):
-        with torch.autocast("cpu", narrow, enabled=narrow is not None):
-            matching = inputs.bfloat16() if loop.precision == "bf16" else inputs
-            return module(matching if inputs.is_floating_point() else inputs).float()
-
-    data = torch.Generator().manual_seed(loop.seed + 1)
-    for step in range(5):
-        if step == 0 or loop.fault != "stale-batch":
-            targets = torch.randint(CLASSES, (ROWS, LENGTH), generator=data)
-            inputs = torch.randn(ROWS, LENGTH, CLASSES, generator=data)
-            inputs = targets.roll(1, 1) if loop.model == "transformer" else inputs
-            rewards = torch.randn(ROWS, generator=data)
-        for part in zip(
-            *(each.chunk(loop.micro_batches) for each in (inputs, targets, rewards)), strict=True
-        ):
-            rows = len(part[0]) if loop.fault == "not-divided" or loop.divides_later else ROWS
-            scaler.scale(summed_loss(loop, call, models, *part) / rows).backward()
-        for each in optimizers:
-            scaler.unscale_(each)
-        finish_gradient(loop, [each.grad for each in trained], trained)
-        for each in optimizers:
-            each.param_groups[0]["lr"] = 0.01 / (step + 1 + (loop.fault == "rate"))
-            scaler.step(each)
-        scaler.update()
-        model.zero_grad()
-
-
-def finish_gradient(loop, gradients, trained):
-    if loop.divides_later and loop.fault != "not-divided":
-        torch._foreach_div_(gradients, loop.micro_batches)
-    if loop.fault == "one-tensor":
-        max(gradients, key=torch.norm).mul_(1.5)
-    if loop.clip == "torch":
-        nn.utils.clip_grad_norm_(trained, loop.max_norm)
-    elif loop.clip == "own":
-        norm = torch.stack([each.float().norm() for each in gradients]).norm()
-        torch._foreach_mul_(gradients, float((loop.max_norm / (norm + 1e-6)).clamp(max=1)))
 
 
 def check_pair(head, base=None, **given):
@@ -240,18 +104,131 @@ def random_pair(draw, faulty):
     return head, head.plain(clip=draw.choice(("torch", "own")) * clips)
 
 
-def measure(seed, count):
-    draw, tally, wrong = random.Random(seed), Counter(), 0
-    pairs = [random_pair(draw, faulty=number % 4 == 3) for number in range(count)]
+def draw_varied(seed, index, faulty):
+    """Head and base. Also varies the loss, the optimizer and the random draws."""
+    rng = random.Random(f"{seed}/{index}")
+    head, base = random_pair(rng, faulty=False)
+    loss = head.loss if rng.random() < 0.25 else rng.choice(DRAWN_LOSSES)
+    keeps_optimizer = rng.random() < 0.4
+    optimizer = head.optimizer if keeps_optimizer else rng.choice(list(UPDATES))
+    model = head.model if rng.random() < 0.45 else rng.choice(NETWORKS)
+    chances = {"own-activation": 0.3, "penalty": 0.12, "feedback": 0.15, "padding": 0.5}
+    chances |= {"uneven": 0.3, "alike": 0.15, "master": 0.15 * (not keeps_optimizer)}
+    habits = frozenset(habit for habit, chance in chances.items() if rng.random() < chance)
+    draws = set(rng.sample([*EXAMPLE_DRAWS, *BATCH_DRAWS], rng.choice([0, 1, 1, 2])))
+    draws |= {name for name in ("noise", "mixup") if rng.random() < 0.2}
+    head = replace(head, loss=loss, optimizer=optimizer, model=model, habits=habits)
+    head = replace(
+        head,
+        draws=frozenset(draws),
+        weighting=rng.choice([*("share", "count", "number") * 3, "sum"]),
+        factor=rng.choice([0.1, 0.7, 10]) if rng.random() < 0.1 else 1,
+    )
+    head = correct = reconcile(head, rng)
+    while faulty and not (head.fault and is_a_fault(head)):
+        head = plant(correct, rng.choice(VARIED_FAULTS), rng)
+    if head.optimizer in PROPORTIONAL:
+        size = 1000 ** (head.weighting == "sum") * max(head.factor, 1) * 100 ** (head.loss == "vae")
+        head = replace(head, lr=head.lr / size)
+    return head, base_of(head, (base.clip or head.clip) if head.clip else "")
+
+
+def reconcile(head, rng):
+    """Takes out of a varied head what does not go with the rest, or would do nothing."""
+    habits, draws, model = set(head.habits), set(head.draws), head.model
+    precision, weighting = head.precision, head.weighting
+    if model in MODELS and head.loss not in {*LOSSES, *POSITION_LOSSES} - {"ppo"}:
+        model = rng.choice(NETWORKS)
+    if model in MODELS:
+        habits -= {"own-activation"}
+        draws &= set() if model == "transformer" else {"noise", "mixup"}
+    if model in ("mlp", "conv"):
+        draws -= {"built-in-dropout"}
+    if "layer-drop" in draws:
+        draws -= {"python-layer-drop"}
+    if head.loss not in MIXUP_LOSSES:
+        draws -= {"mixup"}
+    if head.loss not in POSITION_LOSSES:
+        habits -= {"feedback", "padding"}
+    if "mixup" in draws:
+        habits -= {"padding"}
+    if head.loss == "masked":
+        habits |= {"padding"}
+    if head.loss == "contrastive" or draws & {*BATCH_DRAWS, "mixup"}:
+        habits |= {"alike"}  # base splits the batch as head does
+    if weighting == "number" and (habits & {"padding", "uneven"} or head.loss == "class-weighted"):
+        weighting = "share"
+    if "master" in habits:
+        precision = "bf16"
+    if head.optimizer in BY_HAND and precision == "fp16":  # a GradScaler needs an Optimizer
+        precision = "autocast"
+    if head.optimizer == "centered-rmsprop" and precision == "bf16":
+        habits |= {"master"}  # in bf16 its variance rounds below zero
+    parts = min(head.micro_batches, 3) if "uneven" in habits else head.micro_batches
+    head = replace(head, model=model, precision=precision, weighting=weighting, micro_batches=parts)
+    return replace(head, habits=frozenset(habits), draws=frozenset(draws))
+
+
+def plant(head, fault, rng):
+    """Also gives a varied head what the fault needs."""
+    network = head.model if head.model in NETWORKS else rng.choice(NETWORKS)
+    changes = {
+        "not-divided": {"clip": ""},  # which would undo a factor
+        "divided-twice": {"clip": ""},
+        "mean-of-means": {"habits": head.habits | {"uneven"}},
+        "activation-backward": {"model": network, "habits": head.habits | {"own-activation"}},
+        "dropout-backward": {"model": network, "draws": head.draws | {"own-dropout"}},
+        "loss-backward": {"loss": "fused"},
+        "clipped-before-unscaling": {"precision": "fp16", "clip": head.clip or "torch"},
+        "not-copied-back": {"habits": head.habits | {"master"}},
+        **{each: {"optimizer": "own-adamw"} for each in ADAMW_FAULTS},
+    }
+    return reconcile(replace(head, fault=fault, **changes.get(fault, {})), rng)
+
+
+def is_a_fault(head):
+    """Whether what is planted makes a varied head train otherwise than its base."""
+    scales = ("not-divided", "divided-twice", "one-tensor", "clipped-before-unscaling")
+    if head.fault in scales and head.optimizer in BY_SIGN:
+        return False
+    if head.fault in ("not-divided", "divided-twice", "mean-of-means"):
+        return head.weighting != "sum"
+    if head.fault == "ignored-decay":  # a decay of bf16 weights rounds away
+        return head.precision != "bf16" or "master" in head.habits
+    if head.fault == "left-out":  # the last bias cancels in a difference of rewards
+        return head.loss != "reward"
+    return head.fault != "clipped-before-unscaling" or head.precision == "fp16"
+
+
+def base_of(head, clip):
+    """PyTorch's own parts take the place of head's hand-written ones."""
+    stock = {"own-adamw": "stock-adamw", "hand-momentum": "stock-momentum"}
+    return replace(
+        head.plain(clip=clip),
+        loss="plain-smoothed" if head.loss == "fused" else head.loss,
+        optimizer=stock.get(head.optimizer, head.optimizer),
+        micro_batches=head.micro_batches if "alike" in head.habits else 1,
+        habits=head.habits - HEADS_HABITS,
+        weighting="sum" if head.weighting == "sum" else "share",
+    )
+
+
+def measure(seed, count, *only):
+    tally, by_fault, wrong, indices = Counter(), Counter(), 0, only or range(count)
+    pairs = [draw_varied(seed, index, faulty=index % 4 == 3) for index in indices]
 
     with ThreadPoolExecutor(2) as pool:
         results = pool.map(lambda pair: check_pair_thoroughly(*pair), pairs)
-        for (head, base), result in zip(pairs, results, strict=True):
+        for index, (head, base), result in zip(indices, pairs, results, strict=True):
             tally["faulty" if head.fault else "correct", head.precision, result["verdict"]] += 1
+            if head.fault:
+                by_fault[head.fault, result["verdict"]] += 1
             if is_wrong(head, result):
                 wrong += 1
-                print("WRONG", head, f"base clips: {base.clip}", describe(result), flush=True)
-    for key, number in sorted(tally.items()):
+                print(
+                    "WRONG", index, describe(result), head, f"base clips: {base.clip}", flush=True
+                )
+    for key, number in [*sorted(by_fault.items()), *sorted(tally.items())]:
         print(*key, number)
     print(wrong, "wrong")
     return wrong > 0
@@ -260,4 +237,4 @@ def measure(seed, count):
 if __name__ == "__main__":
     import loop_pairs  # so that the loops can be pickled
 
-    sys.exit(loop_pairs.measure(sys.argv[1], int(sys.argv[2])))
+    sys.exit(loop_pairs.measure(sys.argv[1], *map(int, sys.argv[2:])))

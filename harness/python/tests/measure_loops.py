@@ -6,11 +6,22 @@ import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import torch
 import transformers
-from random_loops import draw, judge, with_a_fault
+from random_loops import check_loop, draw_varied, stage_of, why_wrong, with_a_fault
 from unattended import describe
+
+VERDICTS = ("fail", "pass", "incomplete", "error")
+
+
+class Outcome(NamedTuple):
+    fault: str
+    size: float  # the fault's real one
+    verdict: str
+    wrong: str
+    closest: float  # the largest share of an allowance that an error took
 
 
 def judge_one(case):
@@ -18,15 +29,32 @@ def judge_one(case):
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    loop = with_a_fault(draw(seed, index)) if faulty else draw(seed, index)
-    result, wrong = judge(loop)
-    if wrong or (not faulty and result["verdict"] != "pass"):
-        print(f"WRONG ({wrong})" if wrong else "note", index, describe(result), loop, flush=True)
+    loop = with_a_fault(draw_varied(seed, index)) if faulty else draw_varied(seed, index)
+    result, size = check_loop(loop)
+    wrong = why_wrong(loop, result, size)
+    label = f"WRONG ({wrong})" if wrong else "note"
+    if faulty and result["verdict"] != "fail":
+        resolution = (result.get("resolution") or {}).get(stage_of(loop.fault))
+        stated = "none" if resolution is None else f"{resolution:.2g}"
+        missed = f"missed {loop.fault} of size {size:.2g}, resolution {stated}:"
+        print(label, index, missed, describe(result), loop, flush=True)
+    elif not faulty and (wrong or result["verdict"] != "pass"):
+        print(label, index, describe(result), loop, flush=True)
     comparisons = [each for step in result.get("steps", []) for each in step.get("comparisons", [])]
     closest = max(
         (each["error"] / each["allowed"] for each in comparisons if each["allowed"]), default=0
     )
-    return faulty, result["verdict"], wrong, closest
+    return Outcome(loop.fault, size, result["verdict"], wrong, closest)
+
+
+def print_faults(outcomes):
+    """The last column counts again those whose fault rounded away, or hit only zeros."""
+    print(f"{'fault':26}", *(f"{name:>10}" for name in (*VERDICTS, "no effect")))
+    for fault in sorted({outcome.fault for outcome in outcomes}):
+        own = [outcome for outcome in outcomes if outcome.fault == fault]
+        counts = [sum(outcome.verdict == verdict for outcome in own) for verdict in VERDICTS]
+        counts.append(sum(outcome.size == 0 for outcome in own))
+        print(f"{fault:26}", *(f"{count:10}" for count in counts))
 
 
 def main():
@@ -36,14 +64,16 @@ def main():
         len(os.sched_getaffinity(0)), mp_context=multiprocessing.get_context("spawn")
     ) as pool:
         outcomes = list(pool.map(judge_one, cases))
-    for kind, name in ((False, "correct"), (True, "faulty")):
-        own = [each for each in outcomes if each[0] == kind]
-        verdicts = dict(Counter(each[1] for each in own))
-        wrong = dict(Counter(each[2] for each in own if each[2]))
+    if planted := [each for each in outcomes if each.fault]:
+        print_faults(planted)
+    sound = [each for each in outcomes if not each.fault]
+    for own, name in ((sound, "correct"), (planted, "faulty")):
+        verdicts = dict(Counter(each.verdict for each in own))
+        wrong = dict(Counter(each.wrong for each in own if each.wrong))
         print(f"{len(own)} {name} loops: {verdicts}; wrong: {wrong or 'none'}")
-    passed = [each[3] for each in outcomes if not each[0] and each[1] == "pass"]
+    passed = [each.closest for each in sound if each.verdict == "pass"]
     print(f"closest pass of a correct loop: {max(passed, default=0):.2f} of an allowance")
-    return any(each[2] for each in outcomes)
+    return any(each.wrong for each in outcomes)
 
 
 if __name__ == "__main__":
