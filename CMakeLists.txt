@@ -92,7 +92,7 @@ target_include_directories(twinstep_boost SYSTEM INTERFACE ${TWINSTEP_BOOST_INCL
 twinstep_library(twinstep_reference FOLDERS reference USES twinstep_core)
 twinstep_library(twinstep_harness
   FOLDERS harness/cli harness/faults harness/input harness/io/process harness/judge harness/ranks
-          harness/result harness/timing harness/workflows
+          harness/replay harness/result harness/timing harness/workflows
   EXCEPT "cli/main.cpp"
   USES twinstep_emulated twinstep_reference tomlplusplus::tomlplusplus CLI11::CLI11
        twinstep_boost)

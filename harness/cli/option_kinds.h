@@ -63,20 +63,26 @@ inline void add_overrides(CLI::App& command, ScenarioRequest& request) {
 
 inline void add_require(CLI::App& command, Demands& demands, const char* usual) {
   const auto all = names_of(Stage{});
-  const std::vector<std::string> stages(all.begin(), all.begin() + static_cast<int>(Stage::crash));
-  const auto keep = [&demands, stages](const std::vector<std::string>& given) {
-    std::vector<Stage>& required = demands.required.emplace();
-    for (size_t i = 0; i < stages.size(); ++i) {
-      if (std::ranges::count(given, stages[i]) > 0) required.push_back(static_cast<Stage>(i));
+  std::vector<std::string> known(all.begin(), all.begin() + static_cast<int>(Stage::crash));
+  for (const TrainerPart part : kParts) known.push_back(name_of(part));
+  const auto keep = [&demands, known](const std::vector<std::string>& given) {
+    Demands wanted;
+    for (const std::string& name : known) {
+      if (std::ranges::count(given, name) > 0) require(wanted, name);
     }
+    if (wanted.required) demands.required = wanted.required;
+    demands.defined = wanted.defined;
   };
   command
       .add_option_function<std::vector<std::string>>(
-          "--require", keep, fmt::format("No pass without these stages (default: {})", usual))
+          "--require", keep,
+          fmt::format("No pass without these stages (default: {}), or with one of these parts "
+                      "taken as written: model, objective, optimizer",
+                      usual))
       ->delimiter(',')
       ->allow_extra_args(false)
       ->type_name("STAGE,...")
-      ->check(CLI::IsMember(stages));
+      ->check(CLI::IsMember(known));
 }
 
 inline void add_record_options(CLI::App& command, DataSpec& data) {

@@ -4,36 +4,15 @@
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/stages/exact.h"
 #include "harness/judge/stages/examples.h"
-#include "harness/judge/stages/update_check.h"
-#include "harness/judge/stages/weight_change.h"
+#include "harness/judge/stages/replayed_update.h"
+#include "reference/optimizers/optimizer.h"
 
-#include <ATen/TensorOperators.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
 
 #include <ranges>
 
 namespace twinstep {
-namespace {
-
-bool is_kind(const std::optional<Edit>& edit, EditKind kind) { return edit && edit->kind == kind; }
-
-// An edit that is a round factor is part of the gradient. Any other may be a clipping.
-bool may_be_clipping(const std::optional<Edit>& edit) {
-  return edit && edit->kind != EditKind::constant;
-}
-
-std::string length_hint(const at::Tensor& change, const at::Tensor& truth) {
-  const double size = reference::l2_norm(truth);
-  if (reference::l2_norm(change) == 0) return "head leaves it as it is, and base does not";
-  if (size == 0) return "base leaves it as it is, and head does not";
-  const double factor = inner_product(change, truth) / (size * size);
-  const double cosine = factor * size / reference::l2_norm(change);
-  return fmt::format("the step is {:.4g} times as long as base's, at a cosine of {:.4f} to it",
-                     reference::l2_norm(change) / size, cosine);
-}
-
-}  // namespace
 
 std::string how_runs_differ(const BaseStep& base, const Subject& subject) {
   constexpr const char* kRemedy = "seed every generator that the scripts draw from";
@@ -111,11 +90,16 @@ std::optional<Comparison> BaseCheck::compare_loss() const {
   return comparison;
 }
 
-Comparisons BaseCheck::compare(const TensorMap& found, TensorMap BaseRun::* kind) const {
+std::vector<PlainRun> BaseCheck::runs_of(TensorMap BaseRun::* kind) const {
   std::vector<PlainRun> runs;
   runs.reserve(base_.runs.size());
   for (const BaseRun& run : base_.runs) runs.push_back({at::zeros({1}, at::kDouble), run.*kind});
-  GradientCheck check(subject_, weights_, record_.documents, record_.loss_scale, runs);
+  return runs;
+}
+
+Comparisons BaseCheck::compare(const TensorMap& found, TensorMap BaseRun::* kind) const {
+  StoredReplayer replayer(runs_of(kind));
+  GradientCheck check(subject_, replayer);
   Comparisons comparisons = check.compare_gradient(found);
   if (!all_pass(comparisons))
     add_hint(comparisons, gradient_hint(check, record_, found, comparisons));
@@ -123,17 +107,13 @@ Comparisons BaseCheck::compare(const TensorMap& found, TensorMap BaseRun::* kind
 }
 
 // A script that clips by its own code shows its gradient only before that code, and one that
-// divides by a count only after it. So each side may be taken at either point.
+// divides by a count only after it. So if the optimizers get the same, each side may be taken at
+// either point.
 const Comparisons& BaseCheck::compare_gradient() {
   if (gradient_) return *gradient_;
-  const BaseRun& truth = base_.runs[0];
-  const TensorMap& raw = record_.observed.raw_gradient;
-  if (!raw.empty()) head_edit_ = classify_edit(raw, record_.gradient, weights_);
-  if (distance(truth.raw_gradient, truth.gradient) > 0)
-    base_edit_ = classify_edit(truth.raw_gradient, truth.gradient, weights_);
-
-  const bool head_clips = is_kind(head_edit_, EditKind::clipping);
-  const bool base_clips = is_kind(base_edit_, EditKind::clipping);
+  const TensorMap raw = with_cut_factors(record_.observed.raw_gradient, head_changes_);
+  const bool head_clips = head_changes_.has(ChangeKind::clipping) && !raw.empty();
+  const bool base_clips = base_changes_.has(ChangeKind::clipping);
   const auto compare_at = [&](bool head_raw, bool base_raw) {
     return compare(head_raw ? raw : record_.gradient,
                    base_raw ? &BaseRun::raw_gradient : &BaseRun::gradient);
@@ -141,39 +121,42 @@ const Comparisons& BaseCheck::compare_gradient() {
   gradient_ = compare_at(head_clips, base_clips);
   for (const auto& [head_raw, base_raw] :
        {std::pair{false, false}, {true, false}, {false, true}, {true, true}}) {
-    if (all_pass(*gradient_)) break;
+    if (all_pass(*gradient_) || !all_pass(compare_clipped())) break;
     // Two gradients that are clipped to the same norm would hide any factor between them.
     if ((head_clips && base_clips) || (head_raw == head_clips && base_raw == base_clips)) continue;
-    if ((head_raw && !may_be_clipping(head_edit_)) || (base_raw && !may_be_clipping(base_edit_)))
+    if ((head_raw && (head_changes_.is_constant() || raw.empty())) ||
+        (base_raw && base_changes_.is_constant()))
       continue;
     if (Comparisons other = compare_at(head_raw, base_raw); all_pass(other)) gradient_ = other;
   }
-  if (head_edit_ && head_edit_->kind == EditKind::constant)
-    add_hint(*gradient_, "after backward, head's own code " + head_edit_->description);
+  if (head_changes_.is_constant() && !head_changes_.factors.empty())
+    add_hint(*gradient_, "after backward, head's own code " + head_changes_.description());
   return *gradient_;
 }
 
 std::string BaseCheck::gradient_excuse() {
   if (!base_.gradient_excuse.empty() || all_pass(compare_gradient())) return base_.gradient_excuse;
-  const bool head = is_kind(head_edit_, EditKind::clipping) && record_.observed.edits > 1;
-  const bool base = is_kind(base_edit_, EditKind::clipping) && base_.edits > 1;
+  const auto may_divide = [](const Changes& changes) {
+    return changes.has(ChangeKind::clipping) && changes.may_divide;
+  };
+  const bool head = may_divide(head_changes_);
+  const bool base = may_divide(base_changes_);
   if ((!head && !base) || !all_pass(compare_clipped())) return "";
   return fmt::format(
       "they differ only before clipping, and {}'s own code may scale the gradient before it clips "
-      "it; "
-      "clip with torch.nn.utils to decide",
+      "it; clip with torch.nn.utils to decide",
       head ? "head" : "base");
 }
 
 bool BaseCheck::clips() const {
   return !record_.observed.clippings.empty() || !base_.clip_thresholds.empty() ||
-         is_kind(head_edit_, EditKind::clipping) || is_kind(base_edit_, EditKind::clipping);
+         head_changes_.has(ChangeKind::clipping) || base_changes_.has(ChangeKind::clipping);
 }
 
-Comparisons BaseCheck::compare_clipped() {
-  compare_gradient();
+Comparisons BaseCheck::compare_clipped() const {
   const BaseRun& truth = base_.runs[0];
-  if (!head_edit_ && !base_edit_ && record_.observed.applied_gradient.empty() &&
+  if (head_changes_.kinds.empty() && base_changes_.kinds.empty() &&
+      record_.observed.applied_gradient.empty() &&
       distance(truth.applied_gradient, truth.gradient) == 0)
     return {};
   const Comparisons all = compare(record_.applied_gradient(), &BaseRun::applied_gradient);
@@ -193,35 +176,13 @@ Comparisons BaseCheck::compare_clipped() {
 }
 
 Comparisons BaseCheck::compare_update() const {
-  Comparisons all;
-  for (const auto& [name, before] : weights_) {
-    const at::Tensor truth = base_.runs[0].change.at(name).to(at::kDouble);
-    const BaseRun& noisiest = *std::ranges::max_element(base_.runs, {}, [&](const BaseRun& run) {
-      const double noise = distance(run.change.at(name), truth);
-      return std::isnan(noise) ? INFINITY : noise;
-    });
-    const at::Tensor& after = record_.after.weights.at(name);
-    const ParameterGroup group = record_.group_of(name, subject_.optimizer);
-    const bool known = subject_.knows_optimizer && !group.unknown;
-    // The two may hold their constants in different formats, and sum their norms differently.
-    const double constants = known ? beta_error(group.optimizer) : 0;
-    Comparisons own = compare_change(
-        {.name = name,
-         .before = before,
-         .after = after,
-         .truth = truth,
-         .noisy = noisiest.change.at(name),
-         .separate_decay = known ? group.optimizer.lr * group.optimizer.decay_of(name) : 0,
-         .element_error = chain_roundoff(after.scalar_type()) + constants,
-         .scalar_error = constants + narrow_norm_error(before) + narrow_norm_error(truth),
-         .iterated = truth.dim() > 1});
-    if (!all_pass(own)) {
-      const std::string settings =
-          settings_hint(record_.observed.account, base_.account, name, "base's");
-      add_hint(own, length_hint(after.to(at::kDouble) - before, truth) +
-                        (settings.empty() ? "" : "; " + settings));
-    }
-    std::ranges::move(own, std::back_inserter(all));
+  StoredReplayer replayer({}, runs_of(&BaseRun::change));
+  Comparisons all = compare_replayed_update(subject_, record_, weights_, replayer);
+  for (Comparison& each : all) {
+    if (each.passes()) continue;
+    const std::string settings =
+        settings_hint(record_.observed.account, base_.account, each.tensor, "base's");
+    if (!settings.empty()) each.hint += "; " + settings;
   }
   return all;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/judge/stages/clipping.h"
+#include "harness/judge/stages/changes.h"
 #include "harness/spec/subject.h"
 
 namespace twinstep {
@@ -11,8 +11,13 @@ class BaseCheck {
  public:
   /// `base` must have its runs. The step began from `weights`.
   BaseCheck(const Subject& subject, const StepRecord& record, const BaseStep& base,
-            const TensorMap& weights)
-      : subject_(subject), record_(record), base_(base), weights_(weights) {}
+            const TensorMap& weights, Changes head_changes, Changes base_changes)
+      : subject_(subject),
+        record_(record),
+        base_(base),
+        weights_(weights),
+        head_changes_(std::move(head_changes)),
+        base_changes_(std::move(base_changes)) {}
 
   /// What the scripts' own code did to the weights since the last update gave `earlier`.
   Comparisons compare_start(const TensorMap& earlier) const;
@@ -23,10 +28,11 @@ class BaseCheck {
   /// Why its failure may be no fault; empty if it is one.
   std::string gradient_excuse();
   /// What the optimizer got, where that is not what `compare_gradient` has compared.
-  Comparisons compare_clipped();
+  Comparisons compare_clipped() const;
   Comparisons compare_update() const;
 
  private:
+  std::vector<PlainRun> runs_of(TensorMap BaseRun::* kind) const;
   Comparisons compare(const TensorMap& found, TensorMap BaseRun::* kind) const;
   bool clips() const;
 
@@ -36,8 +42,8 @@ class BaseCheck {
   const TensorMap& weights_;
   std::optional<Comparisons> gradient_;
   // What each script's own code did after backward.
-  std::optional<Edit> head_edit_;
-  std::optional<Edit> base_edit_;
+  Changes head_changes_;
+  Changes base_changes_;
 };
 
 /// Empty if base's runs differ by rounding alone. Otherwise they are neither a truth nor its noise.

@@ -54,7 +54,27 @@ Judge::Judge(Script script, at::Device device)
   script_ = std::move(script);
 }
 
-Comparisons Judge::judge(const StepRecord& record) {
+Judge::Stages Judge::stages_of(Step& step) {
+  if (step.record.base) return stages_by_base(step);
+  if (step.record.unbroken) {
+    coverage_.use({.model = Oracle::own, .objective = Oracle::own, .optimizer = Oracle::own});
+    return {&Judge::judge_start_of_resume, &Judge::judge_data_of_resume,
+            &Judge::judge_rate_of_resume, &Judge::judge_gradient_of_resume,
+            &Judge::judge_update_of_resume};
+  }
+  return {&Judge::judge_replicas<Stage::start>,
+          &Judge::judge_start,
+          &Judge::judge_data,
+          &Judge::judge_loss,
+          &Judge::judge_replicas<Stage::gradient>,
+          &Judge::judge_gradient,
+          &Judge::judge_grad_norm,
+          &Judge::judge_update,
+          &Judge::judge_counters,
+          &Judge::judge_state};
+}
+
+Comparisons Judge::judge(const StepRecord& record, Replayer* script) {
   if (!script_ && progress_.steps == declared_.steps_before) {
     frozen_ = frozen_in(record.before.weights);
     update_check_.start_from(record.before);
@@ -67,19 +87,13 @@ Comparisons Judge::judge(const StepRecord& record) {
                                  : record.documents};
   for (const Document& document : step.documents) step.targets += document.targets();
   step.outcome = outcome_of(step);
+  StoredReplayer stored(record.plain_runs, record.plain_updates);
+  step.plain = script != nullptr ? script : &stored;
+  step.changes = changes_.read(record.observed.changes, false, record.observed.raw_gradient,
+                               counts_in(record));
 
   Comparisons all;
-  const Stages by_definition{&Judge::judge_replicas<Stage::start>,
-                             &Judge::judge_start,
-                             &Judge::judge_data,
-                             &Judge::judge_loss,
-                             &Judge::judge_replicas<Stage::gradient>,
-                             &Judge::judge_gradient,
-                             &Judge::judge_grad_norm,
-                             &Judge::judge_update,
-                             &Judge::judge_counters,
-                             &Judge::judge_state};
-  for (const auto stage : record.base ? stages_by_base(step) : by_definition) {
+  for (const auto stage : stages_of(step)) {
     std::ranges::move((this->*stage)(step), std::back_inserter(all));
     const bool ends_passes = stage == &Judge::judge_gradient ||
                              stage == &Judge::judge_gradient_by_base ||
@@ -96,6 +110,8 @@ Comparisons Judge::judge(const StepRecord& record) {
                                  step.reference ? step.reference->needed_flops() : 0, step.outcome);
   last_ = {only(record.after.weights, parameters_), record.after.slots};
   if (record.summary.progress) executed_ = record.summary.progress->flops.executed;
+  if (record.unbroken)
+    together_ = together_ && distance(record.after.weights, record.unbroken->after.weights) == 0;
   if (last_.weights.empty()) last_.weights = step.weights;
   return all;
 }

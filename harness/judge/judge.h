@@ -5,6 +5,7 @@
 #include "harness/judge/stages/dataset_check.h"
 #include "harness/judge/stages/gradient_check.h"
 #include "harness/judge/stages/sharding.h"
+#include "harness/judge/stages/term_weights.h"
 #include "harness/judge/stages/update_check.h"
 #include "harness/judge/warnings.h"
 
@@ -39,7 +40,8 @@ class Judge {
   explicit Judge(Script script, at::Device device = at::kCPU);
 
   /// The comparisons of every stage, up to and including the first stage that fails.
-  Comparisons judge(const StepRecord& record);
+  /// `script` answers in place of the record's stored runs.
+  Comparisons judge(const StepRecord& record, Replayer* script = nullptr);
 
   /// What the steps so far have and have not shown.
   Assurance assurance() const;
@@ -57,7 +59,10 @@ class Judge {
     std::vector<Document> documents;  // that it should have taken
     int64_t targets = 0;
     Outcome outcome = Outcome::updated;  // by the subject's account
-    std::optional<GradientCheck> reference;
+    Changes changes;                     // by its own code, before any clipping of PyTorch's
+    Replayer* plain = nullptr;           // its own code, or plain code that stands for it
+    std::optional<ReferenceReplayer> reference;
+    std::optional<GradientCheck> check;  // by one of those two
     std::optional<BaseCheck> base;
   };
   using Stages = std::vector<Comparisons (Judge::*)(Step&)>;
@@ -84,12 +89,24 @@ class Judge {
   Comparisons judge_update_by_base(Step& step);
   std::optional<Comparison> find_unusable_gradient(const StepRecord& record) const;
 
+  // Where the run that was not stopped is the oracle of a resumed one.
+  Comparisons judge_start_of_resume(Step& step);
+  Comparisons judge_data_of_resume(Step& step);
+  Comparisons judge_rate_of_resume(Step& step);
+  Comparisons judge_gradient_of_resume(Step& step);
+  Comparisons judge_update_of_resume(Step& step);
+
+  Stages stages_of(Step& step);
+
   /// To the comparisons of the whole model, which may have failed.
   void add_modules(const StepRecord& record, Comparisons& all);
 
-  static Comparisons compare_gradient(GradientCheck& check, const Step& step,
-                                      const TensorMap& gradient);
-  Comparisons compare_edited_gradient(GradientCheck& check, const Step& step);
+  static Comparisons compare_gradient(GradientCheck& check, const StepRecord& record,
+                                      const TensorMap& found, double share = 1);
+  /// `found` is the record's gradient, before any change that is no constant.
+  Comparisons compare_weighed(Step& step, const TensorMap& found, double& share);
+  Comparisons compare_changed(Step& step, double& share);
+  Comparisons compare_as_written(const Step& step, const TensorMap& weights);
   Comparisons compare_applied_gradient(const Step& step);
   Comparisons compare_update(const Step& step);
   TensorMap frozen_in(const TensorMap& weights) const;
@@ -107,8 +124,12 @@ class Judge {
   OptimizerState last_;  // the last step's outputs
   Progress progress_;
   FlopCount executed_;  // the trainer's own total, as last judged
-  EditHistory edits_after_backward_;
-  EditHistory edits_after_clipping_;
+  TermWeights term_weights_;
+  ChangeReader changes_;
+  ChangeReader changes_after_clipping_;
+  ChangeReader base_changes_;
+  std::optional<double> first_rate_;
+  bool together_ = true;  // a resumed run's weights are still the unbroken one's
   Coverage coverage_;
   Warnings warnings_;
   std::set<std::string> notices_;

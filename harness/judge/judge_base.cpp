@@ -38,7 +38,10 @@ Judge::Stages Judge::stages_by_base(Step& step) {
     return {&Judge::judge_replicas<Stage::start>, &Judge::judge_replicas<Stage::gradient>,
             &Judge::judge_state};
   }
-  step.base.emplace(subject_, step.record, base, step.weights);
+  const StepRecord counted{.ranks = step.record.ranks, .micro_batches = base.micro_batches};
+  step.base.emplace(
+      subject_, step.record, base, step.weights, step.changes,
+      base_changes_.read(base.changes, false, base.runs[0].raw_gradient, counts_in(counted)));
   coverage_.use({.model = Oracle::base, .objective = Oracle::base, .optimizer = Oracle::base});
   return {&Judge::judge_replicas<Stage::start>, &Judge::judge_start_by_base,
           &Judge::judge_data_by_base,           &Judge::judge_replicas<Stage::gradient>,

@@ -18,9 +18,11 @@ void Judge::add_modules(const StepRecord& record, Comparisons& all) {
   }
   measures = worst_of_each_module(measures);
   const bool whole_passes = all_pass(all);
-  // In fp32 the whole is as sharp as its modules, which then only say where it went wrong.
-  const bool only_names = !subject_.is_narrow();
+  // In fp32 the whole is as sharp as its modules, which then only say where it went wrong. But
+  // where the loss is taken as written, only they show a wrong output.
   std::erase_if(measures, [&](const ModuleMeasure& each) {
+    const bool only_names = !subject_.is_narrow() && (record.observed.objective != Oracle::own ||
+                                                      each.direction == Direction::backward);
     const bool decides = each.decides && !(only_names && each.method == Method::plain_code);
     return whole_passes && !decides && !compare_module(each).passes();
   });

@@ -5,20 +5,18 @@
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/stages/clipping.h"
 #include "harness/judge/stages/exact.h"
+#include "harness/judge/stages/replayed_update.h"
 
 #include <fmt/format.h>
 
 namespace twinstep {
-namespace {
-
-constexpr const char* kKnownOptimizers =
-    "the reference has SGD, Adam, AdamW, LAMB, Muon and Adafactor";
-
-}  // namespace
 
 Comparisons Judge::judge_grad_norm(Step& step) {
   if (step.outcome != Outcome::updated) return {};
   const StepRecord& record = step.record;
+  if (auto failure = find_clipping_before_unscaling(record)) return {*failure};
+  if (std::ranges::count(record.observed.changes, ChangeKind::unscaling, &GradientChange::kind) > 0)
+    return lacking(Stage::grad_norm, "", "it was taken with the loss scale");
   Comparisons comparisons = compare_given_norms(record);
   const auto with_cause = [&](Comparison comparison, double norm) {
     const std::string cause = sharded_norm_hint(record, norm, comparison.allowed);
@@ -27,7 +25,8 @@ Comparisons Judge::judge_grad_norm(Step& step) {
   };
   if (!all_pass(comparisons))
     return {with_cause(comparisons[0], record.observed.clippings[0].norm.value_or(0))};
-  if (auto failure = find_clipping_by_shard(record, step.weights)) return {*failure};
+  if (auto failure = find_clipping_by_shard(record, step.changes.has(ChangeKind::clipping)))
+    return {*failure};
   if (Comparisons replicas = judge_replicas<Stage::grad_norm>(step); !replicas.empty())
     return replicas;
 
@@ -67,7 +66,7 @@ Comparisons Judge::judge_update(Step& step) {
     }
   }
   warnings_.see_update(record, step.weights, subject_.optimizer);
-  if (subject_.inferred) coverage_.see_update(record);
+  if (subject_.inferred || !record.observed.unstepped.empty()) coverage_.see_update(record);
 
   Comparisons comparisons = compare_applied_gradient(step);
   if (all_pass(comparisons))
@@ -78,62 +77,89 @@ Comparisons Judge::judge_update(Step& step) {
 Comparisons Judge::compare_applied_gradient(const Step& step) {
   const StepRecord& record = step.record;
   if (record.observed.clippings.empty() && record.observed.applied_gradient.empty()) return {};
-  const Clipped expected = replay_clippings(record);
-  Comparison comparison = compare_clipped(record.applied_gradient(), expected);
+  const Observed& observed = record.observed;
+  const std::vector<double> counts = counts_in(record);
+  const Changes changes =
+      changes_after_clipping_.read(observed.changes, true, record.gradient, counts);
+  if (changes.has(ChangeKind::unscaling)) return {};
+  Comparison comparison = compare_clipped(record.applied_gradient(), replay_clippings(record));
   if (comparison.passes()) return {comparison};
-  if (record.observed.applied_gradient.empty()) {
+  if (observed.applied_gradient.empty()) {
     comparison.hint = "the gradient was not clipped";
     return {comparison};
   }
 
-  const Edit edit =
-      edits_after_clipping_.classify(expected.gradient, record.applied_gradient(), step.weights);
-  comparison.hint = "after clipping, the trainer's own code " + edit.description;
+  comparison.hint = "after clipping, the trainer's own code " + changes.description();
   // A threshold that was declared, and not seen in a call, must be the one that is used.
-  const bool declared = std::ranges::any_of(record.observed.clippings, [](const Clipping& each) {
-    return !each.norm && !each.max_value;
-  });
-  if (edit.kind == EditKind::clipping && !declared) {
-    notices_.insert(comparison.hint);
-    return {};
+  const bool declared = std::ranges::any_of(
+      observed.clippings, [](const Clipping& each) { return !each.norm && !each.max_value; });
+  if (changes.is_constant() || declared) return {comparison};
+  if (changes.has(ChangeKind::other) || changes.has(ChangeKind::unseen)) {
+    if (!subject_.inferred) return {comparison};
+    if (changes.has(ChangeKind::unseen))
+      return lacking(Stage::update, "", comparison.hint + "; leave that out to decide");
+    coverage_.use({.optimizer = Oracle::own});
   }
-  if (edit.kind == EditKind::other && subject_.inferred)
-    return lacking(Stage::update, "", comparison.hint + "; leave that out to decide");
-  return {comparison};
+  notices_.insert(comparison.hint);
+  return {};
 }
 
+// By our definition where there is one, and else as it is written.
 Comparisons Judge::compare_update(const Step& step) {
   const StepRecord& record = step.record;
-  const auto any_group = [&](bool ParameterGroup::* property) {
-    return std::ranges::any_of(record.groups,
-                               [&](const auto& each) { return (*each.second).*property; });
-  };
-  if (!subject_.knows_optimizer || any_group(&ParameterGroup::unknown)) {
-    lacking(Stage::update, "optimizer",
-            fmt::format("the optimizer is not known: {}; to check the rest, use --require gradient",
-                        kKnownOptimizers));
-    if (!subject_.knows_optimizer) return {};
-  }
   const int64_t number = progress_.updates + 1;
+  if (!first_rate_) first_rate_ = record.summary.lr;
   const UpdateCheck before = update_check_;
-  Comparisons comparisons = update_check_.compare_update(record, step.weights, number);
-  const Comparison* worst = worst_of(comparisons);
-  if (worst != nullptr && !worst->passes()) {
-    const std::string hint = update_hint({before, record, step.weights, number, comparisons});
-    const auto may_be_meant = [&](const Comparison& each) {
-      return each.passes() || record.group_of(each.tensor, subject_.optimizer).guessed;
-    };
-    if (std::ranges::all_of(comparisons, may_be_meant)) {
-      const OptimizerSpec guess = record.group_of(worst->tensor, subject_.optimizer).optimizer;
-      return lacking(Stage::update, "",
-                     fmt::format("the optimizer is not known: it has the settings of {0}, and does "
-                                 "not step as that does{1}; if it should, derive it from PyTorch's",
-                                 name_of(guess.algorithm), hint.empty() ? "" : " (" + hint + ")"));
+  Comparisons comparisons;
+  if (subject_.knows_optimizer)
+    comparisons = update_check_.compare_update(record, step.weights, number);
+
+  const auto is_guessed = [&](const std::string& name) {
+    return record.group_of(name, subject_.optimizer).guessed;
+  };
+  const auto may_be_meant = [&](const Comparison& each) {
+    return each.passes() || is_guessed(each.tensor);
+  };
+  bool is_another_algorithm = false;
+  if (!all_pass(comparisons)) {
+    const WrongUpdate wrong{before, record, step.weights, number, comparisons, *first_rate_};
+    const std::optional<WrongSetting> setting = wrong_setting(wrong);
+    is_another_algorithm = !setting && std::ranges::all_of(comparisons, may_be_meant);
+    if (!is_another_algorithm) {
+      add_hint(comparisons, setting ? setting->hint : update_hint(wrong),
+               setting ? std::optional(setting->cause) : std::nullopt);
+      coverage_.use({.optimizer = Oracle::reference});
+      return comparisons;
     }
-    add_hint(comparisons, hint);
+    std::erase_if(comparisons, [&](const Comparison& each) { return is_guessed(each.tensor); });
   }
-  if (worst != nullptr) coverage_.use({.optimizer = Oracle::reference});
+
+  TensorMap undefined = step.weights;
+  std::erase_if(undefined, [&](const auto& each) {
+    if (!record.groups.empty() && !record.groups.contains(each.first)) return true;
+    return subject_.knows_optimizer && !record.group_of(each.first, subject_.optimizer).unknown &&
+           !(is_another_algorithm && is_guessed(each.first));
+  });
+  if (!comparisons.empty()) coverage_.use({.optimizer = Oracle::reference});
+  std::ranges::move(compare_as_written(step, undefined), std::back_inserter(comparisons));
   return comparisons;
+}
+
+Comparisons Judge::compare_as_written(const Step& step, const TensorMap& weights) {
+  if (weights.empty()) return {};
+  const StepRecord& record = step.record;
+  const auto is_replayed = [&](const auto& each) {
+    return record.plain_updates[0].tensors.contains(each.first);
+  };
+  if (record.plain_updates.empty() || !std::ranges::all_of(weights, is_replayed)) {
+    const std::string& reason = record.observed.update_undecided;
+    return lacking(Stage::update, "",
+                   (reason.empty() ? "the optimizer is not known, and the trace has no replay of it"
+                                   : reason) +
+                       "; to check the rest, use --require gradient");
+  }
+  coverage_.use({.optimizer = Oracle::own});
+  return compare_replayed_update(subject_, record, weights, *step.plain);
 }
 
 }  // namespace twinstep

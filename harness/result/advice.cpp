@@ -4,11 +4,15 @@
 
 namespace twinstep {
 
+const char* flags_that_define(TrainerPart part) {
+  if (part == TrainerPart::model) return "--reference or --base";
+  return part == TrainerPart::objective ? "--loss or --base" : "--base";
+}
+
 std::string what_to_try_next(const Comparison& failure) {
   if (const auto& module = failure.module) {
     const std::string name = module->name.empty() ? "the model" : module->name;
-    if (module->direction == Direction::forward && failure.stage == Stage::gradient &&
-        failure.hint.find("computed again") != std::string::npos) {
+    if (failure.cause == Cause::recomputed_differently) {
       return "turn checkpointing off; if that passes, look for a random state or a buffer that it "
              "does not restore";
     }
@@ -17,6 +21,13 @@ std::string what_to_try_next(const Comparison& failure) {
         "plain version back to see that nothing else fails",
         name_of(module->direction), name);
   }
+  if (failure.cause && *failure.cause <= Cause::scaled_after_backward) {
+    return "sum each micro-batch's terms, and divide once, by their number in the whole step on "
+           "all "
+           "ranks";
+  }
+  if (failure.cause == Cause::clipped_before_unscaling)
+    return "call the scaler's unscale_ before clipping";
   switch (failure.stage) {
     case Stage::start:
       return "look at what sets the weights and the optimizer's state between steps, and at what a "

@@ -1,6 +1,7 @@
 #include "harness/result/result.h"
 
 #include "harness/io/errors.h"
+#include "harness/result/advice.h"
 
 #include <fmt/ranges.h>
 
@@ -52,6 +53,12 @@ void ScenarioResult::meet(const Demands& demands) {
     const auto why = assurance.reasons.find(stage);
     if (why == assurance.reasons.end()) continue;
     reasons.push_back(fmt::format("{} was not checked: {}", name_of(stage), why->second));
+    exit_code = ExitCode::incomplete;
+  }
+  for (const TrainerPart part : demands.defined) {
+    if (assurance.oracles.of(part) < Oracle::own) continue;
+    reasons.push_back(fmt::format("the {} was not held against a definition; give one with {}",
+                                  name_of(part), flags_that_define(part)));
     exit_code = ExitCode::incomplete;
   }
   if (demands.strict && !assurance.warnings.empty()) {

@@ -163,6 +163,8 @@ void to_json(Json& json, const Divergence& divergence) {
   json.update(comparison_json(divergence.comparison));
   for (const char* key : {"module", "direction"}) json.emplace(key, Json());
   json["tokens"] = text_or_null(divergence.comparison.tokens);
+  const std::optional<Cause> cause = divergence.comparison.cause;
+  json["cause"] = cause ? Json(name_of(*cause)) : Json();
   json["hint"] = text_or_null(divergence.comparison.hint);
   json["next"] = text_or_null(what_to_try_next(divergence.comparison));
 }

@@ -1,5 +1,7 @@
 #include "harness/result/summary.h"
 
+#include "harness/result/advice.h"
+
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -16,26 +18,47 @@ std::string in_words(std::vector<std::string> items) {
   return fmt::format("{} and {}", fmt::join(items, ", "), last);
 }
 
-const char* meaning_of(Oracle oracle) {
-  if (oracle == Oracle::reference) return "the reference";
-  if (oracle == Oracle::pristine) return "the library's pristine code";
-  return oracle == Oracle::base ? "your plain base" : "its own code";
+Oracle weakest_oracle(const std::vector<const Assurance*>& all, TrainerPart part) {
+  Oracle weakest = Oracle::reference;
+  for (const Assurance* each : all) weakest = std::max(weakest, each->oracles.of(part));
+  return weakest;
+}
+
+std::string plain_name(TrainerPart part) {
+  return part == TrainerPart::objective ? "loss" : name_of(part);
+}
+
+// Where the reference has not run the model, it has given a formula and no numbers.
+const char* meaning_of(Oracle oracle, bool reference_ran) {
+  if (oracle == Oracle::reference) return reference_ran ? "the reference" : "Twinstep's formulas";
+  return oracle == Oracle::pristine ? "the library's pristine code" : "your plain version";
 }
 
 std::string describe_oracles(const std::vector<const Assurance*>& all) {
   std::map<Oracle, std::vector<std::string>> parts;
-  for (const auto& [name, part] : {std::pair{"model", &Oracles::model},
-                                   {"objective", &Oracles::objective},
-                                   {"optimizer", &Oracles::optimizer}}) {
-    Oracle weakest = Oracle::reference;
-    for (const Assurance* each : all) weakest = std::max(weakest, each->oracles.*part);
-    if (weakest != Oracle::none) parts[weakest].emplace_back(name);
+  for (const TrainerPart part : kParts) {
+    const Oracle oracle = weakest_oracle(all, part);
+    if (oracle < Oracle::own) parts[oracle].push_back(plain_name(part));
   }
+  const bool reference_ran = weakest_oracle(all, TrainerPart::model) == Oracle::reference;
   std::vector<std::string> phrases;
   phrases.reserve(parts.size());
-  for (const auto& [oracle, names] : parts)
-    phrases.push_back(fmt::format("{} ({})", meaning_of(oracle), fmt::join(names, ", ")));
+  for (const auto& [oracle, names] : parts) {
+    phrases.push_back(
+        fmt::format("{} ({})", meaning_of(oracle, reference_ran), fmt::join(names, ", ")));
+  }
   return phrases.empty() ? "" : " against " + in_words(phrases);
+}
+
+std::string describe_as_written(const std::vector<const Assurance*>& all) {
+  std::vector<std::string> phrases;
+  for (const TrainerPart part : kParts) {
+    if (weakest_oracle(all, part) != Oracle::own) continue;
+    phrases.push_back(fmt::format("the {}'s {} (give {})", plain_name(part),
+                                  part == TrainerPart::model ? "forward pass" : "formula",
+                                  flags_that_define(part)));
+  }
+  return phrases.empty() ? "" : "; taken as written, and not checked: " + in_words(phrases);
 }
 
 // Two digits, rounded up.
@@ -91,8 +114,8 @@ std::string format_summary(const std::vector<ScenarioResult>& results) {
     // A run ends at its first divergence, so only the oracles that it reached are named.
     return fmt::format("found a disagreement in {}{}", in_words(stages), describe_oracles(all));
   }
-  return fmt::format("compared {}{}; {}", stages.empty() ? "no whole stage" : in_words(stages),
-                     describe_oracles(all), describe_resolution(all));
+  return fmt::format("compared {}{}{}; {}", stages.empty() ? "no whole stage" : in_words(stages),
+                     describe_oracles(all), describe_as_written(all), describe_resolution(all));
 }
 
 }  // namespace twinstep

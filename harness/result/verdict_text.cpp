@@ -133,6 +133,7 @@ std::string format_divergence(const Divergence& divergence) {
   }
   if (!comparison.tokens.empty()) text += "\n  wrong " + comparison.tokens;
   if (!comparison.hint.empty()) text += "\n  " + comparison.hint;
+  if (comparison.cause) text += "\n  cause: " + name_of(*comparison.cause);
   return text;
 }
 

@@ -6,6 +6,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 
 namespace twinstep {
 
@@ -13,10 +14,20 @@ namespace twinstep {
 enum class Oracle : uint8_t { reference, pristine, base, own, none };
 constexpr auto names_of(Oracle) { return names("reference", "pristine", "base", "own", "none"); }
 
+enum class TrainerPart : uint8_t { model, objective, optimizer };
+constexpr auto names_of(TrainerPart) { return names("model", "objective", "optimizer"); }
+inline constexpr std::array kParts{TrainerPart::model, TrainerPart::objective,
+                                   TrainerPart::optimizer};
+
+/// A part whose oracle is `own` was taken as written.
 struct Oracles {
   Oracle model = Oracle::none;
   Oracle objective = Oracle::none;
   Oracle optimizer = Oracle::none;
+
+  Oracle of(TrainerPart part) const {
+    return std::array{model, objective, optimizer}.at(static_cast<size_t>(part));
+  }
 };
 
 /// Legal, yet very likely a mistake.
@@ -31,7 +42,34 @@ struct Warning {
 struct Demands {
   std::optional<std::vector<Stage>> required;  // unset: the command's default
   bool strict = false;                         // no warning
+  std::set<TrainerPart> defined;               // that may not be taken as written
 };
+
+/// As `--require` spells them.
+inline std::vector<std::string> required_names(const std::vector<Stage>& stages,
+                                               const std::set<TrainerPart>& parts) {
+  std::vector<std::string> all;
+  all.reserve(stages.size() + parts.size());
+  for (const Stage stage : stages) all.push_back(name_of(stage));
+  for (const TrainerPart part : parts) all.push_back(name_of(part));
+  return all;
+}
+
+/// Adds the stage or the part of that name. False if there is none.
+inline bool require(Demands& demands, const std::string& name) {
+  for (const TrainerPart part : kParts) {
+    if (name_of(part) != name) continue;
+    demands.defined.insert(part);
+    return true;
+  }
+  for (int i = 0; i < static_cast<int>(Stage::crash); ++i) {
+    if (name_of(static_cast<Stage>(i)) != name) continue;
+    if (!demands.required) demands.required.emplace();
+    demands.required->push_back(static_cast<Stage>(i));
+    return true;
+  }
+  return false;
+}
 
 /// The default of `check -- COMMAND` and of `gate`.
 inline std::vector<Stage> training_stages() { return {Stage::gradient, Stage::update}; }

@@ -4,6 +4,7 @@
 
 #include "harness/io/json.h"
 #include "harness/io/tensor_map.h"
+#include "harness/spec/loop_evidence.h"
 
 #include <optional>
 #include <vector>
@@ -24,7 +25,7 @@ struct ScriptAccount {
   std::vector<Example> examples;
   std::optional<double> backward_loss;   // what backward started from, as a mean over the ranks
   std::map<std::string, Json> settings;  // the optimizer's, by tensor
-  bool random = false;                   // the model drew random numbers
+  std::string draws;                     // a digest of the random numbers that its passes drew
   bool sampled = false;                  // it ran without gradients too, as for sampling
   bool on_gpu = false;
 };
@@ -46,7 +47,7 @@ struct BaseStep {
   std::string failure;
   ScriptAccount account;
   int64_t micro_batches = 1;
-  int64_t edits = 0;  // as in Observed
+  std::vector<GradientChange> changes;
   std::vector<double> clip_thresholds;
   std::vector<std::string> frozen_in_head;  // and trained by base
   // Why a disagreement would prove nothing.

@@ -32,8 +32,9 @@ bool all_pass(const Comparisons& comparisons) {
   return std::ranges::all_of(comparisons, &Comparison::passes);
 }
 
-void add_hint(Comparisons& comparisons, const std::string& hint) {
+void add_hint(Comparisons& comparisons, const std::string& hint, std::optional<Cause> cause) {
   for (Comparison& comparison : comparisons) {
+    if (!comparison.passes() && !comparison.cause) comparison.cause = cause;
     if (comparison.passes() || hint.empty()) continue;
     comparison.hint += (comparison.hint.empty() ? "" : "; ") + hint;
   }

@@ -36,6 +36,29 @@ struct ModulePass {
   friend auto operator<=>(const ModulePass&, const ModulePass&) = default;
 };
 
+/// Why a comparison failed, where that is known. Users script against these names.
+enum class Cause : uint8_t {
+  mean_of_means,
+  unequal_weights,
+  not_divided,
+  divided_twice,
+  micro_batch_lost,
+  labels_counted_before_shift,
+  miscounted,
+  scaled_after_backward,
+  clipped_before_unscaling,
+  wrong_derivative,
+  recomputed_differently,
+  wrong_update_count,
+  wrong_setting
+};
+constexpr auto names_of(Cause) {
+  return names("mean-of-means", "unequal-weights", "not-divided", "divided-twice",
+               "micro-batch-lost", "labels-counted-before-shift", "miscounted",
+               "scaled-after-backward", "clipped-before-unscaling", "wrong-derivative",
+               "recomputed-differently", "wrong-update-count", "wrong-setting");
+}
+
 /// One measured distance from the truth, against what rounding can explain.
 struct Comparison {
   Stage stage = Stage::start;
@@ -49,6 +72,7 @@ struct Comparison {
   std::string tokens;                // at which it is wrong, in words
   std::optional<double> storable;    // the part of an update's `size` that 16-bit weights can take
   bool lacks_truth = false;          // the truth or its noise is not finite, so this says nothing
+  std::optional<Cause> cause;
 
   /// False for NaN.
   bool passes() const { return error <= allowed; }
@@ -70,8 +94,9 @@ using Comparisons = std::vector<Comparison>;
 Comparisons where_truth_is_finite(Comparisons comparisons);
 
 bool all_pass(const Comparisons& comparisons);
-/// Gives the hint to those that fail.
-void add_hint(Comparisons& comparisons, const std::string& hint);
+/// Gives the hint, and its cause, to those that fail.
+void add_hint(Comparisons& comparisons, const std::string& hint,
+              std::optional<Cause> cause = std::nullopt);
 
 /// The failure that tells most: the first module's, or else the worst tensor's, or else the worst.
 /// Where all pass, the closest. Null if there is none.

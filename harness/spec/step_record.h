@@ -6,6 +6,7 @@
 #include "harness/spec/document.h"
 #include "harness/spec/flop_count.h"
 #include "harness/spec/layout.h"
+#include "harness/spec/loop_evidence.h"
 #include "harness/spec/module_evidence.h"
 #include "harness/spec/optimizer_state.h"
 #include "harness/spec/training_spec.h"
@@ -78,15 +79,18 @@ struct ParameterGroup {
   std::optional<int64_t> update;
   /// The moments are kept in 8 bits, with one scale for each block of this many elements.
   std::optional<int64_t> state_block;
-  /// The algorithm is a guess from the optimizer's settings, so a mismatch decides nothing.
+  /// The algorithm is a guess from the optimizer's settings, so a mismatch alone is no fault.
   bool guessed = false;
   bool unknown = false;  // the reference lacks the algorithm
 };
 
-/// The step's loss and gradient, computed plainly by the subject's own model.
+/// A link of the step, computed again by plain code.
 struct PlainRun {
-  at::Tensor loss_terms;  // [targets] in fp64: each one's share of the loss
-  TensorMap gradient;
+  at::Tensor loss_terms;              // [targets] in fp64: each one's share of the loss
+  TensorMap tensors;                  // the gradient; or an update's changes to the weights
+  std::optional<double> summed_loss;  // where the run has added its terms itself
+
+  double loss() const { return summed_loss ? *summed_loss : loss_terms.sum().item<double>(); }
 };
 
 /// One call of a clipping function.
@@ -113,8 +117,20 @@ struct Observed {
   std::optional<double> loss;  // judged after the gradient, which tells more
   double loss_rounding = 0;    // of a loss that was logged with few digits
 
-  TensorMap raw_gradient;  // as backward left it, if the trainer's own code then changed it
-  int64_t edits = 0;       // the most in-place operations on one tensor in that change
+  std::vector<LossTerm> terms;
+  bool declared = false;  // the user has said which mean the loss must be
+  bool averaged = true;   // over the ranks, by backward itself; else the script may also sum them
+  /// Of a loop that updates by hand: the constants by which it multiplies the gradient meanwhile.
+  std::vector<double> update_factors;
+  std::set<std::string> unstepped;  // whose optimizer sat this step out
+  std::string update_undecided;     // why an optimizer that we cannot define was not replayed
+  size_t further_runs = 0;          // of the noise, that the paused script would make if asked
+
+  std::vector<GradientChange> changes;
+  /// As backward left it, if the trainer's own code then changed it. Where that did more than
+  /// multiply it by constants, this is after those constants and before the rest.
+  TensorMap raw_gradient;
+  int64_t edits = 0;  // the most in-place operations on one tensor in that change
   std::vector<Clipping> clippings;
   TensorMap applied_gradient;  // as the optimizer got it, if that is not `gradient`
 
@@ -124,6 +140,16 @@ struct Observed {
   std::vector<Warning> warnings;
   std::vector<std::string> notices;
 };
+
+/// Those of the tensors that are among `parameters`.
+inline TensorMap only(const TensorMap& tensors, const std::vector<Parameter>& parameters) {
+  TensorMap kept;
+  for (const Parameter& parameter : parameters) {
+    if (const auto found = tensors.find(parameter.name); found != tensors.end())
+      kept.insert(*found);
+  }
+  return kept;
+}
 
 /// The evidence of one step, as the judge gets it from any trainer.
 struct StepRecord {
@@ -145,8 +171,12 @@ struct StepRecord {
   std::map<std::string, std::shared_ptr<const ParameterGroup>> groups;
   /// In place of the reference's: one in fp64, then others at the subject's precision.
   std::vector<PlainRun> plain_runs;
+  /// The same for the update of the tensors whose optimizer the reference may lack.
+  std::vector<PlainRun> plain_updates;
   /// In place of the reference, for every stage.
   std::optional<BaseStep> base;
+  /// Or else the same step of the run that was not stopped, where this one has resumed.
+  std::shared_ptr<const StepRecord> unbroken;
   Observed observed;
   std::vector<ModuleMeasure> modules;  // in the order in which they ran
   SumEvidence summing;

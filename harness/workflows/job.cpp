@@ -2,9 +2,9 @@
 
 #include "harness/input/scenario/first_weights.h"
 #include "harness/io/errors.h"
-#include "harness/judge/stages/blockwise.h"
 #include "harness/ranks/assembly.h"
 #include "harness/ranks/message.h"
+#include "harness/replay/blockwise.h"
 #include "harness/result/terminal.h"
 #include "harness/timing/threads.h"
 #include "harness/workflows/memory_need.h"

@@ -95,11 +95,9 @@ void Trace::read_header() {
   tested_ = observed.table("tested").json();
   subject_.inferred = observed.boolean("inferred").value_or(false);
   demands_.strict = observed.boolean("strict").value_or(false);
-  Settings required = observed.array("require");
-  for (size_t i = 1; i <= required.json().size(); ++i) {
-    if (!demands_.required) demands_.required.emplace();
-    if (const auto stage = required.choice<Stage>(std::to_string(i)))
-      demands_.required->push_back(*stage);
+  has_operators_ = observed.boolean("operators").value_or(false);
+  for (const std::string& name : observed.texts("require")) {
+    if (!require(demands_, name)) observed.expect("require", "an array of stages and parts");
   }
   if (Settings config = header.table("maybe_model");
       !subject_.knows_model && !config.json().empty())
@@ -171,6 +169,10 @@ void Trace::find_parameters() {
         "{}: no tensor is trained; record weights/NAME in the first step, and freeze fewer",
         folder_.string());
   }
+}
+
+Path Trace::answer_file(int64_t step, size_t run) const {
+  return step_file(step, fmt::format("plain{}.safetensors", run).c_str());
 }
 
 Path Trace::step_file(int64_t step, const char* extension) const {

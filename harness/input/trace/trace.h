@@ -50,6 +50,8 @@ class Trace {
   /// What was tested, as the recorder describes it. May be empty.
   const Json& tested() const { return tested_; }
   Path step_file(int64_t step, const char* extension) const;
+  /// Holds a plain run of that step which the judge has asked for.
+  Path answer_file(int64_t step, size_t run) const;
 
  private:
   void read_header();
@@ -86,6 +88,7 @@ class Trace {
   std::optional<std::string> setup_;
   std::vector<std::string> notices_;
   bool prefers_reference_ = false;  // `maybe_model` is known, so the stored plain runs are not used
+  bool has_operators_ = false;      // its steps have `changes`, which releases up to 0.3.0 lack
   int64_t last_step_ = 0;
 };
 

@@ -1,6 +1,8 @@
 // The runs of a base script, which lie in folders of head's trace.
 
+#include "harness/input/trace/loop_json.h"
 #include "harness/input/trace/module_json.h"
+#include "harness/input/trace/released_changes.h"
 #include "harness/input/trace/trace.h"
 #include "harness/io/errors.h"
 #include "harness/io/safetensors.h"
@@ -27,7 +29,7 @@ Path base_failure_file(const Path& trace) { return trace / "base-failure.json"; 
 
 ScriptAccount read_account(Settings& table) {
   ScriptAccount account{.backward_loss = reported_number(table, "backward_loss"),
-                        .random = table.boolean("random").value_or(false),
+                        .draws = table.text("draws").value_or(""),
                         .sampled = table.boolean("sampled").value_or(false),
                         .on_gpu = table.boolean("on_gpu").value_or(false)};
   Settings examples = table.array("examples");
@@ -62,7 +64,7 @@ BaseStep Trace::read_base_step(StepRecord& record) const {
   Settings table = read_trace_settings(file_of(0));
   BaseStep base{.account = read_account(table),
                 .micro_batches = table.integer("micro_batches", 0, kMaxCount).value_or(1),
-                .edits = table.integer("edits", 0, kMaxCount).value_or(0),
+                .changes = read_changes(table),
                 .clip_thresholds = read_numbers<double>(table, "clip_thresholds"),
                 .frozen_in_head = table.texts("frozen_in_head"),
                 .gradient_excuse = table.text("gradient_excuse").value_or(""),
@@ -82,6 +84,11 @@ BaseStep Trace::read_base_step(StepRecord& record) const {
     record.observed.notices.push_back(each);
   for (size_t run = 0; std::filesystem::exists(file_of(run)); ++run)
     base.runs.push_back(read_base_run(file_of(run)));
+  if (!has_operators_) {
+    base.changes =
+        infer_changes(base.runs[0].raw_gradient, base.runs[0].gradient, record.after.weights,
+                      table.integer("edits", 0, kMaxCount).value_or(0));
+  }
   return base;
 }
 

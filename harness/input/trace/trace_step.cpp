@@ -2,7 +2,9 @@
 
 #include "harness/input/data/token_record.h"
 #include "harness/input/scenario/training_config.h"
+#include "harness/input/trace/loop_json.h"
 #include "harness/input/trace/module_json.h"
+#include "harness/input/trace/released_changes.h"
 #include "harness/input/trace/trace.h"
 #include "harness/io/errors.h"
 #include "harness/io/safetensors.h"
@@ -10,6 +12,8 @@
 #include "reference/optimizers/optimizer.h"
 
 #include <fmt/ranges.h>
+
+#include <ranges>
 
 namespace twinstep {
 namespace {
@@ -45,10 +49,27 @@ Layout read_layout(Settings table) {
   return layout;
 }
 
+// Those of a loss that we can define, where backward itself has reduced over the ranks.
+std::vector<LossWeight> weights_of_terms(const StepRecord& record) {
+  const Observed& observed = record.observed;
+  std::vector<LossWeight> weights;
+  if (observed.objective != Oracle::reference || !observed.averaged ||
+      !observed.unexplained.empty())
+    return weights;
+  for (const LossTerm& term : observed.terms) {
+    if (term.count == 0) continue;
+    weights.push_back({.weight = term.weight / static_cast<double>(record.ranks.value_or(1)),
+                       .count = std::llround(term.count),
+                       .bias = kNoiseMultiple * term.roundoff});
+  }
+  return weights;
+}
+
 // PyTorch's own accumulation is trusted, so the sum is the gradient as backward left it. Each edit
 // after that rounds it once, and may round its factor.
 void sum_from_backward(StepRecord& record) {
   SumEvidence& summing = record.summing;
+  if (summing.weights.empty()) summing.weights = weights_of_terms(record);
   if (summing.weights.empty() || record.observed.raw_gradient.size() != record.gradient.size())
     return;
   summing.sum = record.observed.raw_gradient;
@@ -82,6 +103,7 @@ StepRecord Trace::read_step_without_tensors(int64_t step) const {
 StepRecord Trace::read_step(int64_t step) const {
   StepRecord record = read_step_without_tensors(step);
   read_step_tensors(record);
+  if (!has_operators_) migrate_changes(record);
   if (against_ == Against::base) record.base = read_base_step(record);
   choose_oracle(record);
   return record;
@@ -117,7 +139,7 @@ void Trace::read_step_json(StepRecord& record) const {
   record.ranks = step.integer("ranks", 1, kMaxCount);
   record.micro_batches = step.integer("micro_batches", 1, kMaxCount);
   if (step.boolean("skipped").value_or(false)) record.summary.outcome = Outcome::overflow;
-  if (subject_.knows_optimizer) read_groups(step.array("groups"), record);
+  if (subject_.knows_optimizer || has_operators_) read_groups(step.array("groups"), record);
   read_observed(observed_table(step), record);
   if (against_ == Against::definition) return;
 
@@ -152,6 +174,19 @@ void Trace::read_observed(Settings table, StepRecord& record) const {
     observed.unexplained.insert(name);
   for (const std::string& name : read_names(table, "without_gradient"))
     observed.without_gradient.insert(name);
+  for (const std::string& name : read_names(table, "unstepped")) observed.unstepped.insert(name);
+  observed.terms = read_terms(table);
+  observed.declared = table.boolean("declared").value_or(false);
+  observed.averaged = table.boolean("averaged").value_or(true);
+  observed.changes = read_changes(table);
+  Settings changes = table.array("changes");
+  for (size_t i = 1; i <= changes.json().size(); ++i) {
+    Settings each = changes.table(std::to_string(i));
+    read_names(each, "parameters");
+  }
+  observed.update_factors = read_doubles(table, "update_factors");
+  observed.update_undecided = table.text("update_undecided").value_or("");
+  observed.further_runs = table.integer("further_runs", 0, kMostPlainRuns).value_or(0);
   observed.loss = reported_number(table, "loss");
   observed.loss_rounding = table.number("loss_rounding", kNotNegative).value_or(0);
   observed.edits = table.integer("edits", 0, kMaxCount).value_or(0);
@@ -217,6 +252,8 @@ void Trace::read_groups(Settings groups, StepRecord& record) const {
 void Trace::read_step_tensors(StepRecord& record) const {
   const SafetensorsFile file(step_file(record.summary.step, "safetensors"));
   TensorMap tensors = file.read_all();
+  for (int run = 2; std::filesystem::exists(answer_file(record.summary.step, run)); ++run)
+    tensors.merge(SafetensorsFile(answer_file(record.summary.step, run)).read_all());
   read_taps(record, tensors);
   TensorMap working;
   std::map<std::string, TensorMap*> kinds{{"weights", &record.before.weights},
@@ -235,8 +272,11 @@ void Trace::read_step_tensors(StepRecord& record) const {
     const auto terms = tensors.extract(fmt::format("plain{}_loss_terms", run));
     if (!terms) break;
     record.plain_runs.push_back({terms.mapped().to(at::kDouble).flatten()});
-    kinds[fmt::format("plain{}_grad", run)] = &record.plain_runs.back().gradient;
+    kinds[fmt::format("plain{}_grad", run)] = &record.plain_runs.back().tensors;
   }
+  record.plain_updates.resize(2);
+  kinds["plain0_change"] = &record.plain_updates[0].tensors;
+  kinds["plain1_change"] = &record.plain_updates[1].tensors;
 
   for (const auto& [key, tensor] : tensors) {
     const auto kind = kinds.find(key.substr(0, key.find('/')));
@@ -256,6 +296,7 @@ void Trace::read_step_tensors(StepRecord& record) const {
     (*kind->second)[shape->first] = tensor;
   }
   if (!working.empty()) record.working_weights.push_back(std::move(working));
+  if (record.plain_updates[0].tensors.empty()) record.plain_updates.clear();
   check_plain_runs(record, file.path());
   sum_from_backward(record);
   if (record.summary.step == first_step()) require_first_slots(record, file.path());
@@ -294,8 +335,14 @@ void Trace::check_plain_runs(const StepRecord& record, const Path& file) const {
     throw InputError("{}: has plain0, the truth, but no plain1 at working precision; store both",
                      file.string());
   }
+  const std::vector<PlainRun>& updates = record.plain_updates;
+  if (!updates.empty() && !std::ranges::equal(updates[0].tensors | std::views::keys,
+                                              updates[1].tensors | std::views::keys)) {
+    throw InputError("{}: plain0_change and plain1_change must have the same tensors",
+                     file.string());
+  }
   for (const PlainRun& run : record.plain_runs) {
-    const auto lacks = [&](const Parameter& each) { return !run.gradient.contains(each.name); };
+    const auto lacks = [&](const Parameter& each) { return !run.tensors.contains(each.name); };
     if (std::ranges::any_of(subject_.trained, lacks) ||
         run.loss_terms.numel() != record.plain_runs[0].loss_terms.numel()) {
       throw InputError("{}: a plain run lacks a gradient or a term of the loss; store all of each",

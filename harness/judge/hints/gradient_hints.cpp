@@ -1,7 +1,7 @@
 #include "harness/judge/hints/gradient_hints.h"
 
 #include "harness/judge/noise/allowance.h"
-#include "harness/judge/stages/blockwise.h"
+#include "harness/replay/blockwise.h"
 #include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
@@ -23,13 +23,11 @@ struct WrongGradient {
   const Subject& subject;
   const StepRecord& record;
   const TensorMap& gradient;
-  const TensorMap& weights;
-  const std::vector<Document>& documents;
+  const ReferenceReplayer* reference;  // or null
   const TensorMap& truth;
   const Comparisons& comparisons;  // for their allowances
-  double loss_scale;
-  double scale;        // the multiple of the truth that is nearest to the gradient,
-  double scale_doubt;  // and how far rounding may have moved that, relatively
+  double scale;                    // the multiple of the truth that is nearest to the gradient,
+  double scale_doubt;              // and how far rounding may have moved that, relatively
 };
 
 // Whether the gradient would pass against `expected`, with allowances `size` times as large.
@@ -55,19 +53,21 @@ std::vector<Candidate> candidates_for(const WrongGradient& wrong) {
   double tokens = 0;
   double labels = 0;
   double targets = 0;
-  for (const Document& document : wrong.documents) {
+  for (const Document& document : wrong.record.documents) {
     tokens += document.length();
     labels += document.length() - std::ranges::count(document.labels, kIgnoredLabel);
     targets += document.targets();
   }
-  const auto documents = static_cast<double>(wrong.documents.size());
+  const auto documents = static_cast<double>(wrong.record.documents.size());
   const auto ranks = static_cast<double>(wrong.record.ranks.value_or(1));
   const auto micro_batches = static_cast<double>(wrong.record.micro_batches.value_or(1));
+  const double loss_scale =
+      wrong.reference != nullptr ? wrong.reference->loss_scale() : wrong.record.loss_scale;
   std::vector<Candidate> all{{ranks, "the number of ranks"},
                              {micro_batches, "the number of micro-batches"},
                              {documents, "the number of documents"},
                              {targets, "the number of targets"},
-                             {wrong.loss_scale, "the loss scale"}};
+                             {loss_scale, "the loss scale"}};
   if (ranks > 1 && micro_batches > 1)
     all.push_back({ranks * micro_batches, "ranks times micro-batches"});
   const Layout& layout = wrong.record.observed.layout;
@@ -142,11 +142,9 @@ std::string partial_scale_hint(const WrongGradient& wrong) {
   const std::string hint = scale_hint({.subject = wrong.subject,
                                        .record = wrong.record,
                                        .gradient = wrong.gradient,
-                                       .weights = wrong.weights,
-                                       .documents = wrong.documents,
+                                       .reference = wrong.reference,
                                        .truth = wrong.truth,
                                        .comparisons = failing,
-                                       .loss_scale = wrong.loss_scale,
                                        .scale = product / squares,
                                        .scale_doubt = std::sqrt(allowed_squares / squares)});
   // A few numbers are always some multiple of the truth.
@@ -175,7 +173,7 @@ std::string absence_hint(const WrongGradient& wrong) {
 class DocumentWeights {
  public:
   explicit DocumentWeights(const WrongGradient& wrong) : wrong_(wrong) {
-    for (const Document& document : wrong.documents) {
+    for (const Document& document : wrong.record.documents) {
       if (document.targets() == 0) continue;
       documents_.push_back(&document);
       denominator_ += share_of(document);
@@ -201,7 +199,7 @@ class DocumentWeights {
 
   // What the document adds to the true gradient.
   TensorMap term_of(const Document& document) const {
-    return times(reference_gradient(wrong_.subject.model, wrong_.weights, {document},
+    return times(reference_gradient(wrong_.subject.model, wrong_.reference->weights(), {document},
                                     wrong_.subject.objective, {.dtype = at::kDouble})
                      .gradient,
                  share_of(document) / denominator_);
@@ -274,11 +272,9 @@ std::string factor_hint(const GradientCheck& check, const StepRecord& record, do
   return scale_hint({.subject = check.subject(),
                      .record = record,
                      .gradient = record.gradient,
-                     .weights = check.weights(),
-                     .documents = check.documents(),
+                     .reference = check.reference(),
                      .truth = check.truth(),
                      .comparisons = {},
-                     .loss_scale = check.loss_scale(),
                      .scale = factor,
                      .scale_doubt = doubt});
 }
@@ -289,16 +285,14 @@ std::string gradient_hint(const GradientCheck& check, const StepRecord& record,
   const WrongGradient wrong{.subject = check.subject(),
                             .record = record,
                             .gradient = gradient,
-                            .weights = check.weights(),
-                            .documents = check.documents(),
+                            .reference = check.reference(),
                             .truth = check.truth(),
                             .comparisons = comparisons,
-                            .loss_scale = check.loss_scale(),
                             .scale = check.scale_of(gradient),
                             .scale_doubt = check.scale_doubt()};
   std::string hint = absence_hint(wrong);
   if (hint.empty()) hint = scale_hint(wrong);
-  if (hint.empty() && check.uses_reference()) hint = DocumentWeights(wrong).hint();
+  if (hint.empty() && check.reference() != nullptr) hint = DocumentWeights(wrong).hint();
   return hint.empty() ? partial_scale_hint(wrong) : hint;
 }
 

@@ -6,6 +6,7 @@
 #include <ATen/ops/nan_to_num.h>
 #include <fmt/ranges.h>
 
+#include <ranges>
 #include <set>
 
 namespace twinstep {
@@ -15,17 +16,61 @@ constexpr size_t kMostPieces = 16;
 constexpr int64_t kElementsPerPiece = 16;  // on average; with fewer, anything could be fitted
 constexpr double kSameFactor = 1e-3;
 
+// In allowances. An update that misses by less may fit a neighbouring count by chance.
+constexpr double kClearMiss = 10;
+
 /// Another optimizer that the subject may really have run.
 struct Rival {
   std::string name;
   UpdateCheck check;
-  int64_t number;
+  std::optional<Cause> cause;  // if it is the same algorithm
 };
 
-std::vector<Rival> rivals_of(const WrongUpdate& wrong) {
+Rival with_spec(const WrongUpdate& wrong, std::string name,
+                const std::function<void(OptimizerSpec&)>& change, std::optional<Cause> cause) {
+  return {std::move(name),
+          wrong.check.with([change](ParameterGroup& group) { change(group.optimizer); }), cause};
+}
+
+int64_t number_of(const WrongUpdate& wrong) {
+  const std::string& worst = worst_of(wrong.comparisons)->tensor;
+  return wrong.record.group_of(worst, wrong.check.optimizer()).update.value_or(wrong.number);
+}
+
+std::vector<Rival> with_other_settings(const WrongUpdate& wrong) {
   std::vector<Rival> rivals;
   const auto add = [&](std::string name, const std::function<void(OptimizerSpec&)>& change) {
-    rivals.push_back({std::move(name), wrong.check.with(change), wrong.number});
+    rivals.push_back(with_spec(wrong, std::move(name), change, Cause::wrong_setting));
+  };
+  add("no weight decay was applied", [](auto& other) { other.weight_decay = 0; });
+  add("the two betas are swapped", [](auto& other) { std::swap(other.beta1, other.beta2); });
+  add("the betas are 0.9 and 0.999, and not the optimizer's own",
+      [](auto& other) { std::tie(other.beta1, other.beta2) = std::pair{0.9, 0.999}; });
+  add("eps is 1e-8, and not the optimizer's own", [](auto& other) { other.eps = 1e-8; });
+  add("the rate is still that of the first step",
+      [rate = wrong.first_rate](auto& other) { other.lr = rate; });
+
+  const auto counting = [](const UpdateCheck& check, int64_t number) {
+    return check.with([number](ParameterGroup& group) { group.update = number; });
+  };
+  const int64_t right = number_of(wrong);
+  const UpdateCheck reset = wrong.check.without_slots();
+  rivals.push_back({"the moments were reset to zero", reset, Cause::wrong_setting});
+  rivals.push_back({"the moments and their step count were reset", counting(reset, 1),
+                    Cause::wrong_update_count});
+  for (const int64_t number : std::set{int64_t{1}, right - 1, right + 1, 2 * right}) {
+    if (number < 1) continue;
+    rivals.push_back({fmt::format("the bias correction is that of update {}, and this is update {}",
+                                  number, right),
+                      counting(wrong.check, number), Cause::wrong_update_count});
+  }
+  return rivals;
+}
+
+std::vector<Rival> other_algorithms(const WrongUpdate& wrong) {
+  std::vector<Rival> rivals;
+  const auto add = [&](std::string name, const std::function<void(OptimizerSpec&)>& change) {
+    rivals.push_back(with_spec(wrong, std::move(name), change, std::nullopt));
   };
   for (size_t i = 0; i < names_of(LambVariant{}).size(); ++i) {
     const auto variant = static_cast<LambVariant>(i);
@@ -50,20 +95,12 @@ std::vector<Rival> rivals_of(const WrongUpdate& wrong) {
     other.no_decay = {};
     if (other.weight_decay == 0) other.weight_decay = decay;
   });
-  add("no weight decay was applied", [](auto& other) { other.weight_decay = 0; });
   add("the gradient was not clipped", [](auto& other) { other.clip_norm.reset(); });
-  rivals.push_back({"the moments were reset to zero", wrong.check.without_slots(), wrong.number});
-  rivals.push_back({"the moments and their step count were reset", wrong.check.without_slots(), 1});
-  for (const int64_t number : std::set{int64_t{1}, wrong.number - 1, wrong.number + 1}) {
-    if (number < 1) continue;
-    rivals.push_back({fmt::format("the bias correction is that of update {}, and this is update {}",
-                                  number, wrong.number),
-                      wrong.check, number});
-  }
   return rivals;
 }
 
-std::string rival_hint(const WrongUpdate& wrong) {
+// Those with which every tensor would pass.
+std::vector<Rival> matching(const WrongUpdate& wrong, std::vector<Rival> rivals) {
   // One wrong tensor rules most rivals out, at a small part of the cost.
   const std::string& worst = worst_of(wrong.comparisons)->tensor;
   const TensorMap one{{worst, wrong.weights.at(worst)}};
@@ -73,14 +110,17 @@ std::string rival_hint(const WrongUpdate& wrong) {
   TensorMap same_algorithm = wrong.weights;
   std::erase_if(same_algorithm,
                 [&](const auto& each) { return algorithm_of(each.first) != algorithm_of(worst); });
-  std::vector<std::string> matches;
-  for (const Rival& rival : rivals_of(wrong)) {
+  std::erase_if(rivals, [&](const Rival& rival) {
     const auto passes = [&](const TensorMap& weights) {
-      return all_pass(UpdateCheck(rival.check).compare_update(wrong.record, weights, rival.number));
+      return all_pass(UpdateCheck(rival.check).compare_update(wrong.record, weights, wrong.number));
     };
-    if (passes(one) && passes(same_algorithm)) matches.push_back(rival.name);
-  }
-  return fmt::format("{}", fmt::join(matches, "; or "));
+    return !passes(one) || !passes(same_algorithm);
+  });
+  return rivals;
+}
+
+std::string names_in(const std::vector<Rival>& rivals) {
+  return fmt::format("{}", fmt::join(rivals | std::views::transform(&Rival::name), "; or "));
 }
 
 /// Elements [begin, end) of a flat tensor moved by `factor` times their true change.
@@ -192,8 +232,25 @@ std::string step_size_hint(const WrongUpdate& wrong) {
 
 }  // namespace
 
+std::optional<WrongSetting> wrong_setting(const WrongUpdate& wrong) {
+  const Comparison& worst = *worst_of(wrong.comparisons);
+  // At the first update many algorithms step alike, and 16-bit weights hide their differences.
+  if (wrong.record.group_of(worst.tensor, wrong.check.optimizer()).guessed) {
+    const UpdateCheck uncorrected =
+        wrong.check.with([](ParameterGroup& group) { group.update = INT32_MAX; });
+    std::vector<Rival> legal;
+    legal.push_back({"Adam without bias correction", uncorrected});
+    if (number_of(wrong) < 2 || worst.ratio() < kClearMiss ||
+        wrong.weights.at(worst.tensor).element_size() == 2 || !matching(wrong, legal).empty())
+      return std::nullopt;
+  }
+  const std::vector<Rival> matches = matching(wrong, with_other_settings(wrong));
+  if (matches.empty()) return std::nullopt;
+  return WrongSetting{matches[0].cause.value_or(Cause::wrong_setting), names_in(matches)};
+}
+
 std::string update_hint(const WrongUpdate& wrong) {
-  const std::string hint = rival_hint(wrong);
+  const std::string hint = names_in(matching(wrong, other_algorithms(wrong)));
   return hint.empty() ? step_size_hint(wrong) : hint;
 }
 

@@ -82,6 +82,9 @@ Comparison compare_module(const ModuleMeasure& measure) {
              1);
   }
   if (shown.passes()) return shown;
+  if (measure.method == Method::finite_differences) shown.cause = Cause::wrong_derivative;
+  if (measure.method == Method::first_pass && measure.direction == Direction::forward)
+    shown.cause = Cause::recomputed_differently;
   shown.tokens = describe_wrong_tokens(tokens);
   shown.hint = shown.quantity.ends_with("token") ? "" : cause_of(measure, whole.allowed);
   return shown;

@@ -3,7 +3,7 @@
 #include "harness/judge/modules/module_check.h"
 #include "harness/judge/modules/operations.h"
 #include "harness/judge/noise/allowance.h"
-#include "harness/judge/stages/blockwise.h"
+#include "harness/replay/blockwise.h"
 #include "reference/objectives/cross_entropy.h"
 
 #include <ATen/TensorOperators.h>

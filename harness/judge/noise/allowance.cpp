@@ -10,6 +10,10 @@
 namespace twinstep {
 namespace {
 
+// In allowances.
+constexpr double kNearMiss = 10;
+constexpr double kFarMiss = 1e4;
+
 // In fp64, on pieces that stay in the cache.
 template <typename Term>
 double sum_by_pieces(const at::Tensor& a, const at::Tensor& b, const Term& term) {
@@ -25,6 +29,12 @@ double sum_by_pieces(const at::Tensor& a, const at::Tensor& b, const Term& term)
 }
 
 }  // namespace
+
+bool wants_sample(const Comparisons& comparisons, size_t taken, size_t most, size_t near_miss) {
+  if (all_pass(comparisons)) return false;
+  const double ratio = worst_of(comparisons)->ratio();
+  return taken < (ratio < kNearMiss ? near_miss : ratio < kFarMiss ? most : 0);
+}
 
 double unit_roundoff(at::ScalarType dtype) {
   if (dtype == at::kBFloat16) return 0x1p-8;

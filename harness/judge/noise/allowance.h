@@ -5,10 +5,16 @@
 // The floor follows from the number formats, since one sample of noise can be near zero by chance.
 
 #include "harness/io/tensor_map.h"
+#include "harness/spec/comparison.h"
 
 namespace twinstep {
 
 inline constexpr double kNoiseMultiple = 4;
+
+/// Whether to ask for another sample of the noise after `taken`. It can only widen an allowance, so
+/// a pass needs none, and a failure far beyond its allowance none either. Any other failure gets up
+/// to `most`, and a narrow one up to `near_miss`.
+bool wants_sample(const Comparisons& comparisons, size_t taken, size_t most, size_t near_miss);
 
 /// The largest relative error of one rounding to this format.
 double unit_roundoff(at::ScalarType dtype);

@@ -29,15 +29,6 @@ std::optional<Comparison> find_unusable(Stage stage, const std::string& quantity
   return std::nullopt;
 }
 
-TensorMap only(const TensorMap& tensors, const std::vector<Parameter>& parameters) {
-  TensorMap kept;
-  for (const Parameter& parameter : parameters) {
-    if (const auto found = tensors.find(parameter.name); found != tensors.end())
-      kept.insert(*found);
-  }
-  return kept;
-}
-
 Comparison compare_exactly(Stage stage, const std::string& quantity, const TensorMap& found,
                            const TensorMap& expected) {
   Comparison worst{.stage = stage, .quantity = quantity};

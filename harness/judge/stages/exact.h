@@ -14,9 +14,6 @@ std::optional<Comparison> find_unusable(Stage stage, const std::string& quantity
                                         const std::vector<Parameter>& parameters,
                                         const TensorMap& found);
 
-/// Those of the tensors that are among `parameters`.
-TensorMap only(const TensorMap& tensors, const std::vector<Parameter>& parameters);
-
 /// The tensor of `found` that is furthest from its twin in `expected`.
 Comparison compare_exactly(Stage stage, const std::string& quantity, const TensorMap& found,
                            const TensorMap& expected);

@@ -1,7 +1,6 @@
 #include "harness/judge/stages/sharding.h"
 
 #include "harness/judge/noise/allowance.h"
-#include "harness/judge/stages/clipping.h"
 #include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
@@ -117,8 +116,7 @@ Comparisons compare_replicas(const StepRecord& record, Stage stage, Precision pr
                    "clips by the norm of its own shard");
 }
 
-std::optional<Comparison> find_clipping_by_shard(const StepRecord& record,
-                                                 const TensorMap& weights) {
+std::optional<Comparison> find_clipping_by_shard(const StepRecord& record, bool clips) {
   const TensorMap& before = record.observed.raw_gradient;
   const TensorMap& shards = record.observed.layout.shards;
   if (before.size() != shards.size() || shards.empty() || !has_all_shards(record))
@@ -145,10 +143,7 @@ std::optional<Comparison> find_clipping_by_shard(const StepRecord& record,
   // Where ranks hold whole tensors, as stages do, a factor for each may be meant.
   const bool cuts_a_tensor = std::ranges::any_of(
       shards, [](const auto& each) { return !each.second.min().equal(each.second.max()); });
-  if (most - least <= doubt * most ||
-      (!cuts_a_tensor &&
-       classify_edit(before, record.gradient, weights).kind != EditKind::clipping))
-    return std::nullopt;
+  if (most - least <= doubt * most || (!cuts_a_tensor && !clips)) return std::nullopt;
   return Comparison{
       .stage = Stage::grad_norm,
       .quantity = "clipping factors",

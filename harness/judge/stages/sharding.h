@@ -13,8 +13,7 @@ Comparisons compare_replicas(const StepRecord& record, Stage stage, Precision pr
 
 /// A failure if the trainer's own code multiplied each rank's shard of the gradient by another
 /// factor.
-std::optional<Comparison> find_clipping_by_shard(const StepRecord& record,
-                                                 const TensorMap& weights);
+std::optional<Comparison> find_clipping_by_shard(const StepRecord& record, bool clips);
 
 /// How the layout explains a wrong `norm` of the record's gradient; empty if it does not.
 std::string sharded_norm_hint(const StepRecord& record, double norm, double allowed);

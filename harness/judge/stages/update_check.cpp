@@ -2,6 +2,7 @@
 
 #include "harness/io/paging.h"
 #include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/clipping.h"
 #include "harness/judge/stages/exact.h"
 #include "harness/judge/stages/weight_change.h"
 #include "reference/optimizers/optimizer.h"
@@ -19,7 +20,6 @@ namespace {
 using reference::l2_norm;
 
 constexpr double kFloatRoundoff = 0x1p-24;
-constexpr double kTorchClipEpsilon = 1e-6;  // clip_grad_norm_ adds this to the norm
 
 // The constants as another library may hold them. Rounded betas scale Adam's step by up to
 // `beta_error`. That turns the update's direction as much as scaling eps and the decay does.
@@ -85,7 +85,7 @@ void UpdateCheck::start_from(const OptimizerState& state) {
 
 ParameterGroup UpdateCheck::group_of(const StepRecord& record, const std::string& name) const {
   ParameterGroup group = record.group_of(name, subject_.optimizer);
-  if (change_) change_(group.optimizer);
+  if (change_) change_(group);
   return group;
 }
 
@@ -131,7 +131,7 @@ UpdateCheck::Clip UpdateCheck::clip_of(const StepRecord& record) const {
   const double exact = reference::global_norm(record.applied_gradient());
   const double used = reported.value_or(exact);
   double error = reported ? 0 : norm_error(record.applied_gradient(), exact);
-  if (!subject_.sums_widely) error += kTorchClipEpsilon;
+  if (!subject_.sums_widely) error += kClipEpsilon;
   const double factor = reference::clip_factor(spec, used);
   return {factor, 1 - reference::clip_factor(spec, used + error) / factor};
 }
@@ -156,7 +156,7 @@ Comparisons UpdateCheck::compare_update(const StepRecord& record, const TensorMa
   return where_truth_is_finite(std::move(comparisons));
 }
 
-UpdateCheck UpdateCheck::with(std::function<void(OptimizerSpec&)> change) const {
+UpdateCheck UpdateCheck::with(std::function<void(ParameterGroup&)> change) const {
   UpdateCheck other = *this;
   other.change_ = std::move(change);
   return other;

@@ -27,7 +27,7 @@ class UpdateCheck {
 
   // For hints, which try other explanations.
   const OptimizerSpec& optimizer() const { return subject_.optimizer; }
-  UpdateCheck with(std::function<void(OptimizerSpec&)> change) const;
+  UpdateCheck with(std::function<void(ParameterGroup&)> change) const;
   UpdateCheck without_slots() const { return UpdateCheck(subject_); }
   /// What that update should add to one tensor, in fp64.
   at::Tensor true_change(const StepRecord& record, const std::string& name,
@@ -50,7 +50,7 @@ class UpdateCheck {
                       int64_t number, const Clip& clip, Comparisons& comparisons);
 
   Subject subject_;
-  std::function<void(OptimizerSpec&)> change_;
+  std::function<void(ParameterGroup&)> change_;
   // By parameter, then by slot: in fp64, and as the subject's precision would have them.
   std::map<std::string, TensorMap> true_slots_;
   std::map<std::string, TensorMap> noisy_slots_;

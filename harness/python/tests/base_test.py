@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from forked import check_by_base
-from loop_pairs import FAULTS, Loop, check_pair, is_wrong
+from loop_pairs import FAULTS, Loop, check_pair
 from torch import nn
 from unattended import describe
 
@@ -61,17 +61,9 @@ def test_clipping_by_a_scripts_own_code_hides_no_factor(ours, theirs):
     assert divergence(wrong)["stage"] == "gradient"
 
 
-def test_a_division_that_own_clipping_hides_is_undecided():
+def test_own_clipping_hides_no_division():
     result = check_pair(replace(FAST, clip="own", divides_later=True), runs=2)
-    assert result["verdict"] == "incomplete"
-    assert "may scale the gradient before it clips it" in result["reason"]
-
-
-def test_random_pairs_may_be_undecided_only_for_such_a_division():
-    undecided = {"verdict": "incomplete"}
-    assert not is_wrong(replace(FAST, clip="own", divides_later=True), undecided)
-    assert is_wrong(replace(FAST, clip="own"), undecided)
-    assert is_wrong(replace(FAST, clip="torch", divides_later=True, fault="rate"), undecided)
+    assert result["verdict"] == "pass", describe(result)
 
 
 def test_another_threshold_fails_where_it_bites_and_warns_where_it_does_not():

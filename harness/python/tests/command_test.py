@@ -44,7 +44,7 @@ Path("model.pt").touch()
     for text in (done.stdout, (tmp_path / "comment.md").read_text()):
         first = text.splitlines()[0]
         assert all(
-            each in first for each in ("gradient and update", "its own code (model)", "% of error")
+            each in first for each in ("gradient and update", "taken as written", "% of error")
         )
     assert twinstep.check(tmp_path / "kept")["resolution"] == result["resolution"]
     assert check("--out", "kept", *words)[0] == 2

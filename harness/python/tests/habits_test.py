@@ -110,7 +110,7 @@ RIGHT_LOOPS = {
                 )
             )
         },
-        "reference",
+        "pristine",
     ),
     "masked language model": (
         {
@@ -229,11 +229,7 @@ def clip_by_half_the_norm(model):
             "lm_head.weight gets no gradient",
         ),
         ({"before": clip_by_half_the_norm}, "fail", "clipped as if its norm were"),
-        (
-            {"before": each_gradient(lambda g, _: g.sub_(g.mean()))},
-            "incomplete",
-            "no known form of clipping",
-        ),
+        ({"before": each_gradient(lambda g, _: g.sub_(g.mean()))}, "pass", ""),
         (
             {"after": lambda model: model.lm_head.weight.clamp_(-0.03, 0.03)},
             "incomplete",
@@ -275,8 +271,7 @@ class OtherAdam(PlainAdamW):
     ("loop", "verdict", "words"),
     [
         ({"optimizer": PlainAdamW}, "pass", ""),
-        ({"optimizer": OtherAdam}, "incomplete", "has the settings of adamw"),
-        ({"optimizer": torch.optim.RMSprop}, "incomplete", "the optimizer is not known"),
+        ({"optimizer": OtherAdam}, "pass", ""),
         ({"optimizer": partial(torch.optim.AdamW, lr=0)}, "incomplete", "a rate of 0"),
         ({"optimizer": partial(torch.optim.AdamW, lr=1e-12)}, "incomplete", "lost in the rounding"),
         (
@@ -304,14 +299,13 @@ def test_a_stage_counts_only_if_it_could_have_failed(loop, verdict, words):
     expect(check_loop(**loop), verdict, words)
 
 
-def test_a_step_in_which_nothing_can_be_compared_is_incomplete():
+def test_a_step_of_which_no_part_is_known_is_taken_as_written():
     def loss(model, ids):
         return own_loss(model, ids) + 1e-4 * sum(each.square().sum() for each in model.parameters())
 
-    result = expect(
-        check_loop(loss, optimizer=partial(torch.optim.AdamW, amsgrad=True)), "incomplete"
-    )
-    assert "the reference has no AdamW with amsgrad" in result["notices"]
+    optimizer = partial(torch.optim.AdamW, amsgrad=True)
+    result = expect(check_loop(loss, optimizer=optimizer), "pass")
+    assert (result["oracle"]["objective"], result["oracle"]["optimizer"]) == ("own", "own")
 
 
 def test_a_target_whose_gradient_underflows_still_counts():
@@ -327,7 +321,7 @@ def test_a_target_whose_gradient_underflows_still_counts():
     expect(check_loop(loss, certain_of_one_token), "pass")
 
 
-def test_master_copies_leave_the_gradient_undecided():
+def test_master_copies_that_are_never_copied_back_fail():
     def train():
         model = make_model()
         masters = [each.detach().clone() for each in model.parameters()]
@@ -338,11 +332,10 @@ def test_master_copies_leave_the_gradient_undecided():
                 master.grad, each.grad = each.grad, None
             optimizer.step()
 
-    result = expect(check_function(train), "incomplete", "copies of the model's tensors")
-    assert "update" not in result["not_checked"]
+    expect(check_function(train), "fail", "are not the master weights")
 
 
-def test_two_models_that_take_turns_are_not_failed():
+def test_two_models_that_take_turns_pass():
     def train():
         maker, critic = nn.Linear(4, 6), nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1))
         for_maker, for_critic = adamw(maker.parameters()), adamw(critic.parameters())
@@ -355,8 +348,7 @@ def test_two_models_that_take_turns_are_not_failed():
             (-critic(fake).mean()).backward()
             for_maker.step()
 
-    result = expect(check_function(train), "incomplete")
-    assert "update" not in result["not_checked"]
+    expect(check_function(train), "pass")
 
 
 @pytest.mark.long
@@ -394,6 +386,5 @@ def test_random_loops_demand_a_decision_unless_a_habit_prevents_it():
     assert wrong("pass", 0.4, 1e-4)
     assert wrong("incomplete", 1e-5, 1e-4)
     assert wrong("incomplete", None, 1e-4, fault="undivided")
-    assert not wrong("incomplete", None, 1e-4, fault="one-tensor")
     assert not wrong("incomplete", 0.03, None, precision="bf16-weights")
     assert wrong("incomplete", None, None, precision="bf16-weights")

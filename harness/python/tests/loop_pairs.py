@@ -77,15 +77,6 @@ def check_pair_thoroughly(head, base):
     return check_by_base_thoroughly(partial(train, head), partial(train, base))
 
 
-def is_wrong(head, result):
-    """Whether the verdict is not the one that is due."""
-    due = {"fail" if head.fault else "pass"}
-    # Dividing and clipping in one's own code hides the divisor. A fault elsewhere may still show.
-    if head.clip == "own" and head.divides_later and head.fault != "not-divided":
-        due.add("incomplete")
-    return result["verdict"] not in due
-
-
 def random_pair(draw, faulty):
     """The corpus holds some of these by their seeds, so draw anything new last."""
     clips = draw.random() < 0.5
@@ -223,7 +214,7 @@ def measure(seed, count, *only):
             tally["faulty" if head.fault else "correct", head.precision, result["verdict"]] += 1
             if head.fault:
                 by_fault[head.fault, result["verdict"]] += 1
-            if is_wrong(head, result):
+            if result["verdict"] != ("fail" if head.fault else "pass"):
                 wrong += 1
                 print(
                     "WRONG", index, describe(result), head, f"base clips: {base.clip}", flush=True

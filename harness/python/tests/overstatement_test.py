@@ -120,14 +120,16 @@ def step_matrices_seldom(sign=1, record=lambda *_: None):
 
 
 def test_tensors_that_were_not_looked_at_leave_no_pass():
-    result = expect(check_function(step_matrices_seldom), "incomplete", "no oracle covers 0.weight")
-    assert result["resolution"] == {"gradient": None, "update": None}
-    expect(check_function(step_matrices_seldom, require=["update"]), "incomplete", "--steps")
+    result = expect(
+        check_function(step_matrices_seldom), "incomplete", "no optimizer stepped 0.weight"
+    )
+    assert result["resolution"]["update"] is None
+    assert "--steps" in result["reason"]
 
 
 def test_nor_do_they_in_a_trace_that_requires_nothing(trace):
     step_matrices_seldom(record=partial(twinstep.Recorder, folder=trace))
-    expect(twinstep.check(trace), "incomplete", "no oracle covers 0.weight")
+    expect(twinstep.check(trace), "incomplete", "no optimizer stepped 0.weight")
 
 
 @pytest.mark.parametrize(("steps", "verdict"), [(3, "incomplete"), (4, "fail")])
@@ -145,11 +147,15 @@ def test_an_update_that_mostly_rounds_away_is_no_pass():
 
 
 def test_no_sentence_calls_an_unchecked_gradient_right():
+    def penalised(model, text):
+        loss = model(text).square().mean()
+        return loss + torch.autograd.grad(loss, model[1].weight, create_graph=True)[0].norm()
+
     def loop():
         model = small_model()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         optimizer.register_step_post_hook(lambda *_: model[1].bias.data.add_(1))
-        train(model, lambda model, text: model(text).square().mean(), optimizer=optimizer)
+        train(model, penalised, optimizer=optimizer)
 
     result = expect(check_function(loop, steps=1), "fail", "update")
     assert "gradient" in result["not_checked"]
@@ -176,6 +182,12 @@ def test_work_that_is_shared_in_another_way_excuses_no_fault_beside_it(size):
     result = planted_faults.check(Fault("forward"), size, change=move_the_scale_into_the_activation)
     expect(result, "fail", "blocks.0.act") if size else expect(result, "pass")
     assert any("within blocks.1, modules share their work" in each for each in result["notices"])
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("size", [0.013, 0.0004, 0.19, 2])
+def test_a_multiple_of_the_mean_passes_at_any_size_unless_a_weighting_is_declared(size):
+    expect(planted_faults.check(Fault("loss"), size, weighting=None), "pass")
 
 
 def assert_failures_last(fault, sizes):
@@ -247,13 +259,11 @@ def test_runs_that_saw_other_data_are_no_noise(hidden, words):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("seed", "verdict"), [("", "incomplete"), ("torch.manual_seed(0)", "fail")]
-)
-def test_other_data_fails_only_if_base_is_seeded(seed, verdict, check, script):
+@pytest.mark.parametrize("seed", ["", "torch.manual_seed(0)"])
+def test_base_gets_heads_data_whatever_was_drawn_before_it(seed, check, script):
     command = script(f"{seed}\ntorch.rand(len(sys.argv))\ntrain(3)")
     _, result, _ = check("--steps", 1, "--base", f"{sys.executable} train.py", *command, "more")
-    expect(result, verdict, "data")
+    expect(result, "pass")
 
 
 def lose_in_fp64(what):
@@ -277,7 +287,7 @@ def test_a_truth_that_is_not_finite_is_not_heads_fault(what):
     assert list(result["why_not_checked"]).count(what) == 1
 
 
-# Code that is switched off with the dropout.
+# Dropout that is written by hand.
 
 
 class Drop(torch.autograd.Function):
@@ -325,7 +335,7 @@ def with_dropout(fault, skips=False):
         ("no scale", True, "fail"),
         ("draws again", False, "fail"),
         ("rate in the code", False, "fail"),
-        ("unrepeatable", False, "incomplete"),
+        ("unrepeatable", False, "pass"),
     ],
 )
 def test_a_hand_written_dropout_is_checked_with_its_rate_on(fault, skips, verdict):
@@ -335,14 +345,14 @@ def test_a_hand_written_dropout_is_checked_with_its_rate_on(fault, skips, verdic
 
 def test_also_against_a_base():
     head, base = partial(with_dropout, "no scale"), partial(with_dropout, "")
-    expect(check_by_base(head, base, runs=2, steps=1), "fail", "Drop")
+    expect(check_by_base(head, base, runs=2, steps=1), "fail", "is 0.75 times what it should be")
 
 
 # Memory.
 
 
 def test_a_recorder_that_runs_out_of_memory_says_what_it_needs(monkeypatch):
-    monkeypatch.setattr(PlainRunner, "runs", lambda *_: torch.empty(2**55))
+    monkeypatch.setattr(PlainRunner, "run", lambda *_: torch.empty(2**55))
     result = check_function(lambda: train(small_model()))
     expect(result, "error", "GB for its 187 trained parameters")
     assert "Allocator" not in result["reason"]

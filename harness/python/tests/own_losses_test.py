@@ -24,11 +24,7 @@ def under_autocast(loss):
 UNKNOWN_LOSSES = {
     "focal": outside(focal),
     "focal in bf16": under_autocast(outside(focal)),
-    "class weights": outside(
-        partial(functional.cross_entropy, weight=torch.linspace(0.5, 2, VOCABULARY))
-    ),
     "temperature": outside(lambda x, y: functional.cross_entropy(x / 2, y)),
-    "sum": outside(partial(functional.cross_entropy, reduction="sum")),
     "squares": outside(lambda x, _: x.square().mean()),
     "entropy bonus": outside(
         lambda x, y: (
@@ -36,7 +32,6 @@ UNKNOWN_LOSSES = {
             + 0.01 * (x.softmax(-1) * x.log_softmax(-1)).sum(-1).mean()
         )
     ),
-    "rewards": lambda model, ids: own_loss(model, ids) * (0.5 + float(ids[0, 0]) / 50),
     "perplexity": lambda model, ids: own_loss(model, ids).exp(),
     "penalty on weights": lambda model, ids: (
         own_loss(model, ids) + 1e-4 * model.lm_head.weight.square().sum()
@@ -50,11 +45,27 @@ UNKNOWN_LOSSES = {
 
 @pytest.mark.mostly_long
 @pytest.mark.parametrize("name", UNKNOWN_LOSSES)
-def test_a_loss_that_is_not_known_is_incomplete(name):
-    advice = "require `update` alone" if name == "rewards" else "to decide"
-    result = expect(check_loop(UNKNOWN_LOSSES[name]), "incomplete", advice)
-    assert result["oracle"]["objective"] == "none"
-    assert "update" not in result["not_checked"]
+def test_a_loss_that_is_not_known_is_taken_as_written(name):
+    result = expect(check_loop(UNKNOWN_LOSSES[name]), "pass")
+    assert result["oracle"]["objective"] == "own"
+    assert result["resolution"]["gradient"] < (0.1 if "bf16" in name else 1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        (
+            outside(partial(functional.cross_entropy, weight=torch.linspace(0.5, 2, VOCABULARY))),
+            "mean-of-means",
+        ),
+        (lambda model, ids: own_loss(model, ids) * (0.5 + int(ids[0, 0]) / 50), "unequal-weights"),
+    ],
+    ids=["class weights", "a factor for each micro-batch"],
+)
+def test_a_term_whose_weight_depends_on_its_micro_batch_fails(loss, cause):
+    assert expect(check_loop(loss), "fail")["first_divergence"]["cause"] == cause
+    expect(check_loop(loss, parts=1), "pass")
 
 
 def with_a_wrong_backward(model=None):
@@ -123,7 +134,7 @@ def dpo_by_hand(swap_reference=False, own_reference=False):
 def test_dpo_written_by_hand():
     assert "DPO with beta 0.3" in expect(check_loop(dpo_by_hand()), "pass")["setup"]
     expect(check_loop(dpo_by_hand(), divisor=1), "fail", "2.000 times too large")
-    expect(check_loop(dpo_by_hand(swap_reference=True)), "incomplete")
+    assert check_loop(dpo_by_hand(swap_reference=True))["oracle"]["objective"] == "own"
     assert (
         "shares the weights"
         in check_loop(dpo_by_hand(own_reference=True))["warnings"][0]["message"]

@@ -107,6 +107,7 @@ def train(fault, size, change=lambda model: None):
         optimizer.zero_grad()
 
 
-def check(fault, size, **more):
-    reference = f"{__file__}:Branching"
-    return check_function(partial(train, fault, size, **more), steps=2, reference=reference)
+def check(fault, size, weighting="token", **more):
+    """Without a `weighting`, a multiple of the mean is a legal loss."""
+    given = {"reference": f"{__file__}:Branching", "weighting": weighting}
+    return check_function(partial(train, fault, size, **more), steps=2, **given)

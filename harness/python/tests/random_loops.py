@@ -220,10 +220,6 @@ def stage_of(fault):
 def may_be_undecided(loop):
     """The stages that the loop's habits can keep from a decision. All others are due one."""
     stages = set()
-    if loop.fault == "one-tensor":  # a change after backward that is no known form of clipping
-        stages.add("gradient")
-    if loop.fault == "factor" and loop.micro_batches == 1:  # a constant times the mean is legal
-        stages.add("gradient")
     if loop.precision != "fp32" and loop.skip >= 15:  # data learnt by heart leaves mostly rounding
         stages.add("gradient")
     if loop.precision == "bf16-weights" and "master" not in loop.habits:

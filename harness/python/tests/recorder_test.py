@@ -229,7 +229,7 @@ class ForgetfulAdamW(torch.optim.AdamW):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, ForgetfulAdamW])
-def test_without_documents_the_optimizer_is_checked(trace, kind):
+def test_a_model_that_reads_no_text_is_checked(trace, kind):
     model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Dropout(), torch.nn.Linear(7, 1))
     optimizer = kind(model.parameters())
     with twinstep.Recorder(model, optimizer, trace):
@@ -238,22 +238,18 @@ def test_without_documents_the_optimizer_is_checked(trace, kind):
             optimizer.step()
             optimizer.zero_grad()
     assert where_it_diverges(trace) == ((2, "update") if kind is ForgetfulAdamW else None)
-    assert {"loss", "gradient"} <= set(twinstep.check(trace)["not_checked"])
+    assert "gradient" in stages_compared(twinstep.check(trace))
 
 
 @pytest.mark.long
-def test_an_unknown_optimizer_is_said_to_be_unchecked(trace):
+def test_an_unknown_optimizer_is_taken_as_written(trace):
     model = make_model()
     record(trace, model, torch.optim.RMSprop(model.parameters()))
-    with pytest.warns(
-        twinstep.VerdictWarning, match="update was not checked: the optimizer is not known"
-    ):
-        result = twinstep.assert_agrees(trace)
-    assert "update" in result["not_checked"]
-    assert "gradient" in stages_compared(result)
-    assert twinstep.check(trace, require=["update"])["verdict"] == "incomplete"
+    result = twinstep.assert_agrees(trace, require="gradient,update")
+    assert result["oracle"]["optimizer"] == "own"
+    assert twinstep.check(trace, require=["optimizer"])["verdict"] == "incomplete"
     with pytest.raises(AssertionError, match="a required stage could not be checked"):
-        twinstep.assert_agrees(trace, require="gradient,update")
+        twinstep.assert_agrees(trace, require="optimizer")
 
 
 def test_a_model_of_ones_own_with_its_loss_outside(trace):
@@ -293,9 +289,9 @@ def test_a_declared_dataset_and_schedule_are_checked(trace, fault, where):
         assert not {"data", "counters"} & set(twinstep.check(trace)["not_checked"])
 
 
-def test_dropout_is_named_instead_of_judged(trace):
-    with pytest.raises(twinstep.CannotRecord, match=r"dropout is on \(.*attention_dropout = 0.1"):
-        record(trace, make_model(attention_dropout=0.1))
+def test_dropout_is_replayed(trace):
+    record(trace, make_model(attention_dropout=0.1))
+    assert twinstep.assert_agrees(trace, require="gradient")["resolution"]["gradient"] < 1e-3
 
 
 def test_no_file_is_lost_to_a_recording(trace):
@@ -326,7 +322,7 @@ def test_ddp_on_two_ranks(trace, script_environment, fault):
 
 
 def test_an_error_in_a_hook_leaves_the_training_running(trace, monkeypatch):
-    monkeypatch.delattr("twinstep.capture.step.Step.later_factor")
+    monkeypatch.delattr("twinstep.capture.step.Step.close")
     recorded = make_model()
     plain = copy.deepcopy(recorded)
     with (

@@ -26,6 +26,8 @@ def train(file, resumes, forgets="", optimizer_name="AdamW", saves_after=(3,)):
             model.bfloat16().float()
         if forgets != "data":
             data.set_state(saved["data"])
+        if forgets != "generator":
+            torch.set_rng_state(saved["generator"])
         first = saved["step"]
     for step in range(first, 8):
         ids = torch.randint(11, (4, 6), generator=data)
@@ -36,7 +38,8 @@ def train(file, resumes, forgets="", optimizer_name="AdamW", saves_after=(3,)):
         schedule.step()
         if step + 1 in saves_after:
             states = {name: each.state_dict() for name, each in parts.items()}
-            torch.save(states | {"data": data.get_state(), "step": step + 1}, file)
+            states |= {"data": data.get_state(), "generator": torch.get_rng_state()}
+            torch.save(states | {"step": step + 1}, file)
 
 
 def check(tmp_path, given=None, **how):
@@ -67,6 +70,7 @@ def test_a_whole_checkpoint_passes_wherever_it_was_saved(saves_after, given, ste
         ("optimizer", "RMSprop", "update", "the optimizer depends on something"),
         ("schedule", "AdamW", "counters", "the rate is"),
         ("data", "AdamW", "data", "the resumed run saw 4 documents that the unbroken run did not"),
+        ("generator", "AdamW", "gradient", "the generator's state was not restored"),
         ("ramp", "AdamW", "gradient", "the loss depends on something that was not restored"),
     ],
 )

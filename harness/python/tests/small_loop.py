@@ -50,7 +50,7 @@ def check_loop(
 
 def expect(result, verdict, words=""):
     assert result["verdict"] == verdict, describe(result)
-    assert words in describe(result)
+    assert words in describe(result), describe(result)
     return result
 
 

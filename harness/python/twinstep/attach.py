@@ -1,39 +1,50 @@
 """Records the script that `twinstep check -- COMMAND` has started, and reports to that program."""
 
+import inspect
 import runpy
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .capture.options import CannotRecord, Options
-from .capture.script_session import Report, ScriptSession
+from .recording.base import BaseSession
 from .recording.head import HeadSession
 from .recording.heartbeat import Heartbeat
 from .recording.pacing import Pacer
+from .recording.script_session import Report, ScriptSession
 from .replay.base.first_states import take_first_states
-from .replay.base.run import BaseSession
 
 
-def _function(given: str, report: Report) -> Any:
-    """FILE.py:FUNCTION, loaded when it is first called."""
-    if not given:
-        return None
-    file, _, name = given.rpartition(":")
-    loaded: list[Any] = []
+class _Function:
+    """FILE.py:FUNCTION, loaded when it is first needed."""
 
-    def call(*arguments: Any) -> Any:
-        if not loaded:
-            sys.path.append(str(Path(file).parent))
-            try:
-                loaded.append(runpy.run_path(file)[name])
-            except (Exception, SystemExit) as error:
-                report("bad_input", f"{given}: cannot be loaded ({error!r})")
-                raise CannotRecord(given) from error
-        return loaded[0](*arguments)
+    def __init__(self, given: str, report: Report) -> None:
+        self._given, self._report = given, report
 
-    return call
+    @cached_property
+    def _loaded(self) -> Callable[..., Any]:
+        file, _, name = self._given.rpartition(":")
+        sys.path.append(str(Path(file).parent))
+        try:
+            function: Callable[..., Any] = runpy.run_path(file)[name]
+        except (Exception, SystemExit) as error:
+            self._report("bad_input", f"{self._given}: cannot be loaded ({error!r})")
+            raise CannotRecord(self._given) from error
+        return function
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._loaded)
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return self._loaded(*args, **kwargs)
+
+
+def _function(given: str, report: Report) -> _Function | None:
+    return _Function(given, report) if given else None
 
 
 def _wait_to_be_killed() -> None:
@@ -44,7 +55,7 @@ def _wait_to_be_killed() -> None:
 
 def attach(
     given: Mapping[str, Any], report: Report, halt: Callable[[], None] = _wait_to_be_killed
-) -> Any:
+) -> Pacer | ScriptSession:
     """`given` is what harness/workflows/check/recording.cpp or gate/paced_script.cpp
     passes. Returns what follows the script."""
     scratch = Path(given["scratch"])
@@ -62,13 +73,14 @@ def attach(
         unattended=True,
         require=given["require"],
         strict=given["strict"],
-        one_step_at_a_time=given.get("one_step_at_a_time", False),
+        judged_meanwhile=given.get("judged_meanwhile", False),
         against=given.get("against", ""),
         handover=Path(given["handover"]) if given.get("handover") else None,
     )
     if (run := given.get("base_run")) is not None:
-        if not given.get("own_generators"):
+        if not (own_draws := bool(given.get("own_generators"))):
             take_first_states(Path(given["handover"]))
-        return BaseSession(run, _function(given["map"], report), options, scratch, report, halt)
+        given_map = _function(given["map"], report)
+        return BaseSession(run, given_map, own_draws, options, scratch, report, halt)
     session = HeadSession if options.against == "base" else ScriptSession
     return session(options, scratch, report, halt)

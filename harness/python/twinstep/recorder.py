@@ -3,16 +3,16 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from .capture.optimizers import inner_optimizer
-from .capture.options import CannotRecord, Options
-from .capture.session import Session
-from .replay.model import Logits, Loss
+from .capture.options import CannotRecord, Logits, Loss, Options
+from .capture.step import Step
+from .recording.tracing import TracingSession
 from .support import models
 from .support.documents import declared_targets, split_batch
 from .trace.writer import Document, Schedule, replaceable_files
@@ -20,21 +20,25 @@ from .trace.writer import Document, Schedule, replaceable_files
 __all__ = ["CannotRecord", "Recorder"]
 
 
-class _GivenSession(Session):
+class _GivenSession(TracingSession):
     """Of a model and optimizers that the user names."""
 
-    def __init__(self, model: Any, optimizers: Sequence[Any], options: Options) -> None:
+    def __init__(
+        self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], options: Options
+    ) -> None:
         self.error = ""
         self._given_model, self._given_optimizers = model, optimizers
         super().__init__(options)
 
-    def optimizers(self) -> Sequence[Any]:
+    def optimizers(self) -> Sequence[torch.optim.Optimizer]:
         return self._given_optimizers
 
-    def holds(self, module: Any) -> bool:
+    def holds(self, module: torch.nn.Module) -> bool:
         return any(each is module for each in self._given_model.modules())
 
-    def choose_model(self, called: Sequence[Any], trained: Sequence[Any]) -> Any:
+    def choose_model(
+        self, called: Sequence[torch.nn.Module], trained: Sequence[torch.Tensor]
+    ) -> torch.nn.Module:
         return self._given_model
 
     def on_event(self, event: str, text: str = "") -> None:
@@ -52,8 +56,8 @@ class Recorder:
 
     def __init__(
         self,
-        model: Any,
-        optimizer: Any,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         folder: str | os.PathLike[str],
         *,
         steps: int = 3,
@@ -63,17 +67,16 @@ class Recorder:
         logits: Logits | None = None,
         replace: bool = False,
         loss: Loss | None = None,
-        reference: Any = None,
+        reference: torch.nn.Module | Callable[[], torch.nn.Module] | None = None,
     ) -> None:
         if steps < 1 or weighting not in ("token", "sequence"):
             raise ValueError('steps must be at least 1, and weighting "token" or "sequence"')
         replaceable_files(Path(folder), replace)  # refuses now, and not after the first step
-        by_deepspeed = models.is_deepspeed_engine(model)
         model = models.unwrapped(model)
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         optimizers = [inner_optimizer(each) for each in given]
-        if not by_deepspeed:
-            _require_own_parameters(model, optimizers)
+        if not any(each.requires_grad for each in model.parameters()):
+            raise CannotRecord("no parameter of the model requires a gradient")
         options = Options(
             folder,
             steps,
@@ -92,7 +95,7 @@ class Recorder:
         """Why the recording stopped early; empty if it did not."""
         return self._session.error
 
-    def add_batch(self, input_ids: Any, labels: Any = None, **fields: Any) -> None:
+    def add_batch(self, input_ids: object, labels: object = None, **fields: object) -> None:
         """Tells it a micro-batch's documents, in place of those that it would find.
 
         `fields` may be `shift_labels` (targets that are shifted already), `attention_mask`,
@@ -105,20 +108,22 @@ class Recorder:
             step.given += split_batch(batch, targets)
             step.given_batches += 1
 
-    def add_targets(self, targets: Any) -> None:
+    def add_targets(self, targets: torch.Tensor | Sequence[object]) -> None:
         """Tells it what `loss=` compares a micro-batch's output with, where that is no text."""
         if (step := self._open_step()) is not None:
             step.targets.append(torch.as_tensor(targets).detach().to("cpu", copy=True))
 
-    def add_loss(self, loss: Any) -> None:
+    def add_loss(self, loss: torch.Tensor | float) -> None:
         """Adds to this rank's loss of the step, so that it is judged too. Ranks are averaged."""
         if (step := self._open_step()) is not None:
-            step.loss = (step.loss or 0) + float(loss.detach() if torch.is_tensor(loss) else loss)
+            step.loss = (step.loss or 0) + float(
+                loss.detach() if isinstance(loss, torch.Tensor) else loss
+            )
 
     def before_clipping(self, max_norm: float) -> None:
         """Declares that the trainer's own code is about to clip the global norm to this."""
         if self._session.active and math.isfinite(max_norm):
-            self._session.before_clipping()["max_norm"] = float(max_norm)
+            (self._session.guard(self._session.before_clipping) or {})["max_norm"] = float(max_norm)
 
     def close(self) -> None:
         """Takes the hooks off. Raises CannotRecord if there has been no step to judge."""
@@ -137,17 +142,6 @@ class Recorder:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self._session.stop() if error else self.close()
 
-    def _open_step(self) -> Any:
+    def _open_step(self) -> Step | None:
         self._session.guard(self._session.finish_step)
         return self._session.step if self._session.active else None
-
-
-def _require_own_parameters(model: Any, optimizers: Sequence[Any]) -> None:
-    stepped = [each for one in optimizers for group in one.param_groups for each in group["params"]]
-    if not set(stepped) <= set(model.parameters()):
-        raise CannotRecord(
-            "the optimizer must step the model's own parameters; for separate master weights, "
-            "use TraceWriter"
-        )
-    if not any(each.requires_grad for each in stepped):
-        raise CannotRecord("no parameter of the optimizer requires a gradient")

@@ -86,7 +86,7 @@ void AttachedCommand::read_events(Observer& observer) {
     const std::string text = event.value("text", "");
     if (kind == "progress") observer.milestone(text);
     if (kind == "bad_input") throw InputError("{}", text);
-    if (kind == "writing" || kind == "recorded" || kind == "measured")
+    if (kind == "writing" || kind == "recorded" || kind == "measured" || kind == "answered")
       in_oracle_ = kind == "writing";
     // A launcher that starts one Python after another is no nearer to training.
     if (!has(kind) || (kind != "python" && kind != "torch")) note_life();

@@ -9,7 +9,8 @@
 namespace twinstep {
 
 /// A user's command, with our Python package attached to each of its Python processes. Those report
-/// events, a line of JSON each (twinstep/capture/script_session.py). It ends when this is destroyed.
+/// events, a line of JSON each (twinstep/capture/script_session.py). It ends when this is
+/// destroyed.
 class AttachedCommand {
  public:
   /// `options` go to twinstep/attach.py, with `scratch` added. With `timeout`, it has hung after

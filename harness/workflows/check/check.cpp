@@ -4,6 +4,7 @@
 #include "harness/io/errors.h"
 #include "harness/io/process/shell.h"
 #include "harness/io/process/temporary_folder.h"
+#include "harness/judge/noise/allowance.h"
 #include "harness/timing/threads.h"
 #include "harness/workflows/check/trace_check.h"
 #include "harness/workflows/command_line.h"
@@ -15,12 +16,9 @@
 namespace twinstep {
 namespace {
 
-// Base runs once in fp64 and twice for the noise. A few samples of noise can all be small by
-// chance, so a failure that is near its allowance gets more, and one that is far from it fewer.
-constexpr size_t kUsualBaseRuns = 3;
-constexpr size_t kMostBaseRuns = 6;
-constexpr double kNearFailure = 10;
-constexpr double kFarFailure = 1000;
+// Base runs once in fp64 and twice for the noise, and more often near a failure.
+constexpr size_t kUsualBaseSamples = 2;
+constexpr size_t kMostBaseSamples = 5;
 
 // The script's file, or else the program.
 std::string name_of_command(const std::vector<std::string>& command) {
@@ -38,9 +36,8 @@ std::string name_of_command(const std::vector<std::string>& command) {
 
 std::vector<std::string> demand_words(const Demands& demands) {
   std::vector<std::string> words;
-  std::vector<std::string> stages;
-  for (const Stage stage : demands.required.value_or(std::vector<Stage>{}))
-    stages.push_back(name_of(stage));
+  const std::vector<std::string> stages =
+      required_names(demands.required.value_or(std::vector<Stage>{}), demands.defined);
   if (!stages.empty()) words = {"--require", fmt::format("{}", fmt::join(stages, ","))};
   if (demands.strict) words.emplace_back("--strict");
   return words;
@@ -104,23 +101,22 @@ class ScriptCheck {
     return protection_.get();
   }
 
-  bool record_head(const Json& role, const std::function<bool()>& on_full = {}) {
+  bool record_head(const Json& role, const OnStep& on_step = {}) {
     observer_.milestone("starting " + shell_words(request_.command));
     if (const auto failure =
-            record_command(request_, demands_, folder_, role, original_files(), observer_, on_full))
+            record_command(request_, demands_, folder_, role, original_files(), observer_, on_step))
       failure_ = failure->reason;
     return has_steps(folder_);
   }
 
   ScenarioResult against_definitions() {
-    if (keeps_trace_) return record_head(Json::object()) ? judged() : unrecorded();
     std::optional<TraceCheck> check;
-    const bool has_more = record_head({{"one_step_at_a_time", true}}, [&] {
+    const bool has_more = record_head(Json::object(), [&](const AskForRun& ask) {
       if (!check) check.emplace(folder_, demands_);
-      const bool passes = check->judge_next_step();
+      const bool passes = check->judge_next_step(ask);
       rest_threads();
-      if (passes) check->remove_last_step();
-      return passes;
+      if (!keeps_trace_) check->remove_last_step();
+      return passes || keeps_trace_;
     });
     if (check) return check->finish(observer_);
     return has_more ? judged() : unrecorded();
@@ -152,7 +148,7 @@ class ScriptCheck {
       role["own_generators"] = true;
       return run_base(2, role) ? judged() : unrecorded();
     }
-    for (size_t run = 2; run < kMostBaseRuns && wants_run(run, result); ++run) {
+    for (size_t run = 2; wants_run(run, result); ++run) {
       if (!run_base(run, role)) return unrecorded();
       result = judged();
     }
@@ -161,10 +157,10 @@ class ScriptCheck {
 
   bool wants_run(size_t run, const ScenarioResult& result) const {
     if (std::filesystem::exists(base_failure_file(folder_))) return false;
-    if (!result.first_divergence) return run < kUsualBaseRuns;
+    if (!result.first_divergence) return run <= kUsualBaseSamples;
     const Comparison& failure = result.first_divergence->comparison;
     const bool by_noise = failure.stage == Stage::gradient || failure.stage == Stage::update;
-    return by_noise && failure.ratio() < (run < kUsualBaseRuns ? kFarFailure : kNearFailure);
+    return by_noise && wants_sample({failure}, run - 1, kUsualBaseSamples, kMostBaseSamples);
   }
 
   bool run_base(size_t run, Json role) {

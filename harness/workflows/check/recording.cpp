@@ -20,18 +20,17 @@ std::string absolute_function(const char* flag, const std::string& given) {
 }
 
 Json recorder_options(const RecordingRequest& request, const Demands& demands, const Path& trace) {
-  Json options{{"trace", std::filesystem::absolute(trace)},
-               {"steps", request.steps_to_record()},
-               {"skip", request.skip},
-               {"weighting", request.weighting},
-               {"loss", absolute_function("--loss", request.loss)},
-               {"reference", absolute_function("--reference", request.reference)},
-               {"map", absolute_function("--map", request.map)},
-               {"has_timeout", request.timeout.has_value()},
-               {"strict", demands.strict},
-               {"require", Json::array()}};
-  for (const Stage stage : demands.required.value_or(training_stages()))
-    options["require"].push_back(name_of(stage));
+  Json options{
+      {"trace", std::filesystem::absolute(trace)},
+      {"steps", request.steps_to_record()},
+      {"skip", request.skip},
+      {"weighting", request.weighting},
+      {"loss", absolute_function("--loss", request.loss)},
+      {"reference", absolute_function("--reference", request.reference)},
+      {"map", absolute_function("--map", request.map)},
+      {"has_timeout", request.timeout.has_value()},
+      {"strict", demands.strict},
+      {"require", required_names(demands.required.value_or(training_stages()), demands.defined)}};
   return options;
 }
 
@@ -65,16 +64,28 @@ std::unique_ptr<FileProtection> protection_for(const RecordingRequest& request,
 std::optional<RecordingFailure> record_command(const RecordingRequest& request,
                                                const Demands& demands, const Path& trace,
                                                const Json& role, const FileProtection* protection,
-                                               Observer& observer,
-                                               const std::function<bool()>& on_full) {
+                                               Observer& observer, const OnStep& on_step) {
   Json options = recorder_options(request, demands, trace);
   options.update(role);
+  options["judged_meanwhile"] = static_cast<bool>(on_step);
   const TemporaryFolder scratch;
   AttachedCommand command(request.command, options, scratch, request.timeout, protection);
-  while (command.watch(kSecondsBetweenLooks, observer) && !command.has("done")) {
-    if (!command.take("full")) continue;
-    if (!on_full()) return std::nullopt;
+  // twinstep/recording/questions.py reads it.
+  const auto tell = [&](const Json& question) {
+    write_atomically(scratch.path() / "question.json", {to_text(question)});
     command.note_life();
+  };
+  const auto ask = [&](size_t run) {
+    tell({{"run", run}});
+    while (!command.take("answered")) {
+      if (!command.watch(kSecondsBetweenLooks, observer))
+        throw RunError("{}", command.failure().value_or("the command ended during a replay"));
+    }
+  };
+  while (command.watch(kSecondsBetweenLooks, observer) && !command.has("done")) {
+    if (!command.take("paused")) continue;
+    if (!on_step(ask)) return std::nullopt;
+    tell(Json::object());
   }
   if (auto reason = command.failure()) {
     return RecordingFailure{.reason = std::move(*reason),

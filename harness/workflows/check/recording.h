@@ -50,13 +50,14 @@ struct RecordingFailure {
   std::string operation;  // that raised in fp64, if one did
 };
 
+using OnStep = std::function<bool(const std::function<void(size_t run)>& ask)>;
+
 /// Runs the command until the recorder has written those updates to `trace`, and ends it. `role`
-/// has further options of twinstep/attach.py. `on_full` is called when the recorder waits for a
-/// step to be removed, and says whether to go on. Throws InputError.
+/// has further options of twinstep/attach.py. With `on_step`, the script pauses after each step.
+/// That is then given a way to ask it for plain runs, and says whether to go on. Throws InputError.
 std::optional<RecordingFailure> record_command(const RecordingRequest& request,
                                                const Demands& demands, const Path& trace,
                                                const Json& role, const FileProtection* protection,
-                                               Observer& observer,
-                                               const std::function<bool()>& on_full = {});
+                                               Observer& observer, const OnStep& on_step = {});
 
 }  // namespace twinstep

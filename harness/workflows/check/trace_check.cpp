@@ -3,8 +3,8 @@
 #include "harness/input/scenario/training_config.h"
 #include "harness/input/trace/trace.h"
 #include "harness/io/errors.h"
+#include "harness/io/safetensors.h"
 #include "harness/judge/noise/allowance.h"
-#include "harness/judge/resume_judge.h"
 #include "harness/judge/stages/exact.h"
 #include "harness/spec/families/model_config.h"
 #include "harness/timing/threads.h"
@@ -17,6 +17,36 @@ namespace {
 constexpr int64_t kStepsInDetail = 20;
 // A step's tensors, its plain runs or base's, and the update in fp64.
 constexpr double kTraceBytesPerParameter = 140;
+
+/// The script itself, while it is paused after a step. Its answers are stored in the trace.
+class ScriptReplayer : public StoredReplayer {
+ public:
+  ScriptReplayer(const Trace& trace, const StepRecord& record, const AskForRun& ask)
+      : StoredReplayer(record.plain_runs, record.plain_updates),
+        trace_(trace),
+        record_(record),
+        ask_(ask) {}
+
+  Samples samples(Link link) const override {
+    const size_t stored = StoredReplayer::samples(link).at_hand;
+    const size_t most = stored + (link == Link::gradient ? record_.observed.further_runs : 0);
+    return {stored, most, most};
+  }
+
+  PlainRun replay(Link link, size_t run) override {
+    if (run <= samples(link).at_hand) return StoredReplayer::replay(link, run);
+    ask_(run);
+    const TensorMap answer =
+        SafetensorsFile(trace_.answer_file(record_.summary.step, run)).read_all();
+    return {with_prefix(answer, fmt::format("plain{}_loss_terms", run)).at(""),
+            with_prefix(answer, fmt::format("plain{}_grad/", run))};
+  }
+
+ private:
+  const Trace& trace_;
+  const StepRecord& record_;
+  const AskForRun& ask_;
+};
 
 ScenarioResult blank_result(const Trace& trace) {
   const Subject& subject = trace.subject();
@@ -101,7 +131,7 @@ void judge_resume(const Trace& unbroken, ScenarioResult& result) {
     return;
   }
   result.notices.push_back(fmt::format("it resumes after update {}", begin - 1));
-  ResumeJudge judge(unbroken.subject().precision);
+  Judge judge(unbroken.subject());
   const int64_t offset = resumed.first_step() - begin;
   for (int64_t step = begin; step <= unbroken.steps(); ++step) {
     if (step + offset > resumed.steps()) {
@@ -113,7 +143,8 @@ void judge_resume(const Trace& unbroken, ScenarioResult& result) {
       twin.before.slots = unbroken.read_step(step - 1).after.slots;
     StepRecord record = resumed.read_step(step + offset);
     record.summary.step = step;
-    if (!result.add_step(record.summary, judge.judge(record, twin))) break;
+    record.unbroken = std::make_shared<StepRecord>(std::move(twin));
+    if (!result.add_step(record.summary, judge.judge(record))) break;
   }
   result.assurance = judge.assurance();
 }
@@ -128,6 +159,7 @@ TraceCheck::TraceCheck(const Path& folder, Demands demands)
       next_step_(trace_.first_step()) {
   use_threads(usable_cores());
   if (!demands_.required) demands_.required = trace_.demands().required;
+  demands_.defined.insert(trace_.demands().defined.begin(), trace_.demands().defined.end());
   demands_.strict = demands_.strict || trace_.demands().strict;
 }
 
@@ -147,18 +179,19 @@ void TraceCheck::within_memory(const std::function<void()>& work) const {
   }
 }
 
-bool TraceCheck::judge_next_step() {
+bool TraceCheck::judge_next_step(const AskForRun& ask) {
   bool passes = false;
   within_memory([&] {
     // Steps after a divergence are still read: bad input comes before a disagreement.
     const StepRecord record = trace_.read_step(next_step_++);
-    passes = !result_.first_divergence && judge_step(record);
+    passes = !result_.first_divergence && judge_step(record, ask);
   });
   return passes;
 }
 
-bool TraceCheck::judge_step(const StepRecord& record) {
-  Comparisons comparisons = judge_.judge(record);
+bool TraceCheck::judge_step(const StepRecord& record, const AskForRun& ask) {
+  ScriptReplayer script(trace_, record, ask);
+  Comparisons comparisons = judge_.judge(record, ask ? &script : nullptr);
   // A step in which nothing was compared fails, unless a required stage can say so better.
   if (comparisons.empty() && demands_.required) {
     result_.add_unjudged_step(record.summary);
@@ -171,8 +204,8 @@ bool TraceCheck::judge_step(const StepRecord& record) {
 }
 
 void TraceCheck::remove_last_step() const {
-  for (const char* extension : {"json", "safetensors"})
-    std::filesystem::remove(trace_.step_file(next_step_ - 1, extension));
+  std::filesystem::remove(trace_.step_file(next_step_ - 1, "safetensors"));
+  for (size_t run = 2; std::filesystem::remove(trace_.answer_file(next_step_ - 1, run));) ++run;
 }
 
 ScenarioResult TraceCheck::finish(Observer& observer) {
@@ -184,7 +217,12 @@ ScenarioResult TraceCheck::finish(Observer& observer) {
           fmt::format("judging step {} of {}", next_step_, std::max(next_step_, trace_.steps())));
     result_.totals = judge_.progress();
     result_.assurance = judge_.assurance();
-    std::ranges::copy(judge_.notices(), std::back_inserter(result_.notices));
+    // The recorder may have added one since.
+    std::set<std::string> notices = judge_.notices();
+    for (const std::string& notice :
+         trace_.read_step_without_tensors(next_step_ - 1).observed.notices)
+      notices.insert(notice);
+    std::ranges::copy(notices, std::back_inserter(result_.notices));
   }
   result_.meet(demands_);
   return result_;

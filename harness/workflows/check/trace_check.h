@@ -11,6 +11,9 @@ namespace twinstep {
 /// The folder of a trace that holds the resumed run's.
 inline constexpr const char* kResumedTrace = "resumed";
 
+/// Has a paused script make that plain run of its last step. Throws RunError if it does not.
+using AskForRun = std::function<void(size_t run)>;
+
 /// Judges the steps in a trace's folder by whatever its header names. They may still be coming.
 class TraceCheck {
  public:
@@ -19,14 +22,14 @@ class TraceCheck {
 
   bool has_next_step() const;
   /// False once a step has failed.
-  bool judge_next_step();
-  /// Deletes the files of the step that was last judged.
+  bool judge_next_step(const AskForRun& ask = {});
+  /// Deletes the tensors of the step that was last judged.
   void remove_last_step() const;
   /// Judges the steps that are left.
   ScenarioResult finish(Observer& observer);
 
  private:
-  bool judge_step(const StepRecord& record);
+  bool judge_step(const StepRecord& record, const AskForRun& ask);
   /// Throws RunError, with an estimate, if `work` runs out of memory.
   void within_memory(const std::function<void()>& work) const;
 

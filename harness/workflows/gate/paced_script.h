@@ -14,8 +14,8 @@ struct ScriptStep {
   int64_t ranks = 1;
 };
 
-/// A training script that takes steps only in its turns (twinstep/recording/pacing.py). Between them all its
-/// processes are stopped, so that its loaders cannot work ahead, nor its threads spin.
+/// A training script that takes steps only in its turns (twinstep/recording/pacing.py). Between
+/// them all its processes are stopped, so that its loaders cannot work ahead, nor its threads spin.
 class PacedScript {
  public:
   /// Starts it. The documents of `data_ranks` count; if there are none, those of all.

@@ -8,10 +8,6 @@ from ..support.ranks import own_rank
 from .options import CannotRecord
 
 
-class DropoutIsOn(CannotRecord):
-    """The one refusal that stops the user's loop, since no step of it could be judged."""
-
-
 def message_of(error: Exception, parameters: int) -> str:
     """`parameters` counts those that are trained."""
     if isinstance(error, CannotRecord):

@@ -1,34 +1,41 @@
 """Sees clipping, loss scaling, and what transformers' Trainer logs."""
 
+import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.utils.clip_grad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..support.operators import Mode
 from ..support.patching import Guard, wrap
 from .layouts.parts import whole
 
 #: Gets the parameters before they are clipped, and returns the clipping's record to fill in.
-OnClip = Callable[[list[Any]], dict[str, Any]]
+_Parameters: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
+OnClip = Callable[[list[torch.Tensor]], dict[str, Any]]
 
 
-def watch_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip) -> None:
-    def begin(parameters: Any) -> tuple[list[Any], dict[str, Any]]:
+def watch_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip, changes: Mode) -> None:
+    """`changes` follows the script's own operators, and stands aside for these functions'."""
+
+    def begin(parameters: _Parameters) -> tuple[list[torch.Tensor], dict[str, Any]]:
         listed = [parameters] if torch.is_tensor(parameters) else list(parameters)
         return listed, guard(on_clip, listed) or {}
 
     def with_norm(
         given: bool,
-        original: Any,
-        parameters: Any,
-        max_norm: Any,
-        total_norm: Any,
-        foreach: Any = None,
-    ) -> Any:
+        original: Callable[..., torch.Tensor],
+        parameters: _Parameters,
+        max_norm: float,
+        total_norm: torch.Tensor,
+        foreach: bool | None = None,
+    ) -> torch.Tensor:
         parameters, record = begin(parameters)
         # The judge can check a norm that was given only if it has every tensor that is clipped.
         complete = len(record.get("parameters", ())) >= sum(
@@ -44,28 +51,39 @@ def watch_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip) -> None:
         )
         return original(parameters, max_norm, total_norm, foreach)
 
-    def by_norm(original: Any, parameters: Any, max_norm: Any, *rest: Any, **keywords: Any) -> Any:
+    def by_norm(
+        original: Callable[..., torch.Tensor],
+        parameters: _Parameters,
+        max_norm: float,
+        *rest: Any,
+        **keywords: Any,
+    ) -> torch.Tensor:
         parameters, record = begin(parameters)
         norm = original(parameters, max_norm, *rest, **keywords)
         guard(lambda: record.update(max_norm=float(max_norm), norm=float(whole(norm))))
         return norm
 
     def by_value(
-        original: Any, parameters: Any, clip_value: Any, *rest: Any, **keywords: Any
-    ) -> Any:
+        original: Callable[..., None],
+        parameters: _Parameters,
+        clip_value: float,
+        *rest: Any,
+        **keywords: Any,
+    ) -> None:
         parameters, record = begin(parameters)
         guard(lambda: record.update(max_value=min(float(clip_value), 1e30)))
         return original(parameters, clip_value, *rest, **keywords)
 
-    def unless_compiling(wrapper: Any) -> Any:
-        def choose(original: Any, *arguments: Any, **keywords: Any) -> Any:
+    def unless_compiling(wrapper: Callable[..., object]) -> Callable[..., object]:
+        def choose(original: Callable[..., object], *arguments: Any, **keywords: Any) -> object:
             if torch.compiler.is_compiling():
                 return original(*arguments, **keywords)
-            return wrapper(original, *arguments, **keywords)
+            with changes.standing_aside():
+                return wrapper(original, *arguments, **keywords)
 
         return choose
 
-    wrappers: dict[str, Any] = {
+    wrappers: dict[str, Callable[..., object]] = {
         "clip_grads_with_norm_": partial(with_norm, True),
         "clip_grad_value_": by_value,
     }
@@ -83,12 +101,17 @@ def watch_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip) -> None:
         wrap(stack, torch.nn.utils, name, unless_compiling(wrapper), imported_too=True)
 
 
-def watch_fsdp1_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip, root: Any) -> None:
-    def clip(original: Any, max_norm: Any, *rest: Any, **keywords: Any) -> Any:
+def watch_fsdp1_clipping(
+    stack: ExitStack, guard: Guard, on_clip: OnClip, changes: Mode, root: torch.nn.Module
+) -> None:
+    def clip(
+        original: Callable[..., torch.Tensor], max_norm: float, *rest: Any, **keywords: Any
+    ) -> torch.Tensor:
         # Where nothing is sharded it calls PyTorch's function, which is watched.
         sharded = any(each.uses_sharded_strategy for each in root._all_handles)
         record = (guard(on_clip, list(root.parameters())) if sharded else None) or {}
-        norm = original(max_norm, *rest, **keywords)
+        with changes.standing_aside():
+            norm = original(max_norm, *rest, **keywords)
         record.update(max_norm=float(max_norm), norm=float(norm), complete=True)
         return norm
 
@@ -96,26 +119,60 @@ def watch_fsdp1_clipping(stack: ExitStack, guard: Guard, on_clip: OnClip, root: 
 
 
 def watch_loss_scaling(
-    stack: ExitStack, guard: Guard, before: Callable[[float], None], after: Callable[[Any], None]
+    stack: ExitStack,
+    guard: Guard,
+    before: Callable[[float], None],
+    skipped: Callable[[torch.optim.Optimizer], None],
 ) -> None:
-    """Calls `before(scale)` and `after(optimizer)` around a GradScaler's step, which may skip."""
+    """Calls `before(scale)` ahead of a GradScaler's step, and `skipped(optimizer)` if so."""
 
-    def step(original: Any, scaler: Any, optimizer: Any, *rest: Any, **keywords: Any) -> Any:
+    def step(
+        original: Callable[..., object],
+        scaler: torch.amp.GradScaler,
+        optimizer: torch.optim.Optimizer,
+        *rest: Any,
+        **keywords: Any,
+    ) -> object:
         if not scaler.is_enabled():
             return original(scaler, optimizer, *rest, **keywords)
         guard(before, scaler.get_scale())
-        result = original(scaler, optimizer, *rest, **keywords)
-        guard(after, optimizer)
+        steps: list[object] = []
+        with register_optimizer_step_pre_hook(lambda *given: steps.append(given)):
+            result = original(scaler, optimizer, *rest, **keywords)
+        if not steps:
+            guard(skipped, optimizer)
         return result
 
     wrap(stack, torch.amp.GradScaler, "step", step)
 
 
-class PipelineWatch:
-    """Calls `on_scaled()` when a stage has divided its gradient by the number of micro-batches."""
+def make_draws_visible(stack: ExitStack) -> None:
+    """Inductor and a GPU's attention draw inside their kernels, where no replay can follow.
+    This has them call PyTorch's operators, which draw from the same distributions."""
 
-    def __init__(self, stack: ExitStack, guard: Guard, on_scaled: Callable[[], None]) -> None:
-        self._stack, self._guard, self._on_scaled = stack, guard, on_scaled
+    def attend(
+        original: Callable[..., object], query: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> object:
+        rate = args[3] if len(args) > 3 else kwargs.get("dropout_p", 0)
+        if not (rate and query.is_cuda):
+            return original(query, *args, **kwargs)
+        with sdpa_kernel(SDPBackend.MATH):
+            return original(query, *args, **kwargs)
+
+    def compile_with_fallback(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
+        return original(*args, **kwargs)
+
+    wrap(stack, torch, "compile", compile_with_fallback)
+    if torch.version.cuda:
+        wrap(stack, torch.nn.functional, "scaled_dot_product_attention", attend)
+
+
+class PipelineWatch:
+    """Calls `on_reduced()` when a stage has its whole gradient, and has yet to divide it."""
+
+    def __init__(self, stack: ExitStack, guard: Guard, on_reduced: Callable[[], None]) -> None:
+        self._stack, self._guard, self._on_reduced = stack, guard, on_reduced
         self._attached = False
 
     def attach(self) -> None:
@@ -125,9 +182,9 @@ class PipelineWatch:
             self._attached = True
             wrap(self._stack, module._PipelineStageBase, "scale_grads", self._scale)
 
-    def _scale(self, original: Any, *arguments: Any, **keywords: Any) -> None:
+    def _scale(self, original: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        self._guard(self._on_reduced)
         original(*arguments, **keywords)
-        self._guard(self._on_scaled)
 
 
 class TrainerWatch:
@@ -153,7 +210,7 @@ class TrainerWatch:
 
     def _call_event(
         self,
-        original: Any,
+        original: Callable[..., Any],
         handler: Any,
         event: str,
         args: Any,

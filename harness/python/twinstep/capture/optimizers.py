@@ -20,7 +20,7 @@ _SLOTS = {
 _BITSANDBYTES_BLOCK = 256
 
 
-def inner_optimizer(optimizer: Any) -> Any:
+def inner_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """Without accelerate's, Lightning's or DeepSpeed's wrapper."""
     while type(optimizer).__module__.startswith(
         ("accelerate.", "lightning.", "pytorch_lightning.", "deepspeed.runtime.")
@@ -29,26 +29,28 @@ def inner_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-def is_trained(tensor: Any) -> bool:
+def is_trained(tensor: torch.Tensor) -> bool:
     """Of an optimizer's tensors. A master copy needs no gradient, and is given one."""
     return bool(tensor.requires_grad or tensor.grad is not None)
 
 
-def description_of(optimizer: Any) -> str:
+def description_of(optimizer: torch.optim.Optimizer) -> str:
     options = [
         key for key in _OTHER_FORMULAS if any(each.get(key) for each in optimizer.param_groups)
     ]
     return " with ".join([type(optimizer).__name__, *options])
 
 
-def _comes_from(optimizer: Any, library: str, *names: str) -> bool:
+def _comes_from(optimizer: torch.optim.Optimizer, library: str, *names: str) -> bool:
     return any(
         each.__module__.partition(".")[0] == library and each.__name__ in names
         for each in type(optimizer).__mro__
     )
 
 
-def settings_of(optimizer: Any, group: Mapping[str, Any], parameter: Any) -> Settings:
+def settings_of(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], parameter: torch.Tensor
+) -> Settings:
     """Those of one tensor. The name is "other" for an algorithm that the judge does not have."""
     numbers = {"lr": float(group.get("lr") or 0)}
     readers = (_sgd, _muon, _adafactor, _lamb, _adam)
@@ -58,20 +60,26 @@ def settings_of(optimizer: Any, group: Mapping[str, Any], parameter: Any) -> Set
     return found | numbers | {"weight_decay": float(group.get("weight_decay") or 0)}
 
 
-def _sgd(optimizer: Any, group: Mapping[str, Any], _: Any) -> Settings | None:
+def _sgd(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], _: torch.Tensor
+) -> Settings | None:
     if not isinstance(optimizer, torch.optim.SGD):
         return None
     return {"name": "sgd"} | {key: group[key] for key in ("momentum", "dampening", "nesterov")}
 
 
-def _muon(optimizer: Any, group: Mapping[str, Any], _: Any) -> Settings | None:
+def _muon(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], _: torch.Tensor
+) -> Settings | None:
     if not _comes_from(optimizer, "torch", "Muon"):
         return None
     keys = ("momentum", "nesterov", "eps", "ns_steps", "ns_coefficients", "adjust_lr_fn")
     return {"name": "muon"} | {key: group[key] for key in keys}
 
 
-def _adafactor(optimizer: Any, group: Mapping[str, Any], parameter: Any) -> Settings | None:
+def _adafactor(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], parameter: torch.Tensor
+) -> Settings | None:
     if _comes_from(optimizer, "torch", "Adafactor"):
         eps, least = group["eps"]
         return {
@@ -97,7 +105,9 @@ def _moments(group: Mapping[str, Any]) -> Settings:
     return {"betas": [float(beta) for beta in group["betas"]], "eps": float(group["eps"])}
 
 
-def _lamb(optimizer: Any, group: Mapping[str, Any], _: Any) -> Settings | None:
+def _lamb(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], _: torch.Tensor
+) -> Settings | None:
     if not (_comes_from(optimizer, "timm", "Lamb") or _comes_from(optimizer, "apex", "FusedLAMB")):
         return None
     usual = group["bias_correction"] and group["grad_averaging"]
@@ -108,7 +118,9 @@ def _lamb(optimizer: Any, group: Mapping[str, Any], _: Any) -> Settings | None:
     return lamb | ({"clip_norm": group["max_grad_norm"]} if group["max_grad_norm"] else {})
 
 
-def _adam(optimizer: Any, group: Mapping[str, Any], _: Any) -> Settings | None:
+def _adam(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], _: torch.Tensor
+) -> Settings | None:
     betas = group.get("betas")
     if (
         not isinstance(betas, tuple | list)
@@ -145,20 +157,24 @@ def slot_named(key: str) -> str:
     return next((slot for slot, keys in _SLOTS.items() if key in keys), key)
 
 
-def updates_of(optimizer: Any, group: Mapping[str, Any], parameter: Any) -> int:
+def updates_of(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], parameter: torch.Tensor
+) -> int:
     """The updates that it has made to this tensor. SGD's state tells only whether there was one."""
     state = optimizer.state.get(parameter, {})
     return int(state.get("step", group.get("step", state.get("momentum_buffer") is not None)))
 
 
-def slots_of(optimizer: Any, settings: Settings, parameter: Any) -> dict[str, Any]:
+def slots_of(
+    optimizer: torch.optim.Optimizer, settings: Settings, parameter: torch.Tensor
+) -> dict[str, torch.Tensor]:
     """By slot: zeros before a tensor's first update. A guessed optimizer may show none."""
     if settings["name"] == "adafactor":
-        wanted = ("v",) if parameter.dim() < 2 else ("v_row", "v_col")
+        wanted: tuple[str, ...] = ("v",) if parameter.dim() < 2 else ("v_row", "v_col")
     elif settings["name"] in ("sgd", "muon"):
-        wanted = ("m",) if settings["name"] == "muon" or settings["momentum"] else ()  # type: ignore[assignment]
+        wanted = ("m",) if settings["name"] == "muon" or settings["momentum"] else ()
     else:
-        wanted = () if settings["name"] == "other" else ("m", "v")  # type: ignore[assignment]
+        wanted = () if settings["name"] == "other" else ("m", "v")
     state, slots = optimizer.state.get(parameter, {}), {}
     for slot in wanted:
         shape = list(parameter.shape)
@@ -173,7 +189,7 @@ def slots_of(optimizer: Any, settings: Settings, parameter: Any) -> dict[str, An
     return slots
 
 
-def _dequantized(state: Mapping[str, Any], key: str) -> Any:
+def _dequantized(state: Mapping[str, torch.Tensor], key: str) -> torch.Tensor:
     value = state[key]
     if value.dtype == torch.uint8:  # bitsandbytes: codes, and each block's largest value
         scales = state[f"absmax{key[-1]}"].repeat_interleave(_BITSANDBYTES_BLOCK)[: value.numel()]

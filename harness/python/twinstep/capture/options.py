@@ -1,5 +1,6 @@
 """What a recording is told."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from ..trace.writer import Document, Schedule
 Weighting = Literal["token", "sequence"]
 #: From the module and ids [rows, n], the logits [rows, n, vocabulary].
 Logits = Callable[[torch.nn.Module, torch.Tensor], torch.Tensor]
-#: From logits [targets, classes] and those targets, each one's loss, or their mean. It is also
-#: given what it names of the model's call: `inputs`, `outputs` or `model`.
+#: From logits [targets, classes] and those targets, each one's loss, or their mean. One whose
+#: parameters are all keyword-only gets the variables that they name instead (docs/losses.md).
 Loss = Callable[..., torch.Tensor]
 
 
@@ -35,12 +36,18 @@ class Options:
     reference: torch.nn.Module | Callable[[], torch.nn.Module] | None = None
     replace: bool = False
 
-    #: The run is only a test, started by `check -- COMMAND`: dropout is turned off, and nothing
-    #: about the script was declared.
+    #: The run is only a test, started by `check -- COMMAND`: nothing about the script
+    #: was declared.
     unattended: bool = False
     require: Sequence[str] = ()
     strict: bool = False
-    one_step_at_a_time: bool = False  # the program removes each step before the next is written
+    judged_meanwhile: bool = False  # the judge asks for the plain runs that it needs
     #: What it will be compared with, if not with definitions.
     against: Literal["", "base", "resume"] = ""
     handover: Path | None = None  # a folder for what base needs of head beside the trace
+
+    @property
+    def loss_variables(self) -> list[str]:
+        parameters = inspect.signature(self.loss).parameters.values() if self.loss else ()
+        named = all(each.kind is each.KEYWORD_ONLY for each in parameters)
+        return [each.name for each in parameters if named]

@@ -12,10 +12,12 @@ from typing import Any, Protocol
 import torch
 
 from ..support import models
+from ..support.call_sites import call_site
+from ..support.draws import Draws, record_draws
 from ..support.patching import Guard
+from .modules.choices import Choice
+from .nodes import Edge, edge_of
 
-#: A node of the autograd graph, and which of its forward outputs is meant.
-Edge = tuple[Any, int]
 _MARK = "twinstep"
 
 
@@ -23,23 +25,27 @@ _MARK = "twinstep"
 class Pass:
     """One forward pass. Only its graph refers to it, so one that has no backward is soon freed."""
 
-    module: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    buffers: dict[str, Any] = field(default_factory=dict)  # as they were before it
+    module: torch.nn.Module
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # as they were before it
     modes: list[bool] = field(default_factory=list)  # `training`, of each submodule
-    autocast: Any = None
+    autocast: torch.dtype | None = None
     compiled: bool = False
-    random_state: list[Any] = field(default_factory=list)
-    drew_random_numbers: bool = False
+    site: str = ""
+    first_node: int = field(default_factory=torch._C._autograd._get_sequence_nr)
+    frozen: list[torch.Tensor] = field(default_factory=list)  # its parameters that were
+    draws: Draws = field(default_factory=Draws)
+    watching: ExitStack = field(default_factory=ExitStack)  # the draws, until it ends
+    variables: dict[str, object] = field(default_factory=dict)  # that the user's loss names
     inputs: list[Edge] = field(default_factory=list)  # of arguments that need a gradient
-    outputs: dict[str, Any] = field(default_factory=dict)  # detached
-    versions: dict[str, int] = field(default_factory=dict)
-    choices: list[Any] = field(default_factory=list)  # that topk made
+    #: copies, which no kernel overwrites
+    outputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    choices: list[Choice] = field(default_factory=list)  # that topk made
     tapped: Any = None  # the listener's
 
     @property
-    def named(self) -> dict[str, Any]:
+    def named(self) -> dict[str, object]:
         return models.named_arguments(self.module, self.args, self.kwargs)
 
 
@@ -47,11 +53,6 @@ def marks_of(edge: Edge) -> list[tuple[Pass, str]]:
     """The passes that gave this tensor as an output, each with its key."""
     marks: list[tuple[Pass, str]] = edge[0].metadata.get((_MARK, edge[1]), [])
     return marks
-
-
-def edge_of(tensor: Any) -> Edge:
-    edge = torch.autograd.graph.get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
 
 
 def through_copies(edge: Edge) -> Edge:
@@ -62,20 +63,17 @@ def through_copies(edge: Edge) -> Edge:
     return edge
 
 
-def random_state() -> list[Any]:
-    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-    return [torch.get_rng_state(), *on_gpu]
-
-
-def autocast_for(module: Any) -> Any:
+def autocast_for(module: torch.nn.Module) -> torch.dtype | None:
     """Its dtype, if it is on."""
     device = next(module.parameters()).device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
-def begin_pass(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Pass:
+def begin_pass(
+    module: torch.nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> Pass:
     plain = models.uncompiled(module)
-    return Pass(
+    current = Pass(
         plain,
         models.copied(args),
         models.copied(dict(kwargs)),
@@ -83,24 +81,27 @@ def begin_pass(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
         modes=[each.training for each in plain.modules()],
         autocast=autocast_for(plain),
         compiled=plain is not module,
-        random_state=random_state(),
+        site=call_site(),
+        frozen=[each for each in plain.parameters() if not each.requires_grad],
         inputs=[
             edge_of(each) for _, each in models.tensors_in((args, kwargs)) if each.requires_grad
         ],
     )
+    current.draws = record_draws(current.watching)
+    return current
 
 
-def end_pass(current: Pass, output: Any) -> None:
-    current.drew_random_numbers = not all(map(torch.equal, current.random_state, random_state()))
-    for key, tensor in models.tensors_in(output):
-        if not tensor.is_floating_point():
+def end_pass(current: Pass, output: object) -> None:
+    current.watching.close()
+    for key, tensor in models.outputs_of(current.module, output).items():
+        is_old = tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() < current.first_node
+        if not tensor.is_floating_point() or (is_old and key.startswith("self.")):
             continue
-        current.outputs[key], current.versions[key] = tensor.detach(), tensor._version
+        current.outputs[key] = tensor.detach().clone()
         if tensor.grad_fn is not None and edge_of(tensor) not in current.inputs:
             current.compiled |= "Compiled" in tensor.grad_fn.name()
-            for node, number in {edge_of(tensor), through_copies(edge_of(tensor))} - {
-                *current.inputs
-            }:
+            edges = {edge_of(tensor), through_copies(edge_of(tensor))} - {*current.inputs}
+            for node, number in edges:
                 if not hasattr(node, "variable"):  # a parameter's node outlives the pass
                     node.metadata.setdefault((_MARK, number), []).append((current, key))
 
@@ -113,35 +114,53 @@ def runs_under_dynamo() -> bool:
 class Inside(Protocol):
     """Listens to the modules within a pass."""
 
-    module_call: Any
+    module_call: Callable[..., object]
 
     def begin(self, current: Pass) -> None: ...
-    def end(self, current: Pass, output: Any) -> None: ...
+    def end(self, current: Pass, output: object) -> None: ...
+
+
+class PassObserver:
+    def on_call(self, module: torch.nn.Module) -> None:
+        """An outermost module is about to be called, with or without gradients."""
+
+    def wants(self, module: torch.nn.Module) -> bool:
+        """False for one that is no model, or only holds one."""
+        raise NotImplementedError
+
+    def on_pass(self, module: torch.nn.Module) -> bool:
+        """A pass with gradients begins. Says whether to record it."""
+        raise NotImplementedError
+
+    def on_pass_begun(self, current: Pass) -> None:
+        """Of one that is recorded, like the next."""
+
+    def on_pass_ended(self, current: Pass) -> None:
+        pass
+
+    def on_inference_begun(self, current: Pass) -> None:
+        """Of a pass without gradients, like the next."""
+
+    def on_inference_ended(self, current: Pass) -> None:
+        pass
+
+    def on_inside(self, inside: bool) -> None:
+        """Whether a pass is now under way, forward or backward."""
 
 
 class PassWatch:
     """Wraps `Module.__call__`, but not within a pass, so torch.compile never meets this wrapper."""
 
     def __init__(
-        self,
-        stack: ExitStack,
-        guard: Guard,
-        wants: Callable[[Any], bool],
-        on_start: Callable[[Any], bool],
-        on_call: Callable[[Any], None],
-        inside: Inside | None = None,
+        self, stack: ExitStack, guard: Guard, observer: PassObserver, inside: Inside | None = None
     ) -> None:
-        """`wants(module)` is false for one that is no model, or only holds one. `on_start(module)`
-        announces a pass with gradients, and says whether to record it. `on_call(module)` comes
-        before both, and before a pass without gradients too."""
         self.without_gradient: deque[Pass] = deque(maxlen=4)  # as a reference model's are
-        self._guard, self._wants, self._on_start = guard, wants, on_start
-        self._on_call, self._inside = on_call, inside
+        self._guard, self._observer, self._inside = guard, observer, inside
         self._original = original = torch.nn.Module.__call__
         self._pauses = 0
         self._closed = False
 
-        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
             if torch.compiler.is_compiling() or self._pauses or runs_under_dynamo():
                 return original(module, *args, **kwargs)
             return self._call(module, args, kwargs)
@@ -167,54 +186,76 @@ class PassWatch:
         within = self._inside.module_call if self._inside and listening else self._original
         if not self._closed:
             torch.nn.Module.__call__ = within if self._pauses else self._wrapper
+            self._observer.on_inside(self.inside)
 
     def _close(self) -> None:
         self._closed = True
         torch.nn.Module.__call__ = self._original
 
-    def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._guard(self._on_call, module)
+    def _call(
+        self, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        self._guard(self._observer.on_call, module)
         if not torch.is_grad_enabled():
-            with self.paused():
-                output = self._original(module, *args, **kwargs)
-            self._guard(self._keep_without_gradient, module, args, kwargs, output)
-            return output
+            return self._infer(module, args, kwargs)
         if self._guard(self._follow_direct_forward, module):
             return torch.nn.Module.__call__(module, *args, **kwargs)
-        if not self._guard(self._wants, module):
+        if not self._guard(self._observer.wants, module):
             return self._original(module, *args, **kwargs)
         current = self._guard(self._begin, module, args, kwargs)
         output = None
-        try:
-            with self.paused(listening=current is not None and current.tapped is not None):
+        with self.paused(listening=current is not None and current.tapped is not None):
+            try:
                 output = self._original(module, *args, **kwargs)
-        finally:
-            if current is not None:
-                self._guard(self._end, current, output)
+            finally:
+                if current is not None:
+                    self._guard(self._end, current, output)
+                    current.watching.close()
         return output
 
-    def _begin(self, module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Pass | None:
-        current = begin_pass(module, args, kwargs) if self._on_start(module) else None
+    def _begin(
+        self, module: torch.nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> Pass | None:
+        current = begin_pass(module, args, kwargs) if self._observer.on_pass(module) else None
+        if current is not None:
+            self._observer.on_pass_begun(current)
         if current is not None and self._inside is not None:
             self._inside.begin(current)
         return current
 
-    def _end(self, current: Pass, output: Any) -> None:
+    def _end(self, current: Pass, output: object) -> None:
         if self._inside is not None:
             self._inside.end(current, output)
         end_pass(current, output)
+        self._observer.on_pass_ended(current)
 
-    def _keep_without_gradient(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
-        outputs = dict(models.tensors_in(output))
-        self.without_gradient.append(Pass(models.unwrapped(module), args, kwargs, outputs=outputs))
+    def _infer(
+        self, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        current = Pass(models.unwrapped(module), args, kwargs, site=call_site())
+        with current.watching:
+            self._guard(self._observer.on_inference_begun, current)
+            with self.paused():
+                output = self._original(module, *args, **kwargs)
+        self._guard(self._end_inference, current, output)
+        return output
 
-    def _follow_direct_forward(self, child: Any) -> bool:
+    def _end_inference(self, current: Pass, output: object) -> None:
+        current.outputs = dict(models.tensors_in(output))
+        self.without_gradient.append(current)
+        self._observer.on_inference_ended(current)
+
+    def _follow_direct_forward(self, child: torch.nn.Module) -> bool:
         """`model.forward(...)` meets no hook, so it is found on the stack when it calls a child."""
         found = None
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             module = _module_running_forward(frame)
-            if module is not None and child in set(module.modules()) and self._wants(module):
+            if (
+                module is not None
+                and child in set(module.modules())
+                and self._observer.wants(module)
+            ):
                 found = frame, module
             frame = frame.f_back
         if found is None:
@@ -223,12 +264,13 @@ class PassWatch:
         current = self._begin(module, *_arguments_of(frame))
         earlier = sys.gettrace()
 
-        def on_event(_frame: FrameType, event: str, output: Any) -> Any:
+        def on_event(_frame: FrameType, event: str, output: object) -> Callable[..., Any]:
             if event == "return":
                 sys.settrace(earlier)
-                self._pause(-1)
                 if current is not None:
                     self._guard(self._end, current, output)
+                    current.watching.close()
+                self._pause(-1)
             return on_event
 
         self._pause(1, listening=current is not None and current.tapped is not None)
@@ -237,7 +279,7 @@ class PassWatch:
         return True
 
 
-def _module_running_forward(frame: FrameType) -> Any:
+def _module_running_forward(frame: FrameType) -> torch.nn.Module | None:
     code = frame.f_code
     if not code.co_argcount or code.co_varnames[0] != "self":
         return None
@@ -248,7 +290,7 @@ def _module_running_forward(frame: FrameType) -> Any:
     return module if any(getattr(each, "__code__", None) is code for each in forwards) else None
 
 
-def _arguments_of(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments_of(frame: FrameType) -> tuple[tuple[object, ...], dict[str, object]]:
     names, rest, keywords, values = inspect.getargvalues(frame)
     kwargs = dict(values[keywords]) if keywords else {}
     positional = frame.f_code.co_argcount

@@ -1,98 +1,155 @@
-"""Follows a training loop from pass to pass, and has each finished step written."""
+"""Follows a training loop from pass to pass, and hands on each finished step."""
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from enum import Enum, auto
+from typing import Any, TypeAlias, TypeVar
 
 import torch
-import torch.distributed as dist
+from torch.optim import Optimizer
 
-from ..recording.step_output import StepOutput
-from ..recording.step_writer import StepWriter
 from ..support import models
+from ..support.call_sites import call_site, variables_named
 from ..support.causes import is_out_of_memory
+from ..support.operators import hang_mode, take_mode_off
 from ..support.patching import wrap
-from . import dropout, interception
-from .backward import BackwardReader, PassReader
-from .failures import DropoutIsOn, message_of
-from .layouts.layout import Layout, complete
-from .layouts.parts import is_flat, local
-from .layouts.pipeline import pipeline_layout
-from .layouts.zero import ZeroWatch, has_master_weights
+from . import interception
+from .accumulation import Accumulation, holds_gradient
+from .backward import LossReader, PassReader
+from .by_hand import UpdateByHand
+from .cached import PassSketch, sketch_pass
+from .failures import message_of
 from .modules.listener import Listener
-from .optimizers import inner_optimizer, is_trained
+from .optimizers import inner_optimizer
 from .options import CannotRecord, Options
-from .passes import PassWatch
-from .step import Step, fingerprint
+from .passes import Pass, PassObserver, PassWatch
+from .step import Step
+from .trained import Trained
 from .updates import UpdateWatch
+
+T = TypeVar("T")
+_Roots: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
+_Gradients: TypeAlias = torch.Tensor | Sequence[torch.Tensor | None] | None
 
 # Beyond these a loop is not going to take an update.
 _MOST_BACKWARDS = 4096
 _MOST_SKIPPED_STEPS = 100
 
 
-class Session:
-    """Subclasses say which model and optimizers are meant, and what follows a recording."""
+class Phase(Enum):
+    START = auto()  # nothing has been trained yet
+    FORWARD = auto()  # up to the next backward
+    BACKWARD = auto()
+    GRADIENT = auto()  # after a backward, while the script may change the gradient or update
+    UPDATE = auto()  # inside an optimizer's step
+    WRITING = auto()  # the passes are our own replays
+    AWAITING_LOG = auto()  # of a Trainer, about the step that was written
+    ENDED = auto()
+
+
+_IN_THE_LOOP = {Phase.FORWARD, Phase.BACKWARD, Phase.UPDATE, Phase.WRITING}
+#: Where each phase may lead, beside ENDED.
+_NEXT = {
+    Phase.START: _IN_THE_LOOP,
+    Phase.FORWARD: _IN_THE_LOOP | {Phase.GRADIENT},
+    Phase.BACKWARD: {Phase.GRADIENT},
+    Phase.GRADIENT: _IN_THE_LOOP | {Phase.GRADIENT},
+    Phase.UPDATE: {Phase.GRADIENT},
+    Phase.WRITING: {Phase.FORWARD, Phase.AWAITING_LOG},
+    Phase.AWAITING_LOG: {Phase.FORWARD},
+    Phase.ENDED: set(),
+}
+
+
+class Session(PassObserver):
+    """Subclasses say which model and optimizers are meant, and what becomes of a step."""
 
     taps_modules = True
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.phase = Phase.START
         self.step = Step()
         self.steps_seen = 0
-        self.active = True
-        self.output: StepOutput | None = None
-        self._updates = 0  # those that were skipped over too
-        self._trained: set[Any] = set()  # as the optimizers hold them
-        self._shells: list[Any] = []  # the wrappers of DDP, FSDP1 and DeepSpeed
-        self._zero: ZeroWatch | None = None
-        self._idle: set[Any] = set()  # optimizers that sat the last step out
-        self._in_backward = self._writing = self._awaits_log = False
-        self._hidden_by_hooks: dict[Any, Any] = {}
-        self._scaler_may_skip = self._has_trained = False
-        self._end_listening: Callable[[], None] = lambda: None
-
+        self.updates = 0  # those that were skipped over too
         self.hooks = hooks = ExitStack()
-        self._dropout = dropout.DropoutSwitch(hooks) if options.unattended else None
+        self.trained = Trained(
+            hooks, self.guard, self.optimizers, self._open_step, self._after_zero
+        )
+        self._accumulation = Accumulation()
+        self._by_hand = UpdateByHand()
+        self._backwards_under_way = 0
         self._listener = (
-            Listener(hooks, self.guard, self._has_plain_twin, self._dropout)
+            Listener(hooks, self.guard, self._has_plain_twin)
             if self.taps_modules and options.against != "resume"
             else None
         )
-        self._passes = PassWatch(
-            hooks, self.guard, self._wants, self._on_pass, self.on_call, self._listener
-        )
+        self._passes = PassWatch(hooks, self.guard, self, self._listener)
         self._trainer = interception.TrainerWatch(
             hooks, self.guard, self._on_log, options.unattended
         )
         self._pipeline = interception.PipelineWatch(hooks, self.guard, self._keep_raw_gradient)
-        UpdateWatch(hooks, self.guard, self._before_update, self._after_update)
-        interception.watch_clipping(hooks, self.guard, self.before_clipping)
-        interception.watch_loss_scaling(hooks, self.guard, self._see_scale, self._after_scaler)
+        UpdateWatch(hooks, self.guard, self.before_update, self.after_update)
+        interception.watch_clipping(
+            hooks, self.guard, self.before_clipping, self._accumulation.watch
+        )
+        interception.watch_loss_scaling(hooks, self.guard, self._see_scale, self._skip_update)
         wrap(hooks, torch.autograd, "backward", self._backward)
         if options.unattended:
             wrap(hooks, sys, "excepthook", self._on_crash)
+            interception.make_draws_visible(hooks)
 
-    def optimizers(self) -> Sequence[Any]:
+    def optimizers(self) -> Sequence[Optimizer]:
         raise NotImplementedError
 
-    def holds(self, module: Any) -> bool:
+    def holds(self, module: torch.nn.Module) -> bool:
         """Whether it is the model, or a part of it."""
         raise NotImplementedError
 
-    def choose_model(self, called: Sequence[Any], trained: Sequence[Any]) -> Any:
+    def write(self, step: Step) -> bool:
+        """False if the recording must end before this step."""
         raise NotImplementedError
+
+    def add_log(self, logs: Mapping[str, Any]) -> None:
+        """What a Trainer has logged of the step that was written."""
 
     def on_event(self, event: str, text: str = "") -> None:
         """ "backward", "update", "progress", "writing", "recorded", "done", or "error" with why."""
 
-    def on_call(self, module: Any) -> None:
-        """An outermost module is about to be called."""
+    def on_written(self) -> bool:
+        """Nothing more will be added to the step. Says whether it was the last."""
+        updates = self.updates - self.options.skip
+        return updates >= self.options.steps or self.steps_seen - updates >= _MOST_SKIPPED_STEPS
+
+    @property
+    def active(self) -> bool:
+        return self.phase is not Phase.ENDED
+
+    @property
+    def recording(self) -> bool:
+        return self.updates >= self.options.skip
+
+    def _open_step(self) -> Step | None:
+        return self.step if self.recording else None
+
+    def _enter(self, phase: Phase) -> None:
+        if self.active:
+            assert phase is Phase.ENDED or phase in _NEXT[self.phase], (self.phase, phase)
+            self.phase = phase
+        self.on_inside(self._passes.inside)
+
+    def on_inside(self, inside: bool) -> None:
+        """Operators are watched only in the script's own code between backward and the update."""
+        watches = self.phase is Phase.GRADIENT and self.recording and self.trained.zero is None
+        watches &= not inside and not self._backwards_under_way
+        for mode in (self._by_hand, self._accumulation.watch):
+            wanted = watches and (mode is not self._by_hand or bool(self._by_hand.weights))
+            (hang_mode if wanted else take_mode_off)(mode)
 
     def stop(self) -> None:
-        self.active = False
+        self._enter(Phase.ENDED)
         self.hooks.close()
 
     def end(self) -> None:
@@ -100,182 +157,198 @@ class Session:
         self.guard(self.finish_step)
         self.stop()
 
-    def guard(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def guard(self, function: Callable[..., T], *arguments: object) -> T | None:
+        """Our own operators are not the script's, and our own errors do not end its training."""
         if not self.active:
             return None
         try:
-            return function(*arguments)
-        except DropoutIsOn as error:
-            self.stop()
-            raise CannotRecord(str(error)) from None
+            with self._accumulation.watch.standing_aside(), self._by_hand.standing_aside():
+                return function(*arguments)
         except Exception as error:
             self._give_up(error)
             return None
 
     def _give_up(self, error: Exception) -> None:
         self.stop()
-        self.on_event("error", message_of(error, sum(each.numel() for each in self._parameters())))
+        count = sum(each.numel() for each in self.trained.parameters())
+        self.on_event("error", message_of(error, count))
 
     def _on_crash(
         self, show: Callable[..., None], kind: type, error: Exception, trace: object
     ) -> None:
         """It may be our copies that left the script no memory."""
         show(kind, error, trace)
-        if self._has_trained and is_out_of_memory(error):
+        if self.phase is not Phase.START and is_out_of_memory(error):
             self._give_up(error)
 
-    @property
-    def writer(self) -> StepWriter | None:
-        return None if self.output is None else self.output.writer
-
-    @property
-    def _recording(self) -> bool:
-        return self._updates >= self.options.skip
-
-    def _parameters(self, optimizers: Sequence[Any] | None = None) -> list[Any]:
-        if self._zero is not None:
-            return self._zero.masters
-        chosen = self.optimizers() if optimizers is None else optimizers
-        every = (each for one in chosen for group in one.param_groups for each in group["params"])
-        return [each for each in dict.fromkeys(every) if is_trained(each)]
-
-    def _has_plain_twin(self, module: Any) -> bool:
+    def _has_plain_twin(self, module: torch.nn.Module) -> bool:
         options = self.options
         if options.against:
             return options.against == "base"
         return options.reference is not None or models.is_from_transformers(module)
 
-    def _wants(self, module: Any) -> bool:
+    def on_call(self, module: torch.nn.Module) -> None:
+        self.trained.called.add(models.unwrapped(module))
+        self.finish_step()
+
+    def wants(self, module: torch.nn.Module) -> bool:
         if models.shell_content(module) is None:
-            return self.holds(models.uncompiled(module))
-        if module not in self._shells:
-            self._meet_shell(module)
+            module = models.uncompiled(module)
+            return self.holds(module) or self.trained.steps_some_of(module)
+        self.trained.meet_shell(module, self.before_clipping, self._accumulation.watch)
         return False
 
-    def _meet_shell(self, shell: Any) -> None:
-        if models.is_deepspeed_engine(shell) and has_master_weights(shell):
-            self._zero = ZeroWatch(
-                self.hooks,
-                self.guard,
-                shell,
-                lambda: self.step if self._recording else None,
-                self._after_zero,
-            )
-        elif hasattr(shell, "_fsdp_wrapped_module"):
-            interception.watch_fsdp1_clipping(self.hooks, self.guard, self.before_clipping, shell)
-        elif not models.is_ddp(shell):
-            return
-        self._shells.append(shell)
-
-    def _on_pass(self, module: Any) -> bool:
-        self.finish_step()
-        if self._awaits_log:
+    def on_pass(self, module: torch.nn.Module) -> bool:
+        if self.phase is Phase.UPDATE and self.step.begun:  # a closure, called again
+            return False
+        if self.phase is Phase.AWAITING_LOG:
             self._after_step()
+        if self.phase is Phase.GRADIENT and module.training:
+            self._enter(Phase.FORWARD)
         self._trainer.attach()
         self._pipeline.attach()
-        if self._dropout is not None:
-            self._dropout.turn_off(module)
-        self.step.passes += module.training
+        self.step.passes[models.uncompiled(module), call_site()] += module.training
         if self._listener is not None:
-            self._listener.recording = self._recording
-        return self.active and self._recording
+            self._listener.recording = self.recording
+        return self.active and self.recording
+
+    def on_pass_begun(self, current: Pass) -> None:
+        current.variables = models.copied(variables_named(self.options.loss_variables))
+
+    def on_pass_ended(self, current: Pass) -> None:
+        if self.step.inferences and not all(each.reaches_weights for each in self.step.backwards):
+            self.step.repeats += _sketches_of(current)
+
+    def on_inference_ended(self, current: Pass) -> None:
+        if (
+            self.recording
+            and current.module.training
+            and self.trained.steps_some_of(current.module)
+        ):
+            self.step.inferences += _sketches_of(current)
 
     def _backward(
-        self, original: Any, tensors: Any, grad_tensors: Any = None, *rest: Any, **keywords: Any
-    ) -> Any:
-        if torch.compiler.is_compiling() or self._writing or not self.active:
-            return original(tensors, grad_tensors, *rest, **keywords)
-        with ExitStack() as stack:
-            if self._in_backward:
-                self.guard(self._before_inner_backward, stack, tensors, grad_tensors)
-                return original(tensors, grad_tensors, *rest, **keywords)
-            stack.enter_context(self._passes.paused())  # checkpoints call modules again
-            stack.callback(setattr, self, "_in_backward", False)
-            self._in_backward = True
-            reader = self.guard(self._before_backward, stack, tensors, grad_tensors)
+        self,
+        original: Callable[..., None],
+        tensors: _Roots,
+        grad_tensors: _Gradients = None,
+        *rest: object,
+        **keywords: Any,
+    ) -> None:
+        def run() -> None:
             original(tensors, grad_tensors, *rest, **keywords)
-            if reader is not None:
-                self.guard(self._after_backward, reader)
+
+        if torch.compiler.is_compiling() or self.phase in (
+            Phase.WRITING,
+            Phase.UPDATE,
+            Phase.ENDED,
+        ):
+            return run()
+        with ExitStack() as stack:
+            if self.phase is Phase.BACKWARD:  # of a reentrant checkpoint
+                if self._listener is not None:
+                    self.guard(self._listen_to_inner_backward, stack, tensors, grad_tensors)
+                return run()
+            stack.enter_context(self._within_backward())
+            reader = self.guard(self._before_backward, stack, tensors, grad_tensors)
+            with ExitStack() as listening:
+                self.guard(self._listen_to_backward, listening, reader, tensors, grad_tensors)
+                run()
+            self.guard(self.after_backward, reader, keywords.get("inputs"))
         return None
 
-    def _before_inner_backward(self, stack: ExitStack, tensors: Any, gradients: Any) -> None:
-        if self._listener is not None:
-            self._listener.before_inner_backward(stack, *_roots(tensors, gradients))
+    @contextmanager
+    def _within_backward(self) -> Iterator[None]:
+        self._backwards_under_way += 1
+        self.on_inside(True)
+        try:
+            yield
+        finally:
+            self._backwards_under_way -= 1
+            self._enter(Phase.GRADIENT)
 
     def _before_backward(
-        self, stack: ExitStack, tensors: Any, gradients: Any
-    ) -> BackwardReader | PassReader | None:
+        self, stack: ExitStack, tensors: _Roots, gradients: _Gradients
+    ) -> PassReader | None:
         self.on_event("backward")
-        self._has_trained = True
         self.finish_step()
-        if not self.active or not self._recording:
+        if self.phase is Phase.AWAITING_LOG:
+            self._after_step()
+        self._enter(Phase.FORWARD)
+        if not self.active or (self.optimizers() and not self.recording):
             return None
-        step, parameters = self.step, self._parameters()
-        if len(step.backwards) >= _MOST_BACKWARDS:
-            raise CannotRecord(
-                f"after {_MOST_BACKWARDS} backward passes no torch.optim.Optimizer has taken a step"
+        if len(self.step.backwards) >= _MOST_BACKWARDS:
+            raise CannotRecord(f"after {_MOST_BACKWARDS} backward passes no weight has changed")
+        if self.recording:
+            groups = self.trained.visible_groups()
+            self._accumulation.before_backward(stack, self.step, groups)
+        is_defined_here = self.recording and not self.options.against
+        return (LossReader if is_defined_here else PassReader)(stack, *_roots(tensors, gradients))
+
+    def _listen_to_backward(
+        self, stack: ExitStack, reader: PassReader | None, tensors: _Roots, gradients: _Gradients
+    ) -> None:
+        # A graph without a pass may run passes of its own, as a loss on cached outputs does.
+        if reader is not None and not reader.graph.reaches_parameters():
+            return
+        self._enter(Phase.BACKWARD)
+        passes = [] if reader is None else list(reader.graph.cotangents)
+        if self._listener is not None and reader is not None and self.recording:
+            dtype = reader.graph.product_dtype
+            stack.enter_context(
+                self._listener.in_backward(passes, *_roots(tensors, gradients), dtype)
             )
-        holding = list(filter(_holds_gradient, parameters))
-        visible = self._zero is None and not any(map(is_flat, parameters))
-        if visible and not holding and any(local(each).any() for each in step.raw.values()):
-            step.discarded += len(step.backwards)
-            step.backwards, step.fingerprints = [], []
-        if not step.backwards:
-            step.carried = set(holding) & set(self._parameters(list(self._idle)))
-            self._hidden_by_hooks = {}
-        step.fingerprints.append(fingerprint(parameters))
-        for each in parameters:
-            if each._backward_hooks and not dist.is_initialized():
-                self._see_before_hooks(stack, each)
+        # Checkpoints call modules again.
+        stack.enter_context(self._passes.paused(listening=any(each.tapped for each in passes)))
 
-        roots, given = _roots(tensors, gradients)
-        reader = (PassReader if self.options.against else BackwardReader)(stack, roots, given)
-        if self._listener is not None:
-            graph = reader.graph
-            listening = stack.enter_context(ExitStack())
-            self._end_listening = listening.close
-            listening.enter_context(
-                self._listener.in_backward(
-                    list(graph.cotangents), roots, given, graph.product_dtype
-                )
-            )
-            listening.enter_context(
-                self._passes.paused(listening=any(each.tapped for each in graph.cotangents))
-            )
-        return reader
+    def _listen_to_inner_backward(
+        self, stack: ExitStack, tensors: _Roots, gradients: _Gradients
+    ) -> None:
+        assert self._listener is not None
+        self._listener.before_inner_backward(stack, *_roots(tensors, gradients))
 
-    def _see_before_hooks(self, stack: ExitStack, parameter: Any) -> None:
-        """A hook on a parameter may clip, so the gradient is also kept as it arrives."""
-
-        def keep(gradient: Any) -> None:
-            if gradient is not None:
-                self._hidden_by_hooks[parameter] = (
-                    self._hidden_by_hooks.get(parameter, 0) + gradient.detach().to_dense()
-                )
-
-        hooks = parameter._backward_hooks
-        theirs = dict(hooks)
-        hooks.clear()
-        stack.callback(parameter.register_hook(keep).remove)
-        hooks.update(theirs)
-
-    def _after_backward(self, reader: BackwardReader | PassReader) -> None:
-        self._end_listening()
-        self.step.backwards.append(reader.finish(list(self._passes.without_gradient)))
+    def after_backward(self, reader: PassReader | None, inputs: object) -> None:
+        if reader is None:
+            return
+        self.trained.see_leaves(reader.graph.leaves)
+        if not self.optimizers():
+            self._by_hand.begin(self.trained.parameters())
+        if not self.recording:
+            return
+        with self._passes.paused(), self._replaying():
+            backward = reader.finish(list(self._passes.without_gradient))
         self._passes.without_gradient.clear()
+        backward.keep_to(self.trained.parameters(), inputs)
+        variables = models.copied(variables_named(self.options.loss_variables))
+        for use in backward.uses:
+            use.variables = use.variables | variables
+        self.step.backwards.append(backward)
         self._keep_raw_gradient()
-        self.step.raw |= self._hidden_by_hooks
+
+    @contextmanager
+    def _replaying(self) -> Iterator[None]:
+        """Our own passes are not the script's."""
+        earlier, self.phase = self.phase, Phase.WRITING
+        try:
+            with self._listener.paused() if self._listener else ExitStack():
+                yield
+        finally:
+            self.phase = earlier if self.active else self.phase
 
     def _keep_raw_gradient(self) -> None:
-        if self._recording:
-            self.step.after_backward(self._parameters())
+        if self.recording:
+            trained = self.trained
+            self._accumulation.after_backward(self.step, trained.parameters(), trained.leaves)
 
-    def before_clipping(self, parameters: Sequence[Any] | None = None) -> dict[str, Any]:
+    def before_clipping(self, parameters: Sequence[torch.Tensor] | None = None) -> dict[str, Any]:
         """Returns the clipping's record, for its threshold."""
-        ours = self._parameters()
+        ours = self.trained.parameters()
         chosen = set(ours if parameters is None else parameters)
         record = {"parameters": [each for each in ours if each in chosen]}
-        if self._recording and record["parameters"]:
+        if not self.optimizers():  # it is a part of the update by hand
+            return record
+        if self.recording and record["parameters"]:
+            self._accumulation.take(self.step, record["parameters"])
             self.step.keep_gradient(record["parameters"])
             self.step.clippings.append(record)
         elif not chosen:
@@ -284,136 +357,112 @@ class Session:
 
     def _see_scale(self, scale: float) -> None:
         self.step.loss_scale = scale
-        self._scaler_may_skip = True
 
-    def _after_scaler(self, optimizer: Any) -> None:
-        if self._scaler_may_skip:  # still, so it did not call the optimizer
-            optimizer = inner_optimizer(optimizer)
-            self.step.skipped |= optimizer in self.optimizers()
-            self._before_update(optimizer)
-            self._after_update(optimizer)
+    def _skip_update(self, optimizer: Optimizer) -> None:
+        optimizer = inner_optimizer(optimizer)
+        self.step.skipped |= optimizer in self.optimizers()
+        self.before_update(optimizer)
+        self.after_update(optimizer)
 
-    def _before_update(self, optimizer: Any) -> None:
-        self._scaler_may_skip = False
-        if self._zero is not None and self._zero.stepping:
-            if self._recording:
-                self.step.before_update(optimizer)
+    def before_update(self, optimizer: Optimizer, closure: Sequence[object] = ()) -> None:
+        """`closure` holds the loss that one has just returned."""
+        if self.phase is Phase.WRITING:
+            return
+        if self.trained.zero is not None and self.trained.zero.stepping:
+            if self.recording:
+                self.trained.begin_update(self.step, optimizer, replayed=not self.options.against)
             return
         if optimizer in self.step.finished:
             self.finish_step()
-        if not self.active or optimizer not in self.optimizers() or optimizer in self.step.begun:
+        if not self.active or optimizer not in self.optimizers():
             return
-        if not self._has_trained and not any(map(_holds_gradient, self._parameters([optimizer]))):
-            return  # as torch.distributed.checkpoint steps it, to make its state
-        self._has_trained = True
-        if self._in_backward:
-            raise CannotRecord(
-                "the optimizer steps inside backward, so no whole gradient ever exists"
-            )
-        self.step.begun.append(optimizer)
-        if self._recording:
-            self.step.before_update(optimizer)
+        if optimizer not in self.step.begun:
+            own = self.trained.parameters([optimizer])
+            if self.phase is Phase.START and not any(map(holds_gradient, own)):
+                return  # as torch.distributed.checkpoint steps it, to make its state
+            if self.phase is Phase.BACKWARD:
+                raise CannotRecord(
+                    "the optimizer steps inside backward, so no whole gradient ever exists"
+                )
+            if self.phase is Phase.AWAITING_LOG:
+                self._after_step()
+            if self.phase is not Phase.UPDATE:
+                self._enter(Phase.UPDATE)
+            self.step.begun.append(optimizer)
+            if self.recording:
+                self._accumulation.take(self.step, own)
+                self.trained.begin_update(self.step, optimizer, replayed=not self.options.against)
+            self.trained.count_update(optimizer)
+            self._accumulation.note_update(own)
+        if closure and optimizer in self.step.snapshots:
+            self.step.snapshots[optimizer].add_closure(optimizer, closure[0])
 
-    def _after_update(self, optimizer: Any) -> None:
-        step = self.step
-        if optimizer not in step.begun:
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self.phase is not Phase.UPDATE or optimizer not in self.step.begun:
             return
-        step.finished.append(optimizer)
-        done = set(self._parameters(step.finished))
-        others = [each for each in self._parameters() if each not in done]
-        # All ranks must agree, and FSDP1 gives an empty shard no gradient.
-        if not any(each.grad is not None or is_flat(each) for each in others):
+        self.step.finished.append(optimizer)
+        self._enter(Phase.GRADIENT)
+        if self.trained.is_complete(self.step):
             self.finish_step()
 
-    def _after_zero(self, optimizer: Any, skipped: bool) -> None:
+    def _after_zero(self, optimizer: Optimizer, skipped: bool) -> None:
         self.step.begun, self.step.finished, self.step.skipped = [optimizer], [optimizer], skipped
         self.finish_step()
 
     def finish_step(self) -> None:
-        """Does nothing unless an optimizer has stepped."""
-        step = self.step
-        if not step.finished or not self.active:
+        """Does nothing unless an optimizer has stepped, or weights were updated by hand."""
+        if self.phase not in (Phase.FORWARD, Phase.GRADIENT):
             return
-        recording, self.step = self._recording, Step()
+        step, recording = self.step, self.recording
+        if not self.optimizers() and self._by_hand.moved():
+            self.trained.by_hand = self.trained.by_hand or list(self._by_hand.weights)
+            step.update_by_hand(self._by_hand, self._accumulation.watch.factors, recording)
+            self._accumulation.note_update(self._by_hand.moved())
+            self._by_hand.begin(())
+        elif not step.finished:
+            return
+        self._enter(Phase.WRITING)
+        self.step = Step()
         if self._listener is not None:
             step.heard = self._listener.take()
-        self._idle = set(self.optimizers()) - set(step.finished)
-        self._updates += not step.skipped
+        self.updates += not step.skipped
         self.on_event("update")
         if not recording:
-            if self._updates in _milestones(self.options.skip):
-                self.on_event(
-                    "progress", f"let {self._updates} of {self.options.skip} updates pass"
-                )
-            return
-        if not self._trained:
-            self._meet_model(step)
-        if not step.updates.keys() <= self._trained:
-            if self.writer is not None and self.writer.trace is not None:
-                self.writer.add_notice(
-                    f"update {self._updates} trains other tensors, so the recording ended "
-                    "before it; begin there to check it"
-                )
-            self._finish()
-            return
-        self._writing = True  # the oracles' passes are not the script's
-        with self._passes.paused(), self._listener.paused() if self._listener else ExitStack():
-            self.write(step)
-        self._writing = False
+            if self.updates in _milestones(self.options.skip):
+                self.on_event("progress", f"let {self.updates} of {self.options.skip} updates pass")
+            return self._enter(Phase.FORWARD)
+        with self._passes.paused(), self._replaying():
+            step.close()
+            is_written = self.active and self.write(step)
+        if not is_written:
+            return self._finish()
         self.steps_seen += 1
         self.on_event("recorded")
-        self._awaits_log = True
-        if not self._trainer.may_log:
-            self._after_step()
+        self._enter(Phase.AWAITING_LOG)
+        return None if self._trainer.may_log else self._after_step()
 
     def _on_log(self, logs: Mapping[str, Any]) -> None:
-        if self._awaits_log:
+        if self.phase is Phase.AWAITING_LOG:
             self.add_log(logs)
             self._after_step()
 
-    def add_log(self, logs: Mapping[str, Any]) -> None:
-        if self.writer is not None:
-            self.writer.add_log(logs)
-
     def _after_step(self) -> None:
-        self._awaits_log = False
-        updates = self._updates - self.options.skip
-        if updates >= self.options.steps or self.steps_seen - updates >= _MOST_SKIPPED_STEPS:
-            self._finish()
+        with self._passes.paused(), self._replaying():
+            was_last = self.on_written()
+        self._finish() if was_last else self._enter(Phase.FORWARD)
 
     def _finish(self) -> None:
-        self.stop()
-        self.on_event("done")
-
-    def _meet_model(self, step: Step) -> None:
-        called = [use.module for backward in step.backwards for use in backward.uses]
-        touched = {each for module in called for each in module.parameters()}
-        # An optimizer that has had no part in this step belongs to another run, unless a pass
-        # is still waiting for its backward, as a GAN's generator is.
-        waiting = step.passes > len(step.backwards)
-        trained = self._parameters(
-            [
-                each
-                for each in self.optimizers()
-                if waiting or each in step.finished or touched & set(self._parameters([each]))
-            ]
-        )
-        layout = (self._zero.layout() if self._zero else pipeline_layout(trained)) or Layout(
-            self.choose_model(called, trained)
-        )
-        self._trained = set(trained)
-        self.output = StepOutput(
-            complete(layout, self._shells), trained, self.options, self.on_event
-        )
-
-    def write(self, step: Step) -> None:
-        assert self.output is not None
-        which = f"update {self._updates - self.options.skip} of {self.options.steps}"
-        was_on = self._dropout is not None and self._dropout.was_on
-        self.output.write(step, which, ["dropout was turned off for this run"] * was_on)
+        if self.active:
+            self.stop()
+            self.on_event("done")
 
 
-def _roots(tensors: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
+def _sketches_of(current: Pass) -> list[PassSketch]:
+    sketch = sketch_pass(current.module, current.site, current.named, current.outputs)
+    return [] if sketch is None else [sketch]
+
+
+def _roots(tensors: _Roots, gradients: _Gradients) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """From the arguments of `backward`."""
     roots = [tensors] if torch.is_tensor(tensors) else list(tensors)
     given = (
@@ -423,10 +472,6 @@ def _roots(tensors: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
         torch.ones_like(root) if each is None else each
         for root, each in zip(roots, given, strict=True)
     ]
-
-
-def _holds_gradient(tensor: Any) -> bool:
-    return tensor.grad is not None and bool(local(tensor.grad).to_dense().any())
 
 
 def _milestones(total: int) -> set[int]:

@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..support import models
+from ..support.documents import Piece
 from ..support.ranks import from_every_rank, own_rank
-from .evidence import Backward
+from .evidence import Backward, Use
 from .layouts.layout import Layout
 from .layouts.parts import whole
-from .layouts.pipeline import joined
+from .layouts.pipeline import Stages, joined
 from .step import Step
 
 
@@ -22,8 +22,8 @@ class Share:
 
     rank: int
     backwards: list[Backward]
-    given: list[Any]
-    targets: list[Any]
+    given: list[Piece]
+    targets: list[torch.Tensor]
     micro_batches: int
     loss: float | None
     fingerprints: list[list[float]]
@@ -32,20 +32,26 @@ class Share:
     reduced: bool = True  # backward itself averaged the ranks' gradients, or there is one rank
 
 
-def gather_shares(step: Step, layout: Layout, trained: Mapping[str, Any]) -> list[Share]:
+def gather_shares(step: Step, layout: Layout, trained: Mapping[str, torch.Tensor]) -> list[Share]:
     """By rank. The step's modules and parameters are replaced by their names, which can travel."""
     paths = {module: path for path, module in layout.model.named_modules()}
     names = {each: name for name, each in trained.items()}
     for backward in step.backwards:
         for use in [each for each in backward.uses if each.module not in paths]:
             backward.uses.remove(use)
-            backward.leaked |= set(use.module.parameters())
-            backward.kind = "unknown"
+            backward.hidden |= set(use.module.parameters())
+            backward.weightings = {}
         for use in backward.uses:
             use.module = paths[use.module]
+            use.dropped = {names[each] for each in use.dropped if each in names}
             if layout.sharded:
                 _as_the_twin_needs_it(use, layout.compute)
-        backward.leaked = {names[each] for each in backward.leaked if each in names}
+        if layout.sharded:  # whose leaves are other tensors than the optimizer's
+            backward.hidden, backward.direct = set(names) if backward.direct else set(), {}
+        backward.hidden = {names[each] for each in backward.hidden if each in names}
+        backward.direct = {
+            names[key]: each for key, each in backward.direct.items() if key in names
+        }
 
     if step.heard is not None:
         step.heard.paths = {each: models.plain_name(path) for each, path in paths.items()}
@@ -60,7 +66,9 @@ def gather_shares(step: Step, layout: Layout, trained: Mapping[str, Any]) -> lis
         backwards=step.backwards,
         given=step.given,
         targets=step.targets,
-        micro_batches=step.given_batches or len(step.backwards) + step.discarded,
+        micro_batches=step.given_batches
+        or (sum(each.reaches_weights for each in step.backwards) or len(step.backwards))
+        + step.discarded,
         loss=step.loss,
         fingerprints=[] if layout.sharded else step.fingerprints,
         peers=layout.peers,
@@ -72,8 +80,8 @@ def gather_shares(step: Step, layout: Layout, trained: Mapping[str, Any]) -> lis
     return from_every_rank(own)
 
 
-def _as_the_twin_needs_it(use: Any, compute: Any) -> None:
-    def plain(tensor: Any) -> Any:
+def _as_the_twin_needs_it(use: Use, compute: torch.dtype | None) -> None:
+    def plain(tensor: torch.Tensor) -> torch.Tensor:
         narrowed = compute is not None and tensor.is_floating_point()
         return whole(tensor).to(compute) if narrowed else whole(tensor)
 
@@ -83,7 +91,7 @@ def _as_the_twin_needs_it(use: Any, compute: Any) -> None:
     use.buffers = {models.plain_name(key): whole(each) for key, each in use.buffers.items()}
 
 
-def with_different_data(shares: Sequence[Share], stages: Any) -> list[Share]:
+def with_different_data(shares: Sequence[Share], stages: Stages | None) -> list[Share]:
     """One share for each pipeline, if there are `stages`, and for each set of peers."""
     if stages is not None:
         pipelines = {each.pipeline: [shares[rank] for rank in each.pipeline] for each in shares}

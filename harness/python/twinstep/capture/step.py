@@ -1,24 +1,34 @@
 """What one rank has seen of the step under way."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ..support.documents import Piece
+from ..support.formats import roundoff
 from . import optimizers
+from .by_hand import UpdateByHand
+from .cached import PassSketch, measure_repeats
+from .changes import Change, History
 from .evidence import Backward
 from .layouts.parts import is_flat, local
+from .modules.listener import Heard
+from .optimizer_copies import Snapshot
+
+Tensors = dict[torch.Tensor, torch.Tensor]  # by parameter
 
 
-def gradient_of(parameter: Any) -> Any:
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor:
     gradient = parameter.grad
     return torch.zeros_like(parameter) if gradient is None else gradient.to_dense().detach().clone()
 
 
-def fingerprint(parameters: Iterable[Any]) -> list[float]:
+def fingerprint(parameters: Iterable[torch.Tensor]) -> list[float]:
     """Changes when any of them does."""
     steady = (local(each.detach()) for each in parameters if not is_flat(each))
     return [float(each.sum(dtype=torch.float64).nan_to_num()) for each in steady]
@@ -28,77 +38,94 @@ def fingerprint(parameters: Iterable[Any]) -> list[float]:
 class TensorUpdate:
     """One tensor, as its optimizer found it."""
 
-    optimizer: Any
+    optimizer: Optimizer | None
     description: str  # of the optimizer
     settings: optimizers.Settings
     updates_before: int
-    weights: Any
-    applied: Any  # the gradient that the optimizer got; None if it had none
-    slots_before: dict[str, Any]
-    slots_after: dict[str, Any] = field(default_factory=dict)
+    weights: torch.Tensor
+    applied: torch.Tensor | None  # the gradient that the optimizer got; None if it had none
+    slots_before: dict[str, torch.Tensor]
+    slots_after: dict[str, torch.Tensor] = field(default_factory=dict)
+    #: What its own code adds to the weights when it is replayed, by a trace's name for that run.
+    replays: dict[str, torch.Tensor] = field(default_factory=dict)
+    mixes_elements: bool = False  # that code takes norms or products
 
 
 @dataclass
 class Step:
     backwards: list[Backward] = field(default_factory=list)
-    passes: int = 0  # with gradients and in training mode, whether or not a backward followed
+    #: With gradients and in training mode, whether or not a backward followed: by module and site.
+    passes: Counter[tuple[torch.nn.Module, str]] = field(default_factory=Counter)
+    inferences: list[PassSketch] = field(default_factory=list)  # in training mode
+    repeats: list[PassSketch] = field(default_factory=list)  # passes after a loss on cached outputs
     discarded: int = 0  # backward passes whose gradient was zeroed again
     fingerprints: list[list[float]] = field(
         default_factory=list
     )  # of the weights, at each backward
-    carried: set[Any] = field(default_factory=set)  # tensors that kept an earlier step's gradient
+    carried: Tensors = field(default_factory=dict)  # gradients that an earlier step left
+    spent: set[torch.Tensor] = field(default_factory=set)  # those that it had stepped with
 
-    # By parameter: after the last backward; and at the first clipping, or else at the update.
-    raw: dict[Any, Any] = field(default_factory=dict)
-    versions: dict[Any, int] = field(default_factory=dict)
-    gradient: dict[Any, Any] = field(default_factory=dict)
+    raw: Tensors = field(default_factory=dict)  # after the last backward
+    gradient: Tensors = field(default_factory=dict)  # at the first clipping, or else at the update
+    versions: dict[torch.Tensor, int] = field(default_factory=dict)
     edits: int = 0
+    #: Up to `gradient`, and from there to the update.
+    histories: dict[torch.Tensor, list[History | None]] = field(default_factory=dict)
     clippings: list[dict[str, Any]] = field(default_factory=list)
-    updates: dict[Any, TensorUpdate] = field(default_factory=dict)
-
-    stepped_twice: set[Any] = field(default_factory=set)
     idle_clippings: list[dict[str, Any]] = field(default_factory=list)  # that clipped nothing
-
-    begun: list[Any] = field(default_factory=list)  # optimizers
-    finished: list[Any] = field(default_factory=list)
-    skipped: bool = False
     loss_scale: float = 1
+    skipped: bool = False
 
-    narrow_updates: set[Any] = field(default_factory=set)  # whose optimizer multiplies in 16 bits
+    begun: list[Optimizer] = field(default_factory=list)
+    finished: list[Optimizer] = field(default_factory=list)
+    updates: dict[torch.Tensor, TensorUpdate] = field(default_factory=dict)
+    snapshots: dict[Optimizer, Snapshot] = field(default_factory=dict)  # of those we cannot define
+    update_factors: set[float] = field(default_factory=set)  # in an update by hand
+    update_obstacle: str = ""  # to its replay
+    stepped_twice: set[torch.Tensor] = field(default_factory=set)
+    narrow_updates: set[torch.Tensor] = field(default_factory=set)  # that multiply in 16 bits
 
-    heard: Any = None  # by the taps, on this rank
+    heard: Heard | None = None  # by the taps, on this rank
+
+    # Once it is closed. Each change comes with whether it followed a clipping of PyTorch's.
+    changes: dict[torch.Tensor, list[tuple[Change, bool]]] = field(default_factory=dict)
+    has_unclipped: bool = False  # `raw` is then the gradient before the script's own clipping
 
     # Once the ranks' steps have been gathered.
     layout: dict[str, Any] = field(default_factory=dict)  # as a trace has it
     on_twin: bool = False  # the tensors are an unsharded copy's
-    shards: dict[Any, Any] = field(default_factory=dict)  # the rank that holds each element
-    working: dict[Any, Any] = field(default_factory=dict)  # copies of the new master weights
-    compute_format: Any = None  # of the weights in a pass, if narrower than those that are stepped
-    reduce_format: Any = None
+    shards: Tensors = field(default_factory=dict)  # the rank that holds each element
+    updated: Tensors = field(default_factory=dict)  # the new master weights, if they lie elsewhere
+    working: Tensors = field(default_factory=dict)  # copies of the new master weights
+    compute_format: torch.dtype | None = None  # of the weights in a pass, if that is narrower
+    reduce_format: torch.dtype | None = None
     obstacle: str = ""  # to judging the gradient by a definition
     ambiguity: str = ""  # why not even a base can judge it
 
     # From the user.
     given: list[Piece] = field(default_factory=list)
     given_batches: int = 0
-    targets: list[Any] = field(default_factory=list)
+    targets: list[torch.Tensor] = field(default_factory=list)
     loss: float | None = None
 
-    def after_backward(self, parameters: Sequence[Any]) -> None:
+    def after_backward(self, parameters: Sequence[torch.Tensor]) -> None:
         with_gradient = [each for each in parameters if each.grad is not None]
         self.raw = {each: gradient_of(each) for each in with_gradient}
         self.versions = {each: each.grad._version for each in with_gradient}
         self.idle_clippings += self.clippings
-        self.gradient, self.clippings = {}, []  # a clipping so far was not the step's last
+        # A clipping so far was not the step's last.
+        self.gradient, self.histories, self.clippings = {}, {}, []
 
-    def keep_gradient(self, parameters: Iterable[Any]) -> None:
+    def keep_gradient(self, parameters: Iterable[torch.Tensor]) -> None:
         for each in parameters:
             if each not in self.gradient:
                 self.gradient[each] = gradient_of(each)
                 if each.grad is not None and each in self.versions:
                     self.edits = max(self.edits, each.grad._version - self.versions[each])
 
-    def before_update(self, optimizer: Any, groups: Any = None) -> None:
+    def before_update(
+        self, optimizer: Optimizer, groups: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
         # A fused optimizer is called whatever happened, and skips and unscales by itself.
         self.skipped |= bool(getattr(optimizer, "found_inf", False))
         scale = getattr(optimizer, "grad_scale", None)
@@ -111,8 +138,6 @@ class Step:
                     self.updates[each].settings = {"name": "other", "lr": 0}
                     continue
                 applied = None if each.grad is None else gradient_of(each)
-                if scale is not None and applied is not None:
-                    applied, self.gradient[each] = applied / scale, self.gradient[each] / scale
                 settings = optimizers.settings_of(optimizer, group, each)
                 self.updates[each] = TensorUpdate(
                     optimizer,
@@ -120,19 +145,83 @@ class Step:
                     settings,
                     optimizers.updates_of(optimizer, group, each),
                     each.detach().clone(),
-                    applied,
+                    applied if scale is None or applied is None else applied / scale,
                     optimizers.slots_of(optimizer, settings, each),
                 )
 
-    def after_updates(self) -> None:
-        for each, found in self.updates.items():
-            found.slots_after = optimizers.slots_of(found.optimizer, found.settings, each)
+    def update_by_hand(self, update: UpdateByHand, factors: set[float], recording: bool) -> None:
+        """All that follows the last backward is a part of it."""
+        self.update_factors = factors
+        for each, weights in update.weights.items() if recording else ():
+            gradient = self.gradient[each] = self.raw.get(each, torch.zeros_like(weights))
+            self.updates[each] = TensorUpdate(
+                None, "an update by hand", {"name": "other", "lr": 0}, 0, weights, gradient, {}
+            )
+            self.updates[each].replays = {"plain0_change": update.true_change(each)}
 
-    def later_factor(self) -> float:
-        """By how much the script's own code changed the gradient's norm after backward."""
-        both = [each for each in self.raw if each in self.gradient]
-        before, after = (
-            math.hypot(*(float(found[each].double().norm()) for each in both))
-            for found in (self.raw, self.gradient)
-        )
-        return after * self.loss_scale / before if before > 0 else 1
+    def close(self) -> None:
+        """After its updates. From here on, no gradient has the loss scale."""
+        for each, found in self.updates.items():
+            if found.optimizer is not None:
+                found.slots_after = optimizers.slots_of(found.optimizer, found.settings, each)
+        if self.loss_scale != 1:
+            self.raw = {each: raw / self.loss_scale for each, raw in self.raw.items()}
+            self.carried = {each: old / self.loss_scale for each, old in self.carried.items()}
+        unclipped = {each: self._read_changes(each) for each in self.histories}
+        self.has_unclipped = any(each is not None for each in unclipped.values())
+        for each in self.raw.keys() - self.updates.keys():  # which the script may have zeroed since
+            self.gradient[each] = self.raw[each]
+        if self.has_unclipped:
+            self.raw = self.gradient | {
+                key: one for key, one in unclipped.items() if one is not None
+            }
+        self.carried = {
+            each: old
+            for each, old in self.carried.items()
+            if not (
+                each in self.spent and each in self.updates
+            )  # which is the stale gradient's bug
+        }
+        if self.repeats and self.heard is not None:
+            dtype = max((each.product_dtype for each in self.backwards), key=roundoff)
+            self.heard.whole += measure_repeats(self.inferences, self.repeats, dtype)
+        used = Counter((use.module, use.site) for each in self.backwards for use in each.uses)
+        for backward in self.backwards:
+            if len(backward.uses) == 1:
+                call = backward.uses[0].module, backward.uses[0].site
+                backward.lost = max(self.passes[call] - used[call], 0)
+
+    def _read_changes(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """Returns its gradient with all constants and without the other changes, if it had any."""
+        first, *later = self.histories[parameter]
+        if first is None:
+            return None
+        changes = [(change, False) for change in first.changes]
+        changes += [(change, True) for each in later if each for change in each.changes]
+
+        def unscales(change: Change) -> bool:
+            return self.loss_scale != 1 and math.isclose(
+                change.factor * self.loss_scale, 1, rel_tol=1e-6
+            )
+
+        own = [change for change in first.changes if not unscales(change)]
+        is_scaled = self.loss_scale != 1 and len(own) == len(first.changes)
+        if is_scaled:
+            self.gradient[parameter] = self.gradient[parameter] / self.loss_scale
+        self.changes[parameter] = [each for each in changes if not unscales(each[0])]
+        begin = next((i for i, each in enumerate(first.changes) if each.kind != "constant"), None)
+        since = first.changes[begin:] if begin is not None else ()
+        clips = any(each.kind != "constant" for each in own)
+        if (is_scaled and (later or clips)) or (clips and any(map(unscales, since[1:]))):
+            self.changes[parameter].append((Change("unscaling"), True))
+        if not clips:
+            return None
+
+        def product(chosen: Sequence[Change]) -> float:
+            constants = (one.factor for one in chosen if one.kind == "constant" or unscales(one))
+            return math.prod(constants)
+
+        if first.before is not None and first.before.numel() == parameter.numel():
+            scale = self.loss_scale if is_scaled else 1
+            return first.before.view_as(self.gradient[parameter]) * (product(since) / scale)
+        return self.raw[parameter] * product(own) if parameter in self.raw else None

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch.optim import optimizer as torch_optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ..support.patching import Guard
 
@@ -17,21 +17,22 @@ class UpdateWatch:
         self,
         stack: ExitStack,
         guard: Guard,
-        before: Callable[[Any], None],
-        after: Callable[[Any], None],
+        before: Callable[..., None],
+        after: Callable[[torch.optim.Optimizer], None],
     ) -> None:
+        """After a closure, `before` also gets the loss that it gave, in a list."""
         self._guard, self._before, self._after = guard, before, after
         self._depth = 0
-        self._last_hook: Any = None
+        self._last_hook: RemovableHandle | None = None
         _dispatcher.add(self)
         stack.callback(_dispatcher.remove, self)
 
-    def enter(self, optimizer: Any) -> None:
+    def enter(self, optimizer: torch.optim.Optimizer) -> None:
         self._depth += 1
         if self._depth == 1:  # registered now, so that it follows the user's hooks
             self._last_hook = optimizer.register_step_pre_hook(self._just_before)
 
-    def leave(self, optimizer: Any) -> None:
+    def leave(self, optimizer: torch.optim.Optimizer) -> None:
         self._depth = max(self._depth - 1, 0)
         if self._depth == 0 and self._last_hook is not None:
             self._last_hook.remove()
@@ -39,7 +40,9 @@ class UpdateWatch:
             self._guard(self._after, optimizer)
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
-    def _just_before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _just_before(
+        self, optimizer: torch.optim.Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         if self._depth > 1:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -47,9 +50,9 @@ class UpdateWatch:
             self._guard(self._before, optimizer)
             return None
 
-        def watched() -> Any:
+        def watched() -> object:
             loss = closure()
-            self._guard(self._before, optimizer)
+            self._guard(self._before, optimizer, [loss])
             return loss
 
         if len(args) > 1:
@@ -62,7 +65,7 @@ class _Dispatcher:
 
     def __init__(self) -> None:
         self._watches: list[UpdateWatch] = []
-        self._handles: list[Any] = []
+        self._handles: list[RemovableHandle] = []
 
     def add(self, watch: UpdateWatch) -> None:
         self._watches.append(watch)
@@ -78,13 +81,13 @@ class _Dispatcher:
             self._handles.pop().remove()
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
-    def _enter(self, optimizer: Any, *_: Any) -> None:
+    def _enter(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._handles[1].hooks_dict_ref().move_to_end(self._handles[1].id)
         for watch in self._watches:
             watch.enter(optimizer)
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
-    def _leave(self, optimizer: Any, *_: Any) -> None:
+    def _leave(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         for watch in list(self._watches):
             watch.leave(optimizer)
 

@@ -9,7 +9,7 @@ from types import FrameType
 
 import torch
 
-from ..capture.script_session import Report
+from .script_session import Report
 
 _SECONDS_BETWEEN_BEATS = 0.25
 _PACKAGE = str(Path(__file__).parents[1])
@@ -39,7 +39,7 @@ class Heartbeat:
 
     def __call__(self, event: str, text: str) -> None:
         self._report(event, text)
-        if event in ("writing", "recorded", "measured", "error"):
+        if event in ("writing", "recorded", "measured", "answered", "error"):
             self._written.set()
         if event == "writing":
             self._written = threading.Event()

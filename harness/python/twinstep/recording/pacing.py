@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,15 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..capture.passes import PassWatch
-from ..capture.script_session import Report
+from ..capture.passes import PassObserver, PassWatch
 from ..replay.base.examples import examples_in
 from ..support import models
 from ..support.patching import wrap
 from ..support.ranks import own_rank
+from .script_session import Report
 
 
-class Pacer:
+class Pacer(PassObserver):
     """A step lasts from one update's beginning to the next one's, and so has all of the loop in it.
 
     Rank 0 reads the number of steps of a turn from the pipe `turns`, and writes a line of JSON for
@@ -30,40 +30,46 @@ class Pacer:
     def __init__(self, scratch: Path, data_ranks: Sequence[int] | None, report: Report) -> None:
         """The tokens of `data_ranks` are counted; by default, those of all."""
         self._scratch, self._data_ranks, self._report = scratch, data_ranks, report
-        self._first: Any = None  # the optimizer that marks a step
+        self._first: torch.optim.Optimizer | None = None  # the optimizer that marks a step
         self._saw_backward = self._uses_backward = self._ignored = False
-        self._inputs: list[tuple[Any, Any, Any]] = []
+        self._inputs: list[tuple[torch.nn.Module, tuple[object, ...], dict[str, object]]] = []
         self._began = 0.0
         self._left = 0  # steps of this turn
-        self._group: Any = None
-        self._hooked: set[Any] = set()
+        self._group: dist.ProcessGroup | None = None
+        self._hooked: set[torch.nn.Module] = set()
         # Only the first step, which is not timed, is searched for the model.
         self._search = ExitStack()
-        PassWatch(
-            self._search, lambda call, *rest: call(*rest), _is_model, self._hook, lambda _: None
-        )
+        PassWatch(self._search, lambda call, *rest: call(*rest), self)
         wrap(ExitStack(), torch.autograd, "backward", self._backward)
         register_optimizer_step_pre_hook(self._before_update)
 
-    def _hook(self, module: Any) -> bool:
+    def wants(self, module: torch.nn.Module) -> bool:
+        trains = any(each.requires_grad for each in module.parameters())
+        return trains and models.shell_content(module) is None
+
+    def on_pass(self, module: torch.nn.Module) -> bool:
         if module not in self._hooked:
             self._hooked.add(module)
             module.register_forward_pre_hook(self._keep_inputs, with_kwargs=True)
         return False
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
-    def _keep_inputs(self, module: Any, args: Any, kwargs: Any) -> None:
+    def _keep_inputs(
+        self, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
         self._report("alive", "")
         if torch.is_grad_enabled() and module.training:
             self._inputs.append((module, args, kwargs))
 
-    def _backward(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _backward(
+        self, original: Callable[..., object], *arguments: Any, **keywords: Any
+    ) -> object:
         if not torch.compiler.is_compiling():
             self._saw_backward = self._uses_backward = True
         return original(*arguments, **keywords)
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
-    def _before_update(self, optimizer: Any, *_: Any) -> None:
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._first is None:
             self._begin(optimizer)
         elif optimizer is self._first and (self._saw_backward or not self._uses_backward):
@@ -76,7 +82,7 @@ class Pacer:
         self._meet()
         self._began = time.perf_counter()
 
-    def _begin(self, optimizer: Any) -> None:
+    def _begin(self, optimizer: torch.optim.Optimizer) -> None:
         self._first = optimizer
         self._search.close()
         if dist.is_initialized() and dist.get_world_size() > 1:
@@ -139,8 +145,3 @@ class Pacer:
         if self._group is not None:
             dist.broadcast_object_list(turn, 0, self._group)
         self._left = turn[0]
-
-
-def _is_model(module: Any) -> bool:
-    trains = any(each.requires_grad for each in module.parameters())
-    return trains and models.shell_content(module) is None

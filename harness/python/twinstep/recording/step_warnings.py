@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
-from typing import Any
+
+import torch
 
 from ..capture.shares import Share, same_inputs
 from ..capture.step import Step
@@ -12,7 +13,7 @@ from ..support import models
 
 
 class StepWarnings:
-    def __init__(self, model: Any, trained: Mapping[str, Any]) -> None:
+    def __init__(self, model: torch.nn.Module, trained: Mapping[str, torch.Tensor]) -> None:
         self.left_out: list[str] = []  # of every optimizer, in the last step
         self._model, self._trained = model, trained
         self._steps = 0

@@ -5,29 +5,40 @@ from typing import Any
 
 import torch
 
+from ..capture.changes import Change
 from ..capture.options import Options
 from ..capture.shares import Share
 from ..capture.step import Step, gradient_of
 from ..replay.architectures import Architecture
 from ..replay.base import handover
 from ..replay.loss import Hints, Objective, objective_of
-from ..replay.modules.differences import Findings
-from ..replay.modules.dropout_paths import check_dropout_paths
 from ..replay.modules.evidence import findings_of
-from ..replay.normalisation import Context, weights_of
 from ..replay.pristine import uses_tf32
 from ..support import models
-from ..support.formats import roundoff
 from ..support.ranks import alone
 from ..trace.measures import as_evidence
 from ..trace.writer import TraceWriter
-from .step_oracle import StepOracle, weights_as_before
+from .step_oracle import StepOracle
 from .step_warnings import StepWarnings
 from .tested import description_of
 
 
+def changes_as_evidence(step: Step, names: Mapping[torch.Tensor, str]) -> list[dict[str, object]]:
+    """One entry for all the tensors that have the same change in the same turn."""
+    groups: dict[tuple[int, Change, bool], list[str]] = {}
+    for tensor, changes in step.changes.items():
+        for number, (change, is_late) in enumerate(changes if tensor in names else ()):
+            groups.setdefault((number, change, is_late), []).append(names[tensor])
+    return [
+        change._asdict() | {"after_clipping": is_late, "parameters": parameters}
+        for (_, change, is_late), parameters in groups.items()
+    ]
+
+
 class StepWriter:
-    def __init__(self, model: Any, trained: Mapping[str, Any], options: Options) -> None:
+    def __init__(
+        self, model: torch.nn.Module, trained: Mapping[str, torch.Tensor], options: Options
+    ) -> None:
         self.trace: TraceWriter | None = None
         self._model, self._trained, self._options = model, trained, options
         self._names = {parameter: name for name, parameter in trained.items()}
@@ -39,18 +50,16 @@ class StepWriter:
         self._oracle: StepOracle | None = None
         self._updates: dict[str, int] = {}
         self._last_notices: list[str] = []
-        self._was_a_mean = False
         self._has_a_loss = False  # that a logged one can be compared with
         self._warnings = StepWarnings(model, trained)
         self._working = torch.float32
         self._steps = 0
-        self._has_seen_dropout = False
 
     @property
     def refusal(self) -> str:
         return "" if self._oracle is None else self._oracle.refusal
 
-    def write(self, step: Step, shares: Sequence[Share], notices: Sequence[str]) -> None:
+    def write(self, step: Step, shares: Sequence[Share]) -> None:
         against = self._options.against
         objective = Objective("") if against else self._objective_of(step, shares)
         self._note_precision(step, shares)
@@ -60,18 +69,14 @@ class StepWriter:
         }
         micro_batches = max(each.micro_batches for each in shares)
         pieces = objective.pieces or objective.declared
-        unknown = {
-            found.description
-            for each, found in step.updates.items()
-            if found.settings["name"] == "other" and each not in step.stepped_twice and not against
-        }
         observed: dict[str, Any] = {
             "notices": [
-                *notices,
                 *objective.notices,
-                *(f"the reference has no {each}" for each in unknown),
             ],
             "warnings": self._warnings.of(step, shares, objective),
+            "update_undecided": step.update_obstacle or None,
+            "update_factors": sorted(step.update_factors),
+            "unstepped": [name for name, each in self._trained.items() if each not in step.updates],
         }
         if step.layout:
             observed["layout"] = step.layout
@@ -84,7 +89,7 @@ class StepWriter:
             "loss_scale": step.loss_scale,
             "observed": observed,
         }
-        tensors: dict[str, dict[str, Any]] = {}
+        tensors: dict[str, dict[str, torch.Tensor]] = {}
         if losses := [each.loss for each in shares if each.loss is not None]:
             fields["loss"] = sum(losses) / len(shares)
         if self.trace is None:
@@ -106,23 +111,23 @@ class StepWriter:
             observed |= handover.evidence_of(step, shares, self._trained)
         elif self._oracle is not None and not step.skipped:
             evidence, fields["plain_runs"] = self._oracle.evidence(
-                step, shares, objective, self._working, fields["gradient"]
+                step, shares, objective, self._working
             )
             observed |= evidence | {"notices": observed["notices"] + evidence["notices"]}
         if not step.skipped and step.heard is not None:
-            self._add_taps(step, shares, objective, tensors, observed)
+            self._add_taps(step, tensors, observed)
         self._add_slots(tensors, "", {each: one.slots_after for each, one in step.updates.items()})
+        self._add_slots(tensors, "", {each: one.replays for each, one in step.updates.items()})
+        updated = {name: step.updated.get(each, each) for name, each in self._trained.items()}
         tensors["working"] = {self._names[each]: one for each, one in step.working.items()}
         self._last_notices = observed["notices"]
         self._steps += 1
-        self.trace.add_step(weights=weights, updated=self._trained, tensors=tensors, **fields)
+        self.trace.add_step(weights=weights, updated=updated, tensors=tensors, **fields)
 
     def _add_taps(
         self,
         step: Step,
-        shares: Sequence[Share],
-        objective: Objective,
-        tensors: dict[str, dict[str, Any]],
+        tensors: dict[str, dict[str, torch.Tensor]],
         observed: dict[str, Any],
     ) -> None:
         options, working = self._options, self._working
@@ -130,36 +135,23 @@ class StepWriter:
             findings = self._oracle.findings(step, working)
             if findings.undecided and not observed.get("undecided"):
                 observed["undecided"] = findings.undecided
-            if shares[0].reduced and not (
-                options.loss or observed.get("undecided") or observed.get("unexplained")
-            ):
-                backwards = [each.backwards for each in shares]
-                observed["weights"] = weights_of(
-                    backwards, objective.weighting, step.loss_scale, roundoff(working)
-                )
         else:
+            assert step.heard is not None
             with alone():
                 findings = findings_of(step.heard, None, working, by_base=True)
             if options.handover is not None:
                 handover.keep_taps(step, working, options.handover, self._steps)
-        with_dropout = self._findings_with_dropout(step, shares[0])
-        if with_dropout.undecided and not observed.get("undecided"):
-            observed["undecided"] = with_dropout.undecided
-        measures = findings.measures + with_dropout.measures
-        observed["modules"], tensors["tokens"] = as_evidence(measures)
-        observed["notices"] += dict.fromkeys(findings.notices + with_dropout.notices)
+        observed["modules"], tensors["tokens"] = as_evidence(findings.measures)
+        observed["notices"] += dict.fromkeys(findings.notices)
 
-    def _findings_with_dropout(self, step: Step, share: Share) -> Findings:
-        """In the first step that would have had any."""
-        switch = step.heard.dropout
-        if switch is None or not switch.was_on or self._has_seen_dropout:
-            return Findings()
-        self._has_seen_dropout = True
-        uses = [use for backward in share.backwards for use in backward.uses]
-        with weights_as_before(step), alone():
-            return check_dropout_paths(
-                self._model, uses, step.heard, switch, roundoff(self._working)
-            )
+    def store_run(self, number: int) -> None:
+        """That plain run of the last step, which the judge has asked for."""
+        assert self.trace is not None and self._oracle is not None and self._oracle.further_run
+        self.trace.add_plain_run(number, self._oracle.further_run(number))
+
+    def forget_step(self) -> None:
+        if self._oracle is not None:
+            self._oracle.further_run = None
 
     def add_notice(self, notice: str) -> None:
         assert self.trace is not None
@@ -176,18 +168,16 @@ class StepWriter:
 
     def _objective_of(self, step: Step, shares: Sequence[Share]) -> Objective:
         options = self._options
-        context = Context(
-            options.weighting, step.passes, step.loss_scale, step.later_factor(), self._was_a_mean
-        )
         hints = Hints(
             self._model,
+            options.weighting,
+            names_variables=bool(options.loss_variables),
             given=[piece for each in shares for piece in each.given],
             targets=[targets for each in shares for targets in each.targets],
             has_loss=options.loss is not None,
             has_logits=options.logits is not None,
         )
-        objective = objective_of([each.backwards for each in shares], context, hints)
-        self._was_a_mean |= not objective.unknown and objective.loss is not None
+        objective = objective_of([each.backwards for each in shares], step.loss_scale, hints)
         self._has_a_loss = objective.loss is not None or (
             options.loss is not None and bool(objective.pieces)
         )
@@ -215,11 +205,15 @@ class StepWriter:
         precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(
             self._working, "tf32" if uses_tf32(self._model) else "fp32"
         )
-        stepped = " and ".join(dict.fromkeys(type(each).__name__ for each in step.begun))
+        stepped = (
+            " and ".join(dict.fromkeys(type(each).__name__ for each in step.begun))
+            or "updates by hand"
+        )
         ways = (f"{way} ({size})" for way, size in step.layout.get("ways", {}).items())
         setup = [f"{type(self._model).__name__} {precision}", objective.name, stepped, *ways]
         observed: dict[str, Any] = {
             "setup": ", ".join(filter(None, setup)),
+            "operators": True,
             "inferred": options.unattended,
             "require": list(options.require),
             "strict": options.strict,
@@ -251,9 +245,9 @@ class StepWriter:
 
     def _add_slots(
         self,
-        tensors: dict[str, dict[str, Any]],
+        tensors: dict[str, dict[str, torch.Tensor]],
         suffix: str,
-        slots: Mapping[Any, Mapping[str, Any]],
+        slots: Mapping[torch.Tensor, Mapping[str, torch.Tensor]],
     ) -> None:
         for parameter, own in slots.items():
             for slot, tensor in own.items():
@@ -277,14 +271,12 @@ class StepWriter:
         ]
 
     def _add_gradients(
-        self, step: Step, tensors: dict[str, dict[str, Any]], observed: dict[str, Any]
-    ) -> dict[str, Any]:
+        self, step: Step, tensors: dict[str, dict[str, torch.Tensor]], observed: dict[str, Any]
+    ) -> dict[str, torch.Tensor]:
         gradient, raw, applied = {}, {}, {}
         for name, each in self._trained.items():
             gradient[name] = step.gradient[each] if each in step.gradient else gradient_of(each)
             raw[name] = step.raw.get(each, gradient[name])
-            if each in step.raw and step.loss_scale != 1:
-                raw[name] = raw[name] / step.loss_scale
             found = step.updates.get(each)
             applied[name] = (
                 gradient[name] if found is None or found.applied is None else found.applied
@@ -294,6 +286,7 @@ class StepWriter:
                 tensors[kind] = other
         if step.shards and (tensors.keys() & {"raw_grad", "applied_grad"} or step.clippings):
             tensors["shard"] = {self._names[each]: one for each, one in step.shards.items()}
+        observed["changes"] = changes_as_evidence(step, self._names)
         observed["edits"] = max(step.edits - (step.loss_scale != 1), 0)
         observed["clippings"] = [
             {key: value for key, value in each.items() if key != "complete"}

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..support.documents import Piece
 
 _LIBRARIES = (
@@ -19,7 +21,7 @@ _LIBRARIES = (
 
 
 def description_of(
-    model: Any, trained: Mapping[str, Any], first: Sequence[Piece]
+    model: torch.nn.Module, trained: Mapping[str, torch.Tensor], first: Sequence[Piece]
 ) -> dict[str, Any]:
     """`first` are the documents of the first step."""
     source = getattr(getattr(model, "config", None), "_name_or_path", "")

@@ -24,7 +24,7 @@ class Architecture:
         return not self.confirmed or longest_document > (self.length_limit or longest_document)
 
 
-def architecture_of(model: Any) -> Architecture:
+def architecture_of(model: torch.nn.Module) -> Architecture:
     libraries = ("transformers.", "torch.nn.modules.")
     stock = all(type(module).__module__.startswith(libraries) for module in model.modules())
     # `model.to(torch.bfloat16)` rounds the rotary frequencies too, which makes another model.
@@ -41,7 +41,7 @@ def architecture_of(model: Any) -> Architecture:
     return Architecture(config, confirmed=True, length_limit=facts.get("length_limit"))
 
 
-def _is_language_model(model: Any) -> bool:
+def _is_language_model(model: torch.nn.Module) -> bool:
     return (
         type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
         and isinstance(model.get_input_embeddings(), torch.nn.Embedding)
@@ -49,7 +49,7 @@ def _is_language_model(model: Any) -> bool:
     )
 
 
-def _config_of(model: Any) -> dict[str, Any]:
+def _config_of(model: torch.nn.Module) -> dict[str, Any]:
     """Where the module and its config may differ, the module is right."""
     config: dict[str, Any] = json.loads(model.config.to_json_string(use_diff=False))
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()

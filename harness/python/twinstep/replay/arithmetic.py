@@ -1,15 +1,23 @@
 """Runs code that we did not write in another precision, by stepping in at each operator."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..support import models
 from ..support.causes import cause_of
+from ..support.operators import (
+    Arguments,
+    Keywords,
+    Mode,
+    is_float,
+    moves_no_value,
+    name_of,
+    written_by,
+)
 
 # What they draw, and how far they advance the generator, depends on the dtype.
 _RANDOM = {
@@ -21,75 +29,34 @@ _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "_gr
 _NARROW_SUMS = ("embedding_dense_backward", "native_layer_norm_backward")
 
 
-def _name(func: Any) -> str:
-    return str(func.overloadpacket.__name__)
+def is_product(func: OpOverload) -> bool:
+    return name_of(func).startswith(_PRODUCTS) or "attention" in name_of(func)
 
 
-def is_product(func: Any) -> bool:
-    return _name(func).startswith(_PRODUCTS) or "attention" in _name(func)
-
-
-def _is_float(value: Any) -> bool:
-    return bool(torch.is_tensor(value) and value.is_floating_point())
-
-
-def _moves_no_value(func: Any) -> bool:
-    return bool(func.is_view or torch.Tag.inplace_view in func.tags or "c10d" in func.namespace)
-
-
-def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The floating-point tensors that the operator writes to."""
-    targets = [
-        args[number] if number < len(args) else kwargs.get(each.name)
-        for number, each in enumerate(func._schema.arguments)
-        if each.alias_info is not None and each.alias_info.is_write
-    ]
-    return list(filter(_is_float, tree_leaves(targets)))
-
-
-def _call_in(dtype: Any, func: Any, args: Any, kwargs: Any, requests_too: bool) -> Any:
+def _call_in(
+    dtype: torch.dtype, func: OpOverload, args: Arguments, kwargs: Keywords, requests_too: bool
+) -> object:
     """With all operands in `dtype`. A tensor that is written to stays the one that it was."""
-    stand_ins: dict[int, Any] = {}
+    stand_ins: dict[int, torch.Tensor] = {}
 
-    def convert(value: Any) -> Any:
-        if _is_float(value):
+    def convert(value: object) -> object:
+        if is_float(value):
             return stand_ins.setdefault(id(value), value.to(dtype))
         requested = isinstance(value, torch.dtype) and value.is_floating_point
         return dtype if requested and requests_too else value
 
     result = func(*tree_map(convert, args), **tree_map(convert, kwargs))
-    targets = {id(stand_ins[id(each)]): each for each in _written(func, args, kwargs)}
+    targets = {id(stand_ins[id(each)]): each for each in written_by(func, args, kwargs)}
     for each in targets.values():
         if each.dtype != dtype:
             each.copy_(stand_ins[id(each)])
 
-    def widen(value: Any) -> Any:
+    def widen(value: object) -> object:
         if id(value) in targets:
             return targets[id(value)]
-        return value.double() if _is_float(value) else value
+        return value.double() if is_float(value) else value
 
     return tree_map(widen, result)
-
-
-class Mode(TorchDispatchMode):  # type: ignore[misc]
-    """One that can stand aside while it is on the stack."""
-
-    aside = False
-
-    @contextmanager
-    def standing_aside(self) -> Iterator[None]:
-        earlier, self.aside = self.aside, True
-        try:
-            yield
-        finally:
-            self.aside = earlier
-
-    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        return func(*args, **kwargs) if self.aside else self.call(func, args, kwargs)
-
-    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
 
 
 class RealDouble(Mode):
@@ -100,15 +67,15 @@ class RealDouble(Mode):
         super().__init__()
         self._on_failure = on_failure
 
-    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func is torch.ops.aten.lift_fresh.default and _is_float(args[0]):  # torch.tensor(...)
+    def call(self, func: OpOverload, args: Sequence[Any], kwargs: Keywords) -> object:
+        if func is torch.ops.aten.lift_fresh.default and is_float(args[0]):  # torch.tensor(...)
             return args[0].double()
         try:
             if func is torch.ops.aten.view.dtype and args[0].dtype == torch.float64:
                 raise TypeError("it reads the bits of a number")
-            if _moves_no_value(func):
+            if moves_no_value(func):
                 return func(*args, **kwargs)
-            if _name(func) in _RANDOM:
+            if name_of(func) in _RANDOM:
                 return _call_in(torch.float32, func, args, kwargs, requests_too=False)
             return _call_in(torch.float64, func, args, kwargs, requests_too=True)
         except Exception as error:
@@ -116,7 +83,7 @@ class RealDouble(Mode):
             raise
 
 
-def rounded(tensor: Any, bits: int) -> Any:
+def rounded(tensor: torch.Tensor, bits: int) -> torch.Tensor:
     """To that many significant bits, within its own format's range."""
     if tensor.element_size() < 4 or tensor.layout != torch.strided:
         return tensor
@@ -132,47 +99,47 @@ class Rounding(Mode):
     mixed-precision code leaves them.
     """
 
-    def __init__(self, bits_for: Callable[[Any], int | None]) -> None:
+    def __init__(self, bits_for: Callable[[OpOverload], int | None]) -> None:
         """`bits_for(operator)` is the precision of its operands and results now, if it is lower."""
         super().__init__()
         self._bits_for = bits_for
 
-    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        operands = list(filter(_is_float, tree_leaves((args, kwargs))))
-        if _moves_no_value(func) or not any(map(_follows_from_parameters, operands)):
+    def call(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> object:
+        operands = list(filter(is_float, tree_leaves((args, kwargs))))
+        if moves_no_value(func) or not any(map(_follows_from_parameters, operands)):
             return func(*args, **kwargs)
-        bits, written = self._bits_for(func), _written(func, args, kwargs)
-        if bits is not None and _name(func) in _NARROW_SUMS:
+        bits, written = self._bits_for(func), written_by(func, args, kwargs)
+        if bits is not None and name_of(func) in _NARROW_SUMS:
             narrow = models.NARROW[0] if bits == 8 else operands[0].dtype
             wide = _call_in(narrow, func, args, kwargs, requests_too=False)
-            result = tree_map(lambda x: x.to(operands[0].dtype) if _is_float(x) else x, wide)
+            result = tree_map(lambda x: x.to(operands[0].dtype) if is_float(x) else x, wide)
         elif bits is not None and is_product(func) and not written:
             result = func(
-                *tree_map(lambda x: rounded(x, bits) if _is_float(x) else x, args), **kwargs
+                *tree_map(lambda x: rounded(x, bits) if is_float(x) else x, args), **kwargs
             )
         else:
             result = func(*args, **kwargs)
-        results = list(filter(_is_float, tree_leaves(result)))
+        results = list(filter(is_float, tree_leaves(result)))
         for each in written or results:
             if each.layout == torch.strided:
                 each.untyped_storage().follows_from_parameters = True
         # Further results are statistics, which kernels keep wide; or else gradients.
-        for each in written or (results if "backward" in _name(func) else results[:1]):
+        for each in written or (results if "backward" in name_of(func) else results[:1]):
             if bits is not None and not _is_weight(each):
                 each.copy_(rounded(each, bits))
         return result
 
 
-def mark_as_weight(tensor: Any) -> None:
+def mark_as_weight(tensor: torch.Tensor) -> None:
     """An update of it is rounded by the judge, which knows how the subject stores it."""
     tensor.untyped_storage().is_weight = True
 
 
-def _is_weight(tensor: Any) -> bool:
+def _is_weight(tensor: torch.Tensor) -> bool:
     return tensor.layout != torch.strided or hasattr(tensor.untyped_storage(), "is_weight")
 
 
-def _follows_from_parameters(tensor: Any) -> bool:
+def _follows_from_parameters(tensor: torch.Tensor) -> bool:
     if tensor.layout != torch.strided:
         return True
     if isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter):
@@ -185,6 +152,6 @@ class NarrowProducts(Mode):
 
     seen = False
 
-    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, func: OpOverload, args: Sequence[Any], kwargs: Keywords) -> object:
         self.seen |= is_product(func) and args[0].dtype in models.NARROW
         return func(*args, **kwargs)

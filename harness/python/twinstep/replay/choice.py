@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -13,11 +12,13 @@ from ..capture.options import CannotRecord, Options
 from ..support import models
 from ..support.causes import cause_of, is_out_of_memory
 from ..support.documents import IGNORED
+from ..support.draws import OtherDraws
 from ..trace.writer import PlainRun
 from .loss import Objective
 from .model import PlainRunner, Plan, Replay
 from .modules.evidence import Compare
 from .pristine import PristineError, pristine_modules, pristine_runs
+from .text import REPEATED_WHOLE
 
 # The judge allows 4 times the noise, and decides nothing where that is half of a value.
 _DROWNING_SWAY = 1 / 16
@@ -27,12 +28,14 @@ _DROWNING_SWAY = 1 / 16
 class Answer:
     oracle: str = "none"
     runs: Sequence[PlainRun] = ()
+    further_runs: int = 0  # of the noise, that were not made
+    replay: Callable[[Sequence[int]], list[PlainRun]] | None = None  # which makes them
     failure: str = ""  # why there are none
     notices: list[str] = field(default_factory=list)
 
 
 class Oracles:
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: torch.nn.Module, options: Options) -> None:
         self._model, self._options = model, options
         self._reference = reference = options.reference
         if reference is not None and not isinstance(reference, torch.nn.Module):
@@ -43,7 +46,7 @@ class Oracles:
     def plans(self, objective: Objective, plan: Plan, micro_batches: int) -> list[Plan]:
         """Ways to repeat the step, the plainest first. `plan` has all but the replays."""
         plan = replace(plan, loss_offset=objective.loss_offset)
-        plans = [replace(plan, replays=objective.calls)] if objective.calls else []
+        plans = [replace(plan, replays=objective.calls)] if objective.calls or plan.given else []
         if objective.pieces:
             replays = _by_document(objective, self._model)
             together = math.ceil(len(replays) / micro_batches)
@@ -57,7 +60,7 @@ class Oracles:
     def _drowns_in_rounding(self, anchored: Plan, free: Plan) -> bool:
         """Once a model knows its data, its targets' pulls may cancel to less than their rounding.
         The gradient can then be judged only from the subject's own logits."""
-        if any(each.logits is None for each in anchored.replays):
+        if not anchored.replays or any(each.logits is None for each in anchored.replays):
             return False
         with suppress(Exception):  # an oracle will meet it too, and say what it is
             return PlainRunner(self._model).sway(free) > _DROWNING_SWAY
@@ -71,7 +74,10 @@ class Oracles:
                 try:
                     if oracle == "own" and on_twin:
                         PlainRunner(self._model).repeat(plans[-1])
-                    answer.runs = run(each)
+                    count = 1 + len(self._runner().noise_ways(each))
+                    made = min(count, 2) if self._options.judged_meanwhile else count
+                    answer.runs, answer.replay = run(each, range(made)), partial(run, each)
+                    answer.further_runs = count - made
                     if not all(
                         g.isfinite().all() for one in answer.runs for g in one.gradient.values()
                     ):
@@ -81,6 +87,8 @@ class Oracles:
                         raise  # a less independent oracle would hide that, and needs as much
                     answer.failure = _failure_of(oracle, on_twin, error)
                 else:
+                    is_whole = objective.pieces and each is not plans[0]
+                    answer.notices += [REPEATED_WHOLE] * bool(is_whole and objective.is_packed)
                     return replace(
                         answer,
                         oracle=oracle,
@@ -93,7 +101,7 @@ class Oracles:
 
     def _ways_to_run(
         self, objective: Objective
-    ) -> Iterator[tuple[str, Callable[[Plan], list[PlainRun]]]]:
+    ) -> Iterator[tuple[str, Callable[[Plan, Sequence[int]], list[PlainRun]]]]:
         model, options = self._model, self._options
         if self._names is not None:
             yield "base", self._run_reference
@@ -106,36 +114,43 @@ class Oracles:
         )
         if (
             models.is_from_transformers(model)
-            and not options.logits
+            and not (options.logits or options.loss_variables)
             and not (own_loss and not objective.pieces)
         ):
-            yield "pristine", lambda plan: pristine_runs(model, plan, options.loss)
-        runner = PlainRunner(model, logits=options.logits, loss=options.loss)
-        yield "own", lambda plan: runner.runs(replace(plan, found=None))
+            yield "pristine", partial(pristine_runs, model, options.loss)
+        yield "own", lambda plan, runs: [self._runner().run(plan, number) for number in runs]
 
-    def module_oracle(self, working: Any) -> Compare | None:
+    def _runner(self) -> PlainRunner:
+        """Of the user's plain model, on the subject's weights; or else of the subject's own."""
+        own = dict(self._model.named_parameters(remove_duplicate=False))
+        if self._names is None:
+            return PlainRunner(self._model, None, self._options.logits, self._options.loss)
+        weights = {theirs: own[ours] for theirs, ours in self._names.items()}
+        return PlainRunner(self._reference, weights, self._options.logits, self._options.loss)
+
+    def module_oracle(self, working: torch.dtype) -> Compare | None:
         """A model's own code would only agree with itself."""
         if self._names is not None:
-            own = dict(self._model.named_parameters(remove_duplicate=False))
-            runner = PlainRunner(
-                self._reference, {theirs: own[ours] for theirs, ours in self._names.items()}
-            )
-            return partial(runner.measure_modules, working=working)
+            return partial(self._runner().measure_modules, working=working)
         if models.is_from_transformers(self._model):
             return partial(pristine_modules, self._model, working=working)
         return None
 
-    def _run_reference(self, plan: Plan) -> list[PlainRun]:
+    def _run_reference(self, plan: Plan, numbers: Sequence[int]) -> list[PlainRun]:
         assert self._names is not None
         own = dict(self._model.named_parameters(remove_duplicate=False))
         weights = {theirs: own[ours] for theirs, ours in self._names.items()}
         theirs_of = {id(each): name for name, each in weights.items()}
         trained = {name: theirs_of[id(own[name])] for name in plan.trained}
-        replays = [replace(each, sizes={}) for each in plan.replays]
-        runner = PlainRunner(self._reference, weights, self._options.logits, self._options.loss)
-        runs = runner.runs(
-            replace(plan, replays=replays, trained=list(trained.values()), found=None)
-        )
+        replays = [
+            replace(
+                each, sizes={}, same_code=False, dropped=[trained[name] for name in each.dropped]
+            )
+            for each in plan.replays
+        ]
+        given = [{trained[name]: part for name, part in each.items()} for each in plan.given]
+        plan = replace(plan, replays=replays, trained=list(trained.values()), given=given)
+        runs = [self._runner().run(plan, number) for number in numbers]
         return [
             PlainRun(
                 run.loss_terms, {ours: run.gradient[theirs] for ours, theirs in trained.items()}
@@ -167,10 +182,12 @@ def _failure_of(oracle: str, on_twin: bool, error: Exception) -> str:
         return f"the library's code cannot stand for this model ({error})"
     what = "the reference module" if oracle == "base" else "the model"
     what += ", without its sharding," * (oracle == "own" and on_twin)
+    if isinstance(error, OtherDraws):
+        return f"{what} cannot be given the random numbers of the step ({error})"
     return f"{what} could not be run plainly and in fp64 ({cause_of(error)})"
 
 
-def _matched_names(reference: Any, model: Any) -> dict[str, str]:
+def _matched_names(reference: torch.nn.Module, model: torch.nn.Module) -> dict[str, str]:
     """For each parameter of the reference, the model's of that name, give or take a prefix."""
     own = dict(model.named_parameters(remove_duplicate=False))
     names = {}
@@ -190,7 +207,7 @@ def _matched_names(reference: Any, model: Any) -> dict[str, str]:
     return names
 
 
-def _by_document(objective: Objective, model: Any) -> list[Replay]:
+def _by_document(objective: Objective, model: torch.nn.Module) -> list[Replay]:
     first = (
         objective.calls[0]
         if objective.calls
@@ -207,6 +224,8 @@ def _by_document(objective: Objective, model: Any) -> list[Replay]:
             buffers=first.buffers,
             modes=first.modes,
             autocast=first.autocast,
+            draws=each.draws,
+            place=each.place,
         )
         for each in counted or objective.pieces[:1]
     ]

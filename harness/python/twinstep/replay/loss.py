@@ -2,31 +2,36 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 
-from ..capture.evidence import Backward, Use
-from ..capture.formulas.cross_entropy import Form
-from ..capture.formulas.preference import answers_of
+from ..capture.cross_entropy import Form
+from ..capture.evidence import Backward, Use, answers_of
+from ..capture.options import Weighting
+from ..capture.terms import Term, merged
 from ..support.documents import IGNORED, Piece, split_batch
 from . import text
 from .model import Replay
-from .normalisation import Context, Weighting, find_weighting
+
+Ranks = Sequence[Sequence[Backward]]
 
 
 @dataclass
 class Objective:
     name: str = "cross-entropy"
-    #: How the loss differs from all that Twinstep knows. `calls` then take its derivative as given.
-    unknown: str = ""
+    #: Twinstep has no formula for it, so `calls` take its gradient at the outputs as it came.
+    as_written: bool = False
+    undecided: str = ""
     weighting: Weighting = "token"
     form: Form = field(default_factory=Form)
     calls: list[Replay] = field(default_factory=list)
+    direct: list[dict[str, torch.Tensor]] = field(default_factory=list)  # of each backward
     #: The same step, one document at a time, where it is text. Their weights are as they should be.
     pieces: list[Piece] = field(default_factory=list)
     declared: list[Piece] = field(default_factory=list)  # what the labels say, for the stage `data`
+    is_packed: bool = False
+    terms: list[dict[str, object]] = field(default_factory=list)  # as a trace has them
     loss: float | None = None  # as the subject's outputs give it
     loss_offset: float = 0
     warnings: list[str] = field(default_factory=list)
@@ -37,39 +42,123 @@ class Objective:
 class Hints:
     """What the user has said, or the model allows."""
 
-    model: Any
+    model: torch.nn.Module
+    weighting: Weighting | None = None
     given: Sequence[Piece] = ()  # by add_batch
-    targets: Sequence[Any] = ()  # by add_targets, one for each backward
+    targets: Sequence[torch.Tensor] = ()  # by add_targets, one for each backward
     has_loss: bool = False
+    names_variables: bool = False  # that loss does, in place of taking logits and targets
     has_logits: bool = False  # a way to run one document
 
 
-def objective_of(ranks: Sequence[Sequence[Backward]], context: Context, hints: Hints) -> Objective:
+def objective_of(ranks: Ranks, loss_scale: float, hints: Hints) -> Objective:
     every = [backward for rank in ranks for backward in rank]
     uses = [use for backward in every for use in backward.uses]
     objective = Objective(declared=list(hints.given) or text.labelled_pieces(uses))
     if hints.has_loss:
-        return _with_own_loss(objective, uses, context, hints)
+        return _with_own_loss(objective, uses, hints)
 
-    kinds = {backward.kind for backward in every if backward.uses or not hints.given}
-    forms = {fit.form for backward in every for fit in backward.fits if fit.chosen.any()}
-    if "unknown" in kinds or len(kinds) > 1 or len(forms) > 1:
-        objective.unknown = "is not one that Twinstep knows"
+    reaching = [[each for each in rank if each.reaches_weights] for rank in ranks]
+    if hints.given and not uses:  # no call was seen, so the declared documents are all there is
+        reaching = [[] for _ in ranks]
+    elif (weighting := _weighting_of(reaching, loss_scale, hints.weighting)) is None:
+        return _as_written(objective, ranks, loss_scale)
     else:
-        objective.form = next(iter(forms), Form())
-        objective.weighting, objective.unknown = find_weighting(ranks, context)
-    if objective.unknown:
-        share = 1 / (len(ranks) * context.loss_scale)
-        objective.name = "unknown loss"
-        objective.calls = [_as_it_was(use, share) for use in uses]
-    elif kinds == {"dpo"}:
-        _define_dpo(objective, every, hints)
+        objective.weighting = hints.weighting or weighting
+        for rank, backwards in enumerate(reaching if hints.weighting in (None, weighting) else ()):
+            for each in backwards:
+                term = replace(each.weightings[weighting], place="formula", name="the loss")
+                term = replace(term, other_counts=text.miscounts(each, weighting))
+                objective.terms.append(_evidence(term, each, rank, loss_scale, alone=True))
+    if any(each.preference for each in every):
+        _define_dpo(objective, [each for rank in reaching for each in rank], hints)
     else:
-        _define_cross_entropy(objective, ranks, hints)
+        _define_cross_entropy(objective, reaching, hints)
     return objective
 
 
-def _call(use: Use, **loss: Any) -> Replay:
+def _weighting_of(ranks: Ranks, loss_scale: float, declared: Weighting | None) -> Weighting | None:
+    """None unless the passes are all of one known loss, and look like the parts of one batch."""
+    every = [backward for rank in ranks for backward in rank]
+    uses = [use for each in every for use in each.uses]
+    forms = {use.known.form for use in uses if use.known is not None and use.known.chosen.any()}
+    if len(forms) > 1 or len({each.preference is None for each in every}) != 1:
+        return None
+    common = [
+        w for w in (declared, "token", "sequence") if w and all(w in e.weightings for e in every)
+    ]
+    if not common or any(use.dropped for use in uses):
+        return None
+    if declared:
+        return common[0]
+
+    def alike(values: Sequence[float]) -> bool:
+        return not values or max(values) - min(values) <= doubt * max(values)
+
+    for weighting in common:
+        parts = [(each, each.weightings[weighting]) for each in every]
+        parts = [(each, term) for each, term in parts if term.count]
+        doubt = 4 * max((term.roundoff for _, term in parts), default=0)
+        weights = [term.weight * each.factor for each, term in parts]
+        shares = [term.weight * each.factor * term.count for each, term in parts]
+        by_rows = [
+            share / _examples_of(each) for share, (each, _) in zip(shares, parts, strict=True)
+        ]
+        # Whole means from different lines are different losses, as a GAN's two are.
+        if len({each.site for each, _ in parts}) > 1 and alike([loss_scale, *shares]):
+            return None
+        if alike(weights) or alike(shares) or alike(by_rows):
+            return weighting
+    return None
+
+
+def _examples_of(backward: Backward) -> int:
+    return max((text.examples_in_call(use) for use in backward.uses), default=1)
+
+
+def _stated_count(use: Use) -> float:
+    count = use.named.get("num_items_in_batch")
+    return float(count) if isinstance(count, int | float | torch.Tensor) else 0
+
+
+def _evidence(
+    term: Term, backward: Backward, rank: int, loss_scale: float, alone: bool
+) -> dict[str, object]:
+    factors = list(term.factors)
+    if loss_scale in factors:
+        factors.remove(loss_scale)
+    return asdict(term) | {
+        "weight": term.weight * backward.factor / loss_scale,
+        "factors": factors,
+        "rank": rank,
+        "examples": _examples_of(backward),
+        "alone": alone,
+        "lost": backward.lost,
+        "stated_count": max(map(_stated_count, backward.uses), default=0),
+    }
+
+
+def _as_written(objective: Objective, ranks: Ranks, loss_scale: float) -> Objective:
+    objective.name, objective.as_written = "its own loss", True
+    every = [backward for rank in ranks for backward in rank]
+    # A loss on detached outputs shows its weights there, unless a later scalar changes them.
+    has_terms = any(each.terms for each in every if each.reaches_weights)
+    places: dict[tuple[str, str], int] = {}
+    for rank, backwards in enumerate(ranks):
+        for backward in backwards:
+            share = backward.factor / (len(ranks) * loss_scale)
+            objective.calls += [_as_it_was(use, share) for use in backward.uses]
+            objective.direct.append({key: share * g.double() for key, g in backward.direct.items()})
+            terms = merged(backward.terms) if backward.reaches_weights or not has_terms else []
+            for term in terms:
+                place = places.setdefault((backward.site, term.place), len(places) + 1)
+                term = replace(term, place=str(place), name=f"the loss's {term.name}")
+                alone = len(backward.terms) == 1
+                objective.terms.append(_evidence(term, backward, rank, loss_scale, alone))
+    return objective
+
+
+def _call(use: Use) -> Replay:
     return Replay(
         path=use.module,
         args=use.args,
@@ -79,21 +168,23 @@ def _call(use: Use, **loss: Any) -> Replay:
         autocast=use.autocast,
         sizes={} if use.compiled else use.sizes,
         choices=use.choices,
-        **loss,
+        draws=use.draws,
+        dropped=use.dropped,
     )
 
 
 def _as_it_was(use: Use, factor: float) -> Replay:
-    if use.fit is not None and not use.cotangents:
-        return _call(
-            use, targets=use.fit.targets, weights=factor * use.fit.weights, form=use.fit.form
+    if (known := use.known) is not None and not use.cotangents:
+        return replace(
+            _call(use), targets=known.targets, weights=factor * known.weights, form=known.form
         )
-    return _call(
-        use, cotangents={key: factor * each.double() for key, each in use.cotangents.items()}
-    )
+    cotangents = {key: factor * each.double() for key, each in use.cotangents.items()}
+    return replace(_call(use), cotangents=cotangents)
 
 
-def _mean_weights(masks: Sequence[Any], like: Any, weighting: Weighting, total: int) -> Any:
+def _mean_weights(
+    masks: Sequence[torch.Tensor], like: torch.Tensor, weighting: Weighting, total: int
+) -> torch.Tensor:
     """`masks` are the documents' targets, and `total` the step's targets or documents."""
     weights = torch.zeros_like(like, dtype=torch.float64)
     for mask in masks:
@@ -102,64 +193,65 @@ def _mean_weights(masks: Sequence[Any], like: Any, weighting: Weighting, total: 
 
 
 def _as_a_mean(pieces: Sequence[Piece], weighting: Weighting) -> list[Piece]:
-    counts = [int((piece.targets != IGNORED).sum()) for piece in pieces]
-    total = sum(counts) if weighting == "token" else sum(count > 0 for count in counts)
+    masks = [[mask] * bool(mask.any()) for mask in (each.targets != IGNORED for each in pieces)]
+    counts = [int(mask.sum()) if weighting == "token" else 1 for own in masks for mask in own]
     return [
-        replace(
-            piece,
-            weights=_mean_weights(
-                [piece.targets != IGNORED] if count else [], piece.targets, weighting, total
-            ),
-        )
-        for piece, count in zip(pieces, counts, strict=True)
+        replace(piece, weights=_mean_weights(own, piece.targets, weighting, sum(counts)))
+        for piece, own in zip(pieces, masks, strict=True)
     ]
 
 
-def _define_cross_entropy(
-    objective: Objective, ranks: Sequence[Sequence[Backward]], hints: Hints
-) -> None:
+def _define_cross_entropy(objective: Objective, ranks: Ranks, hints: Hints) -> None:
     every = [backward for rank in ranks for backward in rank]
-    heads = [use for backward in every for use in backward.uses if use.fit is not None]
+    heads = {use: use.known for each in every for use in each.uses if use.known is not None}
+    objective.form = next((each.form for each in heads.values() if each.chosen.any()), Form())
     by_token = objective.weighting == "token"
-    masks = {use: [use.fit.chosen] if by_token else answers_of(use) for use in heads if use.fit}
+    masks = {
+        use: [known.chosen] if by_token else answers_of(use, known.targets)
+        for use, known in heads.items()
+    }
     total = sum(int(mask.sum()) if by_token else 1 for each in masks.values() for mask in each)
     right = {
-        use: _mean_weights(masks[use], use.fit.targets, objective.weighting, max(total, 1))
-        for use in heads
-        if use.fit is not None
+        use: _mean_weights(masks[use], known.targets, objective.weighting, max(total, 1))
+        for use, known in heads.items()
     }
-    balance_factor = _balance_factor(objective, heads, len(ranks[0]), len(ranks))
+    balance_factor = _balance_factor(objective, list(heads), len(ranks[0]), len(ranks))
 
     loss = 0.0
     for backward in every:
         # What lies before or inside a pass gets the same correction as its targets' weights.
-        had = sum(fit.total_weight() for fit in backward.fits)
-        ratio = sum(float(right[use].sum()) for use in backward.uses if use in right) / (had or 1)
+        own = [use for use in backward.uses if use in heads]
+        had = sum(float(heads[use].weights.sum()) for use in own)
+        ratio = sum(float(right[use].sum()) for use in own) / (had or 1)
         for use in backward.uses:
             balance_weight = use.balance_weight * balance_factor
-            if use.fit is not None:
-                loss += float((right[use] * use.fit.losses).sum()) + use.balance * balance_weight
-            if use.fit is None or use.head == "inner":
+            if use in heads:
+                loss += float((right[use] * heads[use].losses).sum()) + use.balance * balance_weight
+            if use not in heads or use.head == "inner":
                 objective.calls.append(_as_it_was(use, ratio))
                 continue
-            targets = {"targets": use.fit.targets, "weights": right[use], "form": use.fit.form}
+            call = replace(_call(use), targets=heads[use].targets, weights=right[use])
             objective.calls.append(
-                _call(use, **targets, balance_weight=balance_weight, logits=use.logits)
+                replace(
+                    call, form=heads[use].form, balance_weight=balance_weight, logits=use.logits
+                )
             )
     only_heads = len(heads) == len(objective.calls)
     objective.loss = loss if total and only_heads and not hints.given else None
     if any(use.balance_weight for use in heads):
         objective.name += " with balancing"
-    pieces = hints.given or (_pieces_of(heads, hints, objective) if only_heads else [])
+    pieces = _pieces_of(list(heads), hints, objective) if only_heads else []
+    if hints.given and not any(use.draws for use in heads):
+        pieces = list(hints.given)
     objective.pieces = _as_a_mean(pieces, objective.weighting)
-    objective.warnings += text.warnings_about_targets(heads, hints.model)
+    objective.warnings += text.warnings_about_targets(list(heads), hints.model)
 
 
 def _balance_factor(objective: Objective, heads: Sequence[Use], passes: int, ranks: int) -> float:
     """What turns the subject's weights of the balancing terms into the right ones. A coefficient
     that is not the config's, times the micro-batches or the ranks, is the script's own choice."""
     found = sum(use.balance_weight for use in heads)
-    of_targets = sum(use.fit.total_weight() for use in heads if use.fit is not None)
+    of_targets = sum(float(use.known.weights.sum()) for use in heads if use.known is not None)
     if not found or not of_targets:
         return 0
     setting = heads[0].balance_setting
@@ -177,22 +269,22 @@ def _balance_factor(objective: Objective, heads: Sequence[Use], passes: int, ran
 def _define_dpo(objective: Objective, every: Sequence[Backward], hints: Hints) -> None:
     """An answer's weight follows from the subject's own margin. The loss is linear around that."""
     found = [each.preference for each in every if each.preference is not None]
-    pairs = sum(each.pairs for each in found)
+    pairs = sum(each.weightings["token"].count for each in every)
     objective.name = f"DPO with beta {found[0].beta:.2g}"
     heads, loss, linear_part = [], 0.0, 0.0
-    for backward, preference in zip(every, found, strict=True):
-        ratio = 1 / (pairs * preference.weight)
+    for backward in every:
+        ratio = 1 / (pairs * backward.weightings["token"].weight)
         loss += ratio * backward.value
         for use in backward.uses:
-            if use.fit is None:
+            if use.known is None:
                 objective.calls.append(_as_it_was(use, ratio))
                 continue
-            weights = torch.zeros_like(use.fit.weights)
-            for mask in answers_of(use):
-                weights[mask] = ratio * (use.fit.common_weight(mask) or 0)
-            linear_part += float((weights * use.fit.losses).sum())
-            objective.calls.append(_call(use, targets=use.fit.targets, weights=weights))
-            heads.append(replace(use, fit=replace(use.fit, weights=weights), logits=None))
+            known = replace(use.known, weights=ratio * use.known.weights)
+            linear_part += float((known.weights * known.losses).sum())
+            objective.calls.append(
+                replace(_call(use), targets=known.targets, weights=known.weights)
+            )
+            heads.append(replace(use, known=known, logits=None))
     objective.loss_offset = loss - linear_part
     if len(heads) == len(objective.calls):
         objective.loss, objective.pieces = loss, _pieces_of(heads, hints, objective)
@@ -205,41 +297,51 @@ def _define_dpo(objective: Objective, every: Sequence[Backward], hints: Hints) -
         objective.warnings.append("DPO's reference model shares the weights that are trained")
 
 
-def _with_own_loss(
-    objective: Objective, uses: Sequence[Use], context: Context, hints: Hints
-) -> Objective:
-    objective.name, objective.weighting = "your loss", context.declared or "token"
+def _with_own_loss(objective: Objective, uses: Sequence[Use], hints: Hints) -> Objective:
+    objective.name, objective.weighting = "your loss", hints.weighting or "token"
     targets = list(hints.targets) or [use.likely_targets for use in uses]
-    if hints.given:
+    if hints.names_variables:
+        objective.calls = [replace(_call(use), variables=use.variables | use.named) for use in uses]
+    elif hints.given and not any(use.draws for use in uses):
         objective.pieces = _as_a_mean(hints.given, objective.weighting)
     elif len(targets) != len(uses) or any(each is None for each in targets):
-        objective.unknown = "was given, but its targets were not found"
+        objective.undecided = (
+            "the targets of the given loss were not found; let it name the script's variables "
+            "(docs/losses.md)"
+        )
     else:
+        pairs = list(zip(uses, targets, strict=True))
         counted = [
             torch.ones(len(each), dtype=torch.bool) if each.is_floating_point() else each != IGNORED
-            for each in targets
+            for _, each in pairs
         ]
         total = max(sum(int(each.sum()) for each in counted), 1)
-        for use, own, chosen in zip(uses, targets, counted, strict=True):
-            objective.calls.append(_call(use, targets=own, weights=chosen.double() / total))
-        pairs = list(zip(uses, targets, strict=True))
+        for (use, own), chosen in zip(pairs, counted, strict=True):
+            objective.calls.append(
+                replace(_call(use), targets=own, weights=chosen.double() / total)
+            )
         if all(text.splits(use, own, hints.model, hints.has_logits) for use, own in pairs):
-            pieces = [each for use, own in pairs for each in split_batch(text.batch_of(use), own)]
+            pieces = [
+                each
+                for use, own in pairs
+                for each in split_batch(text.batch_of(use), own, draws=use.draws)
+            ]
             objective.pieces = _as_a_mean(pieces, objective.weighting)
     return objective
 
 
 def _pieces_of(heads: Sequence[Use], hints: Hints, objective: Objective) -> list[Piece]:
     """Empty unless every pass can be run one document at a time."""
-    fits = [(use, use.fit) for use in heads if use.fit is not None]
-    if all(text.splits(use, fit.targets, hints.model, hints.has_logits) for use, fit in fits):
+    known = [(use, use.known) for use in heads if use.known is not None]
+    objective.is_packed = any(map(text.is_packed, heads))
+    if all(text.splits(use, each.targets, hints.model, hints.has_logits) for use, each in known):
         return [
             piece
-            for use, fit in fits
-            for piece in split_batch(text.batch_of(use), fit.targets, fit.weights, use.logits)
+            for use, each in known
+            for piece in split_batch(
+                text.batch_of(use), each.targets, each.weights, use.logits, use.draws
+            )
         ]
-    if any(map(text.is_packed, heads)):
-        objective.notices.append(
-            "packed rows were repeated whole, so a leak between their documents was not looked for"
-        )
+    if objective.is_packed:
+        objective.notices.append(text.REPEATED_WHOLE)
     return []

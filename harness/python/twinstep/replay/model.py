@@ -3,35 +3,34 @@
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import resources
-from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
-from ..capture.formulas.cross_entropy import Form
+from ..capture.cross_entropy import Form
 from ..capture.modules.choices import Choice, replay_near_ties
 from ..capture.modules.taps import Taps
+from ..capture.options import Logits, Loss
 from ..support import models
+from ..support.asserts import drop_dtype_guards
 from ..support.borrowing import borrowed
-from ..support.documents import IGNORED
+from ..support.documents import IGNORED, Place
+from ..support.draws import Draws, Giver, give_draws, whole_giver
 from ..support.formats import roundoff
+from ..support.operators import is_float
 from ..trace.measures import Measure
 from ..trace.writer import PlainRun
 from .arithmetic import RealDouble
+from .draws import Move, moving_giver
 from .modules.comparison import measure_modules
 from .narrow_kernels import narrow_where_needed
-from .sufficiency import is_within_noise
 
-#: From the module and ids [rows, n], the logits [rows, n, vocabulary].
-Logits = Callable[[Any, Any], Any]
-#: From logits [targets, classes] and those targets, each one's loss, or their mean.
-Loss = Callable[[Any, Any], Any]
-
-# The judge's own list; harness/judge/noise/noise_runs.h explains it.
+# The judge's own list; harness/replay/noise_runs.h explains it.
 _NOISE_RUNS = json.loads((resources.files("twinstep") / "noise_runs.json").read_bytes())
 
 
@@ -43,36 +42,40 @@ class NotRepeatable(RuntimeError):
 class Replay:
     """One forward and backward pass: on `ids` alone, or else with the subject's own arguments."""
 
-    ids: Any = None
+    ids: torch.Tensor | None = None
     path: str = ""
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-    buffers: Mapping[str, Any] = field(default_factory=dict)
+    args: tuple[object, ...] = ()
+    kwargs: Mapping[str, object] = field(default_factory=dict)
+    buffers: Mapping[str, torch.Tensor] = field(default_factory=dict)
     modes: Sequence[bool] = ()
-    autocast: Any = None
+    autocast: torch.dtype | None = None
     sizes: Mapping[str, float] = field(default_factory=dict)  # that its outputs must have
     choices: Sequence[Choice] = ()  # the subject's, for near ties
+    draws: Draws | None = None
+    place: Place | None = None  # of `ids` in the pass that drew those
+    same_code: bool = True  # as the subject's
+    dropped: Collection[str] = ()  # the parameters that are to get no gradient from it
 
     # Its loss: weighted targets, the routers' balancing term, and outputs times their cotangents.
-    targets: Any = None
-    weights: Any = None
+    targets: torch.Tensor | None = None
+    weights: torch.Tensor | None = None
     form: Form = field(default_factory=Form)
-    logits: Any = None  # if given, the targets' loss is differentiated at these
+    logits: torch.Tensor | None = None  # if given, the targets' loss is differentiated at these
     balance_weight: float = 0
-    cotangents: Mapping[str, Any] = field(default_factory=dict)
+    cotangents: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    variables: Mapping[str, object] | None = None  # or else the user's loss, which names some
 
 
 @dataclass(frozen=True)
 class Plan:
     replays: Sequence[Replay]
     trained: Sequence[str]
-    working: Any  # the dtype that products read
+    working: torch.dtype  # the dtype that products read
     loss_scale: float = 1
     loss_offset: float = 0  # what the loss has beside the replays' terms
     together: int = 1  # documents in a micro-batch
     narrow_loss: bool = False  # the subject takes its loss in the working precision
-    #: The subject's loss and gradient, if the noise need only be sampled until they lie within it.
-    found: PlainRun | None = None
+    given: Sequence[Mapping[str, torch.Tensor]] = ()  # parts of the gradient that no pass makes
 
 
 @dataclass(frozen=True)
@@ -80,20 +83,21 @@ class _Way:
     """How one run computes."""
 
     wide: bool = False
-    round_to: Any = None  # what the matrices are rounded to first
+    round_to: torch.dtype | None = None  # what the matrices are rounded to first
     nudge: float = 0  # of each row's largest logit, relatively
     fused: bool = True
     scale: float = 1  # on the loss
     together: int = 1
-    loss_dtype: Any = None  # that the loss's gradient is taken in, if not fp32 or wider
+    #: that the loss's gradient is taken in, if not fp32 or wider
+    loss_dtype: torch.dtype | None = None
 
 
-def default_logits(model: Any, ids: Any) -> Any:
+def default_logits(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
     by_name = "input_ids" in inspect.signature(model.forward).parameters
     return _logits_in(dict(models.tensors_in(model(input_ids=ids) if by_name else model(ids))))
 
 
-def _logits_in(outputs: Mapping[str, Any]) -> Any:
+def _logits_in(outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
     key = models.logits_key(outputs)
     if key is None:
         raise ValueError("it returns no logits")
@@ -101,7 +105,7 @@ def _logits_in(outputs: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def _implementations(model: Any, way: _Way) -> Iterator[None]:
+def _implementations(model: torch.nn.Module, way: _Way) -> Iterator[None]:
     """Chooses among transformers' kernels. Its grouped experts and flash attention have no fp64."""
     configs = {id(each.config): each.config for each in model.modules() if hasattr(each, "config")}
     with ExitStack() as stack:
@@ -127,7 +131,9 @@ def _batched(replays: Sequence[Replay], size: int) -> Iterator[Replay]:
         )
         logits = None
         if all(each.logits is not None for each in some):
-            logits = torch.nn.utils.rnn.pad_sequence([each.logits[0] for each in some], True)
+            logits = torch.nn.utils.rnn.pad_sequence(
+                [each.logits[0] for each in some if each.logits is not None], True
+            )
         yield replace(some[0], ids=ids, targets=targets, weights=weights, logits=logits)
 
 
@@ -139,17 +145,22 @@ class PlainRunner:
 
     def __init__(
         self,
-        model: Any,
-        weights: Mapping[str, Any] | None = None,
+        model: torch.nn.Module,
+        weights: Mapping[str, torch.Tensor] | None = None,
         logits: Logits | None = None,
         loss: Loss | None = None,
-        wide: Any = torch.float64,
+        wide: torch.dtype = torch.float64,
     ) -> None:
         self._model, self._weights, self._wide = model, weights, wide
         self._logits, self._loss = logits or default_logits, loss
 
-    def runs(self, plan: Plan) -> list[PlainRun]:
-        """The truth, then samples of the noise."""
+    def run(self, plan: Plan, number: int) -> PlainRun:
+        """The truth, or that sample of the noise."""
+        if number == 0:
+            return self._run(plan, _Way(wide=True))
+        return self._finite_run(plan, self.noise_ways(plan)[number - 1])
+
+    def noise_ways(self, plan: Plan) -> list[_Way]:
         by_document = all(each.ids is not None for each in plan.replays)
         # With the subject's own arguments a row may be masked whole, on which kernels differ.
         switches = by_document and models.is_from_transformers(self._model)
@@ -168,6 +179,7 @@ class PlainRunner:
         if (
             by_document
             and plan.together > 1
+            and not any(each.draws for each in plan.replays)
             and any(each.dtype in models.NARROW for each in weights)
         ):
             # PyTorch sums some gradients token by token in the weights' dtype, over a whole batch.
@@ -175,12 +187,7 @@ class PlainRunner:
         if plan.narrow_loss:
             # A sum of probabilities near 1 rounds by more than a learnt target lacks of it.
             ways.append(_Way(scale=plan.loss_scale, loss_dtype=plan.working))
-        runs = [self._run(plan, _Way(wide=True))]
-        for way in dict.fromkeys(ways):
-            runs.append(self._finite_run(plan, way))
-            if plan.found is not None and is_within_noise(plan.found, runs, roundoff(plan.working)):
-                break
-        return runs
+        return list(dict.fromkeys(ways))
 
     def repeat(self, plan: Plan) -> None:
         """Raises NotRepeatable unless the first call gives the outputs that it gave the subject."""
@@ -202,12 +209,22 @@ class PlainRunner:
                 break
         return run
 
-    def measure_modules(self, passes: Sequence[tuple[Replay, Taps]], working: Any) -> list[Measure]:
-        def lend(replay: Replay, taps: Taps, wide: bool, use: Any) -> None:
+    def measure_modules(
+        self, passes: Sequence[tuple[Replay, Taps]], working: torch.dtype
+    ) -> list[Measure]:
+        def lend(
+            replay: Replay,
+            taps: Taps,
+            wide: bool,
+            use: Callable[[torch.nn.Module, Callable[[], object]], None],
+        ) -> None:
             way = _Way(wide=wide)
             trained = [models.plain_name(f"{replay.path}.{each}") for each in taps.parameters]
-            with self._borrowed(way, trained), self._prepared(replay, way, None) as (module, _):
-                use(module, lambda: self._call(module, replay, way))
+            with (
+                self._borrowed(way, trained),
+                self._prepared(replay, way, None) as (module, _, giver),
+            ):
+                use(module, lambda: self._call(module, replay, way, giver))
 
         return [
             replace(
@@ -220,8 +237,8 @@ class PlainRunner:
         ]
 
     @contextmanager
-    def _borrowed(self, way: _Way, trained: Sequence[str]) -> Iterator[dict[str, Any]]:
-        def convert(tensor: Any) -> Any:
+    def _borrowed(self, way: _Way, trained: Sequence[str]) -> Iterator[dict[str, torch.Tensor]]:
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
             if not way.wide or not tensor.is_floating_point():
                 return tensor
             return (tensor.to(way.round_to) if way.round_to and tensor.dim() > 1 else tensor).to(
@@ -246,18 +263,29 @@ class PlainRunner:
             ):
                 with ExitStack() as stack:
                     replay_near_ties(stack, replay.choices, roundoff(plan.working))
+                    for name in replay.dropped:
+                        stack.callback(leaves[name].requires_grad_)
+                        leaves[name].requires_grad_(False)
                     terms += self._backward(replay, way, autocast)
+            for name, part in (each for given in plan.given for each in given.items()):
+                part = (part * way.scale).to(leaves[name])
+                leaves[name].grad = part if leaves[name].grad is None else part + leaves[name].grad
+        # The user's loss of variables gives its terms, whose mean over the step is meant.
+        is_summed = any(each.variables is not None for each in plan.replays)
+        count = sum(map(len, terms)) if is_summed else 1
         stored = torch.float64 if way == _Way(wide=True) else torch.float32
         gradient = {}
         for name in plan.trained:
             leaf = leaves[name]
             found = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
-            gradient[name] = found.to("cpu", stored) / way.scale
-        return PlainRun(torch.cat(terms), gradient)
+            gradient[name] = found.to("cpu", stored) / (way.scale * count)
+        return PlainRun(torch.cat(terms) / count, gradient)
 
     @contextmanager
-    def _prepared(self, replay: Replay, way: _Way, autocast: Any) -> Iterator[tuple[Any, Any]]:
-        """Yields the module as the subject had it, and the dtype that autocast is to have."""
+    def _prepared(
+        self, replay: Replay, way: _Way, autocast: torch.dtype | None
+    ) -> Iterator[tuple[torch.nn.Module, torch.dtype | None, Giver]]:
+        """Yields the module as the subject had it, autocast's dtype, and its draws' giver."""
         module = self._model.get_submodule(replay.path)
         device = next(self._model.parameters()).device
         for name, buffer in module.named_buffers(remove_duplicate=False):
@@ -274,29 +302,58 @@ class PlainRunner:
         for each, training in zip(submodules, modes, strict=False):
             each.training = training
         with ExitStack() as stack:
+            giver = _giver_for(replay)
+            give_draws(stack, giver, replay.draws.states if replay.draws else None)
+            if way.wide:
+                drop_dtype_guards(stack, set(map(type, submodules)))
             if way.wide and self._wide == torch.float64:
                 stack.enter_context(RealDouble())
                 narrow_where_needed(stack)
-            yield module, None if way.wide else replay.autocast or autocast
+            yield module, None if way.wide else replay.autocast or autocast, giver
 
-    def _backward(self, replay: Replay, way: _Way, autocast: Any) -> list[Any]:
+    def _backward(
+        self, replay: Replay, way: _Way, autocast: torch.dtype | None
+    ) -> list[torch.Tensor]:
         device = next(self._model.parameters()).device
-        with self._prepared(replay, way, autocast) as (module, autocast):
-            outputs = dict(
-                models.tensors_in(self._call(module, replace(replay, autocast=autocast), way))
-            )
+        with self._prepared(replay, way, autocast) as (module, autocast, giver):
+            output = self._call(module, replace(replay, autocast=autocast), way, giver)
+            outputs = models.outputs_of(module, output)
             if not way.wide:
                 _require_the_same(outputs, replay, autocast)
-            terms = self._terms(outputs, replay, device, way)
+            if replay.variables is None:
+                terms = self._terms(outputs, replay, device, way)
+            else:
+                terms = [self._loss_of_variables(output, replay.variables, way)]
             total = sum(each.sum() for each in terms)
             if torch.is_tensor(total) and total.requires_grad:
                 (total * way.scale).backward()
         return [each.detach().flatten().cpu() for each in terms]
 
-    def _call(self, module: Any, replay: Replay, way: _Way) -> Any:
+    def _loss_of_variables(
+        self, output: object, variables: Mapping[str, object], way: _Way
+    ) -> torch.Tensor:
+        assert self._loss is not None
+        dtype = torch.float64 if way.wide else torch.float32
+        known = (
+            dict(variables)
+            | dict(models.tensors_in(output))
+            | {"outputs": output, "model": self._model}
+        )
+        names = list(inspect.signature(self._loss).parameters)
+        if missing := [name for name in names if name not in known]:
+            raise NameError(f"the loss names `{missing[0]}`, and the script has no such variable")
+        given = {name: known[name] for name in names}
+        return self._loss(**tree_map(lambda x: x.to(dtype) if is_float(x) else x, given)).double()
+
+    def _call(self, module: torch.nn.Module, replay: Replay, way: _Way, giver: Giver) -> object:
+        output = self._forward(module, replay, way)
+        giver.end_forward()
+        return output
+
+    def _forward(self, module: torch.nn.Module, replay: Replay, way: _Way) -> object:
         device = next(self._model.parameters()).device
 
-        def placed(value: Any) -> Any:
+        def placed(value: torch.Tensor) -> torch.Tensor:
             value = value.to(device) if value.is_cuda else value
             return value.to(self._wide) if way.wide and value.is_floating_point() else value
 
@@ -309,8 +366,8 @@ class PlainRunner:
             return module(*args, **kwargs)
 
     def _terms(
-        self, outputs: Mapping[str, Any], replay: Replay, device: Any, way: _Way
-    ) -> list[Any]:
+        self, outputs: Mapping[str, torch.Tensor], replay: Replay, device: torch.device, way: _Way
+    ) -> list[torch.Tensor]:
         terms = [
             (outputs[key].double() * each.to(device)).sum()
             for key, each in replay.cotangents.items()
@@ -320,6 +377,7 @@ class PlainRunner:
         if replay.targets is None:
             return terms
         logits, targets = _logits_in(outputs), replay.targets.to(device)
+        assert replay.weights is not None
         weights, chosen = replay.weights.to(device), ...
         if not targets.is_floating_point() and targets.shape == logits.shape[:-1]:
             chosen = targets != IGNORED
@@ -332,7 +390,7 @@ class PlainRunner:
             change = way.nudge * largest * (1000 * largest).sin().sign()
             logits = logits.scatter_add(-1, index, change)
 
-        def losses_of(logits: Any) -> Any:
+        def losses_of(logits: torch.Tensor) -> torch.Tensor:
             losses = (self._loss or replay.form.losses)(logits, targets)
             return losses.reshape(len(weights), -1).mean(1) if losses.numel() > 1 else losses
 
@@ -347,7 +405,19 @@ class PlainRunner:
         return [*terms, losses.double() * weights]
 
 
-def _require_the_same(outputs: Mapping[str, Any], replay: Replay, autocast: Any) -> None:
+def _giver_for(replay: Replay) -> Giver:
+    draws = replay.draws or Draws()
+    if replay.place is None or not draws.drawn:
+        return whole_giver(draws, replay.same_code)
+    assert replay.ids is not None
+    length = replay.ids.shape[1]
+    alone = Place(1, length, 0, torch.arange(length))
+    return moving_giver([Move(draws, replay.place, alone)], replay.same_code)
+
+
+def _require_the_same(
+    outputs: Mapping[str, torch.Tensor], replay: Replay, autocast: torch.dtype | None
+) -> None:
     for key, size in replay.sizes.items():
         found = (
             float(outputs[key].detach().double().nan_to_num(0, 0, 0).norm())

@@ -1,5 +1,6 @@
 """Lets a run in fp64 pass through a hand-written kernel that has none."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..capture.modules.functions import is_written_by_hand
 from ..support import models
+from ..support.operators import is_float
 from ..support.patching import wrap_function_apply
 
 
@@ -15,23 +17,25 @@ class _Narrowed(torch.autograd.Function):  # type: ignore[misc]
     """Calls `apply` on tensors in `dtype`, forward and backward, and widens the results."""
 
     @staticmethod
-    def forward(context: Any, apply: Any, dtype: Any, *args: Any) -> Any:
+    def forward(
+        context: Any, apply: Callable[..., object], dtype: torch.dtype, *args: Any
+    ) -> object:
         with _disable_current_modes(), torch.enable_grad():
             context.leaves = [
                 each.detach().to(dtype).requires_grad_(each.requires_grad)
-                if _is_float(each)
+                if is_float(each)
                 else each
                 for each in args
             ]
-            output = apply(*(each.clone() if _is_float(each) else each for each in context.leaves))
+            output = apply(*(each.clone() if is_float(each) else each for each in context.leaves))
             context.outputs = output if isinstance(output, tuple) else (output,)
             wide = tuple(
-                each.detach().double() if _is_float(each) else each for each in context.outputs
+                each.detach().double() if is_float(each) else each for each in context.outputs
             )
         return wide if isinstance(output, tuple) else wide[0]
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> Any:
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         with _disable_current_modes():
             pairs = [
                 (each, g.to(each.dtype))
@@ -47,18 +51,19 @@ class _Narrowed(torch.autograd.Function):  # type: ignore[misc]
             return None, None, *(None if each is None else each.double() for each in own)
 
 
-def _is_float(value: Any) -> bool:
-    return bool(torch.is_tensor(value) and value.is_floating_point())
-
-
-def _is_tracked(value: Any) -> bool:
-    return bool(torch.is_tensor(value) and value.requires_grad)
+def _is_tracked(value: object) -> bool:
+    return bool(isinstance(value, torch.Tensor) and value.requires_grad)
 
 
 def narrow_where_needed(stack: ExitStack) -> None:
     """A Function that raises is called in the widest format that it takes."""
 
-    def apply(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(
+        original: Callable[..., object],
+        function: type[torch.autograd.Function],
+        *args: Any,
+        **kwargs: Any,
+    ) -> object:
         try:
             return original(function, *args, **kwargs)
         except Exception:  # the user's code may raise anything

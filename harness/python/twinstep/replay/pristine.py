@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,14 +16,14 @@ from typing import Any
 
 import torch
 
-from ..capture.dropout import DropoutSwitch
 from ..capture.modules.taps import Taps
+from ..capture.options import Loss
 from ..support import models
 from ..support.patching import wrap
 from ..trace.measures import Measure
 from ..trace.writer import PlainRun
 from .arithmetic import RealDouble
-from .model import Loss, PlainRunner, Plan, Replay
+from .model import PlainRunner, Plan, Replay
 
 # Our package's folder is on the path only while it is imported, since it has other neighbours.
 _START = """import sys
@@ -40,24 +40,27 @@ class PristineError(RuntimeError):
 
 @dataclass(frozen=True)
 class _Request:
-    model_class: Any  # classes travel by name, so the clean process gets its own
+    model_class: type[torch.nn.Module]  # classes travel by name, so the clean process gets its own
     config: Any
     adapters: Mapping[str, Any]
     wrapped: bool  # in a PeftModel
-    active_adapter: Any
-    weights: Mapping[str, Any]
-    saved_buffers: Mapping[str, Any]
-    buffer_dtypes: Mapping[str, Any]
-    padding_tokens: Mapping[str, Any]  # by embedding; a Trainer may change the config's afterwards
+    active_adapter: str | None
+    weights: Mapping[str, torch.Tensor]
+    saved_buffers: Mapping[str, torch.Tensor]
+    buffer_dtypes: Mapping[str, torch.dtype]
+    #: by embedding; a Trainer may change the config's afterwards
+    padding_tokens: Mapping[str, int | None]
+    rates: Mapping[str, Mapping[str, float]]  # of dropout, by module; TRL sets them to 0
     matmul_precision: str
     threads: int
     #: What to run: a plan, or else these passes' modules.
     plan: Plan
+    runs: Sequence[int]  # their numbers
     passes: Sequence[tuple[Replay, Taps]]
     asks_for_loss: bool
 
 
-def _send(connection: Connection, message: Any) -> None:
+def _send(connection: Connection, message: object) -> None:
     """Through a file, which the other end maps and removes."""
     with tempfile.NamedTemporaryFile(suffix=".pt", delete=False) as file:
         torch.save(message, file)
@@ -92,19 +95,26 @@ def _worker(_owner: int) -> Connection:
     return ours
 
 
-def pristine_runs(model: Any, plan: Plan, loss: Loss | None) -> list[PlainRun]:
-    """Raises PristineError, like the next."""
-    return _ask(model, plan, (), loss)
+def pristine_runs(
+    model: torch.nn.Module, loss: Loss | None, plan: Plan, runs: Sequence[int]
+) -> list[PlainRun]:
+    """The plain runs of those numbers. Raises PristineError."""
+    return _ask(model, plan, runs, (), loss)
 
 
 def pristine_modules(
-    model: Any, passes: Sequence[tuple[Replay, Taps]], working: Any
+    model: torch.nn.Module, passes: Sequence[tuple[Replay, Taps]], working: torch.dtype
 ) -> list[Measure]:
-    return _ask(model, Plan((), (), working), passes, None)
+    """Measures those passes' modules against the library's. Raises PristineError."""
+    return _ask(model, Plan((), (), working), (), passes, None)
 
 
 def _ask(
-    model: Any, plan: Plan, passes: Sequence[tuple[Replay, Taps]], loss: Loss | None
+    model: torch.nn.Module,
+    plan: Plan,
+    runs: Sequence[int],
+    passes: Sequence[tuple[Replay, Taps]],
+    loss: Loss | None,
 ) -> list[Any]:
     wrapped = type(model).__module__.startswith("peft.")
     base = model.get_base_model() if wrapped else model
@@ -124,9 +134,11 @@ def _ask(
             for path, each in model.named_modules()
             if isinstance(each, torch.nn.Embedding)
         },
+        rates={path: _rates_of(each) for path, each in model.named_modules()},
         matmul_precision="high" if uses_tf32(model) else "highest",
         threads=torch.get_num_threads(),
         plan=replace(plan, replays=[_for_other_code(each, saved) for each in plan.replays]),
+        runs=runs,
         passes=[(_for_other_code(each, saved), taps) for each, taps in passes],
         asks_for_loss=loss is not None,
     )
@@ -136,10 +148,11 @@ def _ask(
         while True:
             kind, content = _receive(connection)
             if kind == "runs":
-                runs: list[Any] = content
-                return runs
+                answer: list[Any] = content
+                return answer
             if kind == "error":
                 raise PristineError(content)
+            assert loss is not None
             _send(connection, _loss_and_derivative(loss, *content))
     except PristineError:
         raise
@@ -149,20 +162,27 @@ def _ask(
         raise PristineError(str(error) or "its process ended") from error
 
 
-def uses_tf32(model: Any) -> bool:
+def _rates_of(module: torch.nn.Module) -> dict[str, float]:
+    named = {key: each for key, each in vars(module).items() if "drop" in key or key == "p"}
+    return {key: each for key, each in named.items() if type(each) in (int, float)}
+
+
+def uses_tf32(model: torch.nn.Module) -> bool:
     matmul = torch.backends.cuda.matmul
     on_gpu = next(model.parameters()).is_cuda
     return bool(on_gpu and (getattr(matmul, "fp32_precision", "") == "tf32" or matmul.allow_tf32))
 
 
-def _for_other_code(replay: Any, saved: set[str]) -> Any:
+def _for_other_code(replay: Replay, saved: set[str]) -> Replay:
     # Buffers that are computed from the config, such as rotary frequencies, are the library's own.
     prefix = f"{replay.path}." if replay.path else ""
     kept = {name: each for name, each in replay.buffers.items() if prefix + name in saved}
-    return replace(replay, buffers=kept, sizes={})
+    return replace(replay, buffers=kept, sizes={}, same_code=False)
 
 
-def _loss_and_derivative(loss: Any, logits: Any, targets: Any, upstream: Any) -> Any:
+def _loss_and_derivative(
+    loss: Loss, logits: torch.Tensor, targets: torch.Tensor, upstream: torch.Tensor | None
+) -> torch.Tensor:
     with torch.enable_grad(), RealDouble() if logits.dtype == torch.float64 else ExitStack():
         losses = loss(logits.requires_grad_(), targets)
         return (
@@ -175,19 +195,19 @@ def _loss_and_derivative(loss: Any, logits: Any, targets: Any, upstream: Any) ->
 def _remote_loss(connection: Connection) -> Loss:
     """The user's function cannot travel, so it is called where it is."""
 
-    def ask(*content: Any) -> Any:
+    def ask(*content: torch.Tensor | None) -> torch.Tensor:
         with torch.utils._python_dispatch._disable_current_modes():
             _send(connection, ("loss", content))
             return _receive(connection)
 
     class Remote(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
-        def forward(context: Any, logits: Any, targets: Any) -> Any:
+        def forward(context: Any, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
             context.inputs = logits.detach(), targets
             return ask(*context.inputs, None)
 
         @staticmethod
-        def backward(context: Any, upstream: Any) -> Any:
+        def backward(context: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
             return ask(*context.inputs, upstream), None
 
     loss: Loss = Remote.apply
@@ -210,7 +230,7 @@ def _without_initialisation() -> ExitStack:
     return stack
 
 
-def _build(request: _Request) -> Any:
+def _build(request: _Request) -> torch.nn.Module:
     config = copy.deepcopy(request.config)
     if config._attn_implementation not in ("eager", "sdpa"):
         config._attn_implementation = "eager"
@@ -231,7 +251,7 @@ def _build(request: _Request) -> Any:
     if request.wrapped:
         model.set_adapter(request.active_adapter)
 
-    def shapes(tensors: Any) -> dict[str, Any]:
+    def shapes(tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, tuple[torch.Size, bool]]:
         return {name: (each.shape, each.is_floating_point()) for name, each in tensors}
 
     own, theirs = (
@@ -241,6 +261,7 @@ def _build(request: _Request) -> Any:
     if different := [name for name in own | theirs if own.get(name) != theirs.get(name)]:
         raise PristineError(f"the two differ in {different[0]}")
     for path, each in model.named_modules():
+        vars(each).update(request.rates.get(path, {}))
         if isinstance(each, torch.nn.Embedding):
             each.padding_idx = request.padding_tokens.get(path, each.padding_idx)
     for name, buffer in model.named_buffers(remove_duplicate=False):
@@ -254,14 +275,12 @@ def _build(request: _Request) -> Any:
 
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
-    dropout = DropoutSwitch(ExitStack())
     while True:
         try:
             request = _receive(connection)
             torch.set_num_threads(request.threads)
             torch.set_float32_matmul_precision(request.matmul_precision)
             model = _build(request)
-            dropout.turn_off(model)
             loss = _remote_loss(connection) if request.asks_for_loss else None
             plan = request.plan
             # Beside the noise of 16 bits, fp32 is as true as fp64, in a third of the time.
@@ -270,7 +289,7 @@ def serve(descriptor: int) -> None:
             found = (
                 runner.measure_modules(request.passes, plan.working)
                 if request.passes
-                else runner.runs(plan)
+                else [runner.run(plan, number) for number in request.runs]
             )
             _send(connection, ("runs", found))
         except (EOFError, ConnectionError):

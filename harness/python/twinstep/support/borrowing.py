@@ -12,16 +12,16 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 
 @contextmanager
 def borrowed(
-    model: Any,
-    convert: Callable[[Any], Any] = lambda tensor: tensor,
-    weights: Mapping[str, Any] | None = None,
-) -> Iterator[dict[str, Any]]:
+    model: torch.nn.Module,
+    convert: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
+    weights: Mapping[str, torch.Tensor] | None = None,
+) -> Iterator[dict[str, torch.Tensor]]:
     """Gives the model stand-ins for its parameters, and yields them by name.
 
     They are made by `convert`, from `weights` if those are given. Nothing is compiled meanwhile,
     and afterwards the modules' attributes, hooks, buffers and the random state are as before.
     """
-    stand_ins: dict[int, Any] = {}
+    stand_ins: dict[int, torch.Tensor] = {}
     named = {}
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=_gpus_of(model)))
@@ -60,5 +60,5 @@ def _restore(container: Any, earlier: Any) -> None:
         container.update(earlier)
 
 
-def _gpus_of(model: Any) -> list[Any]:
+def _gpus_of(model: torch.nn.Module) -> list[torch.device]:
     return list({each.device for each in model.parameters() if each.is_cuda})

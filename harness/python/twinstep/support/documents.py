@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
+
+from .draws import Draws
 
 IGNORED = -100
 
@@ -14,12 +15,12 @@ IGNORED = -100
 class Layout:
     """Of `input_ids` [rows, length]."""
 
-    ids: Any
-    real: Any  # not padding
-    begins: Any  # a document begins here, if not at the row's first real token
-    sees_next: Any  # a 4D mask shows this position the next one
+    ids: torch.Tensor
+    real: torch.Tensor  # not padding
+    begins: torch.Tensor  # a document begins here, if not at the row's first real token
+    sees_next: torch.Tensor  # a 4D mask shows this position the next one
 
-    def spans(self) -> list[tuple[int, Any]]:
+    def spans(self) -> list[tuple[int, torch.Tensor]]:
         """Each document's row, and its positions there."""
         spans = []
         for row, real in enumerate(self.real):
@@ -32,7 +33,7 @@ class Layout:
         return bool((self.real[:, 1:] & ~self.real[:, :-1]).any())
 
 
-def _field(batch: Mapping[str, Any], name: str) -> Any:
+def _field(batch: Mapping[str, object], name: str) -> torch.Tensor | None:
     value = batch.get(name)
     if isinstance(value, Mapping):  # a mask for each kind of layer
         value = value.get("full_attention", next(iter(value.values()), None))
@@ -43,7 +44,7 @@ def _field(batch: Mapping[str, Any], name: str) -> Any:
     )
 
 
-def layout_of(batch: Mapping[str, Any]) -> Layout:
+def layout_of(batch: Mapping[str, object]) -> Layout:
     """Padding is where `attention_mask` is 0. A document begins wherever anything says so: a
     position that does not follow the last, `cu_seq_lens_q`, a new number in the mask, or a 4D mask
     that hides the token before."""
@@ -67,12 +68,12 @@ def layout_of(batch: Mapping[str, Any]) -> Layout:
     return Layout(ids, real, begins, sees_next)
 
 
-def shifted(labels: Any) -> Any:
+def shifted(labels: torch.Tensor) -> torch.Tensor:
     """From labels that are aligned with the inputs, what each position is to predict."""
     return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
 
 
-def declared_targets(batch: Mapping[str, Any]) -> Any:
+def declared_targets(batch: Mapping[str, object]) -> torch.Tensor | None:
     """[rows, length], from `shift_labels` or `labels`; None if those do not fit `input_ids`."""
     ids, given = _field(batch, "input_ids"), _field(batch, "shift_labels")
     labels = _field(batch, "labels") if given is None else given
@@ -83,14 +84,26 @@ def declared_targets(batch: Mapping[str, Any]) -> Any:
 
 
 @dataclass(frozen=True)
+class Place:
+    """Of an example in a batch of `rows` by `length`. One that is no text has no positions."""
+
+    rows: int
+    length: int
+    row: int
+    positions: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
 class Piece:
     """One document of a batch. Position i predicts `targets[i]`."""
 
-    ids: Any
-    targets: Any
-    weights: Any  # of the targets in the loss
+    ids: torch.Tensor
+    targets: torch.Tensor
+    weights: torch.Tensor  # of the targets in the loss
     first_label: int  # which nothing predicts
-    logits: Any = None  # the subject's own
+    logits: torch.Tensor | None = None  # the subject's own
+    draws: Draws | None = None  # of the pass that it was in,
+    place: Place | None = None  # and where it was there
 
     def document(self) -> dict[str, list[int]]:
         tokens, labels = self.ids.tolist(), [self.first_label, *self.targets.tolist()]
@@ -101,7 +114,11 @@ class Piece:
 
 
 def split_batch(
-    batch: Mapping[str, Any], targets: Any, weights: Any = None, logits: Any = None
+    batch: Mapping[str, object],
+    targets: torch.Tensor,
+    weights: torch.Tensor | None = None,
+    logits: torch.Tensor | None = None,
+    draws: Draws | None = None,
 ) -> list[Piece]:
     """`targets` and `weights` are [rows, length]."""
     layout = layout_of(batch)
@@ -125,7 +142,7 @@ def split_batch(
         # Without a mask, padding poses as documents: of one token, repeated, with no label.
         if len(ids.unique()) > 1 or (own != IGNORED).any() or first != IGNORED:
             own_logits = None if logits is None else logits[row, positions]
-            pieces.append(
-                Piece(ids, own, weights[row, positions] * (own != IGNORED), first, own_logits)
-            )
+            own_weights = weights[row, positions] * (own != IGNORED)
+            place = Place(len(layout.ids), layout.ids.shape[1], row, positions)
+            pieces.append(Piece(ids, own, own_weights, first, own_logits, draws, place))
     return pieces

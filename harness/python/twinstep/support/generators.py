@@ -1,5 +1,6 @@
 """The states of the global random generators: Python's, NumPy's and PyTorch's for the CPU."""
 
+import pickle
 import random
 import sys
 from dataclasses import dataclass
@@ -21,6 +22,10 @@ class GeneratorStates:
             None if numpy is None else numpy.random.get_state(legacy=False),
             bytes(torch.get_rng_state().tolist()),
         )
+
+    def is_current_outside_pytorch(self) -> bool:
+        now = GeneratorStates.now()
+        return now.python == self.python and pickle.dumps(now.numpy) == pickle.dumps(self.numpy)
 
     def restore(self) -> None:
         random.setstate(self.python)

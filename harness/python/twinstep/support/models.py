@@ -15,34 +15,34 @@ NARROW = (torch.bfloat16, torch.float16)
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
-def class_of(module: Any) -> Any:
+def class_of(module: torch.nn.Module) -> type[torch.nn.Module]:
     """fully_shard gives a module a new class, derived from its own."""
     bases = type(module).__bases__
     mixed = len(bases) == 2 and bases[0].__module__.startswith("torch.distributed.")
     return bases[1] if mixed and type(module).__module__.startswith("torch.") else type(module)
 
 
-def _without_peft(module: Any) -> Any:
+def _without_peft(module: torch.nn.Module) -> torch.nn.Module:
     wrapped = class_of(module).__module__.startswith("peft.") and hasattr(module, "get_base_model")
     return module.get_base_model() if wrapped else module
 
 
-def is_from_transformers(module: Any) -> bool:
+def is_from_transformers(module: torch.nn.Module) -> bool:
     """One of the library's own models, with or without PEFT around it."""
     own = class_of(_without_peft(module))
     return own.__module__.startswith("transformers.") and hasattr(own, "save_pretrained")
 
 
-def is_causal_language_model(module: Any) -> bool:
+def is_causal_language_model(module: torch.nn.Module) -> bool:
     name = class_of(_without_peft(module)).__name__
     return is_from_transformers(module) and name.endswith(("ForCausalLM", "LMHeadModel"))
 
 
-def is_ddp(module: Any) -> bool:
+def is_ddp(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.parallel.DistributedDataParallel)
 
 
-def is_deepspeed_engine(module: Any) -> bool:
+def is_deepspeed_engine(module: torch.nn.Module) -> bool:
     return any(each.__name__ == "DeepSpeedEngine" for each in type(module).__mro__)
 
 
@@ -52,11 +52,11 @@ def instances_of(library: str, name: str) -> list[Any]:
     return [each for each in gc.get_objects() if wanted in type(each).__mro__] if wanted else []
 
 
-def format_named_in(text: str) -> Any:
+def format_named_in(text: str) -> torch.dtype | None:
     return torch.bfloat16 if "bf16" in text else torch.float16 if "fp16" in text else None
 
 
-def wrapped_by(module: Any) -> Any:
+def wrapped_by(module: torch.nn.Module) -> torch.nn.Module | None:
     """What a wrapper of FSDP1, of checkpointing or of torch.compile holds."""
     return next((module._modules[key] for key in _WRAPPED if key in module._modules), None)
 
@@ -66,11 +66,11 @@ def plain_name(name: str) -> str:
     return ".".join(each for each in name.split(".") if each and each not in _WRAPPED)
 
 
-def uncompiled(module: Any) -> Any:
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return module._modules.get("_orig_mod", module)
 
 
-def shell_content(module: Any) -> Any:
+def shell_content(module: torch.nn.Module) -> torch.nn.Module | None:
     """What DDP, FSDP1 or DeepSpeed holds, or a transformers model inside a module that trains
     nothing else."""
     if is_ddp(module) or is_deepspeed_engine(module):
@@ -86,13 +86,15 @@ def shell_content(module: Any) -> Any:
     return None
 
 
-def unwrapped(module: Any) -> Any:
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     module = uncompiled(module)
     inner = shell_content(module)
     return module if inner is None else unwrapped(inner)
 
 
-def find_model(called: Collection[Any], trained: Collection[Any]) -> Any:
+def find_model(
+    called: Collection[torch.nn.Module], trained: Collection[torch.Tensor]
+) -> torch.nn.Module:
     """One module that holds the `trained` tensors, if need be a new one around several."""
     wanted = set(trained)
     outermost = _outermost(called)
@@ -112,22 +114,38 @@ def find_model(called: Collection[Any], trained: Collection[Any]) -> Any:
     return model
 
 
-def _outermost(modules: Collection[Any]) -> list[Any]:
+def _outermost(modules: Collection[torch.nn.Module]) -> list[torch.nn.Module]:
     inner = {each for module in modules for each in module.modules() if each is not module}
     return [each for each in dict.fromkeys(modules) if each not in inner]
 
 
 def named_arguments(
-    module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
+    module: torch.nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> dict[str, object]:
     names = list(inspect.signature(type(module).forward).parameters)[1:]
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
-def tensors_in(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def is_stand_in(tensor: torch.Tensor) -> bool:
+    """A description of a tensor, such as PyTorch's CausalBias. It has no values to copy."""
+    return type(tensor).__module__ == "torch.nn.attention.bias"
+
+
+def outputs_of(module: torch.nn.Module, output: object) -> dict[str, torch.Tensor]:
+    """What a call returned, and what it left in attributes for the loss, as routers do."""
+    left = {
+        f"self.{path}.{key}": each
+        for path, inner in module.named_modules()
+        for key, each in vars(inner).items()
+        if type(each) is torch.Tensor and each.grad_fn is not None and each.numel() == 1
+    }
+    return dict(tensors_in(output)) | left
+
+
+def tensors_in(value: object, key: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in nested containers, each with its path, such as "hidden_states.2"."""
     if torch.is_tensor(value):
-        yield key, value
+        yield from [(key, value)] * (not is_stand_in(value))
         return
     if isinstance(value, Mapping):
         items = list(value.items())
@@ -141,7 +159,7 @@ def tensors_in(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield from tensors_in(item, f"{key}.{name}" if key else str(name))
 
 
-def logits_key(outputs: Mapping[str, Any]) -> str | None:
+def logits_key(outputs: Mapping[str, torch.Tensor]) -> str | None:
     """The output called logits; or else, where outputs have no names, the first with rows."""
     if "logits" in outputs:
         return "logits"
@@ -151,9 +169,11 @@ def logits_key(outputs: Mapping[str, Any]) -> str | None:
     return next(fit, None)
 
 
-def copied(value: Any, convert: Callable[[Any], Any] = lambda tensor: tensor) -> Any:
+def copied(
+    value: Any, convert: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+) -> Any:
     """With each tensor cloned, since a loop may reuse its buffers."""
-    if torch.is_tensor(value):
+    if torch.is_tensor(value) and not is_stand_in(value):
         return convert(value.detach().clone())
     if type(value) in (tuple, list):
         return type(value)(copied(each, convert) for each in value)
@@ -162,7 +182,7 @@ def copied(value: Any, convert: Callable[[Any], Any] = lambda tensor: tensor) ->
     return value
 
 
-def replaced(value: Any, stand_ins: Mapping[int, Any]) -> Any:
+def replaced(value: Any, stand_ins: Mapping[int, torch.Tensor]) -> Any:
     """With each tensor whose id is there replaced. Containers that hold none stay as they are."""
     if torch.is_tensor(value):
         return stand_ins.get(id(value), value)

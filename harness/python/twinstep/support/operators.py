@@ -84,16 +84,16 @@ def _kernel(
     return _interceptors[operator][-1](operator, args, kwargs, run)
 
 
-@cache
+def _make_without_modes(kind: type, *args: object, **kwargs: object) -> object:
+    with _disable_current_modes():
+        return torch.Tensor.__new__(kind, *args, **kwargs)
+
+
 def _let_subclasses_be_made() -> None:
-    """Under any mode, `Subclass(...)` of Tensor raises, as in PyTorch's own CausalBias."""
-    make = torch.Tensor.__new__
-
-    def make_without_modes(kind: type, *args: object, **kwargs: object) -> object:
-        with ExitStack() if kind is torch.Tensor else _disable_current_modes():
-            return make(kind, *args, **kwargs)
-
-    torch.Tensor.__new__ = staticmethod(make_without_modes)
+    """Under any mode, Tensor's own constructor raises for a subclass, such as CausalBias."""
+    for kind in torch.Tensor.__subclasses__():
+        if kind.__new__ is torch.Tensor.__new__:
+            kind.__new__ = staticmethod(_make_without_modes)
 
 
 class Mode(TorchDispatchMode):  # type: ignore[misc]
@@ -104,6 +104,11 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         _let_subclasses_be_made()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else torch.compile would leave its functions uncompiled."""
+        return True
 
     @contextmanager
     def standing_aside(self) -> Iterator[None]:
@@ -121,3 +126,26 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def call(self, operator: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         raise NotImplementedError
+
+
+def _modes() -> list[object]:
+    return list(map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack())))
+
+
+def _restack(modes: Sequence[object]) -> None:
+    for _ in _modes():
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def hang_mode(mode: Mode) -> None:
+    """Beneath the script's own modes, so that those may end before it does."""
+    if mode not in (modes := _modes()):
+        _let_subclasses_be_made()
+        _restack(sorted([*modes, mode], key=lambda each: not isinstance(each, Mode)))
+
+
+def take_mode_off(mode: Mode) -> None:
+    if mode in (modes := _modes()):
+        _restack([each for each in modes if each is not mode])

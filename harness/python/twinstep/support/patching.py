@@ -13,7 +13,11 @@ Guard = Callable[..., Any]
 
 
 def wrap(
-    stack: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any], imported_too: bool = False
+    stack: ExitStack,
+    owner: object,
+    name: str,
+    wrapper: Callable[..., object],
+    imported_too: bool = False,
 ) -> None:
     """Until the stack is closed, `owner.name(...)` is `wrapper(original, ...)`.
 
@@ -36,17 +40,19 @@ def wrap(
         stack.callback(setattr, each, name, original)
 
 
-def wrap_function_apply(stack: ExitStack, wrapper: Callable[..., Any]) -> None:
+def wrap_function_apply(stack: ExitStack, wrapper: Callable[..., object]) -> None:
     """Until the stack is closed, `F.apply(...)` is `wrapper(original, F, ...)` for every autograd
     Function F, unless it is being compiled."""
     owner = torch.autograd.Function
     earlier = vars(owner)["apply"]
     is_open = [True]
 
-    def original(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    def original(
+        function: type[torch.autograd.Function], *arguments: Any, **keywords: Any
+    ) -> object:
         return earlier.__get__(None, function)(*arguments, **keywords)
 
-    def apply(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    def apply(function: type[torch.autograd.Function], *arguments: Any, **keywords: Any) -> object:
         if torch.compiler.is_compiling() or not is_open:  # a script may keep `F.apply`
             return original(function, *arguments, **keywords)
         return wrapper(original, function, *arguments, **keywords)

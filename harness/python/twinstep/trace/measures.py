@@ -15,11 +15,11 @@ class Tokens:
     """The tokens of a batch, by which a module's results are cut into rows."""
 
     shape: tuple[int, ...]
-    real: Any  # [rows * length]: not padding
-    places: Any  # [2, real tokens]: each one's position in its document, and that's length
+    real: torch.Tensor  # [rows * length]: not padding
+    places: torch.Tensor  # [2, real tokens]: each one's position in its document, and that's length
 
     @staticmethod
-    def of(named: Mapping[str, Any]) -> "Tokens | None":
+    def of(named: Mapping[str, object]) -> "Tokens | None":
         """From a call's arguments. None unless it is on text."""
         batch = {"input_ids": next(iter(named.values()), None)} | dict(named)
         ids: Any = batch["input_ids"]
@@ -33,7 +33,7 @@ class Tokens:
         real = layout.real.flatten()
         return Tokens(tuple(ids.shape), real, places.flatten(1)[:, real])
 
-    def rows(self, tensor: Any) -> Any:
+    def rows(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """[real tokens, the rest]. None if it has no row for each token."""
         if tensor.shape[:2] != self.shape and tensor.dim() == 4:
             tensor = tensor.transpose(1, 2)  # heads came first
@@ -63,20 +63,30 @@ class Measure:
     free_error: float = 0
     free_noise: float = 0
     free_size: float = 0
-    tokens: Any = None
+    tokens: torch.Tensor | None = None
 
-    def set_rows(self, errors: Any, noise: Any, sizes: Any, places: Any) -> None:
+    def set_rows(
+        self,
+        errors: torch.Tensor,
+        noise: torch.Tensor,
+        sizes: torch.Tensor,
+        places: torch.Tensor | None,
+    ) -> None:
         self.error, self.noise, self.size = (float(each.norm()) for each in (errors, noise, sizes))
         if places is not None and self.error != 0:
             self.tokens = torch.cat([torch.stack([errors, noise, sizes]).double().cpu(), places])
 
     def set_distances(
-        self, found: Any, truth: Any, samples: Sequence[Any], tokens: Tokens | None
+        self,
+        found: torch.Tensor,
+        truth: torch.Tensor,
+        samples: Sequence[torch.Tensor],
+        tokens: Tokens | None,
     ) -> None:
         """`samples` are of the noise. What is not finite in the truth is left out."""
         by_token = tokens is not None and not self.tensor and tokens.rows(truth) is not None
 
-        def rows(tensor: Any) -> Any:
+        def rows(tensor: torch.Tensor) -> torch.Tensor:
             tensor = tensor.to(truth.device, torch.float64)
             return tokens.rows(tensor) if tokens and by_token else tensor.reshape(1, -1)
 
@@ -85,7 +95,7 @@ class Measure:
         true = true.where(finite, 0)
         squares = float(true.square().sum())
 
-        def distances(tensor: Any) -> tuple[Any, float]:
+        def distances(tensor: torch.Tensor) -> tuple[torch.Tensor, float]:
             difference = (rows(tensor) - true).where(finite, 0)
             along = float((difference * true).sum()) / squares if squares else 0
             return difference.norm(dim=1), along
@@ -101,7 +111,9 @@ class Measure:
         )
 
 
-def as_evidence(measures: Sequence[Measure]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+def as_evidence(
+    measures: Sequence[Measure],
+) -> tuple[list[dict[str, Any]], dict[str, torch.Tensor]]:
     """A step's list `modules`, and its tensors `tokens`. One exact match stands for all of a
     module's, since they all say the same."""
     entries: list[dict[str, Any]] = []

@@ -136,6 +136,16 @@ class TraceWriter:
         self._next_step += 1
         self._last_step = step
 
+    def add_plain_run(self, number: int, run: PlainRun) -> None:
+        """To the last step, which must have all earlier ones."""
+        arrays = {
+            f"plain{number}_grad/{'.'.join(path)}": each for path, each in _leaves(run.gradient)
+        }
+        arrays[f"plain{number}_loss_terms"] = run.loss_terms
+        save_arrays(arrays, self.folder / "tensors.partial")
+        name = f"step-{self._next_step - 1:06}.plain{number}.safetensors"
+        (self.folder / "tensors.partial").replace(self.folder / name)
+
     def amend_last_step(self, **fields: Any) -> None:
         """For what a trainer reports after its step. A table is merged with the earlier one."""
         for key, value in fields.items():

@@ -4,107 +4,87 @@ The margin is log p(chosen) - log p(rejected), less the same under a reference m
 target of a chosen answer has the weight c * beta * sigmoid(-x), and of a rejected one minus that.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
 from ...support import models
-from ...support.documents import layout_of
 from ...support.formats import roundoff
-from ..evidence import Preference, Use
+from ..cross_entropy import Reading, losses_of, padded_like
+from ..evidence import Backward, Preference, Use, answers_of
 from ..passes import Pass
-from .cross_entropy import Fit, Form, losses_of
+from .heads import log_probs_key
 
 
-def answers_of(use: Use) -> list[Any]:
-    """For each document that has a target, a mask of those targets."""
-    assert use.fit is not None
-    chosen, ids = use.fit.chosen, use.named.get("input_ids")
-    if torch.is_tensor(ids) and ids.shape == chosen.shape:  # type: ignore[union-attr]
-        spans = layout_of(use.named).spans()
-    else:
-        spans = [(row, slice(None)) for row in range(len(chosen))] if chosen.dim() > 1 else []
-    masks = []
-    for row, positions in spans:
-        mask = torch.zeros_like(chosen)
-        mask[row, positions] = chosen[row, positions]
-        masks.append(mask)
-    return [mask for mask in masks if mask.any()]
-
-
-def target_losses(outputs: dict[str, Any], targets: Any) -> Any:
-    """-log p of each target, from a pass's logits or log-probabilities; None if it has neither."""
-    key = models.logits_key(outputs)
-    if key is not None and outputs[key].shape[:-1] == targets.shape:
-        return losses_of(outputs[key], targets, Form())
-    if (key := log_probs_key(outputs, targets)) is not None:
-        return -padded_like(outputs[key], targets)
-    return None
-
-
-def log_probs_key(outputs: dict[str, Any], targets: Any) -> str | None:
-    shapes = (targets.shape, targets[..., 1:].shape)
-    return next(
-        (key for key in outputs if "log_prob" in key and outputs[key].shape in shapes), None
-    )
-
-
-def padded_like(values: Any, targets: Any) -> Any:
-    return torch.nn.functional.pad(values.cpu().double(), (0, targets.shape[-1] - values.shape[-1]))
-
-
-def _references_of(use: Use, fit: Fit, others: Iterable[Pass]) -> list[tuple[Any, Any]]:
+def _references_of(
+    use: Use, targets: torch.Tensor, others: Sequence[Pass]
+) -> Iterator[tuple[torch.nn.Module, torch.Tensor]]:
     """The modules that ran on the same tokens without a gradient, each with its targets' losses."""
-
-    def tokens(named: dict[str, Any]) -> Any:
-        return named.get("input_ids", next(iter(named.values()), None))
-
-    ids, found = tokens(use.named), []
+    ids = use.named.get("input_ids", next(iter(use.named.values()), None))
     for other in others:
-        own = tokens(other.named)
-        if torch.is_tensor(own) and own.shape == ids.shape and own.equal(ids):
-            found.append((other.module, target_losses(other.outputs, fit.targets)))
-    return [each for each in found if each[1] is not None]
+        own, outputs = (
+            other.named.get("input_ids", next(iter(other.named.values()), None)),
+            other.outputs,
+        )
+        if not (isinstance(own, torch.Tensor) and torch.is_tensor(ids) and torch.equal(own, ids)):
+            continue
+        if (key := models.logits_key(outputs)) and outputs[key].shape[:-1] == targets.shape:
+            yield other.module, losses_of(outputs[key], targets)
+        elif key := log_probs_key(outputs, targets):
+            yield other.module, -padded_like(outputs[key], targets)
 
 
-def _shares_trained_weights(reference: Any, policy: Any) -> bool:
+def _shares_trained_weights(reference: torch.nn.Module, policy: torch.nn.Module) -> bool:
     """With adapters, the policy without them is the reference."""
     trained = {each for each in policy.parameters() if each.requires_grad}
     return not hasattr(policy, "peft_config") and not trained.isdisjoint(reference.parameters())
 
 
 def recognise_dpo(
-    uses: Sequence[Use], value: float, inputs: Sequence[Any], others: Sequence[Pass], dtype: Any
-) -> Preference | None:
+    backward: Backward,
+    readings: Mapping[Use, Reading],
+    inputs: Sequence[torch.Tensor],
+    others: Sequence[Pass],
+) -> bool:
     """`inputs` are those of the graph's log-sigmoids, and `others` passes without a gradient."""
-    weights, doubts, log_probs, references = [], [], [], []  # by answer
-    for use, fit in ((use, use.fit) for use in uses if use.fit is not None):
-        candidates = _references_of(use, fit, others)
-        for mask in answers_of(use):
-            weights.append(fit.common_weight(mask) if fit.form == Form() else None)
-            doubts.append(float(fit.doubt[mask].min()))
-            log_probs.append(-float(fit.losses[mask].sum()))
+    if len(inputs) != 1 or len(backward.terms) != 1:
+        return False
+    (x,), (term,) = inputs, backward.terms
+    weights = {use: torch.zeros_like(reading.losses) for use, reading in readings.items()}
+    by_answer, references = [], []
+    for use, reading in readings.items():
+        candidates = list(_references_of(use, reading.targets, others))
+        for mask in answers_of(use, reading.targets):
+            weights[use][mask] = weight = reading.weight_of(mask)
+            by_answer.append([weight, -float(reading.losses[mask].sum())])
             references.append([(module, -float(each[mask].sum())) for module, each in candidates])
-    if not weights or None in weights:
-        return None
-    w, own = (torch.tensor(each, dtype=torch.float64) for each in (weights, log_probs))
-    won, doubt = w > 0, 4 * (max(doubts) + roundoff(dtype))
-    if 2 * int(won.sum()) != len(w) or not torch.allclose(w[won], -w[~won], rtol=doubt, atol=0):
-        return None
+    if len(by_answer) != 2 * len(x) or not all(readings[u].explains(weights[u]) for u in weights):
+        return False
 
-    for x in (each for each in inputs if len(each) == len(w) // 2):
-        weight = value / float(-torch.nn.functional.logsigmoid(x).sum())
-        betas = w[won] / (weight * torch.sigmoid(-x))
-        beta = float(betas.mean())
-        if not beta > 0 or not ((betas / beta - 1).abs() <= doubt * (1 + x.abs())).all():
-            continue
-        if not all(references):
-            return Preference(weight, len(x), beta, "unseen")
-        for candidate in zip(*references, strict=False):
-            gains = own - torch.tensor([each for _, each in candidate], dtype=torch.float64)
-            slack = doubt * (own[won].abs() + own[~won].abs() + 1)
-            if ((gains[won] - gains[~won] - x / beta).abs() <= slack).all():
-                shared = _shares_trained_weights(candidate[0][0], uses[0].module)
-                return Preference(weight, len(x), beta, "the policy" if shared else "frozen")
-    return None
+    w, own = torch.tensor(by_answer, dtype=torch.float64).T
+    won, doubt = w > 0, 8 * max(term.roundoff, roundoff(backward.product_dtype))
+    if int(won.sum()) != len(x) or not torch.allclose(w[won], -w[~won], rtol=doubt, atol=0):
+        return False
+    value = abs(term.weight) * float(-torch.nn.functional.logsigmoid(x).sum())
+    betas = w[won] / (abs(term.weight) * torch.sigmoid(-x))
+    beta = float(betas.mean())
+    if (
+        abs(backward.value - value) > doubt * value
+        or not ((betas / beta - 1).abs() <= doubt * (1 + x.abs())).all()
+    ):
+        return False
+
+    found = None if all(references) else Preference(beta, "unseen")
+    for candidate in zip(*references, strict=False):
+        gains = own - torch.tensor([each for _, each in candidate], dtype=torch.float64)
+        slack = doubt * (own[won].abs() + own[~won].abs() + 1)
+        if not found and ((gains[won] - gains[~won] - x / beta).abs() <= slack).all():
+            shared = _shares_trained_weights(candidate[0][0], next(iter(readings)).module)
+            found = Preference(beta, "the policy" if shared else "frozen")
+    if found is not None:
+        backward.preference = found
+        backward.weightings["token"] = replace(term, weight=abs(term.weight), count=len(x))
+        for use, reading in readings.items():
+            use.known = reading.known(weights[use])
+    return found is not None

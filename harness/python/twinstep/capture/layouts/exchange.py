@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -27,8 +26,8 @@ class Difference:
 
 def exchange(
     parts: Mapping[str, Part],
-    tensors: Mapping[str, Mapping[str, Any]],
-    receive: Callable[[str, str, Any], None] | None,
+    tensors: Mapping[str, Mapping[str, torch.Tensor]],
+    receive: Callable[[str, str, torch.Tensor], None] | None,
 ) -> list[Difference]:
     """All ranks call this together, with their `tensors` by name and kind. On rank 0 it calls
     `receive(name, kind, whole)`, if there is one. Returns the differences that any rank found."""
@@ -57,13 +56,13 @@ def exchange(
     return [each for found in from_every_rank(differences) for each in found]
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(a.shape == b.shape and torch.equal(a.nan_to_num(), b.nan_to_num()))
 
 
 def _schedule(
-    formats: Sequence[Mapping[str, Mapping[str, Any]]],
-) -> Iterator[tuple[str, str, Any, list[int]]]:
+    formats: Sequence[Mapping[str, Mapping[str, torch.dtype]]],
+) -> Iterator[tuple[str, str, torch.dtype, list[int]]]:
     """A rank whose shard is empty may lack a kind, and must still take part."""
     for name in dict.fromkeys(name for each in formats for name in each):
         holders = [rank for rank, each in enumerate(formats) if name in each]

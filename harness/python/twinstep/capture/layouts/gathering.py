@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...support.ranks import from_every_rank, own_rank
+from ..changes import Change
 from ..options import CannotRecord
 from ..shares import Share, gather_shares, with_different_data
 from ..step import Step, TensorUpdate
@@ -36,7 +37,8 @@ class _Account:
 
     updates: dict[str, TensorUpdate]
     clippings: list[dict[str, Any]]
-    carried: set[str]
+    changes: dict[str, list[tuple[Change, bool]]]
+    update_obstacle: str
     left_out: set[str]
     narrow: set[str]
 
@@ -44,7 +46,7 @@ class _Account:
 class Gatherer:
     """Every rank makes one, and calls it for each step. Only rank 0 gets the tensors."""
 
-    def __init__(self, layout: Layout, stepped: Collection[Any]) -> None:
+    def __init__(self, layout: Layout, stepped: Collection[torch.Tensor]) -> None:
         self._layout, self._first = layout, True
         named, wanted = layout.named_parts(), set(stepped)
         self._parts = {names[0]: part for part, names in named.items()}
@@ -78,7 +80,7 @@ class Gatherer:
             name: each for name, each in self.model.named_parameters() if each in wanted
         }  # fmt: skip
 
-    def _twin(self) -> Any:
+    def _twin(self) -> torch.nn.Module:
         if not self._layout.stages:
             return skeleton(self._layout.model)
         own: dict[int, bytes] = {}
@@ -102,7 +104,7 @@ class Gatherer:
             shares = with_different_data(shares, self.model if layout.stages else None)
         reduced = len(shares) == 1 or layout.averages
         shares = [replace(each, reduced=reduced and not layout.stages) for each in shares]
-        if not reduced and not layout.ways.keys() & {"FSDP2", "FSDP1"}:
+        if not (reduced or step.has_unclipped or layout.ways.keys() & {"FSDP2", "FSDP1"}):
             step.raw = {}  # which is this rank's alone, until the script reduces it
         if self._ranks > 1 or self._sharded:
             step = self._gather_tensors(step)
@@ -114,9 +116,9 @@ class Gatherer:
 
     def _gather_tensors(self, step: Step) -> Step:
         accounts = from_every_rank(self._account_of(step))
-        wholes: dict[str, dict[str, Any]] = {}
+        wholes: dict[str, dict[str, torch.Tensor]] = {}
 
-        def keep(name: str, kind: str, whole: Any) -> None:
+        def keep(name: str, kind: str, whole: torch.Tensor) -> None:
             wholes.setdefault(kind, {})[name] = on_disk(whole)
 
         offered = self._offered(step, accounts)
@@ -145,11 +147,11 @@ class Gatherer:
         return () if self._ambiguity else differences
 
     def _account_of(self, step: Step) -> _Account:
-        def names_of(held: Collection[Any]) -> list[str]:
+        def names_of(held: Collection[torch.Tensor]) -> list[str]:
             chosen = set(held)
             return [name for name, each in self._own.items() if each in chosen]
 
-        updates = {}
+        updates, obstacle = {}, step.update_obstacle
         for name, held in self._own.items():
             if (found := step.updates.get(held)) is not None:
                 settings = found.settings
@@ -157,13 +159,22 @@ class Gatherer:
                     self._parts[name], FlatPart | CutPart
                 ):
                     settings = {"name": "other", "lr": settings["lr"]}
+                if found.mixes_elements and isinstance(self._parts[name], FlatPart | CutPart):
+                    obstacle = (
+                        f"{found.description} takes norms or products of flat shards; give a base"
+                    )
                 updates[name] = TensorUpdate(
                     None, found.description, settings, found.updates_before, None, None, {}
                 )
         return _Account(
             updates,
             [each | {"parameters": names_of(each["parameters"])} for each in step.clippings],
-            set(names_of(step.carried)),
+            {
+                name: step.changes[held]
+                for name, held in self._own.items()
+                if step.changes.get(held)
+            },
+            obstacle,
             {
                 name
                 for name, part in self._parts.items()
@@ -172,9 +183,11 @@ class Gatherer:
             set(names_of(step.narrow_updates)),
         )
 
-    def _offered(self, step: Step, accounts: Sequence[_Account]) -> dict[str, dict[str, Any]]:
+    def _offered(
+        self, step: Step, accounts: Sequence[_Account]
+    ) -> dict[str, dict[str, torch.Tensor]]:
         """This rank's parts, by name and kind."""
-        offered: dict[str, dict[str, Any]] = {}
+        offered: dict[str, dict[str, torch.Tensor]] = {}
         for name, part in self._parts.items():
             held = part.held
             if name not in self._own:
@@ -192,6 +205,9 @@ class Gatherer:
             }
             if self._sharded:
                 kinds["shard"] = torch.full_like(held.detach(), own_rank(), dtype=torch.float16)
+                kinds["carried"] = step.carried.get(held)
+            if self._sharded and found is not None and not any(e.update_obstacle for e in accounts):
+                kinds |= found.replays
             if (
                 self._sharded
                 and found is not None
@@ -204,7 +220,10 @@ class Gatherer:
         return offered
 
     def _whole_step(
-        self, step: Step, accounts: Sequence[_Account], wholes: Mapping[str, Mapping[str, Any]]
+        self,
+        step: Step,
+        accounts: Sequence[_Account],
+        wholes: Mapping[str, Mapping[str, torch.Tensor]],
     ) -> Step:
         if self._first:
             self._fill_twin(wholes["weights"])
@@ -214,10 +233,10 @@ class Gatherer:
         for name in set().union(*(each.left_out for each in accounts)):
             tensors[name].grad = tensors[name].detach()  # any, to say that it has one
 
-        def by_tensor(kind: str) -> dict[Any, Any]:
+        def by_tensor(kind: str) -> dict[torch.Tensor, torch.Tensor]:
             return {tensors[name]: each for name, each in wholes.get(kind, {}).items()}
 
-        def slots(name: str, suffix: str) -> dict[str, Any]:
+        def slots(name: str, suffix: str) -> dict[str, torch.Tensor]:
             kinds = {slot: wholes.get(slot + suffix, {}) for slot in ("m", "v", "v_row", "v_col")}
             return {slot: each[name] for slot, each in kinds.items() if name in each}
 
@@ -232,6 +251,11 @@ class Gatherer:
                     applied=wholes.get("applied_grad", {}).get(name),
                     slots_before=slots(name, "_before"),
                     slots_after=slots(name, ""),
+                    replays={
+                        kind: of[name]
+                        for kind, of in wholes.items()
+                        if kind.endswith("_change") and name in of
+                    },
                 )
         if not updates:
             raise CannotRecord("the optimizer steps no tensor of the sharded model")
@@ -243,14 +267,20 @@ class Gatherer:
             working=by_tensor("working"),
             updates=updates,
             clippings=_merged([each.clippings for each in accounts], tensors),
-            carried={tensors[name] for each in accounts for name in each.carried},
+            carried=by_tensor("carried"),
+            changes={
+                tensors[name]: own
+                for each in reversed(accounts)
+                for name, own in each.changes.items()
+            },
+            update_obstacle=max(each.update_obstacle for each in accounts),
             narrow_updates={tensors[name] for each in accounts for name in each.narrow},
             stepped_twice=set(),
             compute_format=self._layout.compute,
             on_twin=True,
         )
 
-    def _fill_twin(self, weights: Mapping[str, Any]) -> None:
+    def _fill_twin(self, weights: Mapping[str, torch.Tensor]) -> None:
         for name, each in self._tensors.items():
             value, compute = weights[name], self._layout.compute
             if not each.trained and compute is not None and value.dtype == torch.float32:
@@ -270,7 +300,7 @@ class Gatherer:
 
 
 def _merged(
-    clippings: Sequence[Sequence[dict[str, Any]]], tensors: Mapping[str, Any]
+    clippings: Sequence[Sequence[dict[str, Any]]], tensors: Mapping[str, torch.Tensor]
 ) -> list[dict[str, Any]]:
     """The ranks' calls of a clipping function, as one call each. A rank has seen only its part, so
     the norm that it used is judged against the whole."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ...support import models
@@ -17,7 +18,7 @@ _SEQUENCE_DIMENSIONS = ("cp", "sp", "context")
 
 @dataclass
 class Layout:
-    model: Any
+    model: torch.nn.Module
     parts: dict[Place, Part] = field(default_factory=dict)
     #: Each way of spreading that is in use, with the number of ranks or stages.
     ways: dict[str, int] = field(default_factory=dict)
@@ -26,8 +27,8 @@ class Layout:
     #: The ranks that compute this rank's passes with it, and so should have the same inputs.
     peers: set[int] = field(default_factory=set)
     averages: bool = False  # backward itself takes the mean over the ranks that hold other data
-    compute: Any = None  # the 16-bit format that the weights are cast to for a pass
-    reduce: Any = None  # and that in which gradients travel
+    compute: torch.dtype | None = None  # the 16-bit format that the weights are cast to for a pass
+    reduce: torch.dtype | None = None  # and that in which gradients travel
     stages: Sequence[Any] = ()
     obstacle: str = ""  # to judging a gradient without a base
 
@@ -40,13 +41,13 @@ class Layout:
             part.places.append(place)
             self.parts[place] = part
 
-    def note_formats(self, compute: Any, reduce: Any) -> None:
+    def note_formats(self, compute: torch.dtype | None, reduce: torch.dtype | None) -> None:
         self.compute = compute if compute in models.NARROW else self.compute
         self.reduce = reduce if reduce in models.NARROW else self.reduce
 
     def named_parts(self) -> dict[Part, list[str]]:
         """Each with all its names, which leave out the wrappers."""
-        by_module: dict[Any, dict[str, Part]] = {}
+        by_module: dict[torch.nn.Module, dict[str, Part]] = {}
         for (module, key), part in self.parts.items():
             by_module.setdefault(module, {})[key] = part
         names: dict[Part, list[str]] = {}
@@ -56,14 +57,14 @@ class Layout:
         return names
 
 
-def complete(layout: Layout, shells: Iterable[Any]) -> Layout:
+def complete(layout: Layout, shells: Iterable[torch.nn.Module]) -> Layout:
     """Adds all that ZeRO has not. `shells` are the wrappers that were seen around the model."""
     modules = set(layout.model.modules())
     data_ranks = _add_fsdp2(layout, modules)
     _add_fsdp1(layout, modules)
     _add_tp_plans(layout)
     replicated = _add_ddp(layout, shells)
-    parts: dict[Any, Part] = {}
+    parts: dict[torch.Tensor, Part] = {}
     for module in layout.model.modules():
         for key, tensor in module._parameters.items():
             if tensor is None or (module, key) in layout.parts or key == "_flat_param":
@@ -77,7 +78,7 @@ def complete(layout: Layout, shells: Iterable[Any]) -> Layout:
     return layout
 
 
-def _part_of(tensor: Any, managed: bool = True) -> Part:
+def _part_of(tensor: torch.Tensor, managed: bool = True) -> Part:
     if not is_on_mesh(tensor):
         return Part(tensor, tuple(tensor.shape), managed=managed)
     cuts = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
@@ -85,7 +86,7 @@ def _part_of(tensor: Any, managed: bool = True) -> Part:
     return Part(tensor, tuple(tensor.shape), shards=shards, managed=True)
 
 
-def _add_fsdp2(layout: Layout, modules: set[Any]) -> set[int]:
+def _add_fsdp2(layout: Layout, modules: set[torch.nn.Module]) -> set[int]:
     """Returns the ranks that it averages over."""
     ranks: set[int] = set()
     for group in models.instances_of(
@@ -104,7 +105,7 @@ def _add_fsdp2(layout: Layout, modules: set[Any]) -> set[int]:
     return ranks
 
 
-def _add_fsdp1(layout: Layout, modules: set[Any]) -> None:
+def _add_fsdp1(layout: Layout, modules: set[torch.nn.Module]) -> None:
     for handle in models.instances_of("torch.distributed.fsdp._flat_param", "FlatParamHandle"):
         flat = handle.flat_param
         if flat._param_infos[0].module not in modules:
@@ -159,16 +160,16 @@ def _add_tp_plans(layout: Layout) -> None:
         layout.dimensions["tp"] = size
 
 
-def _joined(model: Any, name: str, piece: Any) -> Any:
+def _joined(model: torch.nn.Module, name: str, piece: torch.Tensor) -> torch.Tensor:
     from transformers.integrations.tensor_parallel import gather_state_dict_for_save
 
     how = model._tp_plan, model._device_mesh, model._tp_size
     return gather_state_dict_for_save({name: piece}, *how)[name]
 
 
-def _add_ddp(layout: Layout, shells: Iterable[Any]) -> set[Any]:
+def _add_ddp(layout: Layout, shells: Iterable[torch.nn.Module]) -> set[torch.Tensor]:
     """Returns the tensors that it keeps equal."""
-    replicated: set[Any] = set()
+    replicated: set[torch.Tensor] = set()
     for ddp in filter(models.is_ddp, shells):
         layout.ways["DDP"], layout.averages = ddp.process_group.size(), True
         named = ddp.module.named_parameters()

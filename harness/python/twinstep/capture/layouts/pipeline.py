@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...support import models
+from ...support.draws import Draws
 from ..evidence import Backward
 from .layout import Layout
 
@@ -14,7 +15,7 @@ from .layout import Layout
 class Stages(torch.nn.ModuleDict):  # type: ignore[misc]
     """Its modules are stage0, stage1, ... A rank has only its own, and the twin has all."""
 
-    def __init__(self, stages: Mapping[int, Any]) -> None:
+    def __init__(self, stages: Mapping[int, torch.nn.Module]) -> None:
         super().__init__({f"stage{index}": stages[index] for index in sorted(stages)})
         self.keywords: dict[str, Collection[str]] = {}  # that each stage is called with
 
@@ -26,7 +27,7 @@ class Stages(torch.nn.ModuleDict):  # type: ignore[misc]
         return output
 
 
-def pipeline_layout(stepped: Collection[Any]) -> Layout | None:
+def pipeline_layout(stepped: Collection[torch.Tensor]) -> Layout | None:
     """If the tensors belong to stages."""
     every = models.instances_of("torch.distributed.pipelining.stage", "_PipelineStageBase")
     wanted = set(stepped)
@@ -40,7 +41,7 @@ def pipeline_layout(stepped: Collection[Any]) -> Layout | None:
     return Layout(Stages(modules), ways={"pipeline stages": stages[0].num_stages}, stages=stages)
 
 
-def joined(backwards: Sequence[Backward], stages: int, twin: Any) -> list[Backward]:
+def joined(backwards: Sequence[Backward], stages: int, twin: Stages | None) -> list[Backward]:
     """One pipeline's backward passes, as passes of the whole model. Every schedule takes the
     micro-batches in the same order on each stage. Empty if they do not line up."""
     by_stage = [
@@ -66,7 +67,10 @@ def joined(backwards: Sequence[Backward], stages: int, twin: Any) -> list[Backwa
             modes=uses[0].modes[:1],
             derived=False,
             choices=[each for use in uses for each in use.choices],
-            drew_random_numbers=any(use.drew_random_numbers for use in uses),
+            draws=Draws(
+                [each for use in uses for each in use.draws.drawn],
+                hidden=any(use.draws.hidden or use.draws.states for use in uses),
+            ),
         )
         narrow = [each.product_dtype for each in chain if each.product_dtype in models.NARROW]
         whole.append(replace(chain[-1], uses=[use], product_dtype=[*narrow, torch.float32][0]))

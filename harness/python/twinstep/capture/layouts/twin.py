@@ -3,7 +3,6 @@
 import copy
 import tempfile
 from types import MethodType
-from typing import Any
 
 import torch
 
@@ -15,7 +14,9 @@ from .parts import local
 _FOREIGN = ("__composable", "ds_", "_original_", "_flat_param", "_compiled_call_impl")
 
 
-def skeleton(module: Any, made: dict[Any, Any] | None = None) -> Any:
+def skeleton(
+    module: torch.nn.Module, made: dict[torch.nn.Module, torch.nn.Module] | None = None
+) -> torch.nn.Module:
     """A copy without parameters, hooks and wrappers. It shares all else with the original."""
     made = {} if made is None else made
     while (inner := models.wrapped_by(module)) is not None:
@@ -40,7 +41,7 @@ def skeleton(module: Any, made: dict[Any, Any] | None = None) -> Any:
     return twin
 
 
-def place(twin: Any, name: str, parameter: Any) -> None:
+def place(twin: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
     """Makes any module on the way that is not there."""
     *path, key = name.split(".")
     for each in path:
@@ -49,7 +50,7 @@ def place(twin: Any, name: str, parameter: Any) -> None:
     twin._parameters[key] = parameter
 
 
-def on_disk(tensor: Any) -> Any:
+def on_disk(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, mapped from a temporary file, so that they need no memory."""
     if tensor.numel() == 0:
         return tensor.cpu()

@@ -1,10 +1,11 @@
 """Follows DeepSpeed's ZeRO, whose optimizer steps flat master weights, one buffer at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ...support.patching import Guard, wrap
@@ -46,7 +47,7 @@ class ZeroWatch:
         guard: Guard,
         engine: Any,
         recorded_step: Callable[[], Step | None],
-        on_end: Callable[[Any, bool], None],
+        on_end: Callable[[torch.optim.Optimizer, bool], None],
     ) -> None:
         """`on_end(optimizer, skipped)` follows each step, of all buffers together."""
         _refuse_what_cannot_be_followed(engine)
@@ -60,7 +61,7 @@ class ZeroWatch:
         # Its CPU Adam would scale the gradient itself, and so hide the one that it steps with.
         wrap(stack, self._zero, "_grad_scale_for_cpu_adam", lambda *_: None)
 
-    def _step(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _step(self, original: Callable[..., object], *arguments: Any, **keywords: Any) -> object:
         self._guard(self._begin)
         self.stepping = True
         try:
@@ -77,11 +78,17 @@ class ZeroWatch:
             for master, gradient in zip(self.masters, gradients, strict=False):
                 step.gradient[master] = gradient.detach().clone()
 
-    def _unscale_and_clip(self, original: Any, which: Any, *rest: Any, **keywords: Any) -> Any:
+    def _unscale_and_clip(
+        self,
+        original: Callable[..., object],
+        which: int | Sequence[torch.Tensor],
+        *rest: Any,
+        **keywords: Any,
+    ) -> object:
         self._guard(self._keep_gradient, which)
         return original(which, *rest, **keywords)
 
-    def _keep_gradient(self, which: Any) -> None:
+    def _keep_gradient(self, which: int | Sequence[torch.Tensor]) -> None:
         """`which` is a buffer's number, or its gradient in a list."""
         if (step := self._recorded_step()) is not None:
             for number, master in enumerate(self.masters):
@@ -103,7 +110,7 @@ class ZeroWatch:
 
     def layout(self) -> Layout:
         layout = Layout(self.model, averages=True)
-        parts: dict[Any, FlatPart | None] = {}
+        parts: dict[torch.Tensor, FlatPart | None] = {}
         for module in self.model.modules():
             for key, tensor in dict.items(module._parameters):  # ZeRO's own look-up may gather
                 if tensor is not None and tensor not in parts:
@@ -116,7 +123,7 @@ class ZeroWatch:
                     layout.ways[f"ZeRO-{self._stage}"] = part.shards
         return layout
 
-    def _part_of(self, tensor: Any) -> FlatPart | None:
+    def _part_of(self, tensor: torch.Tensor) -> FlatPart | None:
         """Nothing for a frozen tensor that every rank has whole."""
         if self._stage == 3:
             group, size = tensor.ds_process_group, tensor.ds_tensor.ds_numel
@@ -140,6 +147,6 @@ class ZeroWatch:
         return part
 
 
-def _flat(held: Any, tensor: Any, group: Any) -> FlatPart:
+def _flat(held: torch.Tensor, tensor: torch.Tensor, group: dist.ProcessGroup) -> FlatPart:
     shape = tuple(getattr(tensor, "ds_shape", tensor.shape))
     return FlatPart(held, shape, shards=dist.get_world_size(group), managed=True, group=group)

@@ -17,15 +17,20 @@ MOST_SCORES = 1 << 22
 
 @dataclass(frozen=True)
 class Choice:
-    scores: Any
-    indices: Any
+    scores: torch.Tensor
+    indices: torch.Tensor
 
 
-def watch_topk(stack: ExitStack, on_choice: Callable[[Any, Any], Any]) -> None:
+def watch_topk(
+    stack: ExitStack,
+    on_choice: Callable[[torch.Tensor, torch.return_types.topk], torch.Tensor | None],
+) -> None:
     """`on_choice(scores, result)` may return indices that replace those of the result. It sees the
     calls that choose along the last dimension."""
 
-    def topk(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def topk(
+        original: Callable[..., torch.return_types.topk], *args: Any, **kwargs: Any
+    ) -> torch.return_types.topk:
         result = original(*args, **kwargs)
         if torch.compiler.is_compiling():
             return result
@@ -41,7 +46,7 @@ def watch_topk(stack: ExitStack, on_choice: Callable[[Any, Any], Any]) -> None:
         wrap(stack, owner, "topk", topk)
 
 
-def regret(scores: Any, best: Any, indices: Any) -> Any:
+def regret(scores: torch.Tensor, best: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     """By how much each row's chosen scores fall short of the `best` ones."""
     chosen = scores.detach().double().gather(-1, indices.to(scores.device))
     return (best.detach().double().sort().values - chosen.sort().values).nan_to_num(0).abs().sum(-1)
@@ -50,7 +55,7 @@ def regret(scores: Any, best: Any, indices: Any) -> Any:
 def replay_near_ties(stack: ExitStack, choices: Sequence[Choice], roundoff: float) -> None:
     """A choice is found by its scores, so the order of the calls does not matter."""
 
-    def choose(scores: Any, result: Any) -> Any:
+    def choose(scores: torch.Tensor, result: torch.return_types.topk) -> torch.Tensor | None:
         own = scores.detach().cpu().double().nan_to_num(0, 0, 0)
         alike = [
             each

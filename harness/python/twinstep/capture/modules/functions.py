@@ -1,8 +1,8 @@
 """Keeps the calls of autograd Functions, the only places where a backward is written by hand."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +10,11 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...support import models
+from ...support.formats import roundoff
 from ...support.patching import Guard, wrap_function_apply
+from ...support.ranks import alone
 from ...trace.measures import Tokens
-from ..passes import random_state
+from ..terms import FUSED_MARK, Reduction
 from .taps import kept
 
 _MOST_SHAPES = 4  # of one Function in one module, in a step
@@ -22,25 +24,25 @@ _OF_CUSTOM_OPERATORS = "torch._library."
 
 @dataclass(eq=False)
 class FunctionCall:
-    function: Any
-    model: Any  # None outside a pass
+    function: type[torch.autograd.Function]
+    model: torch.nn.Module | None  # None outside a pass
     path: str
     tokens: Tokens | None
     args: list[Any]  # its tensors are copies on the host
-    kwargs: dict[str, Any]
-    device: Any
-    autocast: Any
+    kwargs: dict[str, object]
+    device: torch.device
+    autocast: torch.dtype | None
     #: The arguments that need a gradient, each with whether it is a parameter.
     tracked: dict[int, bool]
-    cotangents: list[Any] = field(default_factory=list)  # for each output; empty until backward
-    drew_random_numbers: bool = False
+    #: for each output; empty until backward
+    cotangents: list[torch.Tensor | None] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         return str(self.function.__name__).removeprefix("GeneratedBackwardFor_")
 
 
-def is_written_by_hand(function: Any, args: Sequence[Any]) -> bool:
+def is_written_by_hand(function: type[torch.autograd.Function], args: Sequence[object]) -> bool:
     """One that is given code to run, as a checkpoint is, has autograd derive that."""
     origin = function.__module__
     ours = origin.startswith(_OF_CUSTOM_OPERATORS) or not origin.startswith(_TRUSTED)
@@ -52,32 +54,52 @@ class FunctionWatch:
         self,
         stack: ExitStack,
         guard: Guard,
-        place: Callable[[], tuple[Any, str, Tokens | None] | None],
+        place: Callable[[], tuple[torch.nn.Module | None, str, Tokens | None] | None],
     ) -> None:
         """`place()` is the model that is running, a module's path and the tokens; or None."""
         self._guard, self._place = guard, place
         self._calls: list[FunctionCall] = []
-        self._seen: set[Any] = set()
-        self._counts: Counter[Any] = Counter()
+        self._seen: set[tuple[object, ...]] = set()
+        self._counts: Counter[tuple[object, ...]] = Counter()
+        self._reductions: dict[type, Reduction | None] = {}
         wrap_function_apply(stack, self._apply)
 
     def take(self) -> list[FunctionCall]:
         calls, self._calls, self._seen, self._counts = self._calls, [], set(), Counter()
         return [each for each in calls if each.cotangents]
 
-    def _apply(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def _apply(
+        self,
+        original: Callable[..., object],
+        function: type[torch.autograd.Function],
+        *args: Any,
+        **kwargs: Any,
+    ) -> object:
         if not torch.is_grad_enabled() or not is_written_by_hand(function, args):
             return original(function, *args, **kwargs)
         call = self._guard(self._keep, function, args, kwargs)
-        before = [] if call is None else random_state()
         output = original(function, *args, **kwargs)
         if call is not None:
-            call.drew_random_numbers = not all(map(torch.equal, before, random_state()))
             self._guard(_await_gradient, call, output)
+        if torch.is_tensor(first := output[0] if isinstance(output, tuple) else output):
+            self._guard(self._mark_reduction, function, first, args)
         return output
 
+    def _mark_reduction(self, function: type, loss: torch.Tensor, args: Sequence[object]) -> None:
+        """A fused loss hides its reduction, so that is found by giving it its batch twice."""
+        if loss.numel() > 1 or loss.grad_fn is None:
+            return
+        call = next((each for each in self._calls if each.function is function), None)
+        if call is not None and function not in self._reductions:
+            self._reductions[function] = _reduction_of(call)
+        if (reduction := self._reductions.get(function)) is not None:
+            loss.grad_fn.metadata[FUSED_MARK] = reduction, _terms_in(_batch_in(args).values())
+
     def _keep(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        function: type[torch.autograd.Function],
+        args: Sequence[Any],
+        kwargs: dict[str, object],
     ) -> FunctionCall | None:
         tensors = {i: each for i, each in enumerate(args) if torch.is_tensor(each)}
         plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors.values())
@@ -108,7 +130,43 @@ class FunctionWatch:
         return self._calls[-1]
 
 
-def _is_weight(tensor: Any) -> bool:
+def _batch_in(args: Sequence[object]) -> dict[int, torch.Tensor]:
+    """The arguments that have the rows of the first one that is no weight."""
+    tensors = {
+        i: each
+        for i, each in enumerate(args)
+        if isinstance(each, torch.Tensor) and each.dim() and not _is_weight(each)
+    }
+    return {i: each for i, each in tensors.items() if len(each) == len(tensors[min(tensors)])}
+
+
+def _terms_in(batch: Collection[torch.Tensor]) -> int:
+    """Its targets that are not ignored, or else its rows."""
+    targets = (int((each >= 0).sum()) for each in batch if each.dtype == torch.long)
+    return next(targets, len(next(iter(batch), ())))
+
+
+def _reduction_of(call: FunctionCall) -> Reduction | None:
+    batch = {i for i in _batch_in(call.args) if not call.tracked.get(i)}
+
+    def loss_of(times: int) -> float:
+        args = [
+            torch.cat([each] * times if i in batch else [each]).to(call.device)
+            if isinstance(each, torch.Tensor) and each.dim()
+            else each
+            for i, each in enumerate(call.args)
+        ]
+        output = call.function.apply(*args, **call.kwargs)
+        return float(output[0] if isinstance(output, tuple) else output)
+
+    with suppress(Exception), torch.no_grad(), alone(), torch.random.fork_rng(devices=[]):
+        ratio = loss_of(2) / loss_of(1)  # the user's code may raise anything
+        unit = 4 * max(roundoff(call.args[i].dtype) for i in call.tracked)
+        return "mean" if abs(ratio - 1) <= unit else "sum" if abs(ratio - 2) <= 2 * unit else None
+    return None
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
     node = tensor.grad_fn
     while (
         node is not None
@@ -121,8 +179,8 @@ def _is_weight(tensor: Any) -> bool:
     )
 
 
-def _await_gradient(call: FunctionCall, output: Any) -> None:
-    def keep(gradients: Sequence[Any]) -> None:
+def _await_gradient(call: FunctionCall, output: object) -> None:
+    def keep(gradients: Sequence[torch.Tensor | None]) -> None:
         with _disable_current_modes():
             call.cotangents = [None if each is None else kept(each) for each in gradients]
 

@@ -6,18 +6,20 @@ its nodes as it makes them, which tells whether an edge comes from within a call
 """
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
 from ..layouts.parts import is_flat
+from ..nodes import leaf_behind
 from .taps import Call, Taps, kept
 
 _MARK = "twinstep.taps"
+Receiver = tuple[list[torch.Tensor], torch.dtype | None]
 
 
 def _next_node_number() -> int:
@@ -44,31 +46,34 @@ class GradientTaps:
         self._taps = taps
         self._spans: list[Span] = []
         self._open: Span | None = None
-        self._leaves: dict[int, tuple[Any, list[Any]]] = {}  # which have no node to mark
-        self._parameters: dict[int, tuple[Any, str]] = {}
-        self._views: list[tuple[Any, int, Call]] = []
+        # which have no node to mark
+        self._leaves: dict[int, tuple[torch.Tensor, list[tuple[GradientTaps, Span, str]]]] = {}
+        self._parameters: dict[int, tuple[torch.Tensor, str]] = {}
+        self._views: list[tuple[torch.Tensor, int, Call]] = []
 
-    def see_parameters(self, named: Any) -> None:
+    def see_parameters(self, named: Iterable[tuple[str, torch.Tensor | None]]) -> None:
         for name, each in named:
+            if each is None:
+                continue
             if type(each) is torch.nn.Parameter and each.requires_grad and not is_flat(each):
                 self._taps.parameters.add(self._parameters.setdefault(id(each), (each, name))[1])
 
     def share_parameters(self, first: "GradientTaps") -> None:
         self._parameters = first._parameters
 
-    def enter(self, call: Call, inputs: dict[str, Any]) -> None:
+    def enter(self, call: Call, inputs: dict[str, torch.Tensor]) -> None:
         call.with_graph = True
         self._open = Span(call, self._open, _next_node_number())
         self._spans.append(self._open)
         self._mark(self._open, inputs)
 
-    def leave(self, outputs: dict[str, Any]) -> None:
+    def leave(self, outputs: dict[str, torch.Tensor]) -> None:
         assert self._open is not None
         span, self._open = self._open, self._open.parent
         span.end = _next_node_number()
         self._mark(span, outputs)
 
-    def _mark(self, span: Span, tensors: dict[str, Any]) -> None:
+    def _mark(self, span: Span, tensors: dict[str, torch.Tensor]) -> None:
         for key, tensor in tensors.items():
             if not tensor.requires_grad:
                 continue
@@ -87,7 +92,7 @@ class GradientTaps:
             call.blurred |= view._version != version
         self._views = []
 
-    def receivers(self, source: float, node: Any, number: int) -> list[tuple[list[Any], Any]]:
+    def receivers(self, source: float, node: Node, number: int) -> list[Receiver]:
         """The lists that take what the node numbered `source` sends to that output of `node`, each
         with the dtype that it takes, if that is another."""
         leaf = getattr(node, "variable", None)
@@ -103,7 +108,7 @@ class GradientTaps:
         ]
         if leaf is None and not _follows_from_a_weight(node):
             self._blur_what_is_bypassed(source, node._sequence_nr(), {each[1] for each in marks})
-        parameter, name = self._parameters.get(id(_parameter_behind(node)), (None, ""))
+        parameter, name = self._parameters.get(id(leaf_behind(node)), (None, ""))
         if parameter is not None and (span := self._span_of(source)) is not None:
             found.append((span.call.parameter_gradients.setdefault(name, []), parameter.dtype))
         return found
@@ -125,26 +130,22 @@ class GradientTaps:
                 span = span.parent
 
 
-def _follows_from_a_weight(node: Any) -> bool:
+def _follows_from_a_weight(node: Node | None) -> bool:
     """As autocast's copies and FSDP1's views do, which are made before the call that uses them."""
     while node is not None and node.name().startswith(("ToCopy", "View", "Split")):
         node = node.next_functions[0][0]
     return isinstance(getattr(node, "variable", None), torch.nn.Parameter)
 
 
-def _parameter_behind(node: Any) -> Any:
-    """Autocast makes one copy of a parameter for all its uses, so that stands for it."""
-    if node.name() == "ToCopyBackward0":
-        node = node.next_functions[0][0]
-    return getattr(node, "variable", None)
-
-
 def watch_gradients(
-    stack: ExitStack, every: Sequence[GradientTaps], roots: Sequence[Any], gradients: Sequence[Any]
+    stack: ExitStack,
+    every: Sequence[GradientTaps],
+    roots: Sequence[torch.Tensor],
+    gradients: Sequence[torch.Tensor],
 ) -> None:
     """Call it before backward runs from those roots."""
 
-    def receivers(source: float, node: Any, number: int) -> list[tuple[list[Any], Any]]:
+    def receivers(source: float, node: Node, number: int) -> list[Receiver]:
         return [one for each in every for one in each.receivers(source, node, number)]
 
     for each in every:
@@ -156,7 +157,7 @@ def watch_gradients(
         waiting.append(edge.node)
     while waiting:
         node = waiting.pop()
-        if node in seen or isinstance(_parameter_behind(node), torch.nn.Parameter):
+        if node in seen or isinstance(leaf_behind(node), torch.nn.Parameter):
             continue
         seen.add(node)
         edges = [(i, edge) for i, edge in enumerate(node.next_functions) if edge[0] is not None]
@@ -168,7 +169,11 @@ def watch_gradients(
         waiting += [edge[0] for _, edge in edges]
 
 
-def _deliver(routes: Sequence[Any], gradients: Sequence[Any], _: Any) -> None:
+def _deliver(
+    routes: Sequence[tuple[int, Sequence[Receiver]]],
+    gradients: Sequence[torch.Tensor | None],
+    _: object,
+) -> None:
     with torch.utils._python_dispatch._disable_current_modes():
         for index, lists in routes:
             if gradients[index] is None or not lists:

@@ -16,12 +16,10 @@ from ...support import models
 from ...support.patching import Guard
 from ...support.ranks import own_rank
 from ...trace.measures import Measure, Tokens
-from ..dropout import DropoutSwitch
 from ..passes import Pass, autocast_for, runs_under_dynamo
 from .choices import MOST_SCORES, Choice, watch_topk
 from .functions import FunctionCall, FunctionWatch
 from .gradient_taps import GradientTaps, watch_gradients
-from .masks import MaskWatch
 from .recomputation import Recomputation
 from .taps import Call, Taps, boundary, kept
 
@@ -36,10 +34,12 @@ class Heard:
 
     passes: list[tuple[Pass, Taps]] = field(default_factory=list)
     functions: list[FunctionCall] = field(default_factory=list)
-    measures: list[tuple[Any, Measure]] = field(default_factory=list)  # each within that module
+    #: each within that module
+    measures: list[tuple[torch.nn.Module, Measure]] = field(default_factory=list)
     notices: set[str] = field(default_factory=set)
-    paths: dict[Any, str] = field(default_factory=dict)  # in the model, once the step is over
-    dropout: DropoutSwitch | None = None
+    #: in the model, once the step is over
+    paths: dict[torch.nn.Module, str] = field(default_factory=dict)
+    whole: list[Measure] = field(default_factory=list)  # across ranks, or of repeated passes
 
 
 @dataclass(eq=False)
@@ -47,10 +47,12 @@ class _Tapped:
     """What only this process needs of a pass. Like the pass, it is freed with its graph."""
 
     taps: Taps
-    paths: dict[Any, str]
+    paths: dict[torch.nn.Module, str]
     gradients: GradientTaps | None
     most_bytes: float
-    calls: dict[Any, list[tuple[Taps, Call]]] = field(default_factory=lambda: defaultdict(list))
+    calls: dict[torch.nn.Module, list[tuple[Taps, Call]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
 
 
 class Listener:
@@ -58,14 +60,12 @@ class Listener:
         self,
         stack: ExitStack,
         guard: Guard,
-        has_plain_twin: Callable[[Any], bool],
-        dropout: DropoutSwitch | None,
+        has_plain_twin: Callable[[torch.nn.Module], bool],
     ) -> None:
         """Gradients are tapped only in a module that `has_plain_twin`, to compare them with."""
         self.recording = False
         self.heard = Heard()
         self._guard, self._has_plain_twin = guard, has_plain_twin
-        self._dropout, self._masks = dropout, MaskWatch(dropout)
         self._functions = FunctionWatch(stack, guard, self._place_of_function)
         self._original = original = torch.nn.Module.__call__
         self._pass: Pass | None = None
@@ -74,9 +74,9 @@ class Listener:
         self._copies = WeakIdKeyDictionary()
         self._again: Recomputation | None = None
         self._again_in: list[Pass] = []
-        self._running: list[Any] = []  # modules
+        self._running: list[torch.nn.Module] = []  # modules
 
-        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
             if torch.compiler.is_compiling() or runs_under_dynamo():
                 return original(module, *args, **kwargs)
             return self._call(module, args, kwargs)
@@ -86,8 +86,7 @@ class Listener:
 
     def take(self) -> Heard:
         heard, self.heard = self.heard, Heard()
-        heard.functions, heard.dropout = self._functions.take(), self._dropout
-        self._masks.forget()
+        heard.functions = self._functions.take()
         return heard
 
     @contextmanager
@@ -121,9 +120,8 @@ class Listener:
             gradients.see_parameters(_parameters_of(current.module, "", recurse=True))
             gradients.enter(taps.root, {})
         self._open = [taps.root]
-        self._masks.watch_forward(self._in_pass, current.module)
 
-    def end(self, current: Pass, output: Any) -> None:
+    def end(self, current: Pass, output: object) -> None:
         if current.tapped is not None:
             self._leave(current.tapped, {}, output)
         self._in_pass.close()
@@ -131,10 +129,14 @@ class Listener:
 
     @contextmanager
     def in_backward(
-        self, passes: Sequence[Pass], roots: Any, gradients: Any, working: Any
+        self,
+        passes: Sequence[Pass],
+        roots: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor],
+        working: torch.dtype,
     ) -> Iterator[None]:
         tapped = [each for each in passes if each.tapped is not None]
-        calls: dict[Any, list[tuple[Taps, Call]]] = defaultdict(list)
+        calls: dict[torch.nn.Module, list[tuple[Taps, Call]]] = defaultdict(list)
         for each in tapped:
             for module, own in each.tapped.calls.items():
                 calls[module] += own
@@ -143,8 +145,6 @@ class Listener:
             every = [each.tapped.gradients for each in tapped if each.tapped.gradients]
             if every:
                 watch_gradients(stack, every, roots, gradients)
-            if tapped and len(tapped) == len(passes):
-                self._masks.watch_backward(stack, self._lose_mask)
             try:
                 yield
             finally:
@@ -157,13 +157,17 @@ class Listener:
             if each.tapped.gradients and each not in known
         ]
 
-    def before_inner_backward(self, stack: ExitStack, roots: Any, gradients: Any) -> None:
+    def before_inner_backward(
+        self, stack: ExitStack, roots: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]
+    ) -> None:
         """That of a reentrant checkpoint."""
         if self._again is not None and self._again.gradients:
             every, self._again.gradients = list(self._again.gradients.values()), {}
             watch_gradients(stack, every, roots, gradients)
 
-    def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(
+        self, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         # A wrapper of FSDP1 or of checkpointing has the name of what it holds.
         compiled = _is_compiled(module)
         if models.wrapped_by(module) is not None and not compiled:
@@ -185,10 +189,11 @@ class Listener:
                     self._guard(leave, output)
             del self._running[-1:]
 
-    def _enter(self, module: Any, arguments: Any, compiled: bool) -> Callable[[Any], None] | None:
+    def _enter(
+        self, module: torch.nn.Module, arguments: object, compiled: bool
+    ) -> Callable[[object], None] | None:
         """Returns what takes the call's output."""
         inputs = boundary(arguments, "in")
-        self._masks.see_call(module)
         if self._again is not None:
             return self._enter_again(self._again, module, inputs)
         tapped = self._pass and self._pass.tapped
@@ -208,14 +213,14 @@ class Listener:
             tapped.gradients.enter(call, inputs)
         return lambda output: self._leave(tapped, inputs, output)
 
-    def _leave(self, tapped: _Tapped, inputs: dict[str, Any], output: Any) -> None:
+    def _leave(self, tapped: _Tapped, inputs: dict[str, torch.Tensor], output: object) -> None:
         call, outputs = self._open.pop(), boundary(output, "out")
         call.blurred |= not {*map(id, inputs.values())}.isdisjoint(map(id, outputs.values()))
         self._keep(tapped, call, outputs)
         if tapped.gradients is not None and call.with_graph:
             tapped.gradients.leave(outputs)
 
-    def _keep(self, tapped: _Tapped, call: Call, tensors: dict[str, Any]) -> None:
+    def _keep(self, tapped: _Tapped, call: Call, tensors: dict[str, torch.Tensor]) -> None:
         for key, tensor in tensors.items():
             version, copy = self._copies.get(tensor, (None, None))
             if version != tensor._version:
@@ -230,8 +235,8 @@ class Listener:
             call.values[key] = copy
 
     def _enter_again(
-        self, again: Recomputation, module: Any, inputs: dict[str, Any]
-    ) -> Callable[[Any], None]:
+        self, again: Recomputation, module: torch.nn.Module, inputs: dict[str, torch.Tensor]
+    ) -> Callable[[object], None]:
         first, gradients = again.enter(module, inputs), None
         if first is not None and not first[1].with_graph and torch.is_grad_enabled():
             taps, call = first
@@ -242,7 +247,7 @@ class Listener:
                 gradients.see_parameters(_parameters_of(module, call.path))
                 gradients.enter(call, inputs)
 
-        def leave(output: Any) -> None:
+        def leave(output: object) -> None:
             outputs = boundary(output, "out")
             again.leave(outputs)
             if gradients is not None:
@@ -250,7 +255,7 @@ class Listener:
 
         return leave
 
-    def _keep_choice(self, scores: Any, result: Any) -> None:
+    def _keep_choice(self, scores: torch.Tensor, result: torch.return_types.topk) -> None:
         if self._pass is None or scores.numel() > MOST_SCORES:
             return
         with _disable_current_modes():
@@ -270,20 +275,13 @@ class Listener:
             )
         return None
 
-    def _place_of_function(self) -> tuple[Any, str, Tokens | None] | None:
-        if not self.recording or own_rank() != 0:
+    def _place_of_function(self) -> tuple[torch.nn.Module | None, str, Tokens | None] | None:
+        if not self.recording:
             return None
         if (found := self._innermost()) is None:
             return None, "", None
         current, path = found
         return (current.module, path, current.tapped.taps.tokens) if current.tapped else None
-
-    def _lose_mask(self) -> None:
-        if (found := self._innermost()) is not None:
-            quantity = "random state of its dropout"
-            self.heard.measures.append(
-                (found[0].module, Measure(found[1], "forward", quantity, "first_pass", error=1))
-            )
 
     def _give_up_compiled(self, what: str) -> None:
         self.heard.notices.add(
@@ -292,11 +290,13 @@ class Listener:
         )
 
 
-def _is_compiled(module: Any) -> bool:
+def _is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
 
 
-def _parameters_of(module: Any, path: str, recurse: bool = False) -> Iterator[tuple[str, Any]]:
+def _parameters_of(
+    module: torch.nn.Module, path: str, recurse: bool = False
+) -> Iterator[tuple[str, torch.Tensor | None]]:
     for inner, each in module.named_modules() if recurse else [("", module)]:
         for key, tensor in dict.items(each._parameters):  # ZeRO's own look-up may gather
             yield models.plain_name(f"{path}.{inner}.{key}"), tensor

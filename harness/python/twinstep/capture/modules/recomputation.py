@@ -1,7 +1,6 @@
 """Holds what a checkpoint computes again for backward against the first pass."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -17,7 +16,9 @@ _ROUNDINGS = 4
 class Recomputation:
     """For one backward pass."""
 
-    def __init__(self, calls: Mapping[Any, Sequence[tuple[Taps, Call]]], working: Any) -> None:
+    def __init__(
+        self, calls: Mapping[torch.nn.Module, Sequence[tuple[Taps, Call]]], working: torch.dtype
+    ) -> None:
         """`calls` are the first passes', by module."""
         self.measures: list[Measure] = []
         self.gradients: dict[Taps, GradientTaps] = {}  # of what had no graph at first
@@ -26,7 +27,9 @@ class Recomputation:
         self._done: set[Call] = set()
         self._differs = False  # all that follows would too
 
-    def enter(self, module: Any, inputs: dict[str, Any]) -> tuple[Taps, Call] | None:
+    def enter(
+        self, module: torch.nn.Module, inputs: dict[str, torch.Tensor]
+    ) -> tuple[Taps, Call] | None:
         parent = self._stack[-1] if self._stack else None
         candidates = self._calls.get(module, ())
         if parent is not None:
@@ -44,12 +47,12 @@ class Recomputation:
             self._done.add(found[1])
         return found
 
-    def leave(self, outputs: dict[str, Any]) -> None:
+    def leave(self, outputs: dict[str, torch.Tensor]) -> None:
         if (found := self._stack.pop()) is not None:
             self._compare(found, outputs, found[1].path, "output")
 
     def _compare(
-        self, first: tuple[Taps, Call], tensors: dict[str, Any], path: str, quantity: str
+        self, first: tuple[Taps, Call], tensors: dict[str, torch.Tensor], path: str, quantity: str
     ) -> None:
         taps, call = first
         for key, tensor in tensors.items():
@@ -70,11 +73,11 @@ class Recomputation:
             self.measures.append(measure)
 
 
-def _is_same(earlier: Any, tensor: Any) -> bool:
+def _is_same(earlier: torch.Tensor, tensor: torch.Tensor) -> bool:
     return bool(torch.equal(earlier, tensor.detach().to("cpu", earlier.dtype)))
 
 
-def _has_values(call: Call, tensors: Mapping[str, Any]) -> bool:
+def _has_values(call: Call, tensors: Mapping[str, torch.Tensor]) -> bool:
     return all(
         key in call.values and _is_same(call.values[key], each) for key, each in tensors.items()
     )

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
 
 import torch
 
@@ -14,20 +13,20 @@ from ..layouts.twin import on_disk
 _LARGEST_IN_MEMORY = 1 << 22  # bytes
 
 
-def kept(tensor: Any) -> Any:
+def kept(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the host, which a large tensor has on disk."""
     dense = tensor.detach().to_dense()
     return on_disk(dense) if dense.nbytes > _LARGEST_IN_MEMORY else dense.to("cpu", copy=True)
 
 
-def total(pieces: Sequence[Any], like: Any) -> Any:
+def total(pieces: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
     """As autograd adds them."""
     return reduce(torch.add, pieces) if pieces else torch.zeros_like(like)
 
 
-def boundary(value: Any, side: str) -> dict[str, Any]:
+def boundary(value: object, side: str) -> dict[str, torch.Tensor]:
     """The tensors that cross a module's boundary, each once. A mask is none of them."""
-    found: dict[int, tuple[str, Any]] = {}
+    found: dict[int, tuple[str, torch.Tensor]] = {}
     for key, tensor in models.tensors_in(value, side):
         is_choice = side == "out" and tensor.dtype == torch.long
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
@@ -42,12 +41,13 @@ class Call:
 
     path: str
     children: list["Call"] = field(default_factory=list)
-    values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, torch.Tensor] = field(default_factory=dict)
     #: For each tensor that needed a gradient, the terms of that in the order in which they came.
     #: An input's are from within the call, and an output's from outside it.
-    gradients: dict[str, list[Any]] = field(default_factory=dict)
-    parameter_gradients: dict[str, list[Any]] = field(default_factory=dict)
-    choices: list[Any] = field(default_factory=list)  # the indices that topk gave in its own code
+    gradients: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    parameter_gradients: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    #: the indices that topk gave in its own code
+    choices: list[torch.Tensor] = field(default_factory=list)
     with_graph: bool = False
     #: Its tensors' gradients cannot be told apart, so it counts as a part of its parent.
     blurred: bool = False
@@ -65,4 +65,5 @@ class Taps:
     #: The parameters whose gradients can be seen, by their names within the pass's module.
     parameters: set[str] = field(default_factory=set)
     bytes: int = 0
-    autocast: Any = None  # at its first child, since accelerate turns it on within `forward`
+    #: at its first child, since accelerate turns it on within `forward`
+    autocast: torch.dtype | None = None

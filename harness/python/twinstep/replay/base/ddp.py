@@ -14,10 +14,17 @@ from ...support.patching import wrap
 class PlainDdp:
     def __init__(self, hooks: ExitStack, active: Callable[[], bool]) -> None:
         self._active = active
-        self._unreduced: Any = None  # the DDP whose gradients the next backward must average
+        # the DDP whose gradients the next backward must average
+        self._unreduced: torch.nn.parallel.DistributedDataParallel | None = None
         wrap(hooks, torch.nn.parallel.DistributedDataParallel, "forward", self._forward)
 
-    def _forward(self, original: Any, ddp: Any, *args: Any, **kwargs: Any) -> Any:
+    def _forward(
+        self,
+        original: Callable[..., object],
+        ddp: torch.nn.parallel.DistributedDataParallel,
+        *args: Any,
+        **kwargs: Any,
+    ) -> object:
         if not self._active():
             return original(ddp, *args, **kwargs)
         if torch.is_grad_enabled():
@@ -32,7 +39,9 @@ class PlainDdp:
     def reduce(self) -> None:
         """After each backward."""
         ddp, self._unreduced = self._unreduced, None
-        for each in ddp._module_parameters if ddp is not None else ():
+        if ddp is None:
+            return
+        for each in ddp._module_parameters:
             used = torch.tensor(each.grad is not None, dtype=torch.int64, device=each.device)
             dist.all_reduce(used, group=ddp.process_group)
             if used:

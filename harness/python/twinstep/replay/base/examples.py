@@ -15,7 +15,11 @@ def text_batch(named: Mapping[str, Any]) -> dict[str, Any] | None:
     ids = named.get("input_ids")
     if ids is None:
         ids = next((each for _, each in models.tensors_in(named)), None)
-    fits = ids is not None and ids.dim() in (1, 2) and ids.dtype in (torch.int32, torch.int64)
+    fits = (
+        isinstance(ids, torch.Tensor)
+        and ids.dim() in (1, 2)
+        and ids.dtype in (torch.int32, torch.int64)
+    )
     if not fits:
         return None
     mask, positions = named.get("attention_mask"), named.get("position_ids")
@@ -27,7 +31,7 @@ def text_batch(named: Mapping[str, Any]) -> dict[str, Any] | None:
     return batch
 
 
-def examples_in(named: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def examples_in(named: Mapping[str, object]) -> Iterator[dict[str, Any]]:
     """Documents without their padding; or else a sketch of each row of the first argument."""
     if (batch := text_batch(named)) is not None:
         targets = declared_targets(batch)

@@ -1,5 +1,6 @@
 """What a script's trace holds beside its tensors, when another run is to be compared with it."""
 
+import hashlib
 import json
 import pickle
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,13 @@ from ...capture.options import Options
 from ...capture.shares import Share
 from ...capture.step import Step
 from ...support import models
+from ...support.draws import Draws
+from ...trace.tensor_file import bytes_of
 from ..modules.evidence import replays_of
 from .examples import examples_of, loss_of
 
 
-def header_of(model: Any, options: Options) -> dict[str, Any]:
+def header_of(model: torch.nn.Module, options: Options) -> dict[str, Any]:
     first_names = {each: name for name, each in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)
     header: dict[str, Any] = {
@@ -33,19 +36,22 @@ def header_of(model: Any, options: Options) -> dict[str, Any]:
     return header
 
 
-def evidence_of(step: Step, shares: Sequence[Share], trained: Mapping[str, Any]) -> dict[str, Any]:
+def evidence_of(
+    step: Step, shares: Sequence[Share], trained: Mapping[str, torch.Tensor]
+) -> dict[str, Any]:
     backwards = [backward for each in shares for backward in each.backwards]
     uses = [use for each in backwards for use in each.uses]
     updates = {name: step.updates[each] for name, each in trained.items() if each in step.updates}
 
-    def is_narrow(*tensors: Any) -> bool:
+    def is_narrow(*tensors: torch.Tensor) -> bool:
         return any(each.dtype in models.NARROW for each in tensors)
 
     return {
         "examples": examples_of(shares),
         "backward_loss": loss_of(shares, step.loss_scale),
         "undecided": step.ambiguity or None,
-        "random": any(use.drew_random_numbers for use in uses),
+        "draws": _digest_of([use.draws for use in uses]),
+        "hidden_draws": any(use.draws.hidden for use in uses),
         "sampled": any(each.follows_inference for each in backwards),
         "on_gpu": torch.cuda.is_initialized(),
         "narrow": {
@@ -67,8 +73,17 @@ def evidence_of(step: Step, shares: Sequence[Share], trained: Mapping[str, Any])
     }
 
 
-def keep_taps(step: Step, working: Any, folder: Path, number: int) -> None:
+def _digest_of(passes: Sequence[Draws]) -> str:
+    digest = hashlib.sha256()
+    for draw in (draw for draws in passes for draw in draws.drawn):
+        dense = draw.values.contiguous()
+        digest.update(bytes_of(dense))
+    return digest.hexdigest()
+
+
+def keep_taps(step: Step, working: torch.dtype, folder: Path, number: int) -> None:
     """For base, which holds its modules against them. `number` counts the recorded steps from 0."""
+    assert step.heard is not None
     passes = [each for each in replays_of(step.heard) if not each[0].path]
     with suppress(pickle.PicklingError, AttributeError, TypeError):  # of a pass's own arguments
         torch.save((passes, working, step.compute_format), folder / "taps.partial")

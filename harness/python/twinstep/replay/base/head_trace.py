@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ...trace.tensor_file import load_tensors
 
 
@@ -29,7 +31,7 @@ class HeadTrace:
         return True
 
     @property
-    def applied(self) -> dict[str, Any]:
+    def applied(self) -> dict[str, torch.Tensor]:
         """The gradient that head's optimizer got."""
         every = self.tensors.get("applied_grad") or self.tensors.get("grad", {})
         absent = set(self.observed.get("without_gradient", ()))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -11,7 +10,7 @@ from ...support import models
 
 Shapes = Mapping[str, Sequence[int]]
 #: From head's tensors by name, those of base that have another name or arrangement.
-Map = Callable[[dict[str, Any]], Mapping[str, Any]]
+Map = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
 
 class Mismatch(RuntimeError):
@@ -23,8 +22,8 @@ class _Source:
     """Flat positions in one of head's tensors, and where they go. None stands for all, in order."""
 
     name: str
-    in_head: Any = None
-    in_base: Any = None
+    in_head: torch.Tensor | None = None
+    in_base: torch.Tensor | None = None
 
 
 def nearest_name(name: str, candidates: Sequence[str]) -> str | None:
@@ -45,12 +44,12 @@ def nearest_name(name: str, candidates: Sequence[str]) -> str | None:
 
 class Matching:
     def __init__(
-        self, model: Any, head: Shapes, tied: Mapping[str, str], given_map: Map | None
+        self, model: torch.nn.Module, head: Shapes, tied: Mapping[str, str], given_map: Map | None
     ) -> None:
         """`tied` has the further names of head's tensors, each with the first."""
         self._head = head
-        self._sources: dict[Any, list[_Source]] = {}
-        self._copies: dict[str, Any] = {}  # of head's, where base has only one for several
+        self._sources: dict[torch.Tensor, list[_Source]] = {}
+        self._copies: dict[str, torch.Tensor] = {}  # of head's, where base has only one for several
         named = dict(model.named_parameters(remove_duplicate=False))
         for name, sources in (_read_map(given_map, head, named) if given_map else {}).items():
             self._sources[named[name]] = sources
@@ -64,7 +63,7 @@ class Matching:
             if self._sources.setdefault(tensor, [_Source(found)])[0].name != found:
                 self._copies[found] = tensor
 
-    def require(self, base_trains: Mapping[str, Any], head_trains: Sequence[str]) -> None:
+    def require(self, base_trains: Mapping[str, torch.Tensor], head_trains: Sequence[str]) -> None:
         used = {each.name for sources in self._sources.values() for each in sources}
         lonely = {
             "head": [name for name in head_trains if name not in used | self._copies.keys()],
@@ -87,10 +86,10 @@ class Matching:
             )
 
     @property
-    def tensors(self) -> list[Any]:
+    def tensors(self) -> list[torch.Tensor]:
         return list(self._sources)
 
-    def sources_of(self, tensor: Any) -> list[str]:
+    def sources_of(self, tensor: torch.Tensor) -> list[str]:
         return [each.name for each in self._sources.get(tensor, ())]
 
     def notices(self) -> list[str]:
@@ -104,7 +103,9 @@ class Matching:
             },
         ]
 
-    def to_base(self, tensor: Any, head: Mapping[str, Any]) -> Any:
+    def to_base(
+        self, tensor: torch.Tensor, head: Mapping[str, torch.Tensor]
+    ) -> torch.Tensor | None:
         """Head's values, arranged as base's `tensor` is. None if `head` has none of them."""
         sources = [each for each in self._sources.get(tensor, ()) if each.name in head]
         if not sources or sources[0].in_head is None:
@@ -114,9 +115,11 @@ class Matching:
             result[each.in_base] = head[each.name].flatten()[each.in_head].to(result.dtype)
         return result.view(tensor.shape)
 
-    def to_head(self, base: Mapping[Any, Any], rest: Mapping[str, Any]) -> dict[str, Any]:
+    def to_head(
+        self, base: Mapping[torch.Tensor, torch.Tensor], rest: Mapping[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
         """Base's values by tensor, under the names of `rest`, which fills what base lacks."""
-        result: dict[str, Any] = {}
+        result: dict[str, torch.Tensor] = {}
         for tensor, sources in self._sources.items():
             for each in (one for one in sources if one.name in rest):
                 value = base[tensor].cpu()
@@ -130,13 +133,15 @@ class Matching:
         return copies | result
 
 
-def _read_map(given: Map, head: Shapes, base: Mapping[str, Any]) -> dict[str, list[_Source]]:
+def _read_map(
+    given: Map, head: Shapes, base: Mapping[str, torch.Tensor]
+) -> dict[str, list[_Source]]:
     """The map is run on tensors that hold each element's number, which shows where it goes."""
     names, counts = list(head), [math.prod(each) for each in head.values()]
     ends = torch.tensor(counts).cumsum(0)
     numbers = torch.arange(sum(counts), dtype=torch.float64)
 
-    def apply(values: Any) -> Mapping[str, Any]:
+    def apply(values: torch.Tensor) -> Mapping[str, torch.Tensor]:
         pieces = zip(names, values.clone().split(counts), strict=True)
         try:
             return dict(given({name: each.view(tuple(head[name])) for name, each in pieces}))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,7 +13,7 @@ from .matching import Matching
 
 
 def findings_by_base(
-    model: Any, matching: Matching, weights: Mapping[str, Any], file: Path
+    model: torch.nn.Module, matching: Matching, weights: Mapping[str, torch.Tensor], file: Path
 ) -> Findings:
     """`weights` are head's, and `file` has its taps."""
     findings = Findings()

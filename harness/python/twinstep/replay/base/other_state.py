@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -11,11 +10,13 @@ from .matching import Matching, nearest_name
 
 
 def take_other_state(
-    model: Any, matching: Matching, weights: Mapping[str, Any], handover: Path
+    model: torch.nn.Module, matching: Matching, weights: Mapping[str, torch.Tensor], handover: Path
 ) -> None:
     """Where the two begin from different weights, what was made along with those is head's
     too: saved buffers, and a frozen copy of the model. Otherwise a difference is a finding."""
-    theirs = {each: matching.to_base(each, weights) for each in matching.tensors}
+    theirs: dict[torch.Tensor, torch.Tensor] = {
+        each: matching.to_base(each, weights) for each in matching.tensors
+    }
     if all(each.detach().cpu().to(one.dtype).equal(one) for each, one in theirs.items()):
         return
     own = list(model.parameters())
@@ -32,5 +33,5 @@ def take_other_state(
             each.copy_(found)
 
 
-def _equal(a: Any, b: Any) -> bool:
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(a.shape == b.shape and a.device == b.device and a.equal(b.to(a.dtype)))

@@ -6,9 +6,12 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch._ops import OpOverload
 
+from ...support.asserts import drop_dtype_guards
+from ...support.operators import Mode, name_of
 from ...support.patching import wrap
-from ..arithmetic import Mode, RealDouble, Rounding, is_product, mark_as_weight
+from ..arithmetic import RealDouble, Rounding, is_product, mark_as_weight
 from .head_trace import HeadTrace
 
 _SIGNIFICANT_BITS = {"fp32": 24, "tf32": 11, "fp16": 11, "bf16": 8}
@@ -31,7 +34,7 @@ class Precision:
         self._run, self._head, self._in_pass = run, head, in_pass
         self._bits = _SIGNIFICANT_BITS[head.header["precision"]]
         self._updating: Collection[str] = ()
-        self._prepared: WeakSet[Any] = WeakSet()
+        self._prepared: WeakSet[torch.nn.Module] = WeakSet()
         self._generator = torch.Generator().manual_seed(run)
         self.mode: Mode = RealDouble(on_failure) if self.wide else Rounding(self._bits_for)
         # Neither fp64 nor rounding alone can overflow, and head's trace says which steps to skip.
@@ -39,7 +42,7 @@ class Precision:
         if self.wide or self._bits < 24:
             wrap(stack, torch.autocast, "__init__", self._switch_off)
 
-    def begin(self, model: Any, optimizers: Collection[Any]) -> None:
+    def begin(self, model: torch.nn.Module, optimizers: Collection[torch.optim.Optimizer]) -> None:
         """It lasts for the rest of the process."""
         narrow = self._head.observed["narrow"]
         if self.wide:
@@ -49,14 +52,17 @@ class Precision:
         if self.wide or self._bits < 24 or narrow["updates"] or narrow["update_products"]:
             self.mode.__enter__()
 
-    def prepare(self, module: Any) -> None:
+    def prepare(self, module: torch.nn.Module) -> None:
         """Each module that is called, such as a frozen reference beside the model."""
         if self.wide and module not in self._prepared:
             self._prepared.add(module)
             _widen(module, ())
             _use_kernels_with_fp64(module)
+            drop_dtype_guards(ExitStack(), set(map(type, module.modules())))
 
-    def stored(self, tensor: Any, value: Any, nudged: bool = False) -> Any:
+    def stored(
+        self, tensor: torch.Tensor, value: torch.Tensor, nudged: bool = False
+    ) -> torch.Tensor:
         """A copy of head's `value`, as base is to hold it in `tensor`."""
         value = value.to(tensor.device, tensor.dtype, copy=True)
         if nudged and self._run > 1:
@@ -65,7 +71,7 @@ class Precision:
             value = (value * factor.to(value.device)).to(value.dtype)
         return value
 
-    def put_weights(self, tensor: Any, value: Any, nudged: bool) -> None:
+    def put_weights(self, tensor: torch.Tensor, value: torch.Tensor, nudged: bool) -> None:
         tensor.data.copy_(self.stored(tensor, value, nudged))
         mark_as_weight(tensor)
 
@@ -73,7 +79,7 @@ class Precision:
         """Head's names of the tensors that an optimizer is stepping now."""
         self._updating = names
 
-    def _bits_for(self, func: Any) -> int | None:
+    def _bits_for(self, func: OpOverload) -> int | None:
         narrow = self._head.observed["narrow"]
         if self._updating:
             names = narrow["updates"] + (narrow["update_products"] if is_product(func) else [])
@@ -82,15 +88,23 @@ class Precision:
             return None
         everything = narrow["weights"] if self._in_pass() else narrow["loss"]
         softmax = narrow["loss"] and "softmax" in str(func)
-        return self._bits if everything or softmax or is_product(func) else None
+        # A bias's gradient is a sum over the tokens, in the format of the product that it joined.
+        of_a_bias = name_of(func) == "sum" and torch._C._current_graph_task_id() >= 0
+        return self._bits if everything or softmax or of_a_bias or is_product(func) else None
 
-    def _switch_off(self, construct: Any, made: Any, *arguments: Any, **keywords: Any) -> None:
+    def _switch_off(
+        self,
+        construct: Callable[..., None],
+        made: torch.amp.GradScaler | torch.autocast,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> None:
         construct(made, *arguments, **keywords)
         if not self.mode.aside:
             made._enabled = False
 
 
-def _widen(model: Any, optimizers: Collection[Any]) -> None:
+def _widen(model: torch.nn.Module, optimizers: Collection[torch.optim.Optimizer]) -> None:
     for each in model.parameters():
         if each.is_floating_point() and each.dtype != torch.float64:
             gradient, each.grad = each.grad, None
@@ -106,14 +120,14 @@ def _widen(model: Any, optimizers: Collection[Any]) -> None:
                 state[key] = each.double()
 
 
-def _widen_inputs(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _widen_inputs(_: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(
         each.double() if torch.is_tensor(each) and each.is_floating_point() else each
         for each in args
     )
 
 
-def _use_kernels_with_fp64(module: Any) -> None:
+def _use_kernels_with_fp64(module: torch.nn.Module) -> None:
     """transformers' flash attention and grouped experts have none."""
     for each in module.modules():
         for key, plain in _PLAIN_KERNELS.items():

@@ -23,13 +23,15 @@ class _Generation:
     """One call of transformers' `generate`."""
 
     rows: list[tuple[Tokens, list[int]]]  # each prompt without its padding, and what followed
-    settings: dict[str, Any]
+    settings: dict[str, object]
     random_before: bytes
-    random_after: Any
+    random_after: torch.Tensor
 
 
 class _Call:
-    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
         self._model, self._kwargs = model, kwargs
         self._config = kwargs.get("generation_config", args[1] if len(args) > 1 else None)
         self.ids: Any = kwargs.get("input_ids", kwargs.get("inputs", args[0] if args else None))
@@ -68,7 +70,9 @@ class _Watch:
             self._attached = True
             wrap(self._stack, module.GenerationMixin, "generate", self._generate)
 
-    def _generate(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def _generate(
+        self, original: Callable[..., Any], model: torch.nn.Module, *args: Any, **kwargs: Any
+    ) -> Any:
         call = _Call(model, args, kwargs)
         if self._generating or not torch.is_tensor(call.ids) or call.ids.is_floating_point():
             return original(model, *args, **kwargs)
@@ -78,7 +82,9 @@ class _Watch:
         finally:
             self._generating = False
 
-    def _multinomial(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _multinomial(
+        self, original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
         drawn = original(*args, **kwargs)
         if self._generating or not self.after_pass or torch.compiler.is_compiling():
             return drawn
@@ -88,7 +94,7 @@ class _Watch:
     def generate(self, call: _Call, run: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
-    def draw(self, drawn: Any, choices: int) -> Any:
+    def draw(self, drawn: torch.Tensor, choices: int) -> torch.Tensor:
         raise NotImplementedError
 
 
@@ -97,7 +103,7 @@ class SampleKeeper(_Watch):
         super().__init__(stack, guard)
         self._folder = folder
 
-    def _keep(self, sample: Any) -> None:
+    def _keep(self, sample: _Generation | tuple[torch.Tensor, int]) -> None:
         with (self._folder / f"samples-{own_rank()}.pickle").open("ab") as file:
             pickle.dump(sample, file)
 
@@ -109,12 +115,12 @@ class SampleKeeper(_Watch):
         self._guard(self._keep, _Generation(pairs, settings, before, torch.get_rng_state()))
         return output
 
-    def draw(self, drawn: Any, choices: int) -> Any:
+    def draw(self, drawn: torch.Tensor, choices: int) -> torch.Tensor:
         self._guard(self._keep, (drawn.cpu(), choices))
         return drawn
 
 
-def _read_all(file: Path) -> Iterator[Any]:
+def read_all(file: Path) -> Iterator[Any]:
     # A rank may have been killed in the middle of one that nobody needs.
     with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError), file.open("rb") as source:
         while True:
@@ -130,12 +136,14 @@ class SampleReplay(_Watch):
         self.excuse = ""  # for a disagreement
         self.warnings: list[str] = []
         self.replayed = False
-        every = [each for rank in ranks for each in _read_all(folder / f"samples-{rank}.pickle")]
+        every = [each for rank in ranks for each in read_all(folder / f"samples-{rank}.pickle")]
         self._draws = deque(each for each in every if isinstance(each, tuple))
         self._in_order = len(ranks) == 1
         generations = [each for each in every if isinstance(each, _Generation)]
         self._random_states = {each.random_before: each.random_after for each in generations}
-        self._completions: dict[Tokens, deque[Any]] = defaultdict(deque)
+        self._completions: dict[Tokens, deque[tuple[list[int], dict[str, object]]]] = defaultdict(
+            deque
+        )
         for each in generations:
             for prompt, completion in each.rows:
                 self._completions[prompt].append((completion, each.settings))
@@ -168,7 +176,7 @@ class SampleReplay(_Watch):
             return output
         return sys.modules["transformers.generation.utils"].GenerateDecoderOnlyOutput(output)
 
-    def draw(self, drawn: Any, choices: int) -> Any:
+    def draw(self, drawn: torch.Tensor, choices: int) -> torch.Tensor:
         theirs, their_choices = self._draws.popleft() if self._draws else (None, 0)
         if self._in_order and their_choices == choices and theirs.shape == drawn.shape:
             self.replayed = True

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ...capture.modules.choices import regret
 from ...capture.modules.taps import Call, Taps, kept
+from ...support.draws import own_draws
 from ...support.formats import roundoff
 from ...trace.measures import Measure
 from .forced import ForcedRun, Point, See
@@ -27,23 +28,23 @@ _MOST_ATTEMPTS = 4
 _FAR_OFF = 8  # times the noise. The judge asks for twice an allowance, which is more.
 
 #: Calls its argument with the plain module and a function that calls that, in fp64 if `wide`.
-Lend = Callable[[bool, Callable[[Any, Callable[[], Any]], None]], None]
+Lend = Callable[[bool, Callable[[torch.nn.Module, Callable[[], object]], None]], None]
 
 
 @dataclass
 class _Doubt:
     measure: Measure
-    samples: list[Any] = field(default_factory=list)
+    samples: list[torch.Tensor] = field(default_factory=list)
 
 
 class _Comparison:
-    def __init__(self, taps: Taps, working: Any) -> None:
+    def __init__(self, taps: Taps, working: torch.dtype) -> None:
         self._taps, self._working = taps, working
         self.measures: list[Measure] = []
         self.doubts: dict[Point, _Doubt] = {}
         self.far_off: dict[Point, _Doubt] = {}
 
-    def see_first(self, point: Point, found: Any, own: Any) -> None:
+    def see_first(self, point: Point, found: Any, own: torch.Tensor) -> None:
         measure = Measure(
             point.call.path,
             point.direction,
@@ -51,7 +52,7 @@ class _Comparison:
             "choice" if point.quantity == "choice" else "plain_code",
             point.parameter,
             # The outermost module holds the loss, which may rightly be another than the library's.
-            decides=bool(point.call.path),
+            decides=bool(point.call.path) or (point.quantity == "output" and own.dim() > 0),
             roundoff=roundoff(self._working),
         )
         self.measures.append(measure)
@@ -77,11 +78,11 @@ class _Comparison:
         if not agrees:
             self.doubts[point] = _Doubt(measure, [kept(own)])
 
-    def see_noise(self, point: Point, _: Any, own: Any) -> None:
+    def see_noise(self, point: Point, _: object, own: torch.Tensor) -> None:
         if point in self.doubts:
             self.doubts[point].samples.append(kept(own))
 
-    def see_truth(self, point: Point, found: Any, own: Any) -> None:
+    def see_truth(self, point: Point, found: Any, own: torch.Tensor) -> None:
         if (doubt := self.doubts.pop(point, None)) is None:
             return
         measure, tokens = doubt.measure, self._taps.tokens
@@ -101,7 +102,9 @@ class _Comparison:
         ]
         by_token = tokens is not None and tokens.rows(noise[..., None]) is not None
         rows = [
-            tokens.rows(each[..., None]).norm(dim=1) if tokens and by_token else each.flatten()
+            cast(torch.Tensor, tokens.rows(each[..., None])).norm(dim=1)
+            if tokens and by_token
+            else each.flatten()
             for each in rows
         ]
         return measure.set_rows(
@@ -120,24 +123,29 @@ class _Comparison:
             measure.free_size = free.size
 
     @staticmethod
-    def _regret(found: Any, scores: Any) -> Any:
+    def _regret(found: tuple[torch.Tensor, torch.Tensor], scores: torch.Tensor) -> torch.Tensor:
         theirs, best = found
         return regret(scores, scores.gather(-1, best.to(scores.device)), theirs).cpu()
 
 
-def _nudged(generator: Any, step: float, tensor: Any) -> Any:
-    draws = torch.randint(2 * _NUDGED_ONE_IN, tensor.shape, generator=generator, dtype=torch.int8)
+def _nudged(generator: torch.Generator, step: float, tensor: torch.Tensor) -> torch.Tensor:
+    with own_draws():
+        draws = torch.randint(
+            2 * _NUDGED_ONE_IN, tensor.shape, generator=generator, dtype=torch.int8
+        )
     signs = (draws == 0).float().sub_((draws == 1).float())
     return tensor.addcmul(tensor, signs, value=step).to(tensor.dtype)
 
 
-def measure_modules(lend: Lend, taps: Taps, working: Any) -> list[Measure]:
+def measure_modules(lend: Lend, taps: Taps, working: torch.dtype) -> list[Measure]:
     """In the order in which the subject ran them."""
     unmatched: set[Call] = {each for each in taps.root.walk() if each.blurred}
 
     wanted: set[Call] | None = None
 
-    def run(wide: bool, see: Any, given: Callable[[Any], Any] = lambda tensor: tensor) -> None:
+    def run(
+        wide: bool, see: See, given: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+    ) -> None:
         lend(
             wide,
             lambda module, forward: ForcedRun(module, taps, unmatched, see, given, wanted).run(

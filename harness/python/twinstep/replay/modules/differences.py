@@ -21,14 +21,14 @@ from ...support.causes import cause_of
 from ...trace.measures import Measure
 from ..arithmetic import RealDouble
 
-_DIRECTIONS = 4
+DIRECTIONS = 4
 # Of the allowance. One direction that agrees so well is enough: an error as large as the allowance
 # would look like that less than once in 1,000 times.
 _BEYOND_CHANCE = 2**-10
 # Relative steps: about the square roots of the roundoffs of fp64, fp32 and bf16, and one that shows
 # whether a function has steps of its own.
-_FINE, _SINGLE, _TELLING, _COARSE = 2**-24, 2**-12, 2**-8, 2**-4
-_LEAST_ROUNDOFF = 2**-14  # a derivative's constants may be written with five digits
+_FINE_STEP, _SINGLE_STEP, TELLING_STEP, _COARSE_STEP = 2**-24, 2**-12, 2**-8, 2**-4
+LEAST_ROUNDOFF = 2**-14  # a derivative's constants may be written with five digits
 _MOST_GROUPS = 128  # of tokens that are told apart
 
 
@@ -43,9 +43,9 @@ class Findings:
 class _Slopes:
     """Along each of some directions."""
 
-    claimed: Any  # by backward
-    found: Any
-    noise: Any
+    claimed: torch.Tensor  # by backward
+    found: torch.Tensor
+    noise: torch.Tensor
     size: float  # that a slope has in a typical direction
     moves: bool
 
@@ -62,21 +62,21 @@ class _Slopes:
         return _rms(self.claimed - self.found)
 
 
-def _rms(values: Any) -> float:
+def _rms(values: torch.Tensor) -> float:
     return float(values.square().mean().sqrt())
 
 
-def _with_typical_slope(direction: Any, gradient: Any) -> Any:
+def _with_typical_slope(direction: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     """Its part along the gradient becomes one deviation, so no wrong factor hides by chance."""
     unit = (gradient / gradient.norm()).nan_to_num_(0, 0, 0)
     along = float(torch.vdot(direction.flatten(), unit.flatten()))
     return direction.add_(unit, alpha=math.copysign(1, along) - along)
 
 
-class _Function:
+class Function:
     """One call, in one precision. Making it runs its forward and backward."""
 
-    def __init__(self, call: FunctionCall, dtype: Any) -> None:
+    def __init__(self, call: FunctionCall, dtype: torch.dtype | None) -> None:
         """Without `dtype`, its tensors stay as they were."""
         self._call, self.dtype = call, dtype
         self.args = [self._placed(each) for each in call.args]
@@ -92,7 +92,9 @@ class _Function:
             self.outputs = [each.detach().to(torch.float64, copy=True) for each in used]
             self.roundoff = max(torch.finfo(each.dtype).eps / 2 for each in used)
             self._cotangents = [
-                call.cotangents[i].to(call.device, torch.float64) for i in self._used
+                g.to(call.device, torch.float64)
+                for i in self._used
+                if (g := call.cotangents[i]) is not None
             ]
             given = [
                 g.to(each.dtype, copy=True) for g, each in zip(self._cotangents, used, strict=True)
@@ -116,7 +118,7 @@ class _Function:
         ):
             yield
 
-    def _apply(self, changed: dict[int, Any]) -> Sequence[Any]:
+    def _apply(self, changed: dict[int, torch.Tensor]) -> Sequence[torch.Tensor]:
         call = self._call
         args = [changed.get(i, each) for i, each in enumerate(self.args)]
         args = [
@@ -127,19 +129,19 @@ class _Function:
             output = call.function.apply(*args, **call.kwargs)
         return output if isinstance(output, tuple) else (output,)
 
-    def _outputs_at(self, index: int, value: Any) -> list[Any]:
+    def _outputs_at(self, index: int, value: torch.Tensor) -> list[torch.Tensor]:
         with self._running():
             outputs = self._apply({index: value.detach().requires_grad_()})
         return [outputs[i].detach().double() for i in self._used]
 
-    def _weighted(self, outputs: Sequence[Any]) -> Any:
+    def _weighted(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
         terms = (
             torch.where(g != 0, g * each, 0).flatten()
             for g, each in zip(self._cotangents, outputs, strict=True)
         )
         return torch.cat(list(terms))
 
-    def slopes(self, index: int, step: float, masks: Iterable[Any]) -> _Slopes:
+    def slopes(self, index: int, step: float, masks: Iterable[torch.Tensor | int]) -> _Slopes:
         """One direction for each mask. Elements move relatively, so that they keep their signs."""
         x, gradient = self.args[index], self.gradients[index]
         gradient = torch.zeros_like(x) if gradient is None else gradient.to_dense()
@@ -168,35 +170,39 @@ class _Function:
         return _Slopes(claimed, found, noise, size, moves)
 
 
-def _widest(call: FunctionCall) -> _Function:
+def widest(call: FunctionCall) -> Function:
     for dtype in (torch.float64, torch.float32):
         try:
-            return _Function(call, dtype)
+            return Function(call, dtype)
         except Exception:  # the user's code may raise anything
             continue
-    return _Function(call, None)
+    return Function(call, None)
 
 
-def _sharpest(function: _Function, index: int, roundoff: float) -> tuple[float, _Slopes] | None:
+def _sharpest(function: Function, index: int, roundoff: float) -> tuple[float, _Slopes] | None:
     """The step that blurs least. None where the function is a staircase at every one."""
-    steps = [_FINE] * (function.dtype == torch.float64) + [_SINGLE, _TELLING, _COARSE]
+    steps = [_FINE_STEP] * (function.dtype == torch.float64) + [
+        _SINGLE_STEP,
+        TELLING_STEP,
+        _COARSE_STEP,
+    ]
     glance = function.slopes(index, steps[0], [1])
     if glance.moves and glance.error + glance.blur <= _BEYOND_CHANCE * roundoff * glance.size:
         return steps[0], glance
     usable: list[tuple[float, _Slopes]] = []
     for step in steps:
-        slopes = function.slopes(index, step, [1] * _DIRECTIONS)
+        slopes = function.slopes(index, step, [1] * DIRECTIONS)
         if slopes.error + slopes.blur <= roundoff * slopes.size / 8:
             return step, slopes
         if not slopes.is_rough:
             usable.append((step, slopes))
-        elif step != _COARSE:  # a finer step has only seen one stair
+        elif step != _COARSE_STEP:  # a finer step has only seen one stair
             usable.clear()
     return min(usable, key=lambda each: each[1].blur, default=None)
 
 
 def _locate(
-    measure: Measure, function: _Function, index: int, step: float, call: FunctionCall
+    measure: Measure, function: Function, index: int, step: float, call: FunctionCall
 ) -> None:
     x, tokens = function.args[index], call.tokens
     elements = (
@@ -223,7 +229,7 @@ def check_function(
 ) -> None:
     what = call.name + (f" in {module}" if module else "")
     try:
-        function = _widest(call)
+        function = widest(call)
     except Exception as error:
         cause = cause_of(error)
         findings.notices.append(
@@ -234,7 +240,7 @@ def check_function(
         findings.notices.append(
             f"{call.name} has no fp64, so its backward is checked less finely: see `resolution`"
         )
-    roundoff = max(roundoff, _LEAST_ROUNDOFF)
+    roundoff = max(roundoff, LEAST_ROUNDOFF)
     for index, is_weight in call.tracked.items():
         if function.gradients[index] is None and not is_weight:
             findings.notices.append(

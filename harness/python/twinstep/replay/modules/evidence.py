@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+
+import torch
 
 from ...capture.modules.listener import Heard
 from ...capture.modules.taps import Taps
@@ -31,15 +32,19 @@ def replays_of(heard: Heard) -> list[tuple[Replay, Taps]]:
                 buffers={models.plain_name(key): one for key, one in each.buffers.items()},
                 modes=each.modes,
                 autocast=each.autocast or taps.autocast,
+                draws=each.draws,
+                same_code=False,
             ),
             taps,
         )
         for each, taps in heard.passes
-        if each.module in heard.paths and not each.drew_random_numbers
+        if each.module in heard.paths and not each.draws.hidden
     ]
 
 
-def findings_of(heard: Heard, compare: Compare | None, working: Any, by_base: bool) -> Findings:
+def findings_of(
+    heard: Heard, compare: Compare | None, working: torch.dtype, by_base: bool
+) -> Findings:
     """`by_base` if the user has defined the gradient: finite differences then only give a name."""
     findings = Findings(notices=sorted(heard.notices))
     compared = False
@@ -54,6 +59,7 @@ def findings_of(heard: Heard, compare: Compare | None, working: Any, by_base: bo
         for model, each in heard.measures
         if model in heard.paths
     ]
+    findings.measures += heard.whole
     if by_base and compared:
         return findings
     own = Findings()

@@ -6,7 +6,7 @@ as its forward has, and its graph is freed. What a module computes between its c
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,12 +27,12 @@ class Point:
     call: Call
     direction: str
     quantity: str
-    key: Any  # tells it from the call's others
+    key: Hashable  # tells it from the call's others
     parameter: str = ""
 
 
 #: Takes a point, the subject's result there and the plain model's.
-See = Callable[[Point, Any, Any], None]
+See = Callable[[Point, Any, torch.Tensor], None]
 
 
 @dataclass
@@ -42,10 +42,11 @@ class Frame:
     matched: set[Call] = field(default_factory=set)
     choices: int = 0
     #: What its code starts from: each leaf with its point, and the subject's terms of its gradient.
-    sources: list[tuple[Any, Point, Sequence[Any]]] = field(default_factory=list)
+    sources: list[tuple[torch.Tensor, Point, Sequence[torch.Tensor]]] = field(default_factory=list)
     #: For a child's output, that as the child made it, which a hook may have kept.
-    originals: dict[Point, Any] = field(default_factory=dict)
-    sinks: list[tuple[Any, Any]] = field(default_factory=list)  # with their gradients
+    originals: dict[Point, torch.Tensor] = field(default_factory=dict)
+    #: with their gradients
+    sinks: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
 
 def _end_backward_at(output: torch.Tensor) -> None:
@@ -61,11 +62,11 @@ def _end_backward_at(output: torch.Tensor) -> None:
 class ForcedRun:
     def __init__(
         self,
-        module: Any,
+        module: torch.nn.Module,
         taps: Taps,
         unmatched: set[Call],
         see: See,
-        given: Callable[[Any], Any],
+        given: Callable[[torch.Tensor], torch.Tensor],
         wanted: Collection[Call] | None,
     ) -> None:
         """Calls that turn out to have other outputs are added to `unmatched`, and the run must then
@@ -82,11 +83,11 @@ class ForcedRun:
             for count in range(len(words)):
                 self._within.setdefault(".".join(words[:count]), []).append(name)
 
-    def run(self, forward: Callable[[], Any]) -> None:
+    def run(self, forward: Callable[[], object]) -> None:
         """`forward()` calls the module."""
         original = torch.nn.Module.__call__
 
-        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
             return self._call(original, module, args, kwargs)
 
         with ExitStack() as stack:
@@ -98,7 +99,7 @@ class ForcedRun:
                 each.gradient_checkpointing = False
             self._finish(self._frames[0], boundary(forward(), "out"))
 
-    def _twin_of(self, module: Any, inputs: Mapping[str, Any]) -> Call | None:
+    def _twin_of(self, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Call | None:
         frame, path = self._frames[-1], self._paths.get(module)
         if not path:
             return None
@@ -121,7 +122,13 @@ class ForcedRun:
             for one in [each, *(self._candidates(each) if each in self._unmatched else ())]
         ]
 
-    def _call(self, original: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    def _call(
+        self,
+        original: Callable[..., object],
+        module: torch.nn.Module,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         if (twin := self._twin_of(module, boundary((*args, kwargs), "in"))) is None:
             return original(module, *args, **kwargs)
         self._frames[-1].matched.add(twin)
@@ -167,26 +174,28 @@ class ForcedRun:
             stand_ins[id(outputs[key])] = self._source(parent, point, twin, key, outputs[key])
         return models.replaced(output, stand_ins)
 
-    def _show(self, point: Point, found: Any, own: Any) -> None:
+    def _show(self, point: Point, found: object, own: torch.Tensor) -> None:
         with _disable_current_modes():
             self._see(point, found, own.detach())
 
     def _wants(self, frame: Frame) -> bool:
         return self._wanted is None or frame.call in self._wanted
 
-    def _placed(self, frame: Frame, recorded: Any, like: Any) -> Any:
+    def _placed(self, frame: Frame, recorded: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         with _disable_current_modes():
             changes = recorded.is_floating_point() and self._wants(frame)
             return torch.empty_like(like).copy_(self._given(recorded) if changes else recorded)
 
-    def _source(self, frame: Frame, point: Point, twin: Call, key: str, like: Any) -> Any:
+    def _source(
+        self, frame: Frame, point: Point, twin: Call, key: str, like: torch.Tensor
+    ) -> torch.Tensor:
         leaf = self._placed(frame, twin.values[key], like.detach())
         if key not in twin.gradients:
             return leaf
         frame.sources.append((leaf.requires_grad_(), point, twin.gradients[key]))
         return leaf.clone()  # which may be written to
 
-    def _feed(self, frame: Frame, tensor: Any, pieces: Sequence[Any]) -> None:
+    def _feed(self, frame: Frame, tensor: torch.Tensor, pieces: Sequence[torch.Tensor]) -> None:
         """Later nodes run first, so the terms are added in the subject's order."""
         for piece in reversed(pieces if tensor.requires_grad and self._wants(frame) else ()):
             like = torch.empty_like(piece, dtype=tensor.dtype, device=tensor.device)
@@ -204,7 +213,7 @@ class ForcedRun:
                 shown[key] = own
         return shown
 
-    def _finish(self, frame: Frame, outputs: Mapping[str, Any]) -> None:
+    def _finish(self, frame: Frame, outputs: Mapping[str, torch.Tensor]) -> None:
         call = frame.call
         for key, own in self._show_outputs(call, outputs).items():
             self._feed(frame, own, call.gradients.get(key, ()))
@@ -223,7 +232,7 @@ class ForcedRun:
         if not sources or not self._wants(frame):
             return
         leaves = [*(each[0] for each in sources), *frame.originals.values()]
-        gradients: Sequence[Any] = [None] * len(leaves)
+        gradients: Sequence[torch.Tensor | None] = [None] * len(leaves)
         if frame.sinks:
             sinks, given = zip(*frame.sinks, strict=True)
             with torch.autocast(sinks[0].device.type, enabled=False):
@@ -241,9 +250,11 @@ class ForcedRun:
                 own = torch.zeros_like(leaf) if own is None else own.to_dense()
             self._show(point, found, own)
 
-    def _parameters_of(self, frame: Frame) -> list[tuple[Any, Point, Sequence[Any]]]:
+    def _parameters_of(
+        self, frame: Frame
+    ) -> list[tuple[torch.Tensor, Point, Sequence[torch.Tensor]]]:
         """With the subject's terms from all calls within it that were not judged apart."""
-        terms: dict[str, list[Any]] = {}
+        terms: dict[str, list[torch.Tensor]] = {}
         waiting = [frame.call]
         while waiting:
             call = waiting.pop()
@@ -262,7 +273,7 @@ class ForcedRun:
             and all(each.shape == leaf.shape for each in terms.get(name, ()))
         ]
 
-    def _choose(self, scores: Any, result: Any) -> Any:
+    def _choose(self, scores: torch.Tensor, result: torch.return_types.topk) -> torch.Tensor | None:
         frame = self._frames[-1]
         number, frame.choices = frame.choices, frame.choices + 1
         theirs = frame.call.choices[number] if number < len(frame.call.choices) else None

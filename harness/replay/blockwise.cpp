@@ -1,7 +1,7 @@
-#include "harness/judge/stages/blockwise.h"
+#include "harness/replay/blockwise.h"
 
 #include "harness/io/paging.h"
-#include "harness/judge/stages/exact.h"
+#include "harness/spec/step_record.h"
 #include "reference/objectives/cross_entropy.h"
 
 #include <ATen/Context.h>

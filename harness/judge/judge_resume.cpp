@@ -1,6 +1,7 @@
-#include "harness/judge/resume_judge.h"
+// The stages of a resumed run. What a checkpoint restores must be exactly the unbroken run's. What
+// is computed from it may differ by rounding.
 
-#include "harness/judge/base_check.h"
+#include "harness/judge/judge.h"
 #include "harness/judge/noise/allowance.h"
 #include "harness/judge/stages/exact.h"
 #include "harness/judge/stages/examples.h"
@@ -15,6 +16,10 @@ namespace {
 
 constexpr const char* kUnbroken = "the unbroken run";
 
+std::pair<const StepRecord&, const StepRecord&> runs_in(const StepRecord& resumed) {
+  return {resumed, *resumed.unbroken};
+}
+
 bool took_update(const StepRecord& record) { return record.summary.outcome != Outcome::overflow; }
 
 // SGD, Muon and unknown optimizers keep no count that can be read.
@@ -25,32 +30,19 @@ bool counts_updates(const Json& settings) {
 
 }  // namespace
 
-Comparisons ResumeJudge::judge(const StepRecord& resumed, const StepRecord& unbroken) {
-  Comparisons all;
-  for (const auto stage :
-       {&ResumeJudge::judge_start, &ResumeJudge::judge_data, &ResumeJudge::judge_rate,
-        &ResumeJudge::judge_gradient, &ResumeJudge::judge_update}) {
-    std::ranges::move((this->*stage)(resumed, unbroken), std::back_inserter(all));
-    if (!all_pass(all)) break;
-  }
-  coverage_.use({.model = Oracle::own, .objective = Oracle::own, .optimizer = Oracle::own});
-  coverage_.add_step(all);
-  first_ = false;
-  together_ = together_ && distance(resumed.after.weights, unbroken.after.weights) == 0;
-  return all;
-}
-
-Comparisons ResumeJudge::judge_start(const StepRecord& resumed, const StepRecord& unbroken) {
+Comparisons Judge::judge_start_of_resume(Step& step) {
+  const auto [resumed, unbroken] = runs_in(step.record);
   if (!together_) return {};
+  const bool first = last_.weights.empty();
   // Only the trained weights have an `updated`.
   TensorMap weights;
   for (const auto& [name, updated] : unbroken.after.weights)
     weights[name] = unbroken.before.weights.at(name);
   Comparisons all{compare_exactly(Stage::start, "weights", resumed.before.weights, weights)};
-  add_hint(all, first_
+  add_hint(all, first
                     ? fmt::format("no step of {} had these weights; this is the nearest", kUnbroken)
                     : "the script changes them between its steps, and not as it did before");
-  if (!first_ || !all_pass(all)) return all;
+  if (!first || !all_pass(all)) return all;
 
   for (const auto& [slot, expected] : unbroken.before.slots) {
     if (expected.empty()) continue;
@@ -75,10 +67,11 @@ Comparisons ResumeJudge::judge_start(const StepRecord& resumed, const StepRecord
   return all;
 }
 
-Comparisons ResumeJudge::judge_data(const StepRecord& resumed, const StepRecord& unbroken) {
+Comparisons Judge::judge_data_of_resume(Step& step) {
+  const auto [resumed, unbroken] = runs_in(step.record);
   const ExampleComparison found =
       compare_examples({"the resumed run", resumed.observed.account.examples},
-                       {kUnbroken, unbroken.observed.account.examples}, precision_);
+                       {kUnbroken, unbroken.observed.account.examples}, subject_.precision);
   // Once the weights differ by rounding, so may what a model samples.
   if (!together_ && !found.comparison.passes() && resumed.observed.account.sampled) return {};
   if (found.comparable) return {found.comparison};
@@ -86,7 +79,8 @@ Comparisons ResumeJudge::judge_data(const StepRecord& resumed, const StepRecord&
   return {};
 }
 
-Comparisons ResumeJudge::judge_rate(const StepRecord& resumed, const StepRecord& unbroken) {
+Comparisons Judge::judge_rate_of_resume(Step& step) {
+  const auto [resumed, unbroken] = runs_in(step.record);
   Comparisons all;
   for (const auto& [name, theirs] : unbroken.observed.account.settings) {
     const auto ours = resumed.observed.account.settings.find(name);
@@ -109,9 +103,10 @@ Comparisons ResumeJudge::judge_rate(const StepRecord& resumed, const StepRecord&
   return all.empty() ? all : Comparisons{*worst_of(all)};
 }
 
-Comparisons ResumeJudge::judge_gradient(const StepRecord& resumed, const StepRecord& unbroken) {
+Comparisons Judge::judge_gradient_of_resume(Step& step) {
+  const auto [resumed, unbroken] = runs_in(step.record);
   if (!together_ || !took_update(resumed) || !took_update(unbroken)) return {};
-  const double roundoff = chain_roundoff(dtype_of(precision_));
+  const double roundoff = chain_roundoff(dtype_of(subject_.precision));
   const double floor = chain_roundoff(at::kFloat) * reference::global_norm(unbroken.gradient);
   Comparisons all;
   for (const auto& [name, expected] : unbroken.gradient) {
@@ -130,14 +125,15 @@ Comparisons ResumeJudge::judge_gradient(const StepRecord& resumed, const StepRec
                               "layout; resume on a CPU in the same layout to decide");
     return {};
   }
-  add_hint(all, resumed.observed.account.random
+  add_hint(all, resumed.observed.account.draws != unbroken.observed.account.draws
                     ? "the model draws random numbers, and the generator's state was not restored"
                     : "the weights are the same, so the loss depends on something that was not "
                       "restored: its targets, a buffer, a count or another model");
   return all;
 }
 
-Comparisons ResumeJudge::judge_update(const StepRecord& resumed, const StepRecord& unbroken) {
+Comparisons Judge::judge_update_of_resume(Step& step) {
+  const auto [resumed, unbroken] = runs_in(step.record);
   if (!together_ || !took_update(resumed) || !took_update(unbroken)) return {};
   coverage_.see_update(resumed);
   // Clipping passes an error of the whole gradient on to each tensor.

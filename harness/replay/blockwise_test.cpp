@@ -1,4 +1,4 @@
-#include "harness/judge/stages/blockwise.h"
+#include "harness/replay/blockwise.h"
 
 #include "harness/io/paging.h"
 #include "harness/judge/noise/allowance.h"

@@ -1,4 +1,4 @@
-#include "harness/judge/noise/narrow_sums.h"
+#include "harness/replay/narrow_sums.h"
 
 namespace twinstep {
 namespace {

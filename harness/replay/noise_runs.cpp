@@ -1,4 +1,4 @@
-#include "harness/judge/noise/noise_runs.h"
+#include "harness/replay/noise_runs.h"
 
 #include "harness/io/json.h"
 

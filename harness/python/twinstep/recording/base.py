@@ -6,28 +6,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from ...capture import optimizers
-from ...capture.layouts.layout import Layout
-from ...capture.layouts.parts import is_flat, is_on_mesh
-from ...capture.options import CannotRecord
-from ...capture.script_session import ScriptSession
-from ...capture.shares import gather_shares
-from ...capture.step import Step
-from ...support import models
-from ...support.ranks import from_rank, own_rank
-from ...trace.measures import as_evidence
-from ...trace.tensor_file import save_arrays
-from ..modules.differences import Findings
-from .ddp import PlainDdp
-from .examples import examples_of, loss_of
-from .head_trace import HeadTrace
-from .matching import Map, Matching, Mismatch
-from .modules import findings_by_base
-from .other_state import take_other_state
-from .precision import Precision
-from .samples import SampleReplay
-from .step_tensors import tensors_of
+from ..capture import optimizers
+from ..capture.backward import PassReader
+from ..capture.layouts.layout import Layout
+from ..capture.layouts.parts import is_flat, is_on_mesh
+from ..capture.options import CannotRecord
+from ..capture.passes import Pass
+from ..capture.session import Phase, T
+from ..capture.shares import Share, gather_shares
+from ..capture.step import Step
+from ..replay.base.ddp import PlainDdp
+from ..replay.base.draws import HeadDraws, SideStream
+from ..replay.base.examples import examples_of, loss_of
+from ..replay.base.head_trace import HeadTrace
+from ..replay.base.matching import Map, Matching, Mismatch
+from ..replay.base.modules import findings_by_base
+from ..replay.base.other_state import take_other_state
+from ..replay.base.precision import Precision
+from ..replay.base.samples import SampleReplay
+from ..replay.base.step_tensors import tensors_of
+from ..replay.modules.differences import Findings
+from ..support import models
+from ..support.draws import Draw, watch_draws
+from ..support.ranks import from_rank, own_rank
+from ..trace.measures import as_evidence
+from ..trace.tensor_file import save_arrays
+from .script_session import ScriptSession
+from .step_writer import changes_as_evidence
 
 
 class BaseSession(ScriptSession):
@@ -35,7 +42,9 @@ class BaseSession(ScriptSession):
 
     taps_modules = False
 
-    def __init__(self, run: int, given_map: Map | None, *arguments: Any) -> None:
+    def __init__(self, run: int, given_map: Map | None, own_draws: bool, *arguments: Any) -> None:
+        """With `own_draws`, only its passes are given head's random numbers."""
+        self._side_stream = SideStream()
         super().__init__(*arguments)
         assert self.options.handover is not None
         self._head = head = HeadTrace(Path(self.options.folder))
@@ -49,10 +58,14 @@ class BaseSession(ScriptSession):
         )
         ranks = head.observed.get("layout", {}).get("data_ranks", [0])
         self._samples = SampleReplay(self.hooks, self.guard, self.options.handover, ranks)
-        self._model: Any = None
+        self._draws, self._own_draws = HeadDraws(self.options.handover, ranks), own_draws
+        self._draws.begin_step(0)
+        watch_draws(self.hooks, self._give_draw)
+        self._model: torch.nn.Module | None = None
         self._matching: Matching | None = None
-        self._given: dict[Any, Any] = {}  # the weights that were last put in
-        self._before: dict[Any, Any] = {}  # and those that an optimizer started from
+        self._given: dict[torch.Tensor, torch.Tensor] = {}  # the weights that were last put in
+        # and those that an optimizer started from
+        self._before: dict[torch.Tensor, torch.Tensor] = {}
         self._update_excuse = ""
         self._measures_modules, self._steps_measured, self._findings = run == 1, 0, Findings()
         self._last: tuple[Path, dict[str, Any]] | None = None
@@ -60,30 +73,52 @@ class BaseSession(ScriptSession):
         self._moved_early = False  # the first step's weights, between its passes and its update
         self._ddp = PlainDdp(self.hooks, lambda: self._model is not None)
 
-    def guard(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def guard(self, function: Callable[..., T], *arguments: object) -> T | None:
         with self._precision.mode.standing_aside():
             return super().guard(function, *arguments)
+
+    def on_inside(self, inside: bool) -> None:
+        self._side_stream.follow(inside)
+        super().on_inside(inside)
+
+    def on_pass_begun(self, current: Pass) -> None:
+        current.watching.close()
+        self._draws.begin_pass(current.named, has_gradient=True)
+
+    def on_pass_ended(self, current: Pass) -> None:
+        self._draws.end_pass()
+
+    def on_inference_begun(self, current: Pass) -> None:
+        if self.recording and self.optimizers():
+            self._draws.begin_pass(current.named, has_gradient=False)
+
+    def on_inference_ended(self, current: Pass) -> None:
+        self._draws.end_pass()
+
+    def _give_draw(self, draw: Draw) -> torch.Tensor | None:
+        if self._passes.inside:
+            return None if self.phase is Phase.WRITING else self._draws.within_pass(draw)
+        return self._draws.in_the_loop(draw) if self.optimizers() and not self._own_draws else None
 
     def on_optimizer(self) -> None:
         self._samples.attach()
 
-    def on_call(self, module: Any) -> None:
+    def on_call(self, module: torch.nn.Module) -> None:
         super().on_call(module)
         self._samples.attach()
         self._samples.after_pass = True
-        self.finish_step()
         if (
             self._model is None
-            and self._recording
-            and self._parameters()
+            and self.recording
+            and self.trained.parameters()
             and any(True for _ in module.parameters())
         ):
             self._take_over(module)
         if self._model is not None:
             self._precision.prepare(module)
 
-    def _take_over(self, module: Any) -> None:
-        trained = self._parameters()
+    def _take_over(self, module: torch.nn.Module) -> None:
+        trained = self.trained.parameters()
         if models.is_deepspeed_engine(module) or any(
             is_on_mesh(each) or is_flat(each) for each in trained
         ):
@@ -115,21 +150,19 @@ class BaseSession(ScriptSession):
         if self._measures_modules and own_rank() == 0:
             file = self.options.handover / f"taps-{self._steps_measured}.pt"
             self._steps_measured += 1
-            self._writing, was_writing = True, self._writing
             self._report("writing", "")
-            with self._passes.paused():
+            with self._passes.paused(), self._replaying():
                 self._findings = findings_by_base(
                     self._model, self._matching, self._head.tensors["weights"], file
                 )
             self._report("measured", "")
-            self._writing = was_writing
 
-    def _put_weights(self, weights: Mapping[str, Any]) -> None:
+    def _put_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         assert self._matching is not None
         for each in self._matching.tensors:
             if (value := self._matching.to_base(each, weights)) is not None:
                 self._precision.put_weights(each, value, nudged=True)
-        self._given = {each: each.detach().clone() for each in self._parameters()}
+        self._given = {each: each.detach().clone() for each in self.trained.parameters()}
 
     def _put_slots(self, suffix: str) -> None:
         """Base's optimizer keeps its own state, unless it has not had all of head's gradients."""
@@ -137,7 +170,7 @@ class BaseSession(ScriptSession):
         for state, tensor in (
             (one.state.get(each, {}), each)
             for one in self.optimizers()
-            for each in self._parameters([one])
+            for each in self.trained.parameters([one])
         ):
             slots = {optimizers.slot_named(key): one for key, one in state.items() if key != "step"}
             values = {
@@ -153,19 +186,21 @@ class BaseSession(ScriptSession):
                 if value is not None and value.numel() == slots[slot].numel():
                     slots[slot].copy_(value.view(slots[slot].shape))
 
-    def _after_backward(self, reader: Any) -> None:
-        self._ddp.reduce()
-        super()._after_backward(reader)
+    def after_backward(self, reader: PassReader | None, inputs: object) -> None:
+        if reader is not None:
+            self._ddp.reduce()
+        self._draws.after_backward()
+        super().after_backward(reader, inputs)
 
-    def _before_update(self, optimizer: Any) -> None:
-        super()._before_update(optimizer)
-        if not self._recording or optimizer not in self.step.begun:
+    def before_update(self, optimizer: Optimizer, closure: Sequence[object] = ()) -> None:
+        super().before_update(optimizer, closure)
+        if not self.recording or optimizer not in self.step.begun:
             return
         if self._matching is None:
             raise CannotRecord("base called no torch.nn.Module, so its tensors have no names")
         head, names = self._head, set()
         applied = head.applied
-        for each in self._parameters([optimizer]):
+        for each in self.trained.parameters([optimizer]):
             if (weights := self._matching.to_base(each, head.tensors["weights"])) is not None:
                 self._precision.put_weights(each, weights, nudged=False)
             self._before[each] = each.detach().clone()
@@ -178,15 +213,14 @@ class BaseSession(ScriptSession):
             names |= set(self._matching.sources_of(each))
         self._precision.updating(names)
 
-    def _after_update(self, optimizer: Any) -> None:
+    def after_update(self, optimizer: Optimizer) -> None:
         self._precision.updating(())
         self._samples.after_pass = False
-        super()._after_update(optimizer)
+        super().after_update(optimizer)
 
-    def _meet_model(self, step: Step) -> None:
-        self._trained = set(self._parameters())
-
-    def write(self, step: Step) -> None:
+    def write(self, step: Step) -> bool:
+        if self._model is None:
+            raise CannotRecord("base takes no step of a torch.optim.Optimizer")
         head = self._head
         shares = gather_shares(step, Layout(self._model), {})
         if own_rank() == 0:
@@ -221,11 +255,11 @@ class BaseSession(ScriptSession):
         self._is_last_step = not head.advance()
         if not self._is_last_step:
             self._measure_modules()
+            self._draws.begin_step(self.steps_seen + 1)
+        return True
 
-    def _after_step(self) -> None:
-        self._awaits_log = False
-        if self._is_last_step:
-            self._finish()
+    def on_written(self) -> bool:
+        return self._is_last_step
 
     def add_log(self, logs: Mapping[str, Any]) -> None:
         if self._last is not None:
@@ -235,14 +269,13 @@ class BaseSession(ScriptSession):
             )
             file.with_suffix(".partial").replace(file)
 
-    def _account_of(self, step: Step, shares: Sequence[Any]) -> dict[str, Any]:
+    def _account_of(self, step: Step, shares: Sequence[Share]) -> dict[str, Any]:
         assert self._matching is not None
         sources = {each: self._matching.sources_of(each) for each in step.updates}
-        uses = [use for each in shares for backward in each.backwards for use in backward.uses]
-        excuse = self._samples.excuse
-        if self._head.observed["random"] or any(use.drew_random_numbers for use in uses):
+        excuse = self._samples.excuse or self._draws.excuse
+        if self._head.observed.get("hidden_draws"):
             excuse = (
-                "the model draws random numbers, which base may draw differently; turn that off"
+                "a kernel of head draws random numbers that base cannot be given; turn that off"
             )
         if self._moved_early:
             excuse = "the script changes the weights before its first update, so base lacks them"
@@ -252,7 +285,9 @@ class BaseSession(ScriptSession):
             "examples": examples_of(shares),
             "backward_loss": loss_of(shares, 1),
             "micro_batches": max(each.micro_batches for each in shares),
-            "edits": step.edits,
+            "changes": changes_as_evidence(
+                step, {each: names[0] for each, names in sources.items() if names}
+            ),
             "clip_thresholds": [
                 min(each.get("max_norm", each.get("max_value", 0)), 1e30) for each in step.clippings
             ],

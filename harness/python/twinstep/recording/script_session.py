@@ -1,7 +1,6 @@
 """Follows a script that was not written for us, and reports to the program that started it."""
 
 import atexit
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,22 +8,24 @@ from typing import Any
 
 import torch
 
+from ..capture.options import Options
+from ..capture.session import Phase
 from ..support import models
 from ..support.patching import wrap
 from ..support.ranks import own_rank
-from .options import Options
-from .session import Session
+from .questions import answer_questions
+from .tracing import TracingSession
 
 Report = Callable[[str, str], None]
 
 
-class ScriptSession(Session):
+class ScriptSession(TracingSession):
     """Takes every optimizer that is made, and the modules that hold their parameters."""
 
     def __init__(
         self, options: Options, scratch: Path, report: Report, halt: Callable[[], None]
     ) -> None:
-        self._made: list[weakref.ref[Any]] = []
+        self._made: list[weakref.ref[torch.optim.Optimizer]] = []
         self._scratch, self._report, self._halt = scratch, report, halt
         self._claimed = False
         super().__init__(options)
@@ -34,26 +35,33 @@ class ScriptSession(Session):
         self.hooks.callback(atexit.unregister, self.end)
 
     def _make_optimizer(
-        self, original: Any, optimizer: Any, *arguments: Any, **keywords: Any
+        self,
+        original: Callable[..., None],
+        optimizer: torch.optim.Optimizer,
+        *arguments: Any,
+        **keywords: Any,
     ) -> None:
         original(optimizer, *arguments, **keywords)
-        if optimizer not in self.optimizers():
+        if optimizer not in self.optimizers() and self.phase is not Phase.WRITING:
             self._made.append(weakref.ref(optimizer))
             self.on_optimizer()
 
     def on_optimizer(self) -> None:
         """The script has made one."""
 
-    def on_call(self, module: Any) -> None:
+    def on_call(self, module: torch.nn.Module) -> None:
         self._report("alive", "")
+        super().on_call(module)
 
-    def optimizers(self) -> Sequence[Any]:
+    def optimizers(self) -> Sequence[torch.optim.Optimizer]:
         return [each for each in (ref() for ref in self._made) if each is not None]
 
-    def holds(self, module: Any) -> bool:
+    def holds(self, module: torch.nn.Module) -> bool:
         return any(each.requires_grad for each in module.parameters())
 
-    def choose_model(self, called: Sequence[Any], trained: Sequence[Any]) -> Any:
+    def choose_model(
+        self, called: Sequence[torch.nn.Module], trained: Sequence[torch.Tensor]
+    ) -> torch.nn.Module:
         return models.find_model(called, trained)
 
     def on_event(self, event: str, text: str = "") -> None:
@@ -63,17 +71,15 @@ class ScriptSession(Session):
             return self.stop()
         if leads or event == "error":
             self._report(event, text)
-        if event == "writing" and self.options.one_step_at_a_time:
-            self._wait_for_room()
         if event in ("done", "error"):
             self._halt()
         return None
 
-    def _wait_for_room(self) -> None:
-        for file in Path(self.options.folder).glob("step-*.safetensors"):
-            self._report("full", "")
-            while file.exists():
-                time.sleep(0.01)
+    def on_written(self) -> bool:
+        if self.options.judged_meanwhile and self.writer is not None:
+            answer_questions(self._scratch, self._report, self.writer.store_run)
+            self.writer.forget_step()
+        return super().on_written()
 
     def _claim(self) -> bool:
         """Of processes that train independently, the first to take a step is recorded."""

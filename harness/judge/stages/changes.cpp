@@ -1,0 +1,125 @@
+#include "harness/judge/stages/changes.h"
+
+#include "harness/judge/noise/allowance.h"
+#include "reference/optimizers/optimizer.h"
+
+#include <ATen/TensorOperators.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace twinstep {
+namespace {
+
+double factor_of(const std::map<std::string, double>& factors, const std::string& tensor) {
+  return factors.contains(tensor) ? factors.at(tensor) : 1;
+}
+
+}  // namespace
+
+double Changes::common_factor(const std::vector<std::string>& tensors) const {
+  std::map<double, int64_t> votes{{1, 0}};
+  for (const std::string& name : tensors) ++votes[factor_of(factors, name)];
+  const auto rank = [](const auto& vote) { return std::pair{vote.second, vote.first == 1}; };
+  return std::ranges::max_element(votes, {}, rank)->first;
+}
+
+std::string Changes::description() const {
+  if (has(ChangeKind::unseen)) return "changes the gradient in a way that no operator explains";
+  if (has(ChangeKind::other)) return "changes the gradient by more than a factor or a limit";
+  if (has(ChangeKind::clipping)) return "clips the gradient";
+  if (factors.empty()) return "leaves the gradient as it is";
+  const auto& [name, factor] = *factors.begin();
+  return fmt::format("multiplies the gradient{} by {:.6g}",
+                     factors.size() == 1 ? " of " + name : "", factor);
+}
+
+Changes ChangeReader::read(const std::vector<GradientChange>& changes, bool after_clipping,
+                           const TensorMap& gradient, const std::vector<double>& counts) {
+  const double roundoff = chain_roundoff(at::kFloat);
+  Changes found;
+  decltype(norms_) norms;
+  std::set<std::string> clipped;
+  for (const GradientChange& change : changes) {
+    if (change.after_clipping != after_clipping || change.parameters.empty()) continue;
+    ChangeKind kind = change.kind;
+    if (kind == ChangeKind::cut) {
+      const std::pair key{change.parameters[0], change.factor};
+      const double norm = norms[key] = reference::global_norm(gradient);
+      const bool repeats = norms_.contains(key) && std::abs(norms_[key] - norm) > roundoff * norm;
+      const bool divides = std::ranges::any_of(
+          counts, [&](double count) { return std::abs(change.factor * count - 1) <= roundoff; });
+      const bool shrinks = change.factor > 0 && change.factor < 1;
+      kind = repeats || divides ? ChangeKind::constant
+             : shrinks          ? ChangeKind::clipping
+                                : ChangeKind::unseen;
+      // Of two such factors on one tensor, one may be a divisor that we cannot count.
+      if (kind == ChangeKind::clipping && !clipped.insert(key.first).second)
+        found.may_divide = true;
+    }
+    found.kinds.insert(kind);
+    found.may_divide = found.may_divide || change.may_divide;
+    for (const std::string& name : change.parameters) {
+      if (kind != ChangeKind::constant) break;
+      found.factors.try_emplace(name, 1).first->second *= change.factor;
+      if (change.kind == ChangeKind::cut)
+        found.cut_factors.try_emplace(name, 1).first->second *= change.factor;
+    }
+  }
+  norms_ = std::move(norms);
+  return found;
+}
+
+TensorMap with_cut_factors(TensorMap raw, const Changes& changes) {
+  for (const auto& [name, factor] : changes.cut_factors) raw[name] = raw.at(name) * factor;
+  return raw;
+}
+
+Comparisons compare_factors(const Changes& changes, const TensorMap& gradient,
+                            const std::vector<std::string>& tensors) {
+  const double common = changes.common_factor(tensors);
+  Comparisons all;
+  for (const std::string& name : tensors) {
+    const double times = factor_of(changes.factors, name) / common;
+    if (std::abs(times - 1) <= chain_roundoff(at::kFloat) ||
+        reference::l2_norm(gradient.at(name)) == 0)
+      continue;
+    all.push_back({.stage = Stage::gradient,
+                   .tensor = name,
+                   .quantity = "factor after backward",
+                   .error = std::abs(times - 1),
+                   .allowed = chain_roundoff(at::kFloat),
+                   .hint = fmt::format("it gets {:.7g} times the others' factor", times)});
+  }
+  return all.empty() ? all : Comparisons{*worst_of(all)};
+}
+
+std::optional<Comparison> find_clipping_before_unscaling(const StepRecord& record) {
+  if (std::ranges::count(record.observed.changes, ChangeKind::unscaling, &GradientChange::kind) ==
+      0)
+    return std::nullopt;
+  // A threshold that was multiplied by the loss scale is nearer to that than to 1.
+  const auto lacks_scale = [&](const Clipping& clipping) {
+    return clipping.max_value.value_or(clipping.max_norm) < std::sqrt(record.loss_scale);
+  };
+  const TensorMap& raw = record.observed.raw_gradient;
+  const double before = reference::global_norm(raw.empty() ? record.gradient : raw);
+  const double after = reference::global_norm(record.applied_gradient());
+  const std::vector<Clipping>& clippings = record.observed.clippings;
+  // Code of the script's own shows no threshold, only how much it has cut.
+  const bool cuts_too_much = clippings.empty() ? after * std::sqrt(record.loss_scale) < before
+                                               : std::ranges::any_of(clippings, lacks_scale);
+  const Comparison failure{
+      .stage = Stage::update,
+      .quantity = "clipping",
+      .error = before - after,
+      .allowed = kNoiseMultiple * chain_roundoff(at::kFloat) * before,
+      .hint = fmt::format("the gradient is clipped while it still has the loss scale of {:g}, so "
+                          "its norm goes from {:.4g} to {:.4g}",
+                          record.loss_scale, before, after),
+      .cause = Cause::clipped_before_unscaling};
+  return cuts_too_much && !failure.passes() ? std::optional(failure) : std::nullopt;
+}
+
+}  // namespace twinstep

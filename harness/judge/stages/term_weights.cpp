@@ -1,0 +1,397 @@
+#include "harness/judge/stages/term_weights.h"
+
+#include "harness/judge/noise/allowance.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+namespace twinstep {
+namespace {
+
+constexpr const char* kLabels = "labels before the shift";
+
+using Count = std::function<double(const LossTerm&)>;
+
+Count named_count(const std::string& name) {
+  return [name](const LossTerm& term) {
+    const auto found = term.other_counts.find(name);
+    return found == term.other_counts.end() ? term.count : found->second;
+  };
+}
+
+/// One term of the loss, in all the micro-batches of a step.
+class TermPlace {
+ public:
+  /// `multiple` takes a weight in one rank's gradient to that in the step's.
+  TermPlace(std::vector<LossTerm> terms, double multiple) : terms_(std::move(terms)) {
+    std::map<int64_t, double> passes;
+    for (LossTerm& term : terms_) {
+      term.weight = std::abs(term.weight * multiple);
+      doubt_ = std::max(doubt_, kNoiseMultiple * term.roundoff);
+      passes_ = std::max(passes_, ++passes[term.rank]);
+    }
+    name_ = terms_[0].name;
+    reduction_ = terms_[0].reduction;
+    std::erase_if(terms_, [](const LossTerm& term) { return term.count == 0; });
+  }
+
+  const std::vector<LossTerm>& terms() const { return terms_; }
+  const std::string& name() const { return name_; }
+  Reduction reduction() const { return reduction_; }
+  /// On the rank that had the most.
+  double passes() const { return passes_; }
+  double doubt() const { return doubt_; }
+  bool near(double a, double b) const { return std::abs(a - b) <= doubt_ * std::abs(b); }
+
+  double sum(const Count& of) const {
+    double all = 0;
+    for (const LossTerm& term : terms_) all += of(term);
+    return all;
+  }
+  /// 1 for a mean over what `count` counts.
+  double total(const Count& count = &LossTerm::count) const {
+    return sum([&](const LossTerm& term) { return term.weight * count(term); });
+  }
+  std::pair<double, double> range(const Count& of) const {
+    const auto [least, most] = std::ranges::minmax(terms_ | std::views::transform(of));
+    return {least, most};
+  }
+  bool is_even(const Count& of) const { return near(range(of).first, range(of).second); }
+  /// Whether the micro-batches' shares are proportional to `count`.
+  bool shares_follow(const Count& count) const {
+    return is_even([&](const LossTerm& term) { return term.weight * term.count / count(term); });
+  }
+
+  /// What the term may be a mean over. A sum can be divided by anything that it counts.
+  std::vector<Count> counts() const {
+    std::vector<Count> all{&LossTerm::count};
+    if (reduction_ != Reduction::sum) return all;
+    for (const auto& [name, count] : terms_[0].other_counts) all.push_back(named_count(name));
+    return all;
+  }
+  bool totals(double wanted) const {
+    return std::ranges::any_of(counts(), [&](const Count& of) { return near(total(of), wanted); });
+  }
+  /// A sum that nothing divides is meant as a sum.
+  bool is_average() const {
+    const LossTerm& first = terms_[0];
+    if (reduction_ != Reduction::sum) return reduction_ != Reduction::other;
+    return !first.divisors.empty() ||
+           std::ranges::any_of(first.factors, [](double f) { return std::abs(f) < 1; });
+  }
+
+  int64_t divisions_by(double number) const {
+    return std::ranges::count_if(terms_[0].divisors, [&](double d) { return near(d, number); });
+  }
+  bool has_factor(double number) const {
+    return std::ranges::any_of(terms_[0].factors,
+                               [&](double factor) { return near(std::abs(factor), number); });
+  }
+  /// Whether an operator gives the first micro-batch 1/N, or its share of some count.
+  bool is_seen_to_be_divided() const {
+    const auto divides = [&](const Count& of) {
+      const double all = sum(of);
+      return divisions_by(all) > 0 || has_factor(of(terms_[0]) / all) ||
+             divisions_by(all / of(terms_[0])) > 0;
+    };
+    return divisions_by(passes_) > 0 || has_factor(1 / passes_) ||
+           std::ranges::any_of(counts(), divides);
+  }
+
+  Comparison fault(Cause cause, double found, double expected, std::string hint) const {
+    return {.stage = Stage::gradient,
+            .quantity = "weight of the loss's terms",
+            .error = std::abs(found / expected - 1),
+            .allowed = doubt_,
+            .size = 1,
+            .hint = std::move(hint),
+            .cause = cause};
+  }
+
+ private:
+  std::vector<LossTerm> terms_;
+  std::string name_;
+  Reduction reduction_ = Reduction::other;
+  double passes_ = 0;
+  double doubt_ = 0;  // relative, of a weight
+};
+
+std::vector<TermPlace> places_of(const StepRecord& record, double multiple) {
+  std::map<std::string, std::vector<LossTerm>> grouped;
+  for (const LossTerm& term : record.observed.terms) grouped[term.place].push_back(term);
+  std::vector<TermPlace> places;
+  for (auto& [key, terms] : grouped) {
+    TermPlace place(std::move(terms), multiple);
+    if (!place.terms().empty() && place.total() > 0) places.push_back(std::move(place));
+  }
+  return places;
+}
+
+double examples_of(const LossTerm& term) { return static_cast<double>(term.examples); }
+
+// Each micro-batch has the same share, or one by its rows, though their counts differ.
+bool is_mean_of_means(const TermPlace& place) {
+  const auto has_even_shares = [&](const Count& of) {
+    return place.is_even([&](const LossTerm& term) { return term.weight * of(term); });
+  };
+  return std::ranges::any_of(place.counts(), has_even_shares) || place.shares_follow(examples_of);
+}
+
+Comparison unequal_weights(const TermPlace& place) {
+  const auto [least, most] = place.range(&LossTerm::weight);
+  const double fair = place.total() / place.sum(&LossTerm::count);
+  const bool of_means = is_mean_of_means(place);
+  return place.fault(
+      of_means ? Cause::mean_of_means : Cause::unequal_weights, most, least,
+      fmt::format("the terms of {} weigh from {:.4g} to {:.4g} times their share, by their "
+                  "micro-batch{}",
+                  place.name(), least / fair, most / fair,
+                  of_means ? ": the step is a mean of means over unequal counts" : ""));
+}
+
+Comparison not_divided(const TermPlace& place, double times, const char* over) {
+  return place.fault(Cause::not_divided, times, 1,
+                     fmt::format("the gradient of {} is {:.3f} times too large: the means of {:g} "
+                                 "{} are added, and not divided by their number",
+                                 place.name(), times, times, over));
+}
+
+Comparison divided_twice(const TermPlace& place, double times, const char* by) {
+  return place.fault(Cause::divided_twice, 1, times,
+                     fmt::format("the gradient of {} is {:.3f} times too small: it is divided "
+                                 "twice by the number of {}",
+                                 place.name(), times, by));
+}
+
+std::optional<Comparison> find_lost_pass(const TermPlace& place) {
+  const auto lost = static_cast<int64_t>(place.range(&LossTerm::lost).second);
+  if (lost == 0 || !place.is_average() || place.total() > 1 - place.doubt() || place.totals(1))
+    return std::nullopt;
+  return place.fault(Cause::micro_batch_lost, place.total(), 1,
+                     fmt::format("{} of the step's passes never reach the gradient, and the others "
+                                 "weigh {:.4g} in all",
+                                 lost, place.total()));
+}
+
+/// One step's terms, with what happened to their gradient later.
+class StepTerms {
+ public:
+  StepTerms(const StepRecord& record, double factor, double summed)
+      : record_(record),
+        ranks_(static_cast<double>(record.ranks.value_or(1))),
+        factor_(factor),
+        summed_(summed),
+        places_(places_of(record, factor * summed / ranks_)) {}
+
+  const std::vector<TermPlace>& places() const { return places_; }
+
+  // The script defines the loss, so only what no loss can mean is a fault.
+  void judge_as_written(Weighing& weighing) const {
+    for (const TermPlace& place : places_) {
+      if (!weighing.fault) weighing.fault = find_unequal(place, weighing);
+      if (!weighing.fault) weighing.fault = find_lost_pass(place);
+      if (!weighing.fault && place.is_average() && !place.totals(1) && !is_divided_in_update())
+        weighing.fault = find_wrong_division(place, weighing);
+    }
+    if (!weighing.fault && !is_factor_a_divisor()) weighing.fault = scaled_after_backward();
+  }
+
+  // We define the loss up to a constant, so any total that a known mistake explains is one.
+  std::optional<Comparison> find_wrong_total(const TermPlace& place) const {
+    const double total = place.total();
+    if (auto lost = find_lost_pass(place)) return lost;
+    if (is_divided_in_update()) return std::nullopt;
+    std::vector<std::pair<double, const char*>> splits{
+        {place.passes(), "micro-batches"},
+        {ranks_, "ranks"},
+        {place.passes() * ranks_, "micro-batches on all ranks"}};
+    for (const auto& [name, size] : record_.observed.layout.dimensions)
+      splits.emplace_back(size, "ranks");
+    for (const auto& [way, size] : record_.observed.layout.ways) splits.emplace_back(size, "ranks");
+    const bool written = place.has_factor(total) && place.near(factor_, 1);
+    for (const auto& [count, what] : splits) {
+      if (count > 1 && place.near(total, count)) return not_divided(place, count, what);
+      if (count > 1 && place.near(total, 1 / count) && !written)
+        return divided_twice(place, count, what);
+    }
+    const double targets = place.sum(&LossTerm::count);
+    for (const auto& [name, ignored] : place.terms()[0].other_counts) {
+      const double count = place.sum(named_count(name));
+      if (written || !place.near(total, targets / count)) continue;
+      return place.fault(
+          name == kLabels ? Cause::labels_counted_before_shift : Cause::miscounted, total, 1,
+          fmt::format("the loss of {:g} targets is divided by the {:g} {}", targets, count, name));
+    }
+    const double stated = place.terms()[0].stated_count;
+    if (stated > 0 && place.divisions_by(stated) > 0 && !place.near(stated, targets) &&
+        !place.near(stated * ranks_, targets)) {
+      return place.fault(Cause::miscounted, total, 1,
+                         fmt::format("the step has {:g} targets, and num_items_in_batch is {:g}",
+                                     targets, stated));
+    }
+    const bool scaled =
+        factor_ != 1 && !(place.reduction() == Reduction::sum || is_a_count(factor_));
+    return scaled ? std::optional(scaled_after_backward()) : std::nullopt;
+  }
+
+ private:
+  std::optional<Comparison> find_unequal(const TermPlace& place, Weighing& weighing) const {
+    if (place.reduction() != Reduction::mean && place.reduction() != Reduction::sum)
+      return std::nullopt;
+    // Examples of different sizes, such as images, may each count once.
+    if (place.is_even(&LossTerm::weight) ||
+        place.is_even([](const LossTerm& term) { return term.weight * term.per_example; }) ||
+        follows_another_term(place))
+      return std::nullopt;
+    Comparison fault = unequal_weights(place);
+    // A factor on a micro-batch of one example is that example's, such as its reward.
+    const bool singly = place.range(examples_of).second <= 1;
+    const bool computed = place.range(&LossTerm::computed).second > 0;
+    if (!singly && (fault.cause == Cause::mean_of_means || !computed)) return fault;
+    if (!singly || fault.cause == Cause::mean_of_means) weighing.warnings.push_back(fault.hint);
+    return std::nullopt;
+  }
+
+  // A term of the whole micro-batch, such as a balancing loss, may be weighed by its tokens.
+  bool follows_another_term(const TermPlace& place) const {
+    for (const TermPlace& other : places_) {
+      if (&other == &place || other.terms().size() != place.terms().size() ||
+          !other.is_even(&LossTerm::weight))
+        continue;
+      for (const Count& count : other.counts()) {
+        const auto theirs = [&](const LossTerm& term) {
+          return count(other.terms().at(&term - place.terms().data()));
+        };
+        const auto ratio = [&](const LossTerm& term) { return term.weight / theirs(term); };
+        if (!other.is_even(count) && (place.shares_follow(theirs) || place.is_even(ratio)))
+          return true;
+      }
+    }
+    return false;
+  }
+
+  std::optional<Comparison> find_wrong_division(const TermPlace& place, Weighing& weighing) const {
+    const double passes = place.passes();
+    if (summed_ > 1 && place.near(factor_, 1) && place.totals(summed_))
+      return not_divided(place, summed_, "ranks");
+    if (passes < 2) return std::nullopt;
+    if (place.totals(1 / passes)) {
+      // (a + b) / 2 and half a square are no second division.
+      const bool in_the_loss =
+          passes > 2 && place.terms()[0].alone && place.divisions_by(passes) > 1;
+      const bool afterwards = place.near(factor_, 1 / passes) && place.is_seen_to_be_divided();
+      if (in_the_loss || afterwards) return divided_twice(place, passes, "micro-batches");
+    }
+    if (!place.near(factor_ * summed_, 1)) return std::nullopt;
+    double whole_loss = 0;
+    for (const TermPlace& each : places_) whole_loss += each.total();
+    const bool undivided = place.totals(passes) || place.near(whole_loss, passes);
+    if (undivided && !place.is_seen_to_be_divided() &&
+        !(is_weighed_by_shares() && !place.totals(passes)))
+      return not_divided(place, passes, "micro-batches");
+    if (place.totals(passes) && place.has_factor(passes)) {
+      weighing.notices.push_back(fmt::format(
+          "a factor of {0:g} on {1} undoes its division by the {0:g} micro-batches, which is taken "
+          "as meant",
+          passes, place.name()));
+    }
+    return std::nullopt;
+  }
+
+  bool is_weighed_by_shares() const {
+    return std::ranges::any_of(places_, &TermPlace::is_seen_to_be_divided);
+  }
+
+  bool is_a_count(double factor) const {
+    return std::ranges::any_of(counts_in(record_),
+                               [&](double count) { return places_[0].near(factor * count, 1); });
+  }
+
+  bool is_divided_in_update() const {
+    return std::ranges::any_of(record_.observed.update_factors, [&](double factor) {
+      return std::abs(factor) != 1 && is_a_count(std::abs(factor));
+    });
+  }
+
+  bool is_factor_a_divisor() const {
+    const auto may_need_it = [](const TermPlace& place) {
+      return !place.is_average() || place.totals(1);
+    };
+    return places_.empty() || is_a_count(factor_) ||
+           (factor_ > 0 && std::ranges::any_of(places_, may_need_it));
+  }
+
+  Comparison scaled_after_backward() const {
+    return places_[0].fault(
+        Cause::scaled_after_backward, factor_, 1,
+        fmt::format("after backward, the trainer's own code multiplies the gradient by {:.6g}, "
+                    "which is no count of the step",
+                    factor_));
+  }
+
+  const StepRecord& record_;
+  double ranks_;
+  double factor_;
+  double summed_;
+  std::vector<TermPlace> places_;
+};
+
+}  // namespace
+
+std::vector<double> counts_in(const StepRecord& record) {
+  const auto ranks = static_cast<double>(record.ranks.value_or(1));
+  std::vector<double> counts{1, static_cast<double>(record.micro_batches.value_or(1))};
+  for (const TermPlace& place : places_of(record, 1)) {
+    counts.insert(counts.end(), {place.passes(), place.sum(examples_of),
+                                 place.total(),  // which a loss scale of the script's own is in
+                                 place.total() / place.passes()});
+    for (const Count& count : place.counts()) counts.push_back(place.sum(count));
+    for (const double factor : place.terms()[0].factors) counts.push_back(std::abs(factor));
+  }
+  for (const double count : std::vector(counts)) {
+    if (ranks > 1) counts.insert(counts.end(), {count * ranks, count / ranks});
+  }
+  return counts;
+}
+
+Weighing TermWeights::judge(const StepRecord& record, double factor, double summed) {
+  const StepTerms step(record, factor, summed);
+  Weighing weighing;
+  if (record.observed.objective == Oracle::own) {
+    weighing.share = weighing.total = factor > 0 ? factor * summed : 1;
+    step.judge_as_written(weighing);
+    return weighing;
+  }
+  if (step.places().empty()) return weighing;
+  const TermPlace& place = step.places()[0];
+  const double total = weighing.total = place.total();
+  const double weight = place.terms()[0].weight;
+  const std::optional<Earlier> earlier = std::exchange(earlier_, Earlier{total, weight});
+  if (!place.is_even(&LossTerm::weight)) weighing.fault = unequal_weights(place);
+  if (weighing.fault || place.near(total, 1)) return weighing;
+
+  weighing.fault = step.find_wrong_total(place);
+  if (weighing.fault || record.observed.declared) return weighing;
+  // A constant stays the same, on the mean or on the sum. A weight by the examples is a sum's too.
+  const bool by_examples = place.near(weight * place.sum(examples_of), 1);
+  if (earlier && !by_examples && !place.near(total, earlier->total) &&
+      (place.near(earlier->total, 1) ||
+       (place.terms()[0].factors.empty() && !place.near(weight, earlier->weight)))) {
+    weighing.fault = place.fault(
+        Cause::miscounted, total, 1,
+        fmt::format("the loss is {:.6g} times the mean over its targets, and was {:.6g} times that "
+                    "in the step before",
+                    total, earlier->total));
+    return weighing;
+  }
+  weighing.share = total;
+  weighing.notices.emplace_back(
+      "the loss is a multiple of the mean over its targets, which is taken as meant; with "
+      "--weighting it must be the mean");
+  return weighing;
+}
+
+}  // namespace twinstep

@@ -1,0 +1,38 @@
+#pragma once
+
+// The law of any loss: each of its terms weighs the same, however the step is split over
+// micro-batches and ranks (docs/losses.md).
+
+#include "harness/spec/step_record.h"
+
+namespace twinstep {
+
+struct Weighing {
+  /// The multiple of the replayed gradient that the subject's should be.
+  double share = 1;
+  double total = 1;  // and that which it is, by its terms
+  std::optional<Comparison> fault;
+  std::vector<std::string> notices;
+  std::vector<std::string> warnings;
+};
+
+/// The numbers that a loop may divide its gradient by after backward.
+std::vector<double> counts_in(const StepRecord& record);
+
+class TermWeights {
+ public:
+  /// `factor` is the constant on the gradient after backward. `summed` is the number of ranks if
+  /// their gradients were added and not averaged, and else 1.
+  Weighing judge(const StepRecord& record, double factor, double summed);
+
+ private:
+  /// Of a loss that we can define, in the last step.
+  struct Earlier {
+    double total = 0;
+    double weight = 0;
+  };
+
+  std::optional<Earlier> earlier_;
+};
+
+}  // namespace twinstep

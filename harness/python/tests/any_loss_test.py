@@ -1,0 +1,245 @@
+"""Losses that Twinstep has no formula for: each term must weigh the same in every micro-batch."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from forked import check_ranks
+from small_loop import adamw, expect
+from torch import nn
+from torch.nn import functional
+from unattended import check_function
+
+EVEN, UNEVEN = (4, 4, 4), (2, 6, 4)
+
+
+def network(outputs=5):
+    return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+def check_split(loss, rows=EVEN, weigh=lambda n, rows: n / sum(rows), after=None, given=None):
+    """`loss(model, x, y)` is a mean, and `weigh` gives each micro-batch's factor."""
+
+    def train():
+        torch.manual_seed(0)
+        model = network()
+        optimizer = adamw(model.parameters())
+        for _ in range(3):
+            for n in rows:
+                noise = torch.randn(n, 5)
+                (loss(model, torch.randn(n, 6), noise) * weigh(n, rows)).backward()
+            for each in model.parameters() if after else ():
+                after(each.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return check_function(train, **(given or {}))
+
+
+def mse(model, x, y):
+    return functional.mse_loss(model(x), y)
+
+
+def masked(model, x, y):
+    live = torch.arange(5) <= torch.arange(len(x))[:, None]
+    return ((model(x) - y).square() * live).sum() / live.sum()
+
+
+class FusedSquares(torch.autograd.Function):
+    slope = 2
+
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x - y)
+        loss = (x - y).square().mean()
+        x.data.fill_(7)  # as a kernel keeps its gradient in its input's memory
+        return loss
+
+    @staticmethod
+    def backward(ctx, d):
+        (difference,) = ctx.saved_tensors
+        return d * FusedSquares.slope * difference / difference.numel(), None
+
+
+LOSSES = {
+    "two terms": lambda m, x, y: (out := m(x)).sub(y).abs().mean() + 0.1 * out.square().mean(),
+    "squares": mse,
+    "binary": lambda m, x, y: functional.binary_cross_entropy_with_logits(m(x), y.sigmoid()),
+    "divergence": lambda m, x, y: functional.kl_div(
+        m(x).log_softmax(-1), y.softmax(-1), reduction="batchmean"
+    ),
+    "penalty on weights": lambda m, x, y: mse(m, x, y) + 1e-2 * m[0].weight.square().sum(),
+    "fused": lambda m, x, y: FusedSquares.apply(m(x), y),
+}
+
+
+def cause_of(result):
+    return expect(result, "fail")["first_divergence"]["cause"]
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("name", LOSSES)
+def test_it_is_decided_and_fails_if_its_split_shows(name):
+    check = partial(check_split, LOSSES[name])
+    result = expect(check(UNEVEN), "pass")
+    assert result["oracle"]["objective"] == "own"
+    assert result["resolution"]["gradient"] < 1e-4
+    assert cause_of(check(UNEVEN, lambda n, rows: 1 / len(rows))) == "mean-of-means"
+    assert cause_of(check(EVEN, lambda n, rows: 1)) == "not-divided"
+    assert cause_of(check(EVEN, after=lambda g: g.div_(3))) == "divided-twice"
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize(
+    ("loop", "cause"),
+    [
+        ({"loss": masked, "rows": UNEVEN}, "mean-of-means"),
+        ({"loss": masked, "weigh": lambda n, rows: 1}, "not-divided"),
+        ({"loss": mse, "rows": UNEVEN, "weigh": lambda n, rows: n**0.5}, "unequal-weights"),
+        ({"loss": mse, "after": lambda g: g.mul_(1.3)}, "scaled-after-backward"),
+        ({"loss": mse, "after": lambda g: g.neg_()}, "scaled-after-backward"),
+        ({"loss": lambda *given: mse(*given).sqrt(), "weigh": lambda n, rows: 1}, "not-divided"),
+    ],
+)
+def test_a_fault_has_its_cause(loop, cause):
+    assert cause_of(check_split(**loop)) == cause
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize(
+    "loop",
+    [
+        {"loss": mse, "rows": UNEVEN, "weigh": lambda n, rows: n, "after": lambda g: g.div_(12)},
+        {"loss": mse, "weigh": lambda n, rows: 0.5 / 3},
+        {"loss": lambda *given: 3 * mse(*given)},  # as distillation's T squared may be
+        {"loss": lambda m, x, y: (m(x) - y).square().sum(), "rows": UNEVEN, "weigh": lambda *_: 1},
+        {"loss": lambda *given: mse(*given).sqrt(), "rows": UNEVEN},
+        {"loss": lambda m, x, y: mse(m, x, y) * float(y[0, 0]), "rows": (1, 1, 1)},  # a reward
+        {"loss": lambda m, x, y: sum(map(partial(mse, m), x, y)) / len(x), "rows": UNEVEN},
+        {"loss": mse, "after": lambda g: g.sub_(g.mean())},
+    ],
+)
+def test_what_a_loss_may_mean_passes(loop):
+    expect(check_split(**loop), "pass")
+
+
+def test_a_fused_loss_with_a_wrong_backward_fails(monkeypatch):
+    monkeypatch.setattr(FusedSquares, "slope", 2.1)
+    assert cause_of(check_split(LOSSES["fused"])) == "wrong-derivative"
+
+
+@pytest.mark.long
+def test_a_part_that_is_required_may_not_be_taken_as_written(tmp_path):
+    required = {"require": ["gradient", "update", "objective"]}
+    expect(check_split(mse, given=required), "incomplete", "--loss or --base")
+    file = tmp_path / "mine.py"
+    file.write_text("def squares(*, outputs, noise):\n    return (outputs - noise).square()\n")
+    given = required | {"loss": f"{file}:squares"}
+    assert expect(check_split(mse, UNEVEN, given=given), "pass")["oracle"]["objective"] == "base"
+    expect(check_split(lambda m, x, y: functional.huber_loss(m(x), y), given=given), "fail")
+
+
+def take_turns(zeroes=True):
+    torch.manual_seed(0)
+    maker, critic = network(6), network(1)
+    for_maker, for_critic = adamw(maker.parameters()), adamw(critic.parameters())
+    for _ in range(3):
+        if zeroes:
+            for_critic.zero_grad()
+        functional.softplus(-critic(torch.randn(5, 6))).mean().backward()
+        fake = maker(torch.randn(5, 6))
+        functional.softplus(critic(fake.detach())).mean().backward()
+        for_critic.step()
+        for_maker.zero_grad()
+        functional.softplus(-critic(fake)).mean().backward()
+        for_maker.step()
+
+
+def test_two_models_that_take_turns():
+    result = expect(check_function(take_turns), "pass")
+    assert not [each for each in result["not_checked"] if "/" in each]
+    expect(check_function(partial(take_turns, zeroes=False)), "fail")
+
+
+def on_cached_outputs(chunks=2, restores=True):
+    """The loss sees detached outputs, and its hook computes them again, chunk by chunk."""
+    torch.manual_seed(0)
+    model = nn.Sequential(network(), nn.Dropout(0.2))
+    optimizer = adamw(model.parameters())
+    for _ in range(3):
+        batches, state = torch.randn(2, 4, 6), torch.get_rng_state()
+        with torch.no_grad():
+            cached = torch.cat([model(each) for each in batches])
+        loss = functional.cross_entropy(cached.requires_grad_() @ cached.T, torch.arange(8))
+        loss.backward()
+
+        def recompute(d, batches=batches, cached=cached, state=state):
+            if restores:
+                torch.set_rng_state(state)
+            with torch.enable_grad():
+                for each, gradient in zip(batches[:chunks], cached.grad.chunk(2), strict=False):
+                    (torch.dot(model(each).flatten(), gradient.flatten()) * d).backward()
+
+        loss = loss.detach().requires_grad_()
+        loss.register_hook(recompute)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.long
+def test_a_loss_on_cached_outputs():
+    expect(check_function(on_cached_outputs), "pass")
+    expect(check_function(partial(on_cached_outputs, 1)), "fail", "no backward follows")
+    result = check_function(partial(on_cached_outputs, restores=False))
+    assert cause_of(result) == "recomputed-differently"
+
+
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, own, reduces):
+        ctx.reduces, parts = reduces, [torch.empty_like(own) for _ in range(2)]
+        dist.all_gather(parts, own)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx, d):
+        d = d.clone()
+        if ctx.reduces:
+            dist.all_reduce(d)
+        return d.chunk(2)[dist.get_rank()], None
+
+
+def across_ranks(reduces, shared=False):
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = adamw(model.parameters())
+    for x in torch.randn(3, 2, 4, 6):
+        own = model(x[dist.get_rank()])
+        every = Gather.apply(own, reduces)
+        ((every if shared else own) @ every.T).logsumexp(-1).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def summed_over_ranks(divides):
+    torch.manual_seed(0)
+    model = network()
+    optimizer = adamw(model.parameters())
+    for x in torch.randn(3, 2, 4, 6):
+        model(x[dist.get_rank()]).square().mean().backward()
+        for each in model.parameters():
+            dist.all_reduce(each.grad)
+            each.grad /= 2 if divides else 1
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.long
+def test_a_loss_across_ranks():
+    expect(check_ranks(partial(across_ranks, True), 2), "pass")
+    expect(check_ranks(partial(across_ranks, False), 2), "fail", "Gather")
+    expect(check_ranks(partial(across_ranks, False, shared=True), 2), "pass")
+    expect(check_ranks(partial(summed_over_ranks, True), 2), "pass")
+    assert cause_of(check_ranks(partial(summed_over_ranks, False), 2)) == "not-divided"

@@ -1,0 +1,157 @@
+"""Optimizers that Twinstep has no formula for, updates by hand, and master weights."""
+
+from functools import partial
+
+import pytest
+import torch
+from any_loss_test import cause_of, network
+from small_loop import expect
+from torch import nn, optim
+from unattended import check_function
+
+
+def loss_of(model):
+    return model(torch.randn(8, 6).to(model[0].weight.dtype)).float().square().mean()
+
+
+def check_optimizer(make, length=1, **given):
+    """A hook makes each step `length` times as long."""
+
+    def train():
+        torch.manual_seed(0)
+        model = network()
+        optimizer, before = make(model.parameters()), []
+        optimizer.register_step_pre_hook(
+            lambda *_: before.append([each.detach().clone() for each in model.parameters()])
+        )
+
+        def stretch(*_):
+            for each, old in zip(model.parameters(), before.pop(), strict=True):
+                each.data.lerp_(old, 1 - length)
+
+        optimizer.register_step_post_hook(stretch)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := loss_of(model)).backward()
+            return loss
+
+        for _ in range(5):
+            optimizer.step(torch.enable_grad()(closure))
+
+    return check_function(train, **given)
+
+
+class OwnAdamW(optim.Optimizer):
+    def __init__(self, parameters, ahead=0, decays=True, corrects=True):
+        defaults = {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
+        super().__init__(parameters, defaults)
+        self.count, self.decays, self.corrects = ahead, decays, corrects
+
+    @torch.no_grad()
+    def step(self, closure):
+        closure()
+        self.count += 1
+        for each in self.param_groups[0]["params"]:
+            state = self.state[each]
+            m = state["first"] = 0.9 * state.get("first", 0) + 0.1 * each.grad
+            v = state["second"] = 0.99 * state.get("second", 0) + 0.01 * each.grad**2
+            if self.corrects:
+                m, v = m / (1 - 0.9**self.count), v / (1 - 0.99**self.count)
+            each -= 0.01 * (m / (v.sqrt() + 1e-8) + 0.1 * self.decays * each)
+
+
+class Langevin(optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self, closure):
+        closure()
+        for each in self.param_groups[0]["params"]:
+            each -= 0.1 * each.grad / each.grad.norm() + 0.01 * torch.randn_like(each)
+
+
+OPTIMIZERS = {
+    **{name: getattr(optim, name) for name in ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam")},
+    **{name: getattr(optim, name) for name in ("RAdam", "RMSprop", "Rprop")},
+    "LBFGS": partial(optim.LBFGS, lr=0.1, max_iter=3),
+    "amsgrad": partial(optim.AdamW, amsgrad=True),
+    "no bias correction": partial(OwnAdamW, corrects=False),
+    "draws": Langevin,
+}
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_it_is_taken_as_written_and_a_longer_step_fails(name):
+    result = expect(check_optimizer(OPTIMIZERS[name]), "pass")
+    assert result["oracle"]["optimizer"] == "own"
+    assert result["resolution"]["update"] < 0.01
+    expect(check_optimizer(OPTIMIZERS[name], 1.02), "fail", "1.02 times as long")
+
+
+def test_a_known_algorithm_with_a_wrong_count_or_setting_fails():
+    assert expect(check_optimizer(OwnAdamW), "pass")["oracle"]["optimizer"] == "reference"
+    result = expect(check_optimizer(partial(OwnAdamW, ahead=1)), "fail", "that of update 3")
+    assert cause_of(result) == "wrong-update-count"
+    result = expect(check_optimizer(partial(OwnAdamW, decays=False)), "fail", "no weight decay")
+    assert cause_of(result) == "wrong-setting"
+
+
+def by_hand(update, zeroes=True):
+    torch.manual_seed(0)
+    model = network()
+    for _ in range(5):
+        loss_of(model).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        with torch.no_grad():
+            for each in model.parameters():
+                update(each)
+        if zeroes:
+            model.zero_grad()
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda each: each.data.add_(each.grad, alpha=-0.5),
+        lambda each: setattr(each, "data", each.data - 0.01 * each.grad.sign()),
+    ],
+)
+def test_an_update_by_hand(update):
+    result = expect(check_function(partial(by_hand, update), skip=1), "pass")
+    assert result["oracle"]["optimizer"] == "own"
+    expect(check_function(partial(by_hand, update, zeroes=False)), "fail", "gradient")
+
+
+def with_masters(flat, copies_back=True, scale=128):
+    torch.manual_seed(0)
+    model = network().bfloat16()
+    tensors = list(model.parameters())
+
+    def widened(each):
+        parts = [one.detach().float() for one in each]
+        return [torch.cat([one.flatten() for one in parts])] if flat else parts
+
+    masters = widened(tensors)
+    optimizer = optim.AdamW(masters, lr=0.01)
+    for _ in range(4):
+        (loss_of(model) * 128).backward()
+        for master, gradient in zip(masters, widened(t.grad for t in tensors), strict=True):
+            master.grad = gradient / scale
+        optimizer.step()
+        model.zero_grad()
+        pieces = masters[0].split([each.numel() for each in tensors]) if flat else masters
+        for each, piece in zip(tensors * copies_back, pieces, strict=False):
+            each.data.copy_(piece.view_as(each))
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("flat", [False, True])
+def test_master_weights_of_the_scripts_own(flat):
+    result = expect(check_function(partial(with_masters, flat)), "pass")
+    assert result["oracle"]["optimizer"] == "reference"
+    expect(check_function(partial(with_masters, flat, False)), "fail", "not the master weights")
+    expect(check_function(partial(with_masters, flat, scale=100)), "fail", "gradient")

@@ -1,0 +1,76 @@
+"""A session whose steps go into a trace."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..capture.layouts.layout import Layout, complete
+from ..capture.layouts.pipeline import pipeline_layout
+from ..capture.masters import Masters, find_masters, through_masters
+from ..capture.options import Options
+from ..capture.session import Session
+from ..capture.step import Step
+from ..replay.modules.across_ranks import check_across_ranks
+from ..replay.optimizer import replay_updates
+from .step_output import StepOutput
+from .step_writer import StepWriter
+
+
+class TracingSession(Session):
+    def __init__(self, options: Options) -> None:
+        self.output: StepOutput | None = None
+        self._traced: set[torch.Tensor] = set()  # as the optimizers hold them
+        self._masters: Masters = {}
+        super().__init__(options)
+
+    def choose_model(
+        self, called: Sequence[torch.nn.Module], trained: Sequence[torch.Tensor]
+    ) -> torch.nn.Module:
+        raise NotImplementedError
+
+    @property
+    def writer(self) -> StepWriter | None:
+        return None if self.output is None else self.output.writer
+
+    def write(self, step: Step) -> bool:
+        output = self.output = self.output or self._meet_model(step)
+        if not step.updates.keys() <= self._traced:
+            if self.writer is not None and self.writer.trace is not None:
+                self.writer.add_notice(
+                    f"update {self.updates} trains other tensors, so the recording ended before "
+                    "it; begin there to check it"
+                )
+            return False
+        self.on_event("writing")
+        replay_updates(step)
+        if step.heard is not None:
+            check_across_ranks(step.heard)
+        step = through_masters(step, self._masters) if self._masters else step
+        output.write(step, f"update {self.updates - self.options.skip} of {self.options.steps}")
+        return True
+
+    def add_log(self, logs: Mapping[str, Any]) -> None:
+        if self.writer is not None:
+            self.writer.add_log(logs)
+
+    def _meet_model(self, step: Step) -> StepOutput:
+        called = [use.module for backward in step.backwards for use in backward.uses]
+        # An optimizer whose model has never been called belongs to another run.
+        touched = {each for module in self.trained.called for each in module.parameters()}
+        optimizers = [
+            each
+            for each in self.optimizers()
+            if each in step.finished or touched & set(self.trained.parameters([each]))
+        ]
+        trained = self.trained.parameters(optimizers)
+        self._traced = set(trained)
+        layout = self.trained.zero.layout() if self.trained.zero else pipeline_layout(trained)
+        if layout is None:
+            self._masters = find_masters(step, called)
+            copies = {master for master, _ in self._masters.values()}
+            trained = [*(each for each in trained if each not in copies), *self._masters]
+            layout = Layout(self.choose_model(called, trained))
+        return StepOutput(
+            complete(layout, self.trained.shells), trained, self.options, self.on_event
+        )

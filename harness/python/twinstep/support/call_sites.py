@@ -1,0 +1,34 @@
+"""Where in the user's code something is called from."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+
+
+def _callers() -> Iterator[FrameType]:
+    """From the innermost, without PyTorch's and ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+            yield frame
+        frame = frame.f_back
+
+
+def call_site(depth: int | None = None) -> str:
+    """The same for each turn of a loop, and on every rank."""
+    frames = islice(_callers(), depth)
+    return " ".join(f"{Path(each.f_code.co_filename).name}:{each.f_lineno}" for each in frames)
+
+
+def variables_named(names: Sequence[str]) -> dict[str, object]:
+    """Of the innermost callers that have them."""
+    found: dict[str, object] = {}
+    for frame in _callers() if names else ():
+        found = {name: frame.f_locals[name] for name in names if name in frame.f_locals} | found
+    return found
