@@ -167,13 +167,18 @@ Comparison divided_twice(const TermPlace& place, double times, const char* by) {
 }
 
 std::optional<Comparison> find_lost_pass(const TermPlace& place) {
-  const auto lost = static_cast<int64_t>(place.range(&LossTerm::lost).second);
-  if (lost == 0 || !place.is_average() || place.total() > 1 - place.doubt() || place.totals(1))
+  const double lost = place.range(&LossTerm::lost).second;
+  if (lost == 0 || !place.is_average() || place.totals(1)) return std::nullopt;
+  // A sum over each example's elements totals more than 1, so only its divisor shows the loss.
+  const double all = place.passes() + lost;
+  const double rest = place.total() < 1 - place.doubt() ? place.total() : place.passes() / all;
+  if (rest != place.total() && place.divisions_by(all) == 0 && !place.has_factor(1 / all))
     return std::nullopt;
-  return place.fault(Cause::micro_batch_lost, place.total(), 1,
-                     fmt::format("{} of the step's passes never reach the gradient, and the others "
-                                 "weigh {:.4g} in all",
-                                 lost, place.total()));
+  return place.fault(
+      Cause::micro_batch_lost, rest, 1,
+      fmt::format("{:g} of the step's passes never reach the gradient, and the others "
+                  "weigh {:.4g} in all",
+                  lost, rest));
 }
 
 /// One step's terms, with what happened to their gradient later.

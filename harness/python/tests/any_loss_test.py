@@ -178,8 +178,9 @@ def on_cached_outputs(chunks=2, restores=True):
             if restores:
                 torch.set_rng_state(state)
             with torch.enable_grad():
-                for each, gradient in zip(batches[:chunks], cached.grad.chunk(2), strict=False):
-                    (torch.dot(model(each).flatten(), gradient.flatten()) * d).backward()
+                gradients = cached.grad.chunk(2)[:chunks]
+                for output, gradient in zip(map(model, batches), gradients, strict=False):
+                    (torch.dot(output.flatten(), gradient.flatten()) * d).backward()
 
         loss = loss.detach().requires_grad_()
         loss.register_hook(recompute)
@@ -194,6 +195,63 @@ def test_a_loss_on_cached_outputs():
     expect(check_function(partial(on_cached_outputs, 1)), "fail", "no backward follows")
     result = check_function(partial(on_cached_outputs, restores=False))
     assert cause_of(result) == "recomputed-differently"
+
+
+class GivenCode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y, criterion, slope):
+        ctx.gradient = slope * (x - y) / x.numel()
+        return criterion(x, y)
+
+    @staticmethod
+    def backward(ctx, d):
+        return d * ctx.gradient, None, None, None
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("criterion", [nn.MSELoss(), functional.mse_loss])
+def test_a_function_that_is_given_code_is_still_held_to_its_derivative(criterion):
+    def loss(slope, model, x, y):
+        return GivenCode.apply(model(x), y, criterion, slope)
+
+    assert cause_of(check_split(partial(loss, 1.9))) == "wrong-derivative"
+    expect(check_split(partial(loss, 2)), "pass")
+
+
+class Checkpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, run, x):
+        ctx.run, ctx.x = run, x.detach().requires_grad_()
+        return run(x)
+
+    @staticmethod
+    def backward(ctx, d):
+        with torch.enable_grad():
+            ctx.run(ctx.x).backward(d)
+        return None, ctx.x.grad
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        x = Checkpoint.apply(self[1], self[0](x))
+        return Checkpoint.apply(lambda h: h @ self[2].weight.T + self[2].bias, x.tanh())
+
+
+@pytest.mark.long
+def test_a_checkpoint_of_ones_own_is_left_to_autograd():
+    def train(seen):
+        torch.manual_seed(0)
+        model = Checkpointed(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 5))
+        optimizer = adamw(model.parameters())
+        for _ in range(3):
+            optimizer.zero_grad()
+            mse(model, torch.randn(4, 6), torch.randn(4, 5)).backward()
+            optimizer.step()
+            seen += [each.grad.sum().item() for each in model.parameters()]
+
+    train(alone := [])
+    expect(check_function(partial(train, checked := [])), "pass")
+    assert checked == alone
 
 
 class Gather(torch.autograd.Function):

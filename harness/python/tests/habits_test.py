@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from own_models import SmallGPT, classifier
-from random_loops import draw, judge, why_wrong, with_a_fault
+from random_loops import draw, draw_varied, judge, why_wrong, with_a_fault
 from small_loop import adamw, check_loop, expect, outside, own_loss, shifted
 from subjects import VOCABULARY, make_model
 from torch import nn
@@ -349,6 +349,23 @@ def test_two_models_that_take_turns_pass():
             for_maker.step()
 
     expect(check_function(train), "pass")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("index", "faulty"),
+    [(31, False), (130, False), (49, False), (113, False), (161, True)],
+    ids=[
+        "by hand, with a layer that is dropped",
+        "by hand, with inputs that need a gradient",
+        "a penalty beside terms that cancel in bf16",
+        "master weights behind a checkpoint",
+        "a lost micro-batch of summed elements",
+    ],
+)
+def test_varied_loops_that_are_hard_to_judge(index, faulty):
+    loop = draw_varied(9001, index)
+    expect(judge(with_a_fault(loop) if faulty else loop)[0], "fail" if faulty else "pass")
 
 
 @pytest.mark.long

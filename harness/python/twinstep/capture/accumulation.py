@@ -51,7 +51,7 @@ class Accumulation:
             if holding.isdisjoint(group)
             and any(local(step.raw[t]).any() for t in group if t in step.raw)
         ]
-        if emptied and not holding:
+        if emptied and holding <= self._spent:
             step.discarded += len(step.backwards)
             step.backwards, step.fingerprints = [], []
         for tensor in (each for group in emptied for each in group):

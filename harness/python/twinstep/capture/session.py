@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
+from itertools import chain
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -215,10 +216,6 @@ class Session(PassObserver):
     def on_pass_begun(self, current: Pass) -> None:
         current.variables = models.copied(variables_named(self.options.loss_variables))
 
-    def on_pass_ended(self, current: Pass) -> None:
-        if self.step.inferences and not all(each.reaches_weights for each in self.step.backwards):
-            self.step.repeats += _sketches_of(current)
-
     def on_inference_ended(self, current: Pass) -> None:
         if (
             self.recording
@@ -310,7 +307,9 @@ class Session(PassObserver):
     def after_backward(self, reader: PassReader | None, inputs: object) -> None:
         if reader is None:
             return
-        self.trained.see_leaves(reader.graph.leaves)
+        self.trained.see_leaves(
+            reader.graph.leaves, [each.module for each in reader.graph.cotangents]
+        )
         if not self.optimizers():
             self._by_hand.begin(self.trained.parameters())
         if not self.recording:
@@ -322,6 +321,11 @@ class Session(PassObserver):
         variables = models.copied(variables_named(self.options.loss_variables))
         for use in backward.uses:
             use.variables = use.variables | variables
+        is_nested = self._backwards_under_way > 1
+        if self.step.inferences and (
+            is_nested or not all(e.reaches_weights for e in self.step.backwards)
+        ):
+            self.step.repeats += chain(*map(_sketches_of, reader.graph.cotangents))
         self.step.backwards.append(backward)
         self._keep_raw_gradient()
 
@@ -415,6 +419,7 @@ class Session(PassObserver):
             return
         step, recording = self.step, self.recording
         if not self.optimizers() and self._by_hand.moved():
+            self._by_hand.forget_inputs()
             self.trained.by_hand = self.trained.by_hand or list(self._by_hand.weights)
             step.update_by_hand(self._by_hand, self._accumulation.watch.factors, recording)
             self._accumulation.note_update(self._by_hand.moved())

@@ -152,6 +152,7 @@ class Step:
     def update_by_hand(self, update: UpdateByHand, factors: set[float], recording: bool) -> None:
         """All that follows the last backward is a part of it."""
         self.update_factors = factors
+        self.fingerprints = []  # any earlier change of the weights would have ended the step
         for each, weights in update.weights.items() if recording else ():
             gradient = self.gradient[each] = self.raw.get(each, torch.zeros_like(weights))
             self.updates[each] = TensorUpdate(

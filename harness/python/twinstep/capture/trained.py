@@ -41,8 +41,12 @@ class Trained:
     def leaves(self) -> list[torch.Tensor]:
         return list(self._leaves)
 
-    def see_leaves(self, leaves: Iterable[torch.Tensor]) -> None:
-        self._leaves.update(dict.fromkeys(leaves))
+    def see_leaves(
+        self, leaves: Iterable[torch.Tensor], modules: Iterable[torch.nn.Module]
+    ) -> None:
+        """A graph lacks the modules' parameters that a checkpoint hides, or a pass has skipped."""
+        inside = (each for module in modules for each in module.parameters() if each.requires_grad)
+        self._leaves.update(dict.fromkeys([*inside, *leaves]))
 
     def parameters(self, optimizers: Sequence[Optimizer] | None = None) -> list[torch.Tensor]:
         """Models that take turns may be frozen while it is the other's."""

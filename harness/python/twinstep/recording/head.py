@@ -34,7 +34,6 @@ class HeadSession(ScriptSession):
         super().on_inside(inside)
 
     def on_pass_ended(self, current: Pass) -> None:
-        super().on_pass_ended(current)
         keep_pass_draws(current, True, self._handover, self.steps_seen)
 
     def on_inference_begun(self, current: Pass) -> None:

@@ -258,6 +258,10 @@ class PlainRunner:
         with self._borrowed(way, plan.trained) as leaves:
             narrow = all(each.dtype == plan.working for each in leaves.values())
             autocast = None if way.wide or narrow or plan.working == torch.float32 else plan.working
+            # First, as in autograd: in 16 bits, larger parts that cancel then round them away.
+            for name, part in (each for given in plan.given for each in given.items()):
+                part = (part * way.scale).to(leaves[name])
+                leaves[name].grad = part if leaves[name].grad is None else part + leaves[name].grad
             for replay in (
                 _batched(plan.replays, way.together) if way.together > 1 else plan.replays
             ):
@@ -267,9 +271,6 @@ class PlainRunner:
                         stack.callback(leaves[name].requires_grad_)
                         leaves[name].requires_grad_(False)
                     terms += self._backward(replay, way, autocast)
-            for name, part in (each for given in plan.given for each in given.items()):
-                part = (part * way.scale).to(leaves[name])
-                leaves[name].grad = part if leaves[name].grad is None else part + leaves[name].grad
         # The user's loss of variables gives its terms, whose mean over the step is meant.
         is_summed = any(each.variables is not None for each in plan.replays)
         count = sum(map(len, terms)) if is_summed else 1

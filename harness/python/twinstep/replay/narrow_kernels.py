@@ -67,9 +67,8 @@ def narrow_where_needed(stack: ExitStack) -> None:
         try:
             return original(function, *args, **kwargs)
         except Exception:  # the user's code may raise anything
-            for dtype in (
-                (torch.float32, *models.NARROW) if is_written_by_hand(function, args) else ()
-            ):
+            is_kernel = is_written_by_hand(function) and not any(map(callable, args))
+            for dtype in (torch.float32, *models.NARROW) if is_kernel else ():
                 try:
                     return original(
                         _Narrowed, lambda *own: original(function, *own, **kwargs), dtype, *args

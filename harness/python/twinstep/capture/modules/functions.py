@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...support import models
@@ -42,11 +45,9 @@ class FunctionCall:
         return str(self.function.__name__).removeprefix("GeneratedBackwardFor_")
 
 
-def is_written_by_hand(function: type[torch.autograd.Function], args: Sequence[object]) -> bool:
-    """One that is given code to run, as a checkpoint is, has autograd derive that."""
+def is_written_by_hand(function: type[torch.autograd.Function]) -> bool:
     origin = function.__module__
-    ours = origin.startswith(_OF_CUSTOM_OPERATORS) or not origin.startswith(_TRUSTED)
-    return ours and not any(map(callable, args))
+    return origin.startswith(_OF_CUSTOM_OPERATORS) or not origin.startswith(_TRUSTED)
 
 
 class FunctionWatch:
@@ -62,6 +63,7 @@ class FunctionWatch:
         self._seen: set[tuple[object, ...]] = set()
         self._counts: Counter[tuple[object, ...]] = Counter()
         self._reductions: dict[type, Reduction | None] = {}
+        self._in_backward: FunctionCall | None = None
         wrap_function_apply(stack, self._apply)
 
     def take(self) -> list[FunctionCall]:
@@ -75,15 +77,45 @@ class FunctionWatch:
         *args: Any,
         **kwargs: Any,
     ) -> object:
-        if not torch.is_grad_enabled() or not is_written_by_hand(function, args):
+        if not torch.is_grad_enabled() or not is_written_by_hand(function):
             return original(function, *args, **kwargs)
         call = self._guard(self._keep, function, args, kwargs)
-        output = original(function, *args, **kwargs)
+        with ExitStack() as stack:
+            if call is not None and any(map(callable, args)):
+                stack.enter_context(
+                    register_module_forward_pre_hook(partial(self._see_module, call))
+                )
+            output = original(function, *args, **kwargs)
         if call is not None:
-            self._guard(_await_gradient, call, output)
+            self._guard(self._await_gradient, call, output)
         if torch.is_tensor(first := output[0] if isinstance(output, tuple) else output):
             self._guard(self._mark_reduction, function, first, args)
         return output
+
+    def _see_module(self, call: FunctionCall, module: torch.nn.Module, _: object) -> None:
+        if any(True for _ in chain(module.parameters(), module.buffers())):
+            self._forget(call)
+
+    def before_inner_backward(self) -> None:
+        self._forget(self._in_backward)
+
+    def _forget(self, call: FunctionCall | None) -> None:
+        """It is a checkpoint: it runs a part of the model, and has autograd derive that."""
+        self._calls = [each for each in self._calls if each is not call]
+
+    def _await_gradient(self, call: FunctionCall, output: object) -> None:
+        def enter(gradients: Sequence[torch.Tensor | None]) -> None:
+            self._in_backward = call
+            with _disable_current_modes():
+                call.cotangents = [None if each is None else kept(each) for each in gradients]
+
+        def leave(*_: object) -> None:
+            self._in_backward = None
+
+        nodes = (each.grad_fn for _, each in models.tensors_in(output))
+        if (node := next((each for each in nodes if each is not None), None)) is not None:
+            node.register_prehook(enter)
+            node.register_hook(leave)
 
     def _mark_reduction(self, function: type, loss: torch.Tensor, args: Sequence[object]) -> None:
         """A fused loss hides its reduction, so that is found by giving it its batch twice."""
@@ -177,13 +209,3 @@ def _is_weight(tensor: torch.Tensor) -> bool:
     return isinstance(
         tensor if node is None else getattr(node, "variable", None), torch.nn.Parameter
     )
-
-
-def _await_gradient(call: FunctionCall, output: object) -> None:
-    def keep(gradients: Sequence[torch.Tensor | None]) -> None:
-        with _disable_current_modes():
-            call.cotangents = [None if each is None else kept(each) for each in gradients]
-
-    nodes = (each.grad_fn for _, each in models.tensors_in(output))
-    if (node := next((each for each in nodes if each is not None), None)) is not None:
-        node.register_prehook(keep)

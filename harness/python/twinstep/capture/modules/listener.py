@@ -161,6 +161,7 @@ class Listener:
         self, stack: ExitStack, roots: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]
     ) -> None:
         """That of a reentrant checkpoint."""
+        self._functions.before_inner_backward()
         if self._again is not None and self._again.gradients:
             every, self._again.gradients = list(self._again.gradients.values()), {}
             watch_gradients(stack, every, roots, gradients)
