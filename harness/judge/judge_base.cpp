@@ -113,6 +113,7 @@ Comparisons Judge::judge_update_by_base(Step& step) {
 
   Comparisons comparisons;
   if (all_pass(step.base->compare_gradient())) comparisons = step.base->compare_clipped();
+  if (!all_pass(comparisons) && !base.gradient_excuse.empty()) comparisons.clear();
   if (!all_pass(comparisons)) return comparisons;
   const std::vector<double> thresholds = thresholds_of(record.observed.clippings);
   if (thresholds.size() == 1 && base.clip_thresholds.size() == 1 &&

@@ -26,6 +26,8 @@ Comparisons compare_replayed_update(const Subject& subject, const StepRecord& re
   std::vector<TensorMap> runs;
   for (size_t run = 0; run <= replayer.samples(Link::update).at_hand; ++run)
     runs.push_back(replayer.replay(Link::update, run).tensors);
+  // Beside an update by hand, base steps with its own gradient, whose noise may lie along it.
+  const bool may_have_own_gradient = record.base && !record.base->gradient_excuse.empty();
   Comparisons all;
   for (const auto& [name, before] : weights) {
     const at::Tensor truth = runs[0].at(name).to(at::kDouble);
@@ -38,6 +40,12 @@ Comparisons compare_replayed_update(const Subject& subject, const StepRecord& re
     const bool known = subject.knows_optimizer && !group.unknown;
     // The two may hold their constants in different formats, and sum their norms differently.
     const double constants = known ? beta_error(group.optimizer) : 0;
+    const double size = reference::l2_norm(truth);
+    const double of_gradient =
+        may_have_own_gradient && size > 0
+            ? std::max(kNoiseMultiple * distance(noisiest.at(name), truth) / size,
+                       unit_roundoff(dtype_of(subject.precision)))
+            : 0;
     Comparisons own = compare_change(
         {.name = name,
          .before = before,
@@ -46,7 +54,8 @@ Comparisons compare_replayed_update(const Subject& subject, const StepRecord& re
          .noisy = noisiest.at(name),
          .separate_decay = known ? group.optimizer.lr * group.optimizer.decay_of(name) : 0,
          .element_error = chain_roundoff(after.scalar_type()) + constants,
-         .scalar_error = constants + narrow_norm_error(before) + narrow_norm_error(truth),
+         .scalar_error =
+             constants + of_gradient + narrow_norm_error(before) + narrow_norm_error(truth),
          .iterated = truth.dim() > 1});
     if (!all_pass(own)) {
       add_hint(own, length_hint(after.to(at::kDouble) - before, truth,

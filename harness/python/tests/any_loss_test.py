@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from forked import check_ranks
 from small_loop import adamw, expect
+from subjects import make_model
 from torch import nn
 from torch.nn import functional
 from unattended import check_function
@@ -197,6 +198,35 @@ def test_a_loss_on_cached_outputs():
     assert cause_of(result) == "recomputed-differently"
 
 
+class Encoder(nn.Module):
+    """As sentence-transformers does, it calls its model's `forward` itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = make_model().model
+
+    def forward(self, features):
+        return self.inner.forward(input_ids=features["ids"]).last_hidden_state.mean(1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("chunks", "verdict"), [(2, "pass"), (1, "fail")])
+def test_cached_outputs_of_a_wrapped_model(chunks, verdict):
+    def train():
+        model = Encoder()
+        optimizer = adamw(model.parameters())
+        for batches in torch.randint(9, (3, 2, 4, 6)):
+            with torch.no_grad():
+                cached = torch.cat([model({"ids": each}) for each in batches])
+            functional.cross_entropy(cached.requires_grad_() @ cached.T, torch.arange(8)).backward()
+            for each, gradient in zip(batches[:chunks], cached.grad.chunk(2), strict=False):
+                model({"ids": each}).backward(gradient)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    expect(check_function(train), verdict)
+
+
 class GivenCode(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, y, criterion, slope):
@@ -251,7 +281,7 @@ def test_a_checkpoint_of_ones_own_is_left_to_autograd():
 
     train(alone := [])
     expect(check_function(partial(train, checked := [])), "pass")
-    assert checked == alone
+    assert checked == alone[:12]  # the check ends within the third step
 
 
 class Gather(torch.autograd.Function):

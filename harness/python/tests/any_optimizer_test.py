@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from any_loss_test import cause_of, network
+from forked import check_by_base
 from small_loop import expect
 from torch import nn, optim
 from unattended import check_function
@@ -155,3 +156,32 @@ def test_master_weights_of_the_scripts_own(flat):
     assert result["oracle"]["optimizer"] == "reference"
     expect(check_function(partial(with_masters, flat, False)), "fail", "not the master weights")
     expect(check_function(partial(with_masters, flat, scale=100)), "fail", "gradient")
+
+
+def descend(by_hand, parts=1, rate=0.1, divides="gradient"):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1))
+    optimizer = None if by_hand else torch.optim.SGD(model.parameters(), rate)
+    for _ in range(4):
+        model.zero_grad()
+        for _ in range(parts):
+            model(torch.randn(8 // parts, 6)).square().mean().backward()
+        for each in model.parameters() if divides == "gradient" else ():
+            each.grad /= parts
+        for each in model.parameters() if by_hand else optimizer.step() or ():
+            each.data -= rate / (parts if divides == "update" else 1) * each.grad
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("by_hand", [(True, True), (True, False), (False, True)], ids=str)
+def test_either_script_may_update_by_hand(by_hand):
+    head, base = (partial(descend, each) for each in by_hand)
+    expect(check_by_base(partial(head, 2), base, runs=2), "pass")
+    expect(check_by_base(partial(head, 2, 0.101), base, runs=2), "fail", "update")
+    expect(check_by_base(partial(head, 2, divides=""), base, runs=2), "fail")
+
+
+@pytest.mark.long
+def test_a_division_within_an_update_by_hand_fails_nothing():
+    head = partial(descend, True, 2, divides="update")
+    expect(check_by_base(head, partial(descend, False), runs=2), "incomplete", "by hand")

@@ -1,7 +1,7 @@
 """Follows an update that no torch.optim.Optimizer makes, and repeats its operators in fp64."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,14 +19,17 @@ class UpdateByHand(Mode):
     """It stands in for an optimizer. Each storage that follows from the weights or the gradient has
     a shadow in fp64, on which each operator runs a second time."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_first_write: Callable[[], None]) -> None:
         super().__init__()
+        self._before_first_write = before_first_write
+        self._unwritten: set[torch.UntypedStorage] = set()  # of the weights, until one is written
         self.weights: dict[torch.Tensor, torch.Tensor] = {}  # after the last backward
         self._shadows: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
         self._process = os.getpid()
 
     def begin(self, leaves: Iterable[torch.Tensor]) -> None:
         self.weights = {each: each.detach().clone() for each in leaves if _is_plain(each)}
+        self._unwritten = {each.untyped_storage() for each in self.weights}
         self._shadows.clear()
         for tensor in filter(_is_plain, floats_in([(each, each.grad) for each in self.weights])):
             self._shadow(tensor)
@@ -71,6 +74,9 @@ class UpdateByHand(Mode):
             torch.Tag.nondeterministic_seeded in operator.tags or operator.namespace != "aten"
         )
         written = written_by(operator, args, kwargs)
+        if any(each.untyped_storage() in self._unwritten for each in filter(_is_plain, written)):
+            self._unwritten = set()
+            self._before_first_write()
         try:
             wide = (
                 None

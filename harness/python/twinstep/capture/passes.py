@@ -28,6 +28,7 @@ class Pass:
     module: torch.nn.Module
     args: tuple[object, ...]
     kwargs: dict[str, object]
+    has_gradient: bool = True
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # as they were before it
     modes: list[bool] = field(default_factory=list)  # `training`, of each submodule
     autocast: torch.dtype | None = None
@@ -157,7 +158,7 @@ class PassWatch:
         self.without_gradient: deque[Pass] = deque(maxlen=4)  # as a reference model's are
         self._guard, self._observer, self._inside = guard, observer, inside
         self._original = original = torch.nn.Module.__call__
-        self._pauses = 0
+        self._pauses = self._shells_inferring = 0
         self._closed = False
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
@@ -196,11 +197,13 @@ class PassWatch:
         self, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
         self._guard(self._observer.on_call, module)
-        if not torch.is_grad_enabled():
-            return self._infer(module, args, kwargs)
-        if self._guard(self._follow_direct_forward, module):
+        if not torch.is_grad_enabled() and models.shell_content(module) is not None:
+            return self._infer_through(module, args, kwargs)
+        # Elsewhere, a forward that was called with gradients may have turned them off for a part.
+        is_sure = torch.is_grad_enabled() or self._shells_inferring > 0
+        if is_sure and self._guard(self._follow_direct_forward, module):
             return torch.nn.Module.__call__(module, *args, **kwargs)
-        if not self._guard(self._observer.wants, module):
+        if torch.is_grad_enabled() and not self._guard(self._observer.wants, module):
             return self._original(module, *args, **kwargs)
         current = self._guard(self._begin, module, args, kwargs)
         output = None
@@ -216,6 +219,10 @@ class PassWatch:
     def _begin(
         self, module: torch.nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> Pass | None:
+        if not torch.is_grad_enabled():
+            inference = Pass(models.unwrapped(module), args, dict(kwargs), False, site=call_site())
+            self._observer.on_inference_begun(inference)
+            return inference
         current = begin_pass(module, args, kwargs) if self._observer.on_pass(module) else None
         if current is not None:
             self._observer.on_pass_begun(current)
@@ -224,26 +231,25 @@ class PassWatch:
         return current
 
     def _end(self, current: Pass, output: object) -> None:
+        if not current.has_gradient:
+            current.watching.close()
+            current.outputs = dict(models.tensors_in(output))
+            self.without_gradient.append(current)
+            return self._observer.on_inference_ended(current)
         if self._inside is not None:
             self._inside.end(current, output)
         end_pass(current, output)
-        self._observer.on_pass_ended(current)
+        return self._observer.on_pass_ended(current)
 
-    def _infer(
-        self, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    def _infer_through(
+        self, shell: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
-        current = Pass(models.unwrapped(module), args, kwargs, site=call_site())
-        with current.watching:
-            self._guard(self._observer.on_inference_begun, current)
-            with self.paused():
-                output = self._original(module, *args, **kwargs)
-        self._guard(self._end_inference, current, output)
-        return output
-
-    def _end_inference(self, current: Pass, output: object) -> None:
-        current.outputs = dict(models.tensors_in(output))
-        self.without_gradient.append(current)
-        self._observer.on_inference_ended(current)
+        """The pass is that of the model inside, as it is with gradients."""
+        self._shells_inferring += 1
+        try:
+            return self._original(shell, *args, **kwargs)
+        finally:
+            self._shells_inferring -= 1
 
     def _follow_direct_forward(self, child: torch.nn.Module) -> bool:
         """`model.forward(...)` meets no hook, so it is found on the stack when it calls a child."""

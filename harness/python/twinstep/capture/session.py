@@ -80,7 +80,7 @@ class Session(PassObserver):
             hooks, self.guard, self.optimizers, self._open_step, self._after_zero
         )
         self._accumulation = Accumulation()
-        self._by_hand = UpdateByHand()
+        self._by_hand = UpdateByHand(lambda: self.guard(self._before_update_by_hand))
         self._backwards_under_way = 0
         self._listener = (
             Listener(hooks, self.guard, self._has_plain_twin)
@@ -349,7 +349,7 @@ class Session(PassObserver):
         ours = self.trained.parameters()
         chosen = set(ours if parameters is None else parameters)
         record = {"parameters": [each for each in ours if each in chosen]}
-        if not self.optimizers():  # it is a part of the update by hand
+        if not self.optimizers() and not self.options.against:  # a part of the update by hand
             return record
         if self.recording and record["parameters"]:
             self._accumulation.take(self.step, record["parameters"])
@@ -358,6 +358,13 @@ class Session(PassObserver):
         elif not chosen:
             self.step.idle_clippings.append(record)
         return record
+
+    def _before_update_by_hand(self) -> None:
+        """Another run is compared with what `.grad` holds now."""
+        if self.options.against and self.recording:
+            parameters = self.trained.parameters()
+            self._accumulation.take(self.step, parameters)
+            self.step.keep_gradient(parameters)
 
     def _see_scale(self, scale: float) -> None:
         self.step.loss_scale = scale

@@ -59,9 +59,8 @@ class Step:
     inferences: list[PassSketch] = field(default_factory=list)  # in training mode
     repeats: list[PassSketch] = field(default_factory=list)  # passes after a loss on cached outputs
     discarded: int = 0  # backward passes whose gradient was zeroed again
-    fingerprints: list[list[float]] = field(
-        default_factory=list
-    )  # of the weights, at each backward
+    #: Of the weights, at each backward.
+    fingerprints: list[list[float]] = field(default_factory=list)
     carried: Tensors = field(default_factory=dict)  # gradients that an earlier step left
     spent: set[torch.Tensor] = field(default_factory=set)  # those that it had stepped with
 
@@ -80,6 +79,7 @@ class Step:
     finished: list[Optimizer] = field(default_factory=list)
     updates: dict[torch.Tensor, TensorUpdate] = field(default_factory=dict)
     snapshots: dict[Optimizer, Snapshot] = field(default_factory=dict)  # of those we cannot define
+    by_hand: bool = False
     update_factors: set[float] = field(default_factory=set)  # in an update by hand
     update_obstacle: str = ""  # to its replay
     stepped_twice: set[torch.Tensor] = field(default_factory=set)
@@ -151,10 +151,10 @@ class Step:
 
     def update_by_hand(self, update: UpdateByHand, factors: set[float], recording: bool) -> None:
         """All that follows the last backward is a part of it."""
-        self.update_factors = factors
+        self.by_hand, self.update_factors = True, factors
         self.fingerprints = []  # any earlier change of the weights would have ended the step
         for each, weights in update.weights.items() if recording else ():
-            gradient = self.gradient[each] = self.raw.get(each, torch.zeros_like(weights))
+            gradient = self.gradient.setdefault(each, self.raw.get(each, torch.zeros_like(weights)))
             self.updates[each] = TensorUpdate(
                 None, "an update by hand", {"name": "other", "lr": 0}, 0, weights, gradient, {}
             )

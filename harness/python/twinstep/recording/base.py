@@ -83,14 +83,14 @@ class BaseSession(ScriptSession):
 
     def on_pass_begun(self, current: Pass) -> None:
         current.watching.close()
-        self._draws.begin_pass(current.named, has_gradient=True)
+        self._draws.begin_pass(current)
 
     def on_pass_ended(self, current: Pass) -> None:
         self._draws.end_pass()
 
     def on_inference_begun(self, current: Pass) -> None:
-        if self.recording and self.optimizers():
-            self._draws.begin_pass(current.named, has_gradient=False)
+        if self.recording:
+            self._draws.begin_pass(current)
 
     def on_inference_ended(self, current: Pass) -> None:
         self._draws.end_pass()
@@ -98,7 +98,7 @@ class BaseSession(ScriptSession):
     def _give_draw(self, draw: Draw) -> torch.Tensor | None:
         if self._passes.inside:
             return None if self.phase is Phase.WRITING else self._draws.within_pass(draw)
-        return self._draws.in_the_loop(draw) if self.optimizers() and not self._own_draws else None
+        return None if self._own_draws else self._draws.in_the_loop(draw)
 
     def on_optimizer(self) -> None:
         self._samples.attach()
@@ -107,18 +107,15 @@ class BaseSession(ScriptSession):
         super().on_call(module)
         self._samples.attach()
         self._samples.after_pass = True
-        if (
-            self._model is None
-            and self.recording
-            and self.trained.parameters()
-            and any(True for _ in module.parameters())
-        ):
-            self._take_over(module)
+        if self._model is None and self.recording and any(True for _ in module.parameters()):
+            if trained := self.trained.parameters():
+                self._take_over(module, trained)
+            elif torch.is_grad_enabled() and module.training and self.holds(module):
+                self._take_over(module, models.trainable_parameters())  # it may update by hand
         if self._model is not None:
             self._precision.prepare(module)
 
-    def _take_over(self, module: torch.nn.Module) -> None:
-        trained = self.trained.parameters()
+    def _take_over(self, module: torch.nn.Module, trained: Sequence[torch.Tensor]) -> None:
         if models.is_deepspeed_engine(module) or any(
             is_on_mesh(each) or is_flat(each) for each in trained
         ):
@@ -162,7 +159,9 @@ class BaseSession(ScriptSession):
         for each in self._matching.tensors:
             if (value := self._matching.to_base(each, weights)) is not None:
                 self._precision.put_weights(each, value, nudged=True)
-        self._given = {each: each.detach().clone() for each in self.trained.parameters()}
+        self._given = {
+            each: each.detach().clone() for each in self._matching.tensors if each.requires_grad
+        }
 
     def _put_slots(self, suffix: str) -> None:
         """Base's optimizer keeps its own state, unless it has not had all of head's gradients."""
@@ -204,13 +203,15 @@ class BaseSession(ScriptSession):
             if (weights := self._matching.to_base(each, head.tensors["weights"])) is not None:
                 self._precision.put_weights(each, weights, nudged=False)
             self._before[each] = each.detach().clone()
+            names |= set(self._matching.sources_of(each))
+            if head.observed.get("by_hand"):
+                continue
             gradient = self._matching.to_base(each, applied)
             if gradient is not None:
                 sparse = each.grad is not None and each.grad.is_sparse
                 gradient = self._precision.stored(each, gradient)
                 gradient = gradient.to_sparse(1) if sparse else gradient
             each.grad = gradient
-            names |= set(self._matching.sources_of(each))
         self._precision.updating(names)
 
     def after_update(self, optimizer: Optimizer) -> None:
@@ -220,12 +221,14 @@ class BaseSession(ScriptSession):
 
     def write(self, step: Step) -> bool:
         if self._model is None:
-            raise CannotRecord("base takes no step of a torch.optim.Optimizer")
+            raise CannotRecord("base called no torch.nn.Module, so its tensors have no names")
         head = self._head
         shares = gather_shares(step, Layout(self._model), {})
         if own_rank() == 0:
             self._folder.mkdir(exist_ok=True)
             assert self._matching is not None
+            if step.by_hand:
+                self._before = {each: update.weights for each, update in step.updates.items()}
             stored = torch.float64 if self._precision.wide else torch.float32
             tensors = {
                 name: each.to(stored)
@@ -279,6 +282,14 @@ class BaseSession(ScriptSession):
             )
         if self._moved_early:
             excuse = "the script changes the weights before its first update, so base lacks them"
+        update_excuse = self._update_excuse
+        if step.by_hand or self._head.observed.get("by_hand"):
+            # Each side updates with its own gradient, so the updates show any true difference.
+            update_excuse = update_excuse or excuse
+            excuse = excuse or (
+                "the two differ, but an update by hand may do a part of the gradient's work; "
+                "change `.grad` before the first weight to decide"
+            )
         notices = self._matching.notices()
         notices += ["base was given head's samples in place of its own"] * self._samples.replayed
         return {
@@ -304,7 +315,7 @@ class BaseSession(ScriptSession):
                 if name not in self._head.trained
             ],
             "gradient_excuse": excuse,
-            "update_excuse": self._update_excuse,
+            "update_excuse": update_excuse,
             "notices": notices,
             "warnings": self._samples.warnings,
         }

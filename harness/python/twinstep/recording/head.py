@@ -33,19 +33,24 @@ class HeadSession(ScriptSession):
         self._side_stream.follow(inside)
         super().on_inside(inside)
 
+    def on_pass(self, module: torch.nn.Module) -> bool:
+        if not self.optimizers():  # it may update by hand
+            self._first_states.keep()
+        return super().on_pass(module)
+
     def on_pass_ended(self, current: Pass) -> None:
-        keep_pass_draws(current, True, self._handover, self.steps_seen)
+        keep_pass_draws(current, self._handover, self.steps_seen)
 
     def on_inference_begun(self, current: Pass) -> None:
-        if self.recording and self.optimizers():
+        if self.recording:
             current.draws = record_draws(current.watching)
 
     def on_inference_ended(self, current: Pass) -> None:
         super().on_inference_ended(current)
-        keep_pass_draws(current, False, self._handover, self.steps_seen)
+        keep_pass_draws(current, self._handover, self.steps_seen)
 
     def _keep_draw(self, draw: Draw) -> None:
-        if self.optimizers() and not self._passes.inside:
+        if not self._passes.inside:
             self.guard(keep_loop_draw, draw, self._handover)
 
     def on_optimizer(self) -> None:

@@ -26,6 +26,17 @@ def call_site(depth: int | None = None) -> str:
     return " ".join(f"{Path(each.f_code.co_filename).name}:{each.f_lineno}" for each in frames)
 
 
+def is_initialising() -> bool:
+    """Whether weights are being given their first values."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals is not vars(torch.nn.init):
+        is_constructor = frame.f_code.co_name == "__init__"
+        if is_constructor and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+            break
+        frame = frame.f_back
+    return frame is not None
+
+
 def variables_named(names: Sequence[str]) -> dict[str, object]:
     """Of the innermost callers that have them."""
     found: dict[str, object] = {}

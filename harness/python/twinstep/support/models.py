@@ -92,6 +92,17 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def trainable_parameters() -> list[torch.Tensor]:
+    """Of every module of this process."""
+    every = (each for module in _all_modules() for each in module.parameters(recurse=False))
+    return list(dict.fromkeys(each for each in every if each.requires_grad))
+
+
+def _all_modules() -> list[torch.nn.Module]:
+    modules = (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module))
+    return [each for each in modules if "_modules" in vars(each)]
+
+
 def find_model(
     called: Collection[torch.nn.Module], trained: Collection[torch.Tensor]
 ) -> torch.nn.Module:
@@ -100,11 +111,16 @@ def find_model(
     outermost = _outermost(called)
     if len(outermost) == 1 and wanted <= set(outermost[0].parameters()):
         return outermost[0]
-    modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
-    owners = [
-        each for each in modules if "_modules" in vars(each) and wanted & set(each.parameters())
-    ]
-    parts = _outermost([*map(unwrapped, owners), *called])
+    owners = [each for each in _all_modules() if wanted & set(each.parameters())]
+    order = {each: number for number, each in enumerate(trained)}
+
+    def rank_of(part: torch.nn.Module) -> tuple[object, ...]:
+        """Alike in two scripts, whatever the order in which they make or call their models."""
+        numbers = (order[each] for each in part.parameters() if each in order)
+        shapes = [each.shape for each in part.parameters()]
+        return type(part).__name__, shapes, min(numbers, default=len(order))
+
+    parts = sorted(_outermost([*map(unwrapped, owners), *called]), key=rank_of)
     loose = [each for each in trained if not any(each in set(part.parameters()) for part in parts)]
     if len(parts) == 1 and not loose:
         return parts[0]

@@ -9,6 +9,7 @@ import torch
 
 from ...capture.passes import Pass
 from ...support import models
+from ...support.call_sites import is_initialising
 from ...support.documents import Place, layout_of
 from ...support.draws import Draw, Draws, Giver, OtherDraws, kept_draw
 from ...support.ranks import own_rank, world_size
@@ -35,16 +36,17 @@ def _pass_file(folder: Path, step: int, rank: int) -> Path:
     return folder / f"draws-{step}-{rank}.pickle"
 
 
-def keep_pass_draws(current: Pass, has_gradient: bool, folder: Path, step: int) -> None:
+def keep_pass_draws(current: Pass, folder: Path, step: int) -> None:
     if current.draws.drawn:
         with _pass_file(folder, step, own_rank()).open("ab") as file:
             examples = [(values, current.draws, at) for values, at in _examples_in(current.named)]
-            pickle.dump((has_gradient, examples), file)
+            pickle.dump((current.has_gradient, examples), file)
 
 
 def _is_of_the_loop(draw: Draw) -> bool:
     """A script that keeps a generator has seen to its data. samples.py hands over samples."""
-    return draw.generator is None and not draw.kind.startswith("multinomial")
+    is_sample = draw.kind.startswith("multinomial")
+    return draw.generator is None and not is_sample and not is_initialising()
 
 
 def _loop_file(folder: Path) -> Path:
@@ -95,10 +97,10 @@ class HeadDraws:
     def after_backward(self) -> None:
         self._visits.clear()
 
-    def begin_pass(self, named: Mapping[str, object], has_gradient: bool) -> None:
+    def begin_pass(self, current: Pass) -> None:
         """Each of its examples takes the nearest of head's that is still free."""
-        moves, free = [], self._examples[has_gradient]
-        for values, target in _examples_in(named) if free else ():
+        moves, free = [], self._examples[current.has_gradient]
+        for values, target in _examples_in(current.named) if free else ():
             distances = {
                 number: float((theirs.double() - values.double()).norm())
                 for number, (theirs, _, _) in enumerate(free)
@@ -110,7 +112,7 @@ class HeadDraws:
                 _, draws, source = free.pop(nearest)
                 moves.append(Move(draws, source, target))
         self._giving = moving_giver(moves, same_code=False) if moves else None
-        self._givers += [self._giving] if self._giving and has_gradient else []
+        self._givers += [self._giving] if self._giving and current.has_gradient else []
         if any(move.draws.states and move.source.rows != move.target.rows for move in moves):
             self._miss(OtherDraws("Python draws numbers for each batch, and the batches differ"))
 

@@ -49,6 +49,7 @@ def evidence_of(
     return {
         "examples": examples_of(shares),
         "backward_loss": loss_of(shares, step.loss_scale),
+        "by_hand": step.by_hand,
         "undecided": step.ambiguity or None,
         "draws": _digest_of([use.draws for use in uses]),
         "hidden_draws": any(use.draws.hidden for use in uses),
