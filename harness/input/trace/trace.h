@@ -52,6 +52,8 @@ class Trace {
   Path step_file(int64_t step, const char* extension) const;
   /// Holds a plain run of that step which the judge has asked for.
   Path answer_file(int64_t step, size_t run) const;
+  /// Whether its recorder read the operators that ran, which releases up to 0.3.0 did not.
+  bool has_operators() const { return has_operators_; }
 
  private:
   void read_header();
@@ -88,7 +90,7 @@ class Trace {
   std::optional<std::string> setup_;
   std::vector<std::string> notices_;
   bool prefers_reference_ = false;  // `maybe_model` is known, so the stored plain runs are not used
-  bool has_operators_ = false;      // its steps have `changes`, which releases up to 0.3.0 lack
+  bool has_operators_ = false;
   int64_t last_step_ = 0;
 };
 

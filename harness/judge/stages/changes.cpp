@@ -96,20 +96,21 @@ Comparisons compare_factors(const Changes& changes, const TensorMap& gradient,
 }
 
 std::optional<Comparison> find_clipping_before_unscaling(const StepRecord& record) {
-  if (std::ranges::count(record.observed.changes, ChangeKind::unscaling, &GradientChange::kind) ==
-      0)
-    return std::nullopt;
+  const std::vector<GradientChange>& changes = record.observed.changes;
+  const auto late = std::ranges::find(changes, ChangeKind::unscaling, &GradientChange::kind);
+  if (late == changes.end()) return std::nullopt;
   // A threshold that was multiplied by the loss scale is nearer to that than to 1.
   const auto lacks_scale = [&](const Clipping& clipping) {
     return clipping.max_value.value_or(clipping.max_norm) < std::sqrt(record.loss_scale);
   };
   const TensorMap& raw = record.observed.raw_gradient;
   const double before = reference::global_norm(raw.empty() ? record.gradient : raw);
-  const double after = reference::global_norm(record.applied_gradient());
-  const std::vector<Clipping>& clippings = record.observed.clippings;
+  const double after =
+      reference::global_norm(late->after_clipping ? record.applied_gradient() : record.gradient);
   // Code of the script's own shows no threshold, only how much it has cut.
-  const bool cuts_too_much = clippings.empty() ? after * std::sqrt(record.loss_scale) < before
-                                               : std::ranges::any_of(clippings, lacks_scale);
+  const bool cuts_too_much = late->after_clipping
+                                 ? std::ranges::any_of(record.observed.clippings, lacks_scale)
+                                 : after * std::sqrt(record.loss_scale) < before;
   const Comparison failure{
       .stage = Stage::update,
       .quantity = "clipping",

@@ -18,7 +18,8 @@ constexpr int64_t kStepsInDetail = 20;
 // A step's tensors, its plain runs or base's, and the update in fp64.
 constexpr double kTraceBytesPerParameter = 140;
 
-/// The script itself, while it is paused after a step. Its answers are stored in the trace.
+/// The runs in a trace, and the script itself if it is paused after that step. Its answers are
+/// stored in the trace too.
 class ScriptReplayer : public StoredReplayer {
  public:
   ScriptReplayer(const Trace& trace, const StepRecord& record, const AskForRun& ask)
@@ -29,12 +30,14 @@ class ScriptReplayer : public StoredReplayer {
 
   Samples samples(Link link) const override {
     const size_t stored = StoredReplayer::samples(link).at_hand;
-    const size_t most = stored + (link == Link::gradient ? record_.observed.further_runs : 0);
-    return {stored, most, most};
+    if (link != Link::gradient || !trace_.has_operators()) return {stored, stored, stored};
+    // As few as a paused script is asked for, so that both give the same verdict.
+    const size_t most = stored + (ask_ ? record_.observed.further_runs : 0);
+    return {std::min<size_t>(stored, 1), most, most};
   }
 
   PlainRun replay(Link link, size_t run) override {
-    if (run <= samples(link).at_hand) return StoredReplayer::replay(link, run);
+    if (run <= StoredReplayer::samples(link).at_hand) return StoredReplayer::replay(link, run);
     ask_(run);
     const TensorMap answer =
         SafetensorsFile(trace_.answer_file(record_.summary.step, run)).read_all();
@@ -191,7 +194,7 @@ bool TraceCheck::judge_next_step(const AskForRun& ask) {
 
 bool TraceCheck::judge_step(const StepRecord& record, const AskForRun& ask) {
   ScriptReplayer script(trace_, record, ask);
-  Comparisons comparisons = judge_.judge(record, ask ? &script : nullptr);
+  Comparisons comparisons = judge_.judge(record, &script);
   // A step in which nothing was compared fails, unless a required stage can say so better.
   if (comparisons.empty() && demands_.required) {
     result_.add_unjudged_step(record.summary);

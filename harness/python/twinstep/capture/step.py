@@ -213,8 +213,17 @@ class Step:
         begin = next((i for i, each in enumerate(first.changes) if each.kind != "constant"), None)
         since = first.changes[begin:] if begin is not None else ()
         clips = any(each.kind != "constant" for each in own)
-        if (is_scaled and (later or clips)) or (clips and any(map(unscales, since[1:]))):
+        shrinks = (
+            i
+            for i, each in enumerate(first.changes)
+            if each.kind != "constant" and each.factor <= 1
+        )
+        if is_scaled and later:
             self.changes[parameter].append((Change("unscaling"), True))
+        elif (cut := next(shrinks, None)) is not None and (
+            is_scaled or any(map(unscales, first.changes[cut + 1 :]))
+        ):
+            self.changes[parameter].append((Change("unscaling"), False))
         if not clips:
             return None
 
