@@ -104,8 +104,9 @@ class Judge {
   static Comparisons compare_gradient(GradientCheck& check, const StepRecord& record,
                                       const TensorMap& found, double share = 1);
   /// `found` is the record's gradient, before any change that is no constant.
-  Comparisons compare_weighed(Step& step, const TensorMap& found, double& share);
-  Comparisons compare_changed(Step& step, double& share);
+  Comparisons compare_weighed(Step& step, GradientCheck& check, const TensorMap& found,
+                              double& share);
+  Comparisons compare_changed(Step& step, GradientCheck& check, double& share);
   Comparisons compare_as_written(const Step& step, const TensorMap& weights);
   Comparisons compare_applied_gradient(const Step& step);
   Comparisons compare_update(const Step& step);

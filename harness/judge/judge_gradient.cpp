@@ -93,7 +93,7 @@ Comparisons Judge::judge_gradient(Step& step) {
   }
 
   double share = 1;
-  Comparisons comparisons = compare_changed(step, share);
+  Comparisons comparisons = compare_changed(step, *step.check, share);
   if (!all_pass(comparisons)) return comparisons;
   warnings_.see_gradient(record.gradient, step.check->truth(), subject_.precision);
   if (!observed.loss || record.summary.loss || !observed.undecided.empty()) return comparisons;
@@ -109,14 +109,14 @@ Comparisons Judge::judge_gradient(Step& step) {
 
 // A constant that the trainer's own code applies after backward is a part of the gradient, as a
 // division by the targets is. Clipping, and any other change, is no part of it.
-Comparisons Judge::compare_changed(Step& step, double& share) {
+Comparisons Judge::compare_changed(Step& step, GradientCheck& check, double& share) {
   const StepRecord& record = step.record;
   const Changes& changes = step.changes;
   const std::string action = "after backward, the trainer's own code " + changes.description();
   const bool allowed =
       subject_.inferred || !(changes.has(ChangeKind::other) || changes.has(ChangeKind::unseen));
   if (changes.is_constant() || !allowed || record.observed.raw_gradient.empty()) {
-    Comparisons comparisons = compare_weighed(step, record.gradient, share);
+    Comparisons comparisons = compare_weighed(step, check, record.gradient, share);
     const bool is_told =
         !all_pass(comparisons) && most_telling(comparisons)->cause == Cause::scaled_after_backward;
     if (!changes.kinds.empty() && !is_told) add_hint(comparisons, action);
@@ -124,10 +124,10 @@ Comparisons Judge::compare_changed(Step& step, double& share) {
   }
 
   Comparisons raw =
-      compare_weighed(step, with_cut_factors(record.observed.raw_gradient, changes), share);
+      compare_weighed(step, check, with_cut_factors(record.observed.raw_gradient, changes), share);
   if (!all_pass(raw) || changes.has(ChangeKind::unseen)) {
     // The change may hold the divisor, or be too small to matter.
-    Comparisons changed = compare_gradient(*step.check, record, record.gradient);
+    Comparisons changed = compare_gradient(check, record, record.gradient);
     if (all_pass(changed) && record.observed.objective != Oracle::own) return changed;
   }
   if (!all_pass(raw) && changes.may_divide && subject_.inferred) {
@@ -143,10 +143,10 @@ Comparisons Judge::compare_changed(Step& step, double& share) {
   return raw;
 }
 
-Comparisons Judge::compare_weighed(Step& step, const TensorMap& found, double& share) {
+Comparisons Judge::compare_weighed(Step& step, GradientCheck& check, const TensorMap& found,
+                                   double& share) {
   const StepRecord& record = step.record;
   const Observed& observed = record.observed;
-  GradientCheck& check = *step.check;
   const std::vector<std::string> stepped = stepped_tensors(record);
   const double factor = step.changes.common_factor(stepped);
   TensorMap gradient = found;
