@@ -51,7 +51,7 @@ Path("model.pt").touch()
 
 
 @pytest.mark.long
-def test_one_step_is_on_disk_at_a_time(check, script, tmp_path):
+def test_a_step_leaves_the_disk_before_the_script_goes_on(check, script, tmp_path):
     words = script("""
 import json
 trace = Path(json.loads(os.environ["TWINSTEP_RECORD"])["trace"])
@@ -61,7 +61,7 @@ for _ in range(5):
 """)
     code, result, done = check("--steps", 5, *words)
     assert (code, len(result["steps"])) == (0, 5), describe(result)
-    assert re.findall(r"(\d+) on disk", done.stderr) == ["1"] * 4
+    assert re.findall(r"(\d+) on disk", done.stderr) == ["0"] * 4
 
 
 @pytest.mark.mostly_long
@@ -80,7 +80,7 @@ train(9, torch.nn.parallel.DistributedDataParallel(model) if {wrapped} else mode
 
 @pytest.mark.long
 def test_an_incomplete_trace_stays_so_and_its_page_says_why(check, script, tmp_path):
-    words = script("optimizer = torch.optim.RMSprop(model.parameters())\ntrain(2)")
+    words = script("optimizer = torch.optim.SGD(model.parameters(), lr=0)\ntrain(2)")
     code, result, _ = check(
         "--out", "kept", "--report", "page.html", "--junit", "junit.xml", *words
     )

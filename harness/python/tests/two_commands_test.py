@@ -29,8 +29,7 @@ def test_the_operator_that_has_no_fp64_is_named(check, script):
     words = script("""
 @torch.library.custom_op("mine::twice", mutates_args=())
 def twice(x: torch.Tensor) -> torch.Tensor:
-    assert x.dtype == torch.float32
-    return 2 * x
+    return 2 * torch.from_numpy(x.detach().numpy().astype("float32", casting="safe"))
 twice.register_autograd(lambda _, gradient: 2 * gradient)
 model.register_forward_hook(lambda module, inputs, output: twice(output))
 torch.manual_seed(0)
