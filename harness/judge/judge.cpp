@@ -75,10 +75,9 @@ Judge::Stages Judge::stages_of(Step& step) {
 }
 
 Comparisons Judge::judge(const StepRecord& record, Replayer* script) {
-  if (!script_ && progress_.steps == declared_.steps_before) {
+  if (!script_ && progress_.steps == declared_.steps_before)
     frozen_ = frozen_in(record.before.weights);
-    update_check_.start_from(record.before);
-  }
+  if (!script_) update_check_.start_from(record.before);
   Step step{.record = record,
             .weights = record.before.weights.empty() ? last_.weights
                                                      : only(record.before.weights, parameters_),
@@ -149,11 +148,16 @@ Comparisons Judge::judge_start(Step& step) {
     return {find_unusable(Stage::start, "weights", parameters_of(subject_.model), all)
                 .value_or(Comparison{})};
   }
-  const OptimizerState& before = step.record.before;
+  OptimizerState before = step.record.before;
   const auto is_missing = [&](const std::string& slot) { return before.slot(slot).empty(); };
   if (script_ &&
       (before.weights.empty() || std::ranges::any_of(subject_.optimizer.slots(), is_missing))) {
     return lacking(Stage::start, "weights and moments");
+  }
+  // An optimizer whose first turn comes later brings moments that no step has shown.
+  for (auto& [slot, tensors] : before.slots) {
+    const TensorMap& known = last_.slot(slot);
+    std::erase_if(tensors, [&](const auto& each) { return !known.contains(each.first); });
   }
   Comparisons comparisons;
   compare_states(Stage::start, "", before, last_, comparisons);

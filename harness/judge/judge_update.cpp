@@ -10,6 +10,30 @@
 #include <fmt/format.h>
 
 namespace twinstep {
+namespace {
+
+// 16-bit weights hide a wrong count or setting in a class of the user's. Its own replay in fp64
+// shows it. Empty if there is none.
+Comparisons find_hidden_setting(const UpdateCheck& check, const StepRecord& record,
+                                const TensorMap& weights, int64_t number, double first_rate) {
+  if (record.plain_updates.empty()) return {};
+  StepRecord replayed = record;
+  TensorMap widened;
+  for (const auto& [name, change] : record.plain_updates[0].tensors) {
+    if (weights.at(name).element_size() != 2 || !record.group_of(name, check.optimizer()).guessed)
+      continue;
+    widened[name] = weights.at(name).to(at::kFloat);
+    replayed.after.weights[name] = widened[name].add(change).to(at::kFloat);
+  }
+  Comparisons all = UpdateCheck(check).compare_update(replayed, widened, number);
+  if (all_pass(all)) return {};
+  const auto setting = wrong_setting({check, replayed, widened, number, all, first_rate});
+  if (!setting) return {};
+  add_hint(all, setting->hint, setting->cause);
+  return all;
+}
+
+}  // namespace
 
 Comparisons Judge::judge_grad_norm(Step& step) {
   if (step.outcome != Outcome::updated) return {};
@@ -110,7 +134,11 @@ Comparisons Judge::compare_update(const Step& step) {
   const int64_t number = progress_.updates + 1;
   if (!first_rate_) first_rate_ = record.summary.lr;
   const UpdateCheck before = update_check_;
-  Comparisons comparisons;
+  Comparisons comparisons = find_hidden_setting(before, record, step.weights, number, *first_rate_);
+  if (!comparisons.empty()) {
+    coverage_.use({.optimizer = Oracle::reference});
+    return comparisons;
+  }
   if (subject_.knows_optimizer)
     comparisons = update_check_.compare_update(record, step.weights, number);
 

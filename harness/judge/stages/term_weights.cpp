@@ -98,7 +98,21 @@ class TermPlace {
              divisions_by(all / of(terms_[0])) > 0;
     };
     return divisions_by(passes_) > 0 || has_factor(1 / passes_) ||
-           std::ranges::any_of(counts(), divides);
+           std::ranges::any_of(counts(), divides) || has_shares();
+  }
+
+  /// Whether some factor adds up to 1 over the micro-batches of a rank, or of all.
+  bool has_shares() const {
+    for (size_t i = 0; i < terms_[0].factors.size(); ++i) {
+      const auto factor = [&](const LossTerm& term) {
+        return i < term.factors.size() ? std::abs(term.factors[i]) : 0;
+      };
+      const auto of_first_rank = [&](const LossTerm& term) {
+        return term.rank == terms_[0].rank ? factor(term) : 0;
+      };
+      if (near(sum(factor), 1) || near(sum(of_first_rank), 1)) return true;
+    }
+    return false;
   }
 
   Comparison fault(Cause cause, double found, double expected, std::string hint) const {

@@ -351,21 +351,26 @@ def test_two_models_that_take_turns_pass():
     expect(check_function(train), "pass")
 
 
+HARD_LOOPS = {
+    "by hand, with a layer that is dropped": (9001, 31, "pass"),
+    "by hand, with inputs that need a gradient": (9001, 130, "pass"),
+    "a penalty beside terms that cancel in bf16": (9001, 49, "pass"),
+    "master weights behind a checkpoint": (9001, 113, "pass"),
+    "a lost micro-batch of summed elements": (9001, 161, "fail"),
+    "a mean of means on detached outputs": (270113, 540, "fail"),
+    "ignored betas behind bf16 weights": (270113, 594, "fail"),
+    "two like terms, in unequal shares": (270113, 160, "pass"),
+    "optimizers that take turns, from a late step": (270113, 333, "pass"),
+    "a fused sum that validation takes as a mean": (270113, 464, "incomplete"),  # in its update
+}
+
+
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("index", "faulty"),
-    [(31, False), (130, False), (49, False), (113, False), (161, True)],
-    ids=[
-        "by hand, with a layer that is dropped",
-        "by hand, with inputs that need a gradient",
-        "a penalty beside terms that cancel in bf16",
-        "master weights behind a checkpoint",
-        "a lost micro-batch of summed elements",
-    ],
-)
-def test_varied_loops_that_are_hard_to_judge(index, faulty):
-    loop = draw_varied(9001, index)
-    expect(judge(with_a_fault(loop) if faulty else loop)[0], "fail" if faulty else "pass")
+@pytest.mark.parametrize("name", HARD_LOOPS)
+def test_varied_loops_that_are_hard_to_judge(name):
+    seed, index, verdict = HARD_LOOPS[name]
+    loop = draw_varied(seed, index)
+    expect(judge(with_a_fault(loop) if verdict == "fail" else loop)[0], verdict)
 
 
 @pytest.mark.long

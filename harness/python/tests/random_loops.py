@@ -249,7 +249,8 @@ def why_wrong(loop, result, error=0):
 def check_loop(loop):
     """The result, and the planted fault's real size."""
     training = Training(loop)
-    result = check_function(training, skip=loop.skip)
+    turns = 2 if loop.loss == "gan" else 1  # each is an update
+    result = check_function(training, skip=loop.skip * turns)
     if loop.fault in REHEARSED_FAULTS:
         training = Training(loop, OPTIONS["steps"], rehearsal=True)
         training()

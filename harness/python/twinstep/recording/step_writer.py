@@ -49,6 +49,7 @@ class StepWriter:
         }
         self._oracle: StepOracle | None = None
         self._updates: dict[str, int] = {}
+        self._stepped: set[str] = set()
         self._last_notices: list[str] = []
         self._has_a_loss = False  # that a logged one can be compared with
         self._warnings = StepWarnings(model, trained)
@@ -99,11 +100,16 @@ class StepWriter:
                 architecture = self._oracle.architecture
             self.trace = self._start_trace(step, objective, architecture)
             weights |= self._frozen if architecture.config or against else {}
+        if self._steps == 0 or not against:
+            new = {
+                each: one
+                for each, one in step.updates.items()
+                if self._names[each] not in self._stepped
+            }
             self._add_slots(
-                tensors,
-                "_before",
-                {each: found.slots_before for each, found in step.updates.items()},
+                tensors, "_before", {each: one.slots_before for each, one in new.items()}
             )
+            self._stepped |= {self._names[each] for each in new}
         if not step.skipped:
             fields["groups"] = self._groups(step)
             fields["gradient"] = self._add_gradients(step, tensors, observed)

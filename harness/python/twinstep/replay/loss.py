@@ -142,10 +142,13 @@ def _as_written(objective: Objective, ranks: Ranks, loss_scale: float) -> Object
     objective.name, objective.as_written = "its own loss", True
     every = [backward for rank in ranks for backward in rank]
     # A loss on detached outputs shows its weights there, unless a later scalar changes them.
-    has_terms = any(each.terms for each in every if each.reaches_weights)
+    later = (term for each in every if each.reaches_weights for term in each.terms)
+    has_terms = any(term.reduction != "sum" or term.weight != 1 for term in later)
     places: dict[tuple[str, str], int] = {}
     for rank, backwards in enumerate(ranks):
-        for backward in backwards:
+        for number, backward in enumerate(backwards):
+            # Detached outputs are those of the passes that their gradient is sent into next.
+            passes = next((each for each in backwards[number:] if each.uses), backward)
             share = backward.factor / (len(ranks) * loss_scale)
             objective.calls += [_as_it_was(use, share) for use in backward.uses]
             objective.direct.append({key: share * g.double() for key, g in backward.direct.items()})
@@ -154,7 +157,8 @@ def _as_written(objective: Objective, ranks: Ranks, loss_scale: float) -> Object
                 place = places.setdefault((backward.site, term.place), len(places) + 1)
                 term = replace(term, place=str(place), name=f"the loss's {term.name}")
                 alone = len(backward.terms) == 1
-                objective.terms.append(_evidence(term, backward, rank, loss_scale, alone))
+                evidence = _evidence(term, backward, rank, loss_scale, alone)
+                objective.terms.append(evidence | {"examples": _examples_of(passes)})
     return objective
 
 

@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...support import models
+from ...support.call_sites import call_site
 from ...support.formats import roundoff
 from ...support.patching import Guard, wrap_function_apply
 from ...support.ranks import alone
@@ -37,6 +38,7 @@ class FunctionCall:
     autocast: torch.dtype | None
     #: The arguments that need a gradient, each with whether it is a parameter.
     tracked: dict[int, bool]
+    site: str  # validation calls from other lines, perhaps with another reduction and no backward
     #: for each output; empty until backward
     cotangents: list[torch.Tensor | None] = field(default_factory=list)
 
@@ -62,7 +64,7 @@ class FunctionWatch:
         self._calls: list[FunctionCall] = []
         self._seen: set[tuple[object, ...]] = set()
         self._counts: Counter[tuple[object, ...]] = Counter()
-        self._reductions: dict[type, Reduction | None] = {}
+        self._reductions: dict[tuple[type, str], Reduction | None] = {}
         self._in_backward: FunctionCall | None = None
         wrap_function_apply(stack, self._apply)
 
@@ -79,7 +81,8 @@ class FunctionWatch:
     ) -> object:
         if not torch.is_grad_enabled() or not is_written_by_hand(function):
             return original(function, *args, **kwargs)
-        call = self._guard(self._keep, function, args, kwargs)
+        site = call_site()
+        call = self._guard(self._keep, function, args, kwargs, site)
         with ExitStack() as stack:
             if call is not None and any(map(callable, args)):
                 stack.enter_context(
@@ -89,7 +92,7 @@ class FunctionWatch:
         if call is not None:
             self._guard(self._await_gradient, call, output)
         if torch.is_tensor(first := output[0] if isinstance(output, tuple) else output):
-            self._guard(self._mark_reduction, function, first, args)
+            self._guard(self._mark_reduction, (function, site), first, args)
         return output
 
     def _see_module(self, call: FunctionCall, module: torch.nn.Module, _: object) -> None:
@@ -117,14 +120,16 @@ class FunctionWatch:
             node.register_prehook(enter)
             node.register_hook(leave)
 
-    def _mark_reduction(self, function: type, loss: torch.Tensor, args: Sequence[object]) -> None:
+    def _mark_reduction(
+        self, kind: tuple[type, str], loss: torch.Tensor, args: Sequence[object]
+    ) -> None:
         """A fused loss hides its reduction, so that is found by giving it its batch twice."""
         if loss.numel() > 1 or loss.grad_fn is None:
             return
-        call = next((each for each in self._calls if each.function is function), None)
-        if call is not None and function not in self._reductions:
-            self._reductions[function] = _reduction_of(call)
-        if (reduction := self._reductions.get(function)) is not None:
+        call = next((each for each in self._calls if (each.function, each.site) == kind), None)
+        if call is not None and kind not in self._reductions:
+            self._reductions[kind] = _reduction_of(call)
+        if (reduction := self._reductions.get(kind)) is not None:
             loss.grad_fn.metadata[FUSED_MARK] = reduction, _terms_in(_batch_in(args).values())
 
     def _keep(
@@ -132,6 +137,7 @@ class FunctionWatch:
         function: type[torch.autograd.Function],
         args: Sequence[Any],
         kwargs: dict[str, object],
+        site: str,
     ) -> FunctionCall | None:
         tensors = {i: each for i, each in enumerate(args) if torch.is_tensor(each)}
         plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors.values())
@@ -140,7 +146,7 @@ class FunctionWatch:
             return None
         if (place := self._place()) is None:
             return None
-        kind = function, *place[:2]
+        kind = function, *place[:2], site
         shapes = kind, *(each.shape for each in tensors.values())
         if shapes in self._seen or self._counts[kind] >= _MOST_SHAPES:
             return None
@@ -157,7 +163,9 @@ class FunctionWatch:
                 kept(each) if i in tensors else models.copied(each) for i, each in enumerate(args)
             ]
         self._calls.append(
-            FunctionCall(function, *place, copies, models.copied(kwargs), device, autocast, tracked)
+            FunctionCall(
+                function, *place, copies, models.copied(kwargs), device, autocast, tracked, site
+            )
         )
         return self._calls[-1]
 
