@@ -297,16 +297,19 @@ class StepTerms {
     if (summed_ > 1 && place.near(factor_, 1) && place.totals(summed_))
       return not_divided(place, summed_, "ranks");
     if (passes < 2) return std::nullopt;
-    if (place.totals(1 / passes)) {
-      // (a + b) / 2 and half a square are no second division.
-      const bool in_the_loss =
-          passes > 2 && place.terms()[0].alone && place.divisions_by(passes) > 1;
-      const bool afterwards = place.near(factor_, 1 / passes) && place.is_seen_to_be_divided();
-      if (in_the_loss || afterwards) return divided_twice(place, passes, "micro-batches");
-    }
-    if (!place.near(factor_ * summed_, 1)) return std::nullopt;
     double whole_loss = 0;
     for (const TermPlace& each : places_) whole_loss += each.total();
+    // A division is of the whole loss, so (a + b) / 2 and a + b / 2 have none.
+    const bool all_are_divided = std::ranges::all_of(places_, &TermPlace::is_seen_to_be_divided) &&
+                                 !place.near(whole_loss, 1);
+    if (place.totals(1 / passes) && all_are_divided) {
+      // Half a square is no second division.
+      const bool in_the_loss =
+          passes > 2 && place.terms()[0].alone && place.divisions_by(passes) > 1;
+      if (in_the_loss || place.near(factor_, 1 / passes))
+        return divided_twice(place, passes, "micro-batches");
+    }
+    if (!place.near(factor_ * summed_, 1)) return std::nullopt;
     const bool undivided = place.totals(passes) || place.near(whole_loss, passes);
     if (undivided && !place.is_seen_to_be_divided() &&
         !(is_weighed_by_shares() && !place.totals(passes)))

@@ -92,6 +92,16 @@ def test_it_is_decided_and_fails_if_its_split_shows(name):
 
 
 @pytest.mark.mostly_long
+@pytest.mark.parametrize("first_divisor", [1, 2])
+def test_a_halved_term_is_no_division_by_two_micro_batches(first_divisor):
+    def loss(model, x, y):
+        out = model(x)
+        return (out - y).abs().mean() / first_divisor + out.square().mean() / 2
+
+    expect(check_split(loss, (4, 4), lambda n, rows: 1, after=lambda g: g.div_(2)), "pass")
+
+
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("loop", "cause"),
     [

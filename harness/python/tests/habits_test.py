@@ -361,6 +361,7 @@ HARD_LOOPS = {
     "ignored betas behind bf16 weights": (270113, 594, "fail"),
     "two like terms, in unequal shares": (270113, 160, "pass"),
     "optimizers that take turns, from a late step": (270113, 333, "pass"),
+    "a symmetric loss, divided by two micro-batches after backward": (561207, 92, "pass"),
     "a fused sum that validation takes as a mean": (270113, 464, "incomplete"),  # in its update
 }
 
