@@ -54,6 +54,15 @@ void add_script_options(CLI::App& check, CheckRequest& request, CLI::Option* tra
           ->type_name("FILE.py:FUNCTION")};
   for (CLI::Option* option : of_a_definition) option->excludes(trace, base, resume);
   for (CLI::Option* option : add_recording_options(check, recording, base)) option->excludes(trace);
+  check
+      .add_option_function<std::string>(
+          "--effort",
+          [&recording](const std::string& name) {
+            recording.effort = name == name_of(Effort::full) ? Effort::full : Effort::quick;
+          },
+          "quick (the default) samples a large step; full checks every row and element")
+      ->check(CLI::IsMember({name_of(Effort::quick), name_of(Effort::full)}))
+      ->excludes(trace);
   CLI::Option* out =
       check.add_option("--out", request.out, "Keep the trace in this folder")->type_name("DIR");
   trace->excludes(base, resume, out);

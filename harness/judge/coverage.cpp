@@ -87,6 +87,27 @@ void Coverage::coarsen(const std::string& quantity, double resolution) {
   coarsest_backward_ = std::max(coarsest_backward_, {resolution, quantity});
 }
 
+void Coverage::see_sample(const Sample& sample, const TensorMap& elements) {
+  Sampled& totals = sampled_ ? *sampled_ : sampled_.emplace();
+  totals.tokens += sample.tokens;
+  totals.rows += sample.rows;
+  totals.document += sample.document;
+  for (const auto& [name, tensor] : elements) {
+    totals.elements += sample.elements.at(name);
+    totals.updated += tensor.numel();
+  }
+}
+
+void Coverage::see_link(const Comparison& comparison) {
+  if (comparison.size == 0 || !comparison.passes()) return;
+  ++links_;
+  const double resolution = (comparison.allowed + comparison.error) / comparison.size;
+  if (resolution <= kCoarsestResolution) return coarsen(comparison.quantity, resolution);
+  ++undecided_links_;
+  const std::string module = comparison.module ? comparison.module->name : "loss";
+  undecided_tensors_.insert("gradient/" + (comparison.tensor.empty() ? module : comparison.tensor));
+}
+
 void Coverage::use(const Oracles& oracles) {
   for (const auto part : {&Oracles::model, &Oracles::objective, &Oracles::optimizer}) {
     Oracle& kept = oracles_.*part;
@@ -195,6 +216,13 @@ std::string Coverage::why_inconclusive(Stage stage) const {
   }
   if (shares.undecided_squares > kMostUndecided * kMostUndecided * shares.squares)
     return why_too_coarse(stage);
+  if (!update &&
+      static_cast<double>(undecided_links_) > kMostUndecided * static_cast<double>(links_)) {
+    return fmt::format(
+        "{} of the {} results that were sampled are lost in the rounding noise; run in a "
+        "wider format, or record earlier steps",
+        undecided_links_, links_);
+  }
   if (update || coarsest_backward_.first <= kCoarsestResolution) return "";
   return fmt::format(
       "finite differences would miss an error of {:.0f}% in the {}; let that run in fp32, or give "
@@ -216,7 +244,7 @@ std::string Coverage::why_not_checked(Stage stage) const {
 }
 
 Assurance Coverage::assurance() const {
-  Assurance assurance{.oracles = oracles_, .modules = std::ssize(modules_)};
+  Assurance assurance{.oracles = oracles_, .modules = std::ssize(modules_), .sampled = sampled_};
   for (int i = 0; i < static_cast<int>(Stage::crash); ++i) {
     const auto stage = static_cast<Stage>(i);
     std::string reason = why_inconclusive(stage);

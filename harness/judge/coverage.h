@@ -18,6 +18,10 @@ class Coverage {
   void leave_out(const std::string& tensor, double size);
   /// A relative error of up to this could hide in a hand-written backward.
   void coarsen(const std::string& quantity, double resolution);
+  /// A step was sampled, and had those `elements` of its tensors.
+  void see_sample(const Sample& sample, const TensorMap& elements);
+  /// One result of such a step, for which no comparison of the whole model vouches.
+  void see_link(const Comparison& comparison);
   /// The least independent of each part's oracles is kept.
   void use(const Oracles& oracles);
   /// Notes the tensors that have a gradient, and that no optimizer stepped.
@@ -56,6 +60,9 @@ class Coverage {
   std::map<Stage, Shares> shares_;
   std::pair<double, std::string> coarsest_backward_;  // its resolution and its quantity
   std::optional<double> factor_resolution_;
+  std::optional<Sampled> sampled_;
+  int64_t links_ = 0;
+  int64_t undecided_links_ = 0;
   std::set<std::string> modules_;
   Oracles oracles_;
 };

@@ -81,6 +81,8 @@ class Judge {
     return compare_replicas(step.record, stage, subject_.precision);
   }
 
+  Comparisons judge_sampled_gradient(Step& step);
+
   // Where a base script is the oracle.
   Stages stages_by_base(Step& step);
   Comparisons judge_start_by_base(Step& step);
@@ -107,6 +109,9 @@ class Judge {
   Comparisons compare_weighed(Step& step, GradientCheck& check, const TensorMap& found,
                               double& share);
   Comparisons compare_changed(Step& step, GradientCheck& check, double& share);
+  /// Those of a gradient that passes, and those of the loss that was seen or logged.
+  Comparisons with_loss(const StepRecord& record, GradientCheck& check, double share,
+                        Comparisons comparisons);
   Comparisons compare_as_written(const Step& step, const TensorMap& weights);
   Comparisons compare_applied_gradient(const Step& step);
   Comparisons compare_update(const Step& step);

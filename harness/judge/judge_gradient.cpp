@@ -31,6 +31,7 @@ std::vector<std::string> stepped_tensors(const StepRecord& record) {
 }  // namespace
 
 Comparisons Judge::judge_loss(Step& step) {
+  if (step.record.sample) return {};  // which has it judged with the gradient
   const std::vector<PlainRun>& plain_runs = step.record.plain_runs;
   const Observed& observed = step.record.observed;
   const bool by_reference =
@@ -78,6 +79,7 @@ std::optional<Comparison> Judge::find_unusable_gradient(const StepRecord& record
 
 Comparisons Judge::judge_gradient(Step& step) {
   if (step.outcome != Outcome::updated) return {};
+  if (step.record.sample) return judge_sampled_gradient(step);
   const StepRecord& record = step.record;
   const Observed& observed = record.observed;
   if (auto failure = find_unusable_gradient(record)) return {*failure};
@@ -96,12 +98,18 @@ Comparisons Judge::judge_gradient(Step& step) {
   Comparisons comparisons = compare_changed(step, *step.check, share);
   if (!all_pass(comparisons)) return comparisons;
   warnings_.see_gradient(record.gradient, step.check->truth(), subject_.precision);
+  return with_loss(record, *step.check, share, std::move(comparisons));
+}
+
+Comparisons Judge::with_loss(const StepRecord& record, GradientCheck& check, double share,
+                             Comparisons comparisons) {
+  const Observed& observed = record.observed;
   if (!observed.loss || record.summary.loss || !observed.undecided.empty()) return comparisons;
   if (share != 1) {
     lacking(Stage::loss, "", "it is a multiple of the mean, which a log may or may not show");
     return comparisons;
   }
-  Comparisons loss = step.check->compare_loss(*observed.loss, observed.loss_rounding);
+  Comparisons loss = check.compare_loss(*observed.loss, observed.loss_rounding);
   add_hint(loss, gradient_passes(comparisons, observed));
   comparisons.insert(comparisons.begin(), loss.begin(), loss.end());
   return comparisons;

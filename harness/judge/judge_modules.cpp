@@ -16,13 +16,18 @@ void Judge::add_modules(const StepRecord& record, Comparisons& all) {
                     "those were not judged singly",
                     name.empty() ? "the model" : name));
   }
+  for (const ModuleMeasure& each : measures) {
+    if (record.sample && each.method != Method::first_pass)
+      coverage_.see_link(compare_as_a_whole(each));
+  }
   measures = worst_of_each_module(measures);
   const bool whole_passes = all_pass(all);
   // In fp32 the whole is as sharp as its modules, which then only say where it went wrong. But
-  // where the loss is taken as written, only they show a wrong output.
+  // where the loss is taken as written, only they show a wrong output. A sampled step has no whole.
   std::erase_if(measures, [&](const ModuleMeasure& each) {
-    const bool only_names = !subject_.is_narrow() && (record.observed.objective != Oracle::own ||
-                                                      each.direction == Direction::backward);
+    const bool only_names =
+        !record.sample && !subject_.is_narrow() &&
+        (record.observed.objective != Oracle::own || each.direction == Direction::backward);
     const bool decides = each.decides && !(only_names && each.method == Method::plain_code);
     return whole_passes && !decides && !compare_module(each).passes();
   });
@@ -33,6 +38,7 @@ void Judge::add_modules(const StepRecord& record, Comparisons& all) {
     if (measure.method == Method::finite_differences && measure.decides && each.size > 0 &&
         each.passes())
       coverage_.coarsen(measure.quantity, std::min((each.allowed + each.error) / each.size, 1.0));
+    if (record.sample && !each.tokens.empty()) each.tokens = describe_sampled_tokens(measure);
     if (each.passes() || whole_passes) continue;
     // A recorded loss is judged after the gradient.
     if (!script_ || each.stage > whole.stage) each.stage = whole.stage;

@@ -6,6 +6,7 @@
 #include "harness/judge/stages/clipping.h"
 #include "harness/judge/stages/exact.h"
 #include "harness/judge/stages/replayed_update.h"
+#include "harness/judge/stages/sampled_update.h"
 
 #include <fmt/format.h>
 
@@ -58,6 +59,7 @@ Comparisons Judge::judge_grad_norm(Step& step) {
   if (!norm && comparisons.empty())
     return lacking(Stage::grad_norm, "norm", "the trainer reported no norm");
   if (!norm) return comparisons;
+  if (record.sample) return {compare_sampled_norm(*record.sample, record.gradient, *norm)};
   Comparison comparison = update_check_.compare_norm(record.gradient, *norm);
   // Code that clips by itself reports the norm that it found.
   if (!comparison.passes() && !record.observed.raw_gradient.empty()) {
@@ -95,6 +97,7 @@ Comparisons Judge::judge_update(Step& step) {
   Comparisons comparisons = compare_applied_gradient(step);
   if (all_pass(comparisons))
     std::ranges::move(compare_update(step), std::back_inserter(comparisons));
+  if (record.sample) weigh_as_whole(*record.sample, step.weights, comparisons);
   return comparisons;
 }
 

@@ -116,6 +116,13 @@ void add_assurance(Json& json, const Assurance& assurance) {
   }
   if (assurance.factor_resolution) json["resolution"]["factor"] = *assurance.factor_resolution;
   json["modules_checked"] = assurance.modules;
+  if (const auto& sampled = assurance.sampled) {
+    json["sampled"] = {{"tokens", sampled->tokens},
+                       {"row_tokens", sampled->rows},
+                       {"document_tokens", sampled->document},
+                       {"elements", sampled->elements},
+                       {"update_elements", sampled->updated}};
+  }
   json["why_not_checked"] = Json::object();
   for (const auto& [stage, reason] : assurance.reasons)
     json["why_not_checked"][name_of(stage)] = reason;

@@ -89,6 +89,16 @@ std::string describe_resolution(const std::vector<const Assurance*>& all) {
   return in_words(phrases) + " could have slipped by" + sharper;
 }
 
+std::string describe_sample(const std::vector<const Assurance*>& all) {
+  const std::optional<Sampled>& sampled = all[0]->sampled;
+  if (all.size() > 1 || !sampled) return "";
+  return fmt::format(
+      "; sampled: attention at {} of {} tokens, other modules at {}, and the update at {} of its "
+      "elements (--effort full checks all)",
+      sampled->document, sampled->tokens, sampled->rows,
+      as_percent(static_cast<double>(sampled->updated) / static_cast<double>(sampled->elements)));
+}
+
 }  // namespace
 
 std::string format_summary(const std::vector<ScenarioResult>& results) {
@@ -114,8 +124,9 @@ std::string format_summary(const std::vector<ScenarioResult>& results) {
     // A run ends at its first divergence, so only the oracles that it reached are named.
     return fmt::format("found a disagreement in {}{}", in_words(stages), describe_oracles(all));
   }
-  return fmt::format("compared {}{}{}; {}", stages.empty() ? "no whole stage" : in_words(stages),
-                     describe_oracles(all), describe_as_written(all), describe_resolution(all));
+  return fmt::format("compared {}{}{}{}; {}", stages.empty() ? "no whole stage" : in_words(stages),
+                     describe_oracles(all), describe_as_written(all), describe_sample(all),
+                     describe_resolution(all));
 }
 
 }  // namespace twinstep

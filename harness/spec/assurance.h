@@ -79,6 +79,15 @@ inline std::vector<Stage> resume_stages() {
   return {Stage::start, Stage::data, Stage::gradient, Stage::update, Stage::counters};
 }
 
+/// Totals over the steps that were sampled.
+struct Sampled {
+  int64_t tokens = 0;
+  int64_t rows = 0;      // the tokens at which row-wise modules were judged,
+  int64_t document = 0;  // and those that mix tokens
+  int64_t elements = 0;  // of the trained tensors
+  int64_t updated = 0;   // those whose update was judged
+};
+
 struct Assurance {
   std::vector<Stage> checked;
   /// The other stages, then "STAGE/TENSOR" where a step left one tensor undecided.
@@ -95,6 +104,7 @@ struct Assurance {
   /// have failed.
   std::optional<double> factor_resolution;
   int64_t modules = 0;  // that were judged on their own inputs
+  std::optional<Sampled> sampled;
   std::vector<Warning> warnings;
 };
 

@@ -9,6 +9,7 @@
 #include "harness/spec/loop_evidence.h"
 #include "harness/spec/module_evidence.h"
 #include "harness/spec/optimizer_state.h"
+#include "harness/spec/sample.h"
 #include "harness/spec/training_spec.h"
 
 #include <memory>
@@ -180,6 +181,8 @@ struct StepRecord {
   Observed observed;
   std::vector<ModuleMeasure> modules;  // in the order in which they ran
   SumEvidence summing;
+  /// With it, the tensors above hold only some elements of each parameter.
+  std::optional<Sample> sample;
 
   /// A tensor's group, or else `optimizer` at this step's rate.
   ParameterGroup group_of(const std::string& name, const OptimizerSpec& optimizer) const {

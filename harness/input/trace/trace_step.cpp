@@ -5,6 +5,7 @@
 #include "harness/input/trace/loop_json.h"
 #include "harness/input/trace/module_json.h"
 #include "harness/input/trace/released_changes.h"
+#include "harness/input/trace/sample_json.h"
 #include "harness/input/trace/trace.h"
 #include "harness/io/errors.h"
 #include "harness/io/safetensors.h"
@@ -308,6 +309,7 @@ void Trace::read_taps(StepRecord& record, TensorMap& tensors) const {
   Settings observed = observed_table(step);
   record.modules = read_modules(observed, tensors);
   record.summing.weights = read_weights(observed);
+  record.sample = read_sample(observed, subject_.trained, tensors);
   std::erase_if(tensors, [](const auto& each) { return each.first.starts_with(kTokensPrefix); });
 }
 

@@ -11,9 +11,6 @@
 namespace twinstep {
 namespace {
 
-// Noise points every way, so at most this share of it is taken to lie along the truth.
-constexpr double kNoiseAlongTruth = 0.25;
-
 // A token's own sample of the noise may be small by chance, so it gets at least the typical one.
 std::vector<Token> tokens_of(const ModuleMeasure& measure) {
   if (!measure.tokens.defined()) return {};
@@ -53,7 +50,7 @@ std::string cause_of(const ModuleMeasure& measure, double allowed) {
 
 }  // namespace
 
-Comparison compare_module(const ModuleMeasure& measure) {
+Comparison compare_as_a_whole(const ModuleMeasure& measure) {
   const bool in_loss =
       measure.direction == Direction::forward && measure.method != Method::first_pass;
   Comparison whole{.stage = in_loss ? Stage::loss : Stage::gradient,
@@ -63,6 +60,11 @@ Comparison compare_module(const ModuleMeasure& measure) {
                    .allowed = kNoiseMultiple * measure.noise + measure.roundoff * measure.size,
                    .size = measure.size};
   if (measure.module) whole.module = {*measure.module, measure.direction};
+  return whole;
+}
+
+Comparison compare_module(const ModuleMeasure& measure) {
+  const Comparison whole = compare_as_a_whole(measure);
   Comparison shown = whole;
   const auto consider = [&](const char* aspect, double error, double allowed, double size) {
     if (!shown.passes() || error <= shown.ratio() * allowed) return;
@@ -88,6 +90,20 @@ Comparison compare_module(const ModuleMeasure& measure) {
   shown.tokens = describe_wrong_tokens(tokens);
   shown.hint = shown.quantity.ends_with("token") ? "" : cause_of(measure, whole.allowed);
   return shown;
+}
+
+std::string describe_sampled_tokens(const ModuleMeasure& measure) {
+  const std::vector<Token> tokens = tokens_of(measure);
+  std::vector<int64_t> positions;
+  for (const Token& each : tokens) {
+    if (each.error > each.allowed) positions.push_back(each.position);
+  }
+  if (positions.empty()) return "";
+  const auto [lowest, highest] = std::ranges::minmax(positions);
+  return fmt::format("at {} of {} sampled tokens, {} of a document", positions.size(),
+                     tokens.size(),
+                     lowest == highest ? fmt::format("at position {}", lowest)
+                                       : fmt::format("from position {} to {}", lowest, highest));
 }
 
 std::vector<ModuleMeasure> worst_of_each_module(const std::vector<ModuleMeasure>& measures) {

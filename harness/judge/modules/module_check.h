@@ -13,4 +13,10 @@ Comparison compare_module(const ModuleMeasure& measure);
 /// takes the place of the first. The forward passes come before the backward ones.
 std::vector<ModuleMeasure> worst_of_each_module(const std::vector<ModuleMeasure>& measures);
 
+/// Without a look at single tokens, or at the scale.
+Comparison compare_as_a_whole(const ModuleMeasure& measure);
+
+/// Where it is wrong, if its tokens are a sample, whose order and number say nothing of the batch.
+std::string describe_sampled_tokens(const ModuleMeasure& measure);
+
 }  // namespace twinstep

@@ -48,11 +48,14 @@ double chain_roundoff(at::ScalarType dtype) {
 // The sum is replayed, because its error is systematic once it is large beside its terms. The
 // second term is the random walk of a sum taken in another order.
 double narrow_norm_error(const at::Tensor& tensor) {
-  const double exact = reference::l2_norm(tensor);
-  if (exact == 0) return 0;
   const auto replayed = at::linalg_vector_norm(tensor.to(at::kFloat)).item<double>();
+  return narrow_norm_error(reference::l2_norm(tensor), replayed, tensor.numel());
+}
+
+double narrow_norm_error(double exact, double replayed, int64_t elements) {
+  if (exact == 0) return 0;
   return kNoiseMultiple * std::abs(replayed / exact - 1) +
-         unit_roundoff(at::kFloat) * std::sqrt(tensor.numel());
+         unit_roundoff(at::kFloat) * std::sqrt(elements);
 }
 
 double distance(const at::Tensor& a, const at::Tensor& b) {

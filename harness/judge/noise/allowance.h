@@ -10,6 +10,8 @@
 namespace twinstep {
 
 inline constexpr double kNoiseMultiple = 4;
+/// Noise points every way, so at most this share of it is taken to lie along the truth.
+inline constexpr double kNoiseAlongTruth = 0.25;
 
 /// Whether to ask for another sample of the noise after `taken`. It can only widen an allowance, so
 /// a pass needs none, and a failure far beyond its allowance none either. Any other failure gets up
@@ -24,6 +26,8 @@ double chain_roundoff(at::ScalarType dtype);
 
 /// How far off, relatively, an fp32 norm of this tensor may be when it is summed as PyTorch sums.
 double narrow_norm_error(const at::Tensor& tensor);
+/// The same, from the tensor's true norm and the one that PyTorch finds.
+double narrow_norm_error(double exact, double replayed, int64_t elements);
 
 /// |a - b|, and <a, b>, in fp64.
 double distance(const at::Tensor& a, const at::Tensor& b);

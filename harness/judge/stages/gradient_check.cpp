@@ -29,6 +29,33 @@ GradientCheck::GradientCheck(const Subject& subject, Replayer& replayer,
   true_norm_ = reference::global_norm(truth_.tensors);
 }
 
+GradientCheck::GradientCheck(const Subject& subject, Replayer& replayer, SumNoise noise)
+    : GradientCheck(subject, replayer) {
+  noise_.tensors = noise.tensors;
+  roundoff_ = noise.roundoff + 2 * noise.weights;
+  sum_noise_ = std::move(noise);
+}
+
+// Each tensor's scale is judged too, since the noise of 16 bits would hide a factor of 1%.
+Comparisons GradientCheck::compare_with_sum(const TensorMap& gradient,
+                                            const SumNoise& noise) const {
+  Comparisons all;
+  for (const auto& [name, truth] : truth_.tensors) {
+    const at::Tensor& found = gradient.at(name);
+    const double norm = reference::l2_norm(truth);
+    const double floor = (chain_roundoff(at::kFloat) + kNoiseMultiple * noise.weights) * norm;
+    const double allowed = kNoiseMultiple * noise.tensors.at(name);
+    all.push_back({Stage::gradient, name, "values", distance(found, truth), allowed + floor, norm});
+    if (norm == 0 || static_cast<double>(truth.numel()) * kNoiseAlongTruth * kNoiseAlongTruth < 1)
+      continue;
+    const double along = std::abs(inner_product(found, truth) / norm - norm);
+    const double allowed_along = kNoiseAlongTruth * allowed + floor + noise.roundoff * norm;
+    if (along > allowed_along)
+      all.push_back({Stage::gradient, name, "scale", along, allowed_along, norm});
+  }
+  return where_truth_is_finite(std::move(all));
+}
+
 void GradientCheck::sample_noise() {
   ++noise_.runs;
   const PlainRun run =
@@ -83,6 +110,7 @@ Comparisons GradientCheck::compare_loss(double loss, double rounding) {
 }
 
 Comparisons GradientCheck::compare_gradient(const TensorMap& gradient) {
+  if (sum_noise_) return compare_with_sum(gradient, *sum_noise_);
   double parameters = 0;
   for (const auto& [name, truth] : truth_.tensors) parameters += static_cast<double>(truth.numel());
   const double size =

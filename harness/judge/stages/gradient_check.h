@@ -5,6 +5,13 @@
 
 namespace twinstep {
 
+/// Where the truth is a sum of what the subject's own passes gave, only adding them up errs.
+struct SumNoise {
+  std::map<std::string, double> tensors;
+  double roundoff = 0;  // of the gradient's format
+  double weights = 0;   // that of the passes' weights, which the truth has exact
+};
+
 /// Judges a loss and a gradient by a replayer's runs. It refers to its arguments, and asks for the
 /// truth when it is made.
 class GradientCheck {
@@ -12,6 +19,7 @@ class GradientCheck {
   /// The tensors that are `left_out` are in no comparison.
   GradientCheck(const Subject& subject, Replayer& replayer,
                 const std::set<std::string>& left_out = {});
+  GradientCheck(const Subject& subject, Replayer& replayer, SumNoise noise);
 
   /// `rounding` is that of a loss which was logged with few digits.
   Comparisons compare_loss(double loss, double rounding = 0);
@@ -37,6 +45,7 @@ class GradientCheck {
     double scale = 0;  // of the whole gradient's projection on the truth
   };
 
+  Comparisons compare_with_sum(const TensorMap& gradient, const SumNoise& noise) const;
   void sample_noise();
   Comparisons within_noise(const std::function<Comparisons()>& compare);
   double scale_allowance() const;
@@ -48,6 +57,7 @@ class GradientCheck {
   PlainRun truth_;
   double true_norm_ = 0;
   Noise noise_;
+  std::optional<SumNoise> sum_noise_;
 };
 
 }  // namespace twinstep

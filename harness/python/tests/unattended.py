@@ -2,9 +2,11 @@
 
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import twinstep
 from twinstep.attach import attach
+from twinstep.capture.sampling import structure
 
 OPTIONS = {"steps": 3, "skip": 0, "strict": False, "require": ["gradient", "update"]}
 OPTIONS |= dict.fromkeys(("weighting", "loss", "reference", "map"), "")
@@ -31,9 +33,17 @@ def check_function(train, **given):
             pass
         finally:
             session.stop()
+        if "unsampled" in events:
+            return {"verdict": "unsampled", "reason": events["unsampled"]}
         if "error" in events or "recorded" not in events:
             return {"verdict": "error", "reason": events.get("error", "no step")}
         return twinstep.check(trace)
+
+
+def check_sampled(train, **given):
+    """As if its model were large. The verdict is "unsampled" where `check` would start again."""
+    with mock.patch.object(structure, "LARGE_MODEL", 0):
+        return check_function(train, may_sample=True, **given)
 
 
 def describe(result):

@@ -62,6 +62,13 @@ bool has_steps(const Path& folder) {
   return std::ranges::any_of(std::filesystem::directory_iterator(folder, error), is_step);
 }
 
+void remove_trace(const Path& folder) {
+  for (const Path& file : std::filesystem::directory_iterator(folder)) {
+    if (file.filename() == "trace.json" || glob_matches("step-*", file.filename()))
+      std::filesystem::remove(file);
+  }
+}
+
 ScenarioResult unrecorded() { return {.setup = "-", .assurance = no_assurance()}; }
 
 /// Records a script, runs what it is compared with, and judges.
@@ -105,13 +112,27 @@ class ScriptCheck {
     observer_.milestone("starting " + shell_words(request_.command));
     if (const auto failure =
             record_command(request_, demands_, folder_, role, original_files(), observer_, on_step))
-      failure_ = failure->reason;
+      (failure->unsampled ? unsampled_ : failure_) = failure->reason;
     return has_steps(folder_);
   }
 
+  // What stands in the way of sampling may show only in the middle of a step. The command then
+  // starts again, which it cannot from files that it has changed.
   ScenarioResult against_definitions() {
+    ScenarioResult result =
+        judge_meanwhile(request_.effort == Effort::quick && !request_.keep_files);
+    if (!unsampled_ || result.first_divergence) return result;
+    const std::string notice = "each step was checked whole, since " + *unsampled_;
+    observer_.milestone("its steps cannot be sampled, since " + *unsampled_);
+    remove_trace(folder_);
+    result = judge_meanwhile(false);
+    result.notices.push_back(notice);
+    return result;
+  }
+
+  ScenarioResult judge_meanwhile(bool may_sample) {
     std::optional<TraceCheck> check;
-    const bool has_more = record_head(Json::object(), [&](const AskForRun& ask) {
+    const bool has_more = record_head({{"may_sample", may_sample}}, [&](const AskForRun& ask) {
       if (!check) check.emplace(folder_, demands_);
       const bool passes = check->judge_next_step(ask);
       rest_threads();
@@ -191,6 +212,7 @@ class ScriptCheck {
   bool keeps_trace_;
   Observer& observer_;
   std::optional<std::string> failure_;
+  std::optional<std::string> unsampled_;  // why the steps could not be sampled
   TemporaryFolder handover_;
   std::unique_ptr<FileProtection> protection_;  // with what the last run wrote
 };

@@ -50,6 +50,7 @@ std::vector<std::string> recording_words(const RecordingRequest& recording) {
         {"--reference", recording.reference}}) {
     if (!value.empty()) words.insert(words.end(), {flag, value});
   }
+  if (recording.effort == Effort::full) words.insert(words.end(), {"--effort", "full"});
   if (recording.keep_files) words.emplace_back("--keep-files");
   return words;
 }
@@ -82,11 +83,14 @@ std::optional<RecordingFailure> record_command(const RecordingRequest& request,
         throw RunError("{}", command.failure().value_or("the command ended during a replay"));
     }
   };
-  while (command.watch(kSecondsBetweenLooks, observer) && !command.has("done")) {
+  while (command.watch(kSecondsBetweenLooks, observer) && !command.has("done") &&
+         !command.has("unsampled")) {
     if (!command.take("paused")) continue;
     if (!on_step(ask)) return std::nullopt;
     tell(Json::object());
   }
+  if (command.has("unsampled"))
+    return RecordingFailure{.reason = command.text_of("unsampled"), .unsampled = true};
   if (auto reason = command.failure()) {
     return RecordingFailure{.reason = std::move(*reason),
                             .hung = command.has_hung(),

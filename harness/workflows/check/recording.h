@@ -11,6 +11,10 @@ namespace twinstep {
 inline constexpr int64_t kUsualSteps = 3;
 inline constexpr int64_t kUsualStepsAroundResume = 8;
 
+/// Whether a large step may be sampled.
+enum class Effort : uint8_t { quick, full };
+constexpr auto names_of(Effort) { return names("quick", "full"); }
+
 /// A training script to start unedited, which of its updates to record, and what judges them.
 struct RecordingRequest {
   std::vector<std::string> command;
@@ -18,6 +22,7 @@ struct RecordingRequest {
   int64_t skip = 0;
   std::optional<double> timeout;  // seconds
   bool keep_files = false;        // the command's writes stand
+  Effort effort = Effort::quick;
 
   std::string weighting;  // empty: as the recorder finds it
   std::string loss;       // FILE.py:FUNCTION, like the next two
@@ -47,7 +52,8 @@ std::unique_ptr<FileProtection> protection_for(const RecordingRequest& request,
 struct RecordingFailure {
   std::string reason;
   bool hung = false;
-  std::string operation;  // that raised in fp64, if one did
+  std::string operation;   // that raised in fp64, if one did
+  bool unsampled = false;  // it was being sampled, and would have to be recorded whole
 };
 
 using OnStep = std::function<bool(const std::function<void(size_t run)>& ask)>;

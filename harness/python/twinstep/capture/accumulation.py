@@ -3,18 +3,27 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
+from ..support.models import hook_first
 from ..support.operators import hang_mode, take_mode_off
 from ..support.ranks import world_size
 from .changes import Change, ChangeWatch, History
 from .layouts.parts import is_flat, local
-from .step import Step, Tensors, fingerprint, gradient_of
+from .sampling.elements import Elements
+from .step import Step, Tensors, fingerprint
 
 
 def holds_gradient(tensor: torch.Tensor) -> bool:
-    return tensor.grad is not None and bool(local(tensor.grad).to_dense().any())
+    return tensor.grad is not None and _has_values(tensor.grad)
+
+
+def _has_values(gradient: torch.Tensor) -> bool:
+    """`any` reads on after it has found one, so the first row is asked first."""
+    dense = torch.atleast_1d(local(gradient).to_dense())
+    return bool(dense[:1].any() or dense.any())
 
 
 class Accumulation:
@@ -37,10 +46,10 @@ class Accumulation:
             self._see_what_is_left(step, groups)
         if not step.backwards:
             self._before_hooks, self._by_hooks = {}, {}
-        step.fingerprints.append(fingerprint(parameters))
+        step.fingerprints.append(fingerprint(parameters, step.copies))
         for each in parameters:
             if each._backward_hooks and world_size() == 1:
-                self._watch_hooks(stack, each)
+                self._watch_hooks(stack, step, each)
 
     def _see_what_is_left(self, step: Step, groups: Sequence[Sequence[torch.Tensor]]) -> None:
         holding = {each for group in groups for each in group if holds_gradient(each)}
@@ -49,7 +58,7 @@ class Accumulation:
             group
             for group in groups
             if holding.isdisjoint(group)
-            and any(local(step.raw[t]).any() for t in group if t in step.raw)
+            and any(_has_values(step.raw[t]) for t in group if t in step.raw)
         ]
         if emptied and holding <= self._spent:
             step.discarded += len(step.backwards)
@@ -58,11 +67,12 @@ class Accumulation:
             step.carried.pop(tensor, None)
             for backward in step.backwards:
                 backward.direct.pop(tensor, None)
+                backward.arrivals.pop(tensor, None)
                 for use in backward.uses:
                     use.dropped.add(tensor)
         if not step.backwards:
             step.carried, step.spent = (
-                {each: gradient_of(each) for each in holding},
+                {each: step.copies.of_gradient(each) for each in holding},
                 set(self._spent),
             )
             return
@@ -77,13 +87,13 @@ class Accumulation:
             return None
         return math.prod(each.factor for each in history.changes)
 
-    def _watch_hooks(self, stack: ExitStack, parameter: torch.Tensor) -> None:
+    def _watch_hooks(self, stack: ExitStack, step: Step, parameter: torch.Tensor) -> None:
         """A hook on a parameter may clip, so its operators are followed too."""
         watch = ChangeWatch()
 
         def enter(gradient: torch.Tensor | None) -> None:
             if gradient is not None:
-                arrived = gradient.detach().to_dense()
+                arrived = step.copies.gradient(parameter, gradient)
                 self._before_hooks[parameter] = self._before_hooks.get(parameter, 0) + arrived
                 watch.begin([(gradient, None)])
                 hang_mode(watch)
@@ -96,11 +106,7 @@ class Accumulation:
                     Change("clipping") if each.kind == "cut" else each for each in history.changes
                 )
 
-        hooks = parameter._backward_hooks
-        theirs = dict(hooks)
-        hooks.clear()
-        stack.callback(parameter.register_hook(enter).remove)
-        hooks.update(theirs)
+        hook_first(stack, parameter, enter)
         stack.callback(parameter.register_hook(leave).remove)
 
     def after_backward(
@@ -109,14 +115,23 @@ class Accumulation:
         """`leaves` are the graph's, from which a script may copy gradients to master weights."""
         step.after_backward(parameters)
         every = dict.fromkeys([*leaves, *parameters])
-        self.watch.begin((each.grad, step.raw.get(each)) for each in every if each.grad is not None)
+        gradients = ((each.grad, step.raw.get(each)) for each in every if each.grad is not None)
+        self.watch.begin(gradients, whole=not isinstance(step.copies, Elements))
+        if isinstance(step.copies, Elements) and step.backwards:
+            step.backwards[-1].held = {
+                key: float(step.copies.digest(key, each).norms[0]) for key, each in step.raw.items()
+            }
 
     def take(self, step: Step, parameters: Iterable[torch.Tensor]) -> None:
         """Before each clipping by PyTorch, and before the update."""
         for each in parameters:
             if each.grad is None:
                 continue
-            history = self.watch.take(each.grad)
+            is_sampled = isinstance(step.copies, Elements)
+            like_copy = partial(step.copies.gradient, each) if is_sampled else None
+            history = self.watch.take(each.grad, like_copy)
+            if is_sampled and history is not None and history.first is not None:  # unchanged
+                step.gradient.setdefault(each, history.first)
             if each not in step.histories and each in self._by_hooks and history is not None:
                 changes = (*self._by_hooks[each], *history.changes)
                 history = History(changes, self._before_hooks[each])

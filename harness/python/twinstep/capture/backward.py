@@ -16,6 +16,7 @@ from ..support.ranks import TalksToRanks, alone
 from .evidence import Backward, Use
 from .formulas.heads import head_of
 from .formulas.recognition import Clues, recognise
+from .formulas.sampled_logits import SampledHead
 from .graph import Graph
 from .layouts.parts import is_flat, is_on_mesh, whole
 from .passes import Pass, begin_pass, end_pass
@@ -58,7 +59,11 @@ class LossReader(PassReader):
         balances = {each: graph.output_edge(each, "aux_loss") for each in graph.cotangents}
         self._balances = {each: graph.watch_total(edge) for each, edge in balances.items() if edge}
         heads = {each: head_of(each, graph) for each in graph.cotangents}
-        self._heads = {each: head for each, head in heads.items() if head is not None}
+        self._heads = {
+            each: SampledHead(**vars(head)) if each.sampled and head.kind == "logits" else head
+            for each, head in heads.items()
+            if head is not None
+        }
         # A pass that only feeds another has no head of its own.
         edges = [edge for edge in balances.values() if edge is not None]
         for current in list(self._heads):
@@ -70,7 +75,7 @@ class LossReader(PassReader):
         if self._may_be_known:
             self._factors, self._rounds = graph.factors_before(edges), graph.rounds_before(edges)
             for head in self._heads.values():
-                head.total = graph.watch_total(head.edge)
+                head.total = graph.watch_total(head.edge, head.keep)
 
     def finish(self, without_gradient: Sequence[Pass]) -> Backward:
         graph, backward = self.graph, super().finish(without_gradient)
@@ -99,7 +104,7 @@ class LossReader(PassReader):
         recognise(backward, {uses[each]: head for each, head in self._heads.items()}, clues)
         for current, head in self._heads.items():
             use, dtype = uses[current], graph.product_dtype
-            if use.known is None or use.head != "logits":
+            if use.known is None or use.head != "logits" or current.sampled:
                 continue
             if not use.balance:
                 use.cotangents = {}
@@ -197,6 +202,7 @@ def _use_of(current: Pass) -> Use:
         sizes={
             key: float(whole(each).double().nan_to_num(0, 0, 0).norm())
             for key, each in current.outputs.items()
+            if not current.sampled
         },
         derived=bool(current.inputs),
         choices=current.choices,

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -63,21 +63,31 @@ class ChangeWatch(Mode):
             WeakKeyDictionary()
         )
         self._has_measured = False  # so a number of Python may have come from a norm
+        self._copies = True
         self._process = os.getpid()
 
-    def begin(self, gradients: Iterable[tuple[torch.Tensor, torch.Tensor | None]]) -> None:
-        """Each with a copy, if there is one."""
+    def begin(
+        self, gradients: Iterable[tuple[torch.Tensor, torch.Tensor | None]], whole: bool = True
+    ) -> None:
+        """Each with a copy, if there is one. Further copies are made only if those are `whole`."""
+        self._copies = whole
         self._histories.clear()
         self._has_measured, self.factors = False, set()
         for gradient, copy in gradients:
             self._set(gradient, History(first=copy))
 
-    def take(self, gradient: torch.Tensor) -> History | None:
-        """Its history so far. A new one begins."""
+    def take(
+        self,
+        gradient: torch.Tensor,
+        like_copy: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> History | None:
+        """Its history so far. A new one begins. `like_copy` made its copy, if that is not whole."""
         with self.standing_aside():
             history = self._history_of(gradient)
             first = None if history is None else history.first
-            if first is not None and not _is_same(first, gradient):
+            if first is not None and not _is_same(
+                first, like_copy(gradient) if like_copy else gradient
+            ):
                 history = History((Change("unseen"),), before=first)
             self._set(gradient, History())
         return history
@@ -160,7 +170,7 @@ class ChangeWatch(Mode):
             return history
         before = history.before
         if change.kind != "constant" and all(each.kind == "constant" for each in history.changes):
-            before = gradient.detach().to_dense().clone()
+            before = gradient.detach().to_dense().clone() if self._copies else None
         return History((*history.changes, change), before)
 
     def _change_by(self, name: str, others: Sequence[object], by_norm: bool) -> Change:

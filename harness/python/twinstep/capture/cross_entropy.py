@@ -8,6 +8,7 @@ import torch
 
 from ..support.documents import IGNORED
 from ..support.formats import roundoff
+from ..trace.measures import Measure
 
 _CHUNK = 1 << 22  # elements
 
@@ -34,6 +35,8 @@ class Known:
     weights: torch.Tensor
     losses: torch.Tensor  # from the subject's own logits
     form: Form = Form()
+    #: The gradient that arrived, against the formula's. None if that was not seen.
+    misfit: Measure | None = None
 
     @property
     def chosen(self) -> torch.Tensor:
@@ -55,14 +58,32 @@ class Reading:
 
     def explains(self, weights: torch.Tensor) -> bool:
         """Whether g = weights * d, but for rounding."""
+        error, slack = self._distances(weights)
+        return error <= slack
+
+    def _distances(self, weights: torch.Tensor) -> tuple[float, float]:
+        """Squared: that of g from weights * d, and the rounding."""
         residual = self.gg - 2 * weights * self.gd + weights.square() * self.dd
-        return bool(residual.sum() <= (weights.square() * self.slack).sum() + self.underflow)
+        return float(residual.sum()), float((weights.square() * self.slack).sum()) + self.underflow
 
     def weight_of(self, among: torch.Tensor) -> float:
         return float((self.gd[among].sum() / self.dd[among].sum()).nan_to_num())
 
     def known(self, weights: torch.Tensor) -> Known:
-        return Known(self.targets, weights, self.losses, self.form)
+        product, squares = (
+            float((each).sum()) for each in (weights * self.gd, weights.square() * self.dd)
+        )
+        error, slack = self._distances(weights)
+        misfit = Measure(
+            None,
+            "backward",
+            "gradient of the loss",
+            error=math.sqrt(max(error, 0)),
+            noise=math.sqrt(slack) / 4,  # so that what is explained is allowed
+            size=math.sqrt(squares),
+            scale_error=product / squares - 1 if squares else 0,
+        )
+        return Known(self.targets, weights, self.losses, self.form, misfit)
 
 
 def losses_of(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

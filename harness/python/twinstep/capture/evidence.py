@@ -71,6 +71,9 @@ class Backward:
     # As in a Graph: by parameter, and by name once the step is over.
     direct: dict[Any, torch.Tensor] = field(default_factory=dict)
     hidden: set[Any] = field(default_factory=set)
+    #: Of a sampled step, likewise: the sketch of what it gave each parameter, and then that's norm;
+    arrivals: dict[Any, torch.Tensor] = field(default_factory=dict)
+    held: dict[Any, float] = field(default_factory=dict)  # and the norm of `.grad` after it.
     narrow_softmax: bool = False
     narrow_loss: bool = False  # some arithmetic outside the passes ran in 16 bits
     follows_inference: bool = False  # passes without gradients came before it

@@ -14,6 +14,7 @@ from .nodes import Edge, edge_of, inputs_of, leaf_behind, result_of, saved, sign
 from .passes import Pass, marks_of, through_copies
 
 Key = TypeVar("Key")
+Keep = Callable[[torch.Tensor], torch.Tensor]
 
 _RESHAPING = ("View", "UnsafeView", "Reshape", "Transpose", "Permute", "Clone", "ToCopy")
 _MOVING = (*_RESHAPING, "Slice", "Select", "Index", "Cat", "Split", "Alias", "Squeeze", "Unsqueeze")
@@ -37,11 +38,21 @@ def _narrow_result(node: Node) -> torch.dtype | None:
     return next((each for each in dtypes if each in models.NARROW), None)
 
 
-def _add(totals: dict[Key, torch.Tensor], key: Key, gradient: torch.Tensor | None) -> None:
+def _add(
+    totals: dict[Key, torch.Tensor],
+    key: Key,
+    gradient: torch.Tensor | None,
+    keep: Keep = torch.clone,
+) -> None:
     """A copy, since the next kernel may write over it."""
     if gradient is not None:
-        gradient = gradient.detach().to_dense()
-        totals[key] = totals[key] + gradient if key in totals else gradient.clone()
+        gradient = keep(gradient.detach().to_dense())
+        totals[key] = totals[key] + gradient if key in totals else gradient
+
+
+def _keep_for(current: Pass) -> Keep:
+    """A sampled pass is not replayed, so of a large gradient it needs only that there was one."""
+    return lambda each: each.new_zeros(0) if current.sampled and each.dim() > 2 else each.clone()
 
 
 class Graph:
@@ -123,14 +134,25 @@ class Graph:
             for node in self._nodes_before(edges)
         )
 
-    def watch_total(self, edge: Edge) -> Callable[[], torch.Tensor | None]:
+    def watch_total(
+        self, edge: Edge, keep: Keep = torch.clone
+    ) -> Callable[[], torch.Tensor | None]:
         """Gives the whole gradient of that tensor after backward, or None if it got none."""
-        hook = edge[0].register_prehook(lambda given: _add(self._totals, edge, given[edge[1]]))
+        hook = edge[0].register_prehook(
+            lambda given: _add(self._totals, edge, given[edge[1]], keep)
+        )
         self._stack.callback(hook.remove)
         return partial(self._totals.get, edge)
 
-    def _collect(self, node: Node, index: int, totals: dict[Key, torch.Tensor], key: Key) -> None:
-        hook = node.register_hook(lambda gradients, _: _add(totals, key, gradients[index]))
+    def _collect(
+        self,
+        node: Node,
+        index: int,
+        totals: dict[Key, torch.Tensor],
+        key: Key,
+        keep: Keep = torch.clone,
+    ) -> None:
+        hook = node.register_hook(lambda gradients, _: _add(totals, key, gradients[index], keep))
         self._stack.callback(hook.remove)
 
     def _enter(self, edge: Edge, inside: Pass | None) -> tuple[Pass | None, str | None]:
@@ -150,7 +172,7 @@ class Graph:
         for edge, gradient in zip(self.roots, gradients, strict=True):
             inside, key = self._enter(edge, None)
             if inside is not None and key is not None:
-                _add(self.cotangents[inside], key, gradient)
+                _add(self.cotangents[inside], key, gradient, _keep_for(inside))
             waiting.append((edge[0], inside))
         seen, hooked = set(), set()
         parameters: dict[Pass | None, set[torch.Tensor]] = {None: set()}
@@ -170,7 +192,7 @@ class Graph:
                 is_new = (node, index) not in hooked
                 if entered is not None and key is not None and is_new:
                     hooked.add((node, index))
-                    self._collect(node, index, self.cotangents[entered], key)
+                    self._collect(node, index, self.cotangents[entered], key, _keep_for(entered))
                 leaf = None if key is not None else leaf_behind(edge[0])
                 if leaf is None:
                     waiting.append((edge[0], entered))

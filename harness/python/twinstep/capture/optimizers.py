@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .copies import Copies
 from .layouts.parts import local
 
 Settings = dict[str, Any]
@@ -166,7 +167,7 @@ def updates_of(
 
 
 def slots_of(
-    optimizer: torch.optim.Optimizer, settings: Settings, parameter: torch.Tensor
+    optimizer: torch.optim.Optimizer, settings: Settings, parameter: torch.Tensor, copies: Copies
 ) -> dict[str, torch.Tensor]:
     """By slot: zeros before a tensor's first update. A guessed optimizer may show none."""
     if settings["name"] == "adafactor":
@@ -182,10 +183,12 @@ def slots_of(
             shape[-1 if slot == "v_row" else -2] = 1
         key = next((key for key in (*_SLOTS[slot], slot) if torch.is_tensor(state.get(key))), None)
         if key is not None and state[key].numel() == torch.Size(shape).numel():
-            slots[slot] = _dequantized(state, key).reshape(shape)
+            slots[slot] = copies.weights(parameter, _dequantized(state, key).reshape(shape))
         elif not settings.get("guessed"):
             same = shape == list(parameter.shape)  # and then sharded as it is
-            slots[slot] = torch.zeros_like(parameter) if same else parameter.new_zeros(shape)
+            slots[slot] = (
+                copies.weights(parameter, parameter).zero_() if same else parameter.new_zeros(shape)
+            )
     return slots
 
 
@@ -194,4 +197,4 @@ def _dequantized(state: Mapping[str, torch.Tensor], key: str) -> torch.Tensor:
     if value.dtype == torch.uint8:  # bitsandbytes: codes, and each block's largest value
         scales = state[f"absmax{key[-1]}"].repeat_interleave(_BITSANDBYTES_BLOCK)[: value.numel()]
         return state[f"qmap{key[-1]}"][value.flatten().long()] * scales
-    return value.detach().clone() if type(local(value)) is torch.Tensor else value.dequantize()
+    return value if type(local(value)) is torch.Tensor else value.dequantize()

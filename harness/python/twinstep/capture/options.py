@@ -23,6 +23,10 @@ class CannotRecord(RuntimeError):
     """A trace of this trainer could not be judged fairly. The message says what to change."""
 
 
+class CannotSample(CannotRecord):
+    """Only a whole step could be judged fairly. The message says why."""
+
+
 @dataclass(frozen=True)
 class Options:
     folder: str | os.PathLike[str]
@@ -39,6 +43,8 @@ class Options:
     #: The run is only a test, started by `check -- COMMAND`: nothing about the script
     #: was declared.
     unattended: bool = False
+    #: A large step may be sampled, since the run is repeated if that turns out not to do.
+    may_sample: bool = False
     require: Sequence[str] = ()
     strict: bool = False
     judged_meanwhile: bool = False  # the judge asks for the plain runs that it needs

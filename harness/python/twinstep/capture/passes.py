@@ -29,6 +29,7 @@ class Pass:
     args: tuple[object, ...]
     kwargs: dict[str, object]
     has_gradient: bool = True
+    sampled: bool = False
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # as they were before it
     modes: list[bool] = field(default_factory=list)  # `training`, of each submodule
     autocast: torch.dtype | None = None
@@ -40,7 +41,7 @@ class Pass:
     watching: ExitStack = field(default_factory=ExitStack)  # the draws, until it ends
     variables: dict[str, object] = field(default_factory=dict)  # that the user's loss names
     inputs: list[Edge] = field(default_factory=list)  # of arguments that need a gradient
-    #: copies, which no kernel overwrites
+    #: copies, which no kernel overwrites; a sampled pass has the tensors themselves
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
     choices: list[Choice] = field(default_factory=list)  # that topk made
     tapped: Any = None  # the listener's
@@ -71,13 +72,17 @@ def autocast_for(module: torch.nn.Module) -> torch.dtype | None:
 
 
 def begin_pass(
-    module: torch.nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]
+    module: torch.nn.Module,
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
+    sampled: bool = False,
 ) -> Pass:
     plain = models.uncompiled(module)
     current = Pass(
         plain,
         models.copied(args),
         models.copied(dict(kwargs)),
+        sampled=sampled,
         buffers=models.copied(dict(plain.named_buffers(remove_duplicate=False))),
         modes=[each.training for each in plain.modules()],
         autocast=autocast_for(plain),
@@ -88,7 +93,7 @@ def begin_pass(
             edge_of(each) for _, each in models.tensors_in((args, kwargs)) if each.requires_grad
         ],
     )
-    current.draws = record_draws(current.watching)
+    current.draws = record_draws(current.watching, with_values=not sampled)
     return current
 
 
@@ -98,7 +103,8 @@ def end_pass(current: Pass, output: object) -> None:
         is_old = tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() < current.first_node
         if not tensor.is_floating_point() or (is_old and key.startswith("self.")):
             continue
-        current.outputs[key] = tensor.detach().clone()
+        is_large = current.sampled and tensor.dim() > 2
+        current.outputs[key] = tensor.detach() if is_large else tensor.detach().clone()
         if tensor.grad_fn is not None and edge_of(tensor) not in current.inputs:
             current.compiled |= "Compiled" in tensor.grad_fn.name()
             edges = {edge_of(tensor), through_copies(edge_of(tensor))} - {*current.inputs}
@@ -122,6 +128,10 @@ class Inside(Protocol):
 
 
 class PassObserver:
+    @property
+    def samples(self) -> bool:
+        return False
+
     def on_call(self, module: torch.nn.Module) -> None:
         """An outermost module is about to be called, with or without gradients."""
 
@@ -223,10 +233,11 @@ class PassWatch:
             inference = Pass(models.unwrapped(module), args, dict(kwargs), False, site=call_site())
             self._observer.on_inference_begun(inference)
             return inference
-        current = begin_pass(module, args, kwargs) if self._observer.on_pass(module) else None
-        if current is not None:
-            self._observer.on_pass_begun(current)
-        if current is not None and self._inside is not None:
+        if not self._observer.on_pass(module):
+            return None
+        current = begin_pass(module, args, kwargs, self._observer.samples)
+        self._observer.on_pass_begun(current)
+        if self._inside is not None:
             self._inside.begin(current)
         return current
 

@@ -24,8 +24,10 @@ from .cached import PassSketch, sketch_pass
 from .failures import message_of
 from .modules.listener import Listener
 from .optimizers import inner_optimizer
-from .options import CannotRecord, Options
+from .options import CannotRecord, CannotSample, Options
 from .passes import Pass, PassObserver, PassWatch
+from .sampling.sampler import Sampler
+from .sampling.structure import is_large, why_not_elementwise, why_whole
 from .step import Step
 from .trained import Trained
 from .updates import UpdateWatch
@@ -74,6 +76,9 @@ class Session(PassObserver):
         self.phase = Phase.START
         self.step = Step()
         self.steps_seen = 0
+        self.whole_because = ""  # a large model's steps are not sampled
+        self._sampler: Sampler | None = None
+        self._may_sample = options.may_sample  # until the first pass that is recorded
         self.updates = 0  # those that were skipped over too
         self.hooks = hooks = ExitStack()
         self.trained = Trained(
@@ -117,7 +122,8 @@ class Session(PassObserver):
         """What a Trainer has logged of the step that was written."""
 
     def on_event(self, event: str, text: str = "") -> None:
-        """ "backward", "update", "progress", "writing", "recorded", "done", or "error" with why."""
+        """ "backward", "update", "progress", "writing", "recorded" or "done"; or, with the reason,
+        "error" or "unsampled"."""
 
     def on_written(self) -> bool:
         """Nothing more will be added to the step. Says whether it was the last."""
@@ -172,7 +178,9 @@ class Session(PassObserver):
     def _give_up(self, error: Exception) -> None:
         self.stop()
         count = sum(each.numel() for each in self.trained.parameters())
-        self.on_event("error", message_of(error, count))
+        self.on_event(
+            "unsampled" if isinstance(error, CannotSample) else "error", message_of(error, count)
+        )
 
     def _on_crash(
         self, show: Callable[..., None], kind: type, error: Exception, trace: object
@@ -211,10 +219,28 @@ class Session(PassObserver):
         self.step.passes[models.uncompiled(module), call_site()] += module.training
         if self._listener is not None:
             self._listener.recording = self.recording
+        if self.recording and self._may_sample:
+            self._choose_effort(models.uncompiled(module))
         return self.active and self.recording
+
+    def _choose_effort(self, model: torch.nn.Module) -> None:
+        self._may_sample = False
+        if not is_large(model) or self._listener is None:
+            return
+        self.whole_because = why_whole(model, self.optimizers(), self.options)
+        if not self.whole_because:
+            self._sampler = Sampler(model, self.guard)
+            self._listener.keeper_for = self._sampler.keeper_for
+            self.step.copies = self._sampler.elements
+
+    @property
+    def samples(self) -> bool:
+        return self._sampler is not None
 
     def on_pass_begun(self, current: Pass) -> None:
         current.variables = models.copied(variables_named(self.options.loss_variables))
+        if self._sampler is not None:
+            self._sampler.see_pass(current)
 
     def on_inference_ended(self, current: Pass) -> None:
         if (
@@ -278,7 +304,10 @@ class Session(PassObserver):
             raise CannotRecord(f"after {_MOST_BACKWARDS} backward passes no weight has changed")
         if self.recording:
             groups = self.trained.visible_groups()
+            self._may_sample = False
             self._accumulation.before_backward(stack, self.step, groups)
+        if self.recording and self._sampler is not None:
+            self._sampler.watch_arrivals(stack, self.trained.parameters())
         is_defined_here = self.recording and not self.options.against
         return (LossReader if is_defined_here else PassReader)(stack, *_roots(tensors, gradients))
 
@@ -318,6 +347,8 @@ class Session(PassObserver):
             backward = reader.finish(list(self._passes.without_gradient))
         self._passes.without_gradient.clear()
         backward.keep_to(self.trained.parameters(), inputs)
+        if self._sampler is not None:
+            self._sampler.after_backward(backward, reader.graph)
         variables = models.copied(variables_named(self.options.loss_variables))
         for use in backward.uses:
             use.variables = use.variables | variables
@@ -400,6 +431,8 @@ class Session(PassObserver):
             if self.phase is not Phase.UPDATE:
                 self._enter(Phase.UPDATE)
             self.step.begun.append(optimizer)
+            if self._sampler and (why := why_not_elementwise(self._sampler.model, [optimizer])):
+                raise CannotSample(why)
             if self.recording:
                 self._accumulation.take(self.step, own)
                 self.trained.begin_update(self.step, optimizer, replayed=not self.options.against)
@@ -434,9 +467,11 @@ class Session(PassObserver):
         elif not step.finished:
             return
         self._enter(Phase.WRITING)
-        self.step = Step()
+        self.step = Step(step.copies)
         if self._listener is not None:
             step.heard = self._listener.take()
+        if self._sampler is not None:
+            step.sample = self._sampler.take()
         self.updates += not step.skipped
         self.on_event("update")
         if not recording:

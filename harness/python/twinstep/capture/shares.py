@@ -48,6 +48,8 @@ def gather_shares(step: Step, layout: Layout, trained: Mapping[str, torch.Tensor
                 _as_the_twin_needs_it(use, layout.compute)
         if layout.sharded:  # whose leaves are other tensors than the optimizer's
             backward.hidden, backward.direct = set(names) if backward.direct else set(), {}
+        backward.arrivals = {names[k]: each for k, each in backward.arrivals.items() if k in names}
+        backward.held = {names[key]: each for key, each in backward.held.items() if key in names}
         backward.hidden = {names[each] for each in backward.hidden if each in names}
         backward.direct = {
             names[key]: each for key, each in backward.direct.items() if key in names

@@ -15,22 +15,19 @@ from . import optimizers
 from .by_hand import UpdateByHand
 from .cached import PassSketch, measure_repeats
 from .changes import Change, History
+from .copies import Copies
 from .evidence import Backward
-from .layouts.parts import is_flat, local
+from .layouts.parts import is_flat
 from .modules.listener import Heard
 from .optimizer_copies import Snapshot
+from .sampling.sampler import Sample
 
 Tensors = dict[torch.Tensor, torch.Tensor]  # by parameter
 
 
-def gradient_of(parameter: torch.Tensor) -> torch.Tensor:
-    gradient = parameter.grad
-    return torch.zeros_like(parameter) if gradient is None else gradient.to_dense().detach().clone()
-
-
-def fingerprint(parameters: Iterable[torch.Tensor]) -> list[float]:
+def fingerprint(parameters: Iterable[torch.Tensor], copies: Copies) -> list[float]:
     """Changes when any of them does."""
-    steady = (local(each.detach()) for each in parameters if not is_flat(each))
+    steady = (copies.fingerprint(each) for each in parameters if not is_flat(each))
     return [float(each.sum(dtype=torch.float64).nan_to_num()) for each in steady]
 
 
@@ -53,6 +50,7 @@ class TensorUpdate:
 
 @dataclass
 class Step:
+    copies: Copies = field(default_factory=Copies)
     backwards: list[Backward] = field(default_factory=list)
     #: With gradients and in training mode, whether or not a backward followed: by module and site.
     passes: Counter[tuple[torch.nn.Module, str]] = field(default_factory=Counter)
@@ -86,6 +84,7 @@ class Step:
     narrow_updates: set[torch.Tensor] = field(default_factory=set)  # that multiply in 16 bits
 
     heard: Heard | None = None  # by the taps, on this rank
+    sample: Sample | None = None  # which stands for their passes
 
     # Once it is closed. Each change comes with whether it followed a clipping of PyTorch's.
     changes: dict[torch.Tensor, list[tuple[Change, bool]]] = field(default_factory=dict)
@@ -110,7 +109,7 @@ class Step:
 
     def after_backward(self, parameters: Sequence[torch.Tensor]) -> None:
         with_gradient = [each for each in parameters if each.grad is not None]
-        self.raw = {each: gradient_of(each) for each in with_gradient}
+        self.raw = {each: self.copies.of_gradient(each) for each in with_gradient}
         self.versions = {each: each.grad._version for each in with_gradient}
         self.idle_clippings += self.clippings
         # A clipping so far was not the step's last.
@@ -119,9 +118,13 @@ class Step:
     def keep_gradient(self, parameters: Iterable[torch.Tensor]) -> None:
         for each in parameters:
             if each not in self.gradient:
-                self.gradient[each] = gradient_of(each)
+                self.gradient[each] = self.copies.of_gradient(each)
                 if each.grad is not None and each in self.versions:
                     self.edits = max(self.edits, each.grad._version - self.versions[each])
+
+    def gradient_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        known = self.gradient.get(parameter)
+        return self.copies.of_gradient(parameter) if known is None else known
 
     def before_update(
         self, optimizer: Optimizer, groups: Sequence[Mapping[str, Any]] | None = None
@@ -137,16 +140,16 @@ class Step:
                     self.stepped_twice.add(each)
                     self.updates[each].settings = {"name": "other", "lr": 0}
                     continue
-                applied = None if each.grad is None else gradient_of(each)
+                applied = None if each.grad is None else self.copies.applied(each, each.grad)
                 settings = optimizers.settings_of(optimizer, group, each)
                 self.updates[each] = TensorUpdate(
                     optimizer,
                     optimizers.description_of(optimizer),
                     settings,
                     optimizers.updates_of(optimizer, group, each),
-                    each.detach().clone(),
+                    self.copies.weights(each, each),
                     applied if scale is None or applied is None else applied / scale,
-                    optimizers.slots_of(optimizer, settings, each),
+                    optimizers.slots_of(optimizer, settings, each, self.copies),
                 )
 
     def update_by_hand(self, update: UpdateByHand, factors: set[float], recording: bool) -> None:
@@ -164,7 +167,9 @@ class Step:
         """After its updates. From here on, no gradient has the loss scale."""
         for each, found in self.updates.items():
             if found.optimizer is not None:
-                found.slots_after = optimizers.slots_of(found.optimizer, found.settings, each)
+                found.slots_after = optimizers.slots_of(
+                    found.optimizer, found.settings, each, self.copies
+                )
         if self.loss_scale != 1:
             self.raw = {each: raw / self.loss_scale for each, raw in self.raw.items()}
             self.carried = {each: old / self.loss_scale for each, old in self.carried.items()}
@@ -231,7 +236,7 @@ class Step:
             constants = (one.factor for one in chosen if one.kind == "constant" or unscales(one))
             return math.prod(constants)
 
-        if first.before is not None and first.before.numel() == parameter.numel():
+        if first.before is not None and first.before.numel() == self.gradient[parameter].numel():
             scale = self.loss_scale if is_scaled else 1
             return first.before.view_as(self.gradient[parameter]) * (product(since) / scale)
         return self.raw[parameter] * product(own) if parameter in self.raw else None

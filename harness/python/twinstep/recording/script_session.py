@@ -69,9 +69,9 @@ class ScriptSession(TracingSession):
         leads = own_rank() == 0
         if event == "update" and leads and not self._claim():
             return self.stop()
-        if leads or event == "error":
+        if leads or event in ("error", "unsampled"):
             self._report(event, text)
-        if event in ("done", "error"):
+        if event in ("done", "error", "unsampled"):
             self._halt()
         return None
 

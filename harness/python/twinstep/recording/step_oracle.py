@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..capture.copies import Copies
 from ..capture.evidence import Backward
 from ..capture.options import Options
 from ..capture.shares import Share
@@ -51,7 +52,11 @@ class StepOracle:
         observed: dict[str, Any] = {"notices": []}
         if objective.as_written or self._options.loss is not None:
             observed["objective"] = "own" if objective.as_written else "base"
-        if obstacle := step.obstacle or objective.undecided or _obstacle(shares, objective):
+        if (
+            obstacle := step.obstacle
+            or objective.undecided
+            or obstacle_to_replay(shares, objective)
+        ):
             return observed | {"undecided": obstacle}, ()
         unexplained = self._unexplained(step, backwards, objective)
         if len(unexplained) == len(self._trained):
@@ -120,7 +125,8 @@ class StepOracle:
 
     def _frozen_fingerprint(self) -> list[float]:
         return fingerprint(
-            each for name, each in self._model.named_parameters() if name not in self._trained
+            (each for name, each in self._model.named_parameters() if name not in self._trained),
+            Copies(),
         )
 
     def _is_as_the_header_says(self, objective: Objective) -> bool:
@@ -167,7 +173,7 @@ def _why_unexplained(backwards: Sequence[Backward]) -> str:
     return "the optimizer steps tensors that are neither the model's nor copies of them"
 
 
-def _obstacle(shares: Sequence[Share], objective: Objective) -> str:
+def obstacle_to_replay(shares: Sequence[Share], objective: Objective) -> str:
     backwards = [backward for each in shares for backward in each.backwards]
     prints = [one for each in shares for one in each.fingerprints]
     if not backwards and not objective.pieces:

@@ -7,7 +7,7 @@ import torch
 from ..capture.failures import message_of
 from ..capture.layouts.gathering import Gatherer
 from ..capture.layouts.layout import Layout
-from ..capture.options import CannotRecord, Options
+from ..capture.options import CannotRecord, CannotSample, Options
 from ..capture.step import Step
 from ..support.ranks import from_rank, own_rank
 from .step_writer import StepWriter
@@ -40,7 +40,9 @@ class StepOutput:
                 self.writer.write(step, shares)
         except Exception as error:
             trained = self._gatherer.trained.values()
-            from_rank(0, message_of(error, sum(each.numel() for each in trained)))
+            message = message_of(error, sum(each.numel() for each in trained))
+            from_rank(0, error if isinstance(error, CannotSample) else CannotRecord(message))
             raise
-        if refusal := from_rank(0, ""):  # and every rank may now read the trace
-            raise CannotRecord(refusal)
+        refusal: CannotRecord | None = None
+        if refusal := from_rank(0, refusal):  # and every rank may now read the trace
+            raise refusal

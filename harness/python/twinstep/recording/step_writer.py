@@ -8,16 +8,17 @@ import torch
 from ..capture.changes import Change
 from ..capture.options import Options
 from ..capture.shares import Share
-from ..capture.step import Step, gradient_of
+from ..capture.step import Step
 from ..replay.architectures import Architecture
 from ..replay.base import handover
 from ..replay.loss import Hints, Objective, objective_of
 from ..replay.modules.evidence import findings_of
-from ..replay.pristine import uses_tf32
 from ..support import models
+from ..support.formats import uses_tf32
 from ..support.ranks import alone
 from ..trace.measures import as_evidence
 from ..trace.writer import TraceWriter
+from .sampled_oracle import sampled_findings, sum_evidence
 from .step_oracle import StepOracle
 from .step_warnings import StepWarnings
 from .tested import description_of
@@ -33,6 +34,10 @@ def changes_as_evidence(step: Step, names: Mapping[torch.Tensor, str]) -> list[d
         change._asdict() | {"after_clipping": is_late, "parameters": parameters}
         for (_, change, is_late), parameters in groups.items()
     ]
+
+
+def _kept(step: Step, parameter: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return weights if step.sample is None else step.copies.weights(parameter, weights)
 
 
 class StepWriter:
@@ -65,7 +70,7 @@ class StepWriter:
         objective = Objective("") if against else self._objective_of(step, shares)
         self._note_precision(step, shares)
         weights = {
-            name: step.updates[each].weights if each in step.updates else each
+            name: step.updates[each].weights if each in step.updates else _kept(step, each, each)
             for name, each in self._trained.items()
         }
         micro_batches = max(each.micro_batches for each in shares)
@@ -95,7 +100,7 @@ class StepWriter:
             fields["loss"] = sum(losses) / len(shares)
         if self.trace is None:
             architecture = Architecture()
-            if not against:
+            if not against and step.sample is None:
                 self._oracle = StepOracle(self._model, self._trained, self._options, objective)
                 architecture = self._oracle.architecture
             self.trace = self._start_trace(step, objective, architecture)
@@ -115,16 +120,23 @@ class StepWriter:
             fields["gradient"] = self._add_gradients(step, tensors, observed)
         if against:
             observed |= handover.evidence_of(step, shares, self._trained)
+        elif step.sample is not None and not step.skipped:
+            evidence, sketches = sum_evidence(step, shares, objective, self._trained, self._options)
+            observed |= evidence
+            tensors |= sketches
         elif self._oracle is not None and not step.skipped:
             evidence, fields["plain_runs"] = self._oracle.evidence(
                 step, shares, objective, self._working
             )
             observed |= evidence | {"notices": observed["notices"] + evidence["notices"]}
         if not step.skipped and step.heard is not None:
-            self._add_taps(step, tensors, observed)
+            self._add_taps(step, objective, tensors, observed)
         self._add_slots(tensors, "", {each: one.slots_after for each, one in step.updates.items()})
         self._add_slots(tensors, "", {each: one.replays for each, one in step.updates.items()})
-        updated = {name: step.updated.get(each, each) for name, each in self._trained.items()}
+        updated = {
+            name: _kept(step, each, step.updated.get(each, each))
+            for name, each in self._trained.items()
+        }
         tensors["working"] = {self._names[each]: one for each, one in step.working.items()}
         self._last_notices = observed["notices"]
         self._steps += 1
@@ -133,11 +145,14 @@ class StepWriter:
     def _add_taps(
         self,
         step: Step,
+        objective: Objective,
         tensors: dict[str, dict[str, torch.Tensor]],
         observed: dict[str, Any],
     ) -> None:
         options, working = self._options, self._working
-        if self._oracle is not None:
+        if step.sample is not None:
+            findings = sampled_findings(self._model, step, objective, working)
+        elif self._oracle is not None:
             findings = self._oracle.findings(step, working)
             if findings.undecided and not observed.get("undecided"):
                 observed["undecided"] = findings.undecided
@@ -281,8 +296,9 @@ class StepWriter:
     ) -> dict[str, torch.Tensor]:
         gradient, raw, applied = {}, {}, {}
         for name, each in self._trained.items():
-            gradient[name] = step.gradient[each] if each in step.gradient else gradient_of(each)
-            raw[name] = step.raw.get(each, gradient[name])
+            kept = step.gradient_of(each)
+            gradient[name] = step.copies.elements(each, kept)
+            raw[name] = step.copies.elements(each, step.raw.get(each, kept))
             found = step.updates.get(each)
             applied[name] = (
                 gradient[name] if found is None or found.applied is None else found.applied

@@ -43,6 +43,8 @@ class TracingSession(Session):
                 )
             return False
         self.on_event("writing")
+        if self.whole_because and step.heard is not None:
+            step.heard.notices.add(f"each step was checked whole, since {self.whole_because}")
         replay_updates(step)
         if step.heard is not None:
             check_across_ranks(step.heard)

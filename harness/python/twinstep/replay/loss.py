@@ -27,6 +27,10 @@ class Objective:
     form: Form = field(default_factory=Form)
     calls: list[Replay] = field(default_factory=list)
     direct: list[dict[str, torch.Tensor]] = field(default_factory=list)  # of each backward
+    #: Each backward, with what its gradient is to be multiplied by.
+    factors: list[tuple[Backward, float]] = field(default_factory=list)
+    #: The right gradient is not their sum, since the loss is wrong within a backward.
+    reweighs: bool = False
     #: The same step, one document at a time, where it is text. Their weights are as they should be.
     pieces: list[Piece] = field(default_factory=list)
     declared: list[Piece] = field(default_factory=list)  # what the labels say, for the stage `data`
@@ -150,6 +154,7 @@ def _as_written(objective: Objective, ranks: Ranks, loss_scale: float) -> Object
             # Detached outputs are those of the passes that their gradient is sent into next.
             passes = next((each for each in backwards[number:] if each.uses), backward)
             share = backward.factor / (len(ranks) * loss_scale)
+            objective.factors.append((backward, share))
             objective.calls += [_as_it_was(use, share) for use in backward.uses]
             objective.direct.append({key: share * g.double() for key, g in backward.direct.items()})
             terms = merged(backward.terms) if backward.reaches_weights or not has_terms else []
@@ -227,9 +232,11 @@ def _define_cross_entropy(objective: Objective, ranks: Ranks, hints: Hints) -> N
         own = [use for use in backward.uses if use in heads]
         had = sum(float(heads[use].weights.sum()) for use in own)
         ratio = sum(float(right[use].sum()) for use in own) / (had or 1)
+        objective.factors.append((backward, ratio))
         for use in backward.uses:
             balance_weight = use.balance_weight * balance_factor
             if use in heads:
+                objective.reweighs |= not right[use].allclose(ratio * heads[use].weights, atol=0)
                 loss += float((right[use] * heads[use].losses).sum()) + use.balance * balance_weight
             if use not in heads or use.head == "inner":
                 objective.calls.append(_as_it_was(use, ratio))
@@ -279,6 +286,7 @@ def _define_dpo(objective: Objective, every: Sequence[Backward], hints: Hints) -
     for backward in every:
         ratio = 1 / (pairs * backward.weightings["token"].weight)
         loss += ratio * backward.value
+        objective.factors.append((backward, ratio))
         for use in backward.uses:
             if use.known is None:
                 objective.calls.append(_as_it_was(use, ratio))

@@ -18,12 +18,15 @@ import torch
 
 from ..capture.modules.taps import Taps
 from ..capture.options import Loss
+from ..capture.sampling.layers import Kind
 from ..support import models
+from ..support.formats import uses_tf32
 from ..support.patching import wrap
 from ..trace.measures import Measure
 from ..trace.writer import PlainRun
 from .arithmetic import RealDouble
 from .model import PlainRunner, Plan, Replay
+from .modules.hollow import hollow_out, without_matrices
 
 # Our package's folder is on the path only while it is imported, since it has other neighbours.
 _START = """import sys
@@ -36,6 +39,14 @@ _REUSED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30
 
 class PristineError(RuntimeError):
     """The library's model cannot stand for this one."""
+
+
+@dataclass(frozen=True)
+class Hollow:
+    """Asks for a twin that has these vectors, and no matrices."""
+
+    kinds: Mapping[str, Kind]
+    vectors: Mapping[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class _Request:
     runs: Sequence[int]  # their numbers
     passes: Sequence[tuple[Replay, Taps]]
     asks_for_loss: bool
+    hollow_layers: Mapping[str, Kind]
 
 
 def _send(connection: Connection, message: object) -> None:
@@ -103,10 +115,13 @@ def pristine_runs(
 
 
 def pristine_modules(
-    model: torch.nn.Module, passes: Sequence[tuple[Replay, Taps]], working: torch.dtype
+    model: torch.nn.Module,
+    passes: Sequence[tuple[Replay, Taps]],
+    working: torch.dtype,
+    hollow: Hollow | None = None,
 ) -> list[Measure]:
     """Measures those passes' modules against the library's. Raises PristineError."""
-    return _ask(model, Plan((), (), working), (), passes, None)
+    return _ask(model, Plan((), (), working), (), passes, None, hollow)
 
 
 def _ask(
@@ -115,18 +130,25 @@ def _ask(
     runs: Sequence[int],
     passes: Sequence[tuple[Replay, Taps]],
     loss: Loss | None,
+    hollow: Hollow | None = None,
 ) -> list[Any]:
     wrapped = type(model).__module__.startswith("peft.")
     base = model.get_base_model() if wrapped else model
     buffers = dict(model.named_buffers(remove_duplicate=False))
     saved = buffers.keys() & model.state_dict().keys()
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    if hollow is not None:
+        weights = {
+            name: hollow.vectors.get(each, each.to("meta")) for name, each in weights.items()
+        }
+        buffers = {name: each.cpu() for name, each in buffers.items()}
     request = _Request(
         model_class=type(base),
         config=base.config,
         adapters=getattr(model, "peft_config", {}),
         wrapped=wrapped,
         active_adapter=model.active_adapter if wrapped else None,
-        weights=dict(model.named_parameters(remove_duplicate=False)),
+        weights=weights,
         saved_buffers={name: buffers[name] for name in saved},
         buffer_dtypes={name: each.dtype for name, each in buffers.items()},
         padding_tokens={
@@ -141,6 +163,7 @@ def _ask(
         runs=runs,
         passes=[(_for_other_code(each, saved), taps) for each, taps in passes],
         asks_for_loss=loss is not None,
+        hollow_layers=hollow.kinds if hollow else {},
     )
     connection = _worker(os.getpid())
     try:
@@ -165,12 +188,6 @@ def _ask(
 def _rates_of(module: torch.nn.Module) -> dict[str, float]:
     named = {key: each for key, each in vars(module).items() if "drop" in key or key == "p"}
     return {key: each for key, each in named.items() if type(each) in (int, float)}
-
-
-def uses_tf32(model: torch.nn.Module) -> bool:
-    matmul = torch.backends.cuda.matmul
-    on_gpu = next(model.parameters()).is_cuda
-    return bool(on_gpu and (getattr(matmul, "fp32_precision", "") == "tf32" or matmul.allow_tf32))
 
 
 def _for_other_code(replay: Replay, saved: set[str]) -> Replay:
@@ -270,6 +287,7 @@ def _build(request: _Request) -> torch.nn.Module:
             name, buffer.to(request.buffer_dtypes.get(name, buffer.dtype))
         )
         model.get_submodule(owner)._buffers[key] = value
+    hollow_out(model, request.hollow_layers)
     return model
 
 
@@ -285,7 +303,7 @@ def serve(descriptor: int) -> None:
             plan = request.plan
             # Beside the noise of 16 bits, fp32 is as true as fp64, in a third of the time.
             wide = torch.float32 if plan.working in models.NARROW else torch.float64
-            runner = PlainRunner(model, request.weights, loss=loss, wide=wide)
+            runner = PlainRunner(model, without_matrices(request.weights), loss=loss, wide=wide)
             found = (
                 runner.measure_modules(request.passes, plan.working)
                 if request.passes
@@ -297,5 +315,8 @@ def serve(descriptor: int) -> None:
         except Exception as error:
             _send(
                 connection,
-                ("error", str(error) if isinstance(error, PristineError) else repr(error)),
+                (
+                    "error",
+                    str(error) if type(error) in (PristineError, RuntimeError) else repr(error),
+                ),
             )

@@ -10,13 +10,16 @@ from ..capture.cross_entropy import Known
 from ..capture.evidence import Backward, Use
 from ..capture.options import Weighting
 from ..support import models
-from ..support.documents import IGNORED, Layout, Piece, declared_targets, layout_of, split_batch
+from ..support.documents import (
+    IGNORED,
+    Layout,
+    Piece,
+    declared_targets,
+    is_text,
+    layout_of,
+    split_batch,
+)
 
-_TEXT_ARGUMENTS = {
-    *("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "cache_position"),
-    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
-    "num_items_in_batch",
-}
 REPEATED_WHOLE = (
     "packed rows were repeated whole, so a leak between their documents was not looked for"
 )
@@ -29,8 +32,7 @@ def batch_of(use: Use) -> dict[str, Any]:
 
 
 def _is_text(use: Use) -> bool:
-    others = {key: each for key, each in use.named.items() if key not in _TEXT_ARGUMENTS}
-    return torch.is_tensor(use.named.get("input_ids")) and not list(models.tensors_in(others))
+    return is_text(use.named)
 
 
 def labelled_pieces(uses: Sequence[Use]) -> list[Piece]:

@@ -7,8 +7,19 @@ from itertools import pairwise
 import torch
 
 from .draws import Draws
+from .models import tensors_in
 
 IGNORED = -100
+_TEXT_ARGUMENTS = {
+    *("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "cache_position"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
+    "num_items_in_batch",
+}
+
+
+def is_text(batch: Mapping[str, object]) -> bool:
+    others = {key: each for key, each in batch.items() if key not in _TEXT_ARGUMENTS}
+    return torch.is_tensor(batch.get("input_ids")) and not list(tensors_in(others))
 
 
 @dataclass(frozen=True)

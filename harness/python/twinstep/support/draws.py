@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
@@ -111,7 +111,7 @@ def kept_draw(draw: Draw) -> Draw:
     return Draw(draw.kind, draw.site, draw.values.detach().to("cpu", dtype, copy=True))
 
 
-def record_draws(stack: ExitStack) -> Draws:
+def record_draws(stack: ExitStack, with_values: bool = True) -> Draws:
     """They are complete once the stack is closed."""
     draws, keys = Draws(), set()
     before = GeneratorStates.now()
@@ -119,7 +119,9 @@ def record_draws(stack: ExitStack) -> Draws:
     def keep(draw: Draw) -> None:
         if draw.key not in keys:
             keys.add(draw.key)
-            draws.drawn.append(kept_draw(draw))
+            draws.drawn.append(
+                kept_draw(draw if with_values else replace(draw, values=torch.empty(0)))
+            )
 
     def finish() -> None:
         draws.states = None if before.is_current_outside_pytorch() else before

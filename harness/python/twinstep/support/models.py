@@ -6,6 +6,7 @@ import gc
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,19 +23,19 @@ def class_of(module: torch.nn.Module) -> type[torch.nn.Module]:
     return bases[1] if mixed and type(module).__module__.startswith("torch.") else type(module)
 
 
-def _without_peft(module: torch.nn.Module) -> torch.nn.Module:
+def without_peft(module: torch.nn.Module) -> torch.nn.Module:
     wrapped = class_of(module).__module__.startswith("peft.") and hasattr(module, "get_base_model")
     return module.get_base_model() if wrapped else module
 
 
 def is_from_transformers(module: torch.nn.Module) -> bool:
     """One of the library's own models, with or without PEFT around it."""
-    own = class_of(_without_peft(module))
+    own = class_of(without_peft(module))
     return own.__module__.startswith("transformers.") and hasattr(own, "save_pretrained")
 
 
 def is_causal_language_model(module: torch.nn.Module) -> bool:
-    name = class_of(_without_peft(module)).__name__
+    name = class_of(without_peft(module)).__name__
     return is_from_transformers(module) and name.endswith(("ForCausalLM", "LMHeadModel"))
 
 
@@ -66,6 +67,10 @@ def plain_name(name: str) -> str:
     return ".".join(each for each in name.split(".") if each and each not in _WRAPPED)
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return module._modules.get("_orig_mod", module)
 
@@ -90,6 +95,17 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     module = uncompiled(module)
     inner = shell_content(module)
     return module if inner is None else unwrapped(inner)
+
+
+def hook_first(
+    stack: ExitStack, parameter: torch.Tensor, hook: Callable[[torch.Tensor | None], None]
+) -> None:
+    """It sees the gradient before the hooks that the parameter has."""
+    theirs = dict(parameter._backward_hooks or {})
+    if theirs:
+        parameter._backward_hooks.clear()
+    stack.callback(parameter.register_hook(hook).remove)
+    parameter._backward_hooks.update(theirs)
 
 
 def trainable_parameters() -> list[torch.Tensor]:

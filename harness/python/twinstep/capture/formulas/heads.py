@@ -25,6 +25,15 @@ class Head:
     total: Callable[[], torch.Tensor | None] = lambda: None
     gradient: torch.Tensor | None = None  # once backward has run
 
+    def keep(self, gradient: torch.Tensor) -> torch.Tensor:
+        """What becomes `gradient`."""
+        return gradient.clone()
+
+    def pulled(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """A target is pulled up most. Smoothing pushes one down that is learnt too well."""
+        assert self.gradient is not None
+        return self.gradient.argmin(-1).cpu(), self.gradient.abs().argmax(-1).cpu()
+
     def likely_targets(self, named: Mapping[str, object], count: float) -> Iterator[torch.Tensor]:
         """`count` is that of the terms, if this is the only head."""
         assert self.gradient is not None
@@ -36,9 +45,7 @@ class Head:
         arguments = (each for _, each in models.tensors_in(named))
         given = [one.cpu() for one in arguments if one.dtype == torch.long and one.shape == shape]
         next_tokens = [shifted(given[0])] if given and len(shape) > 1 else []
-        # A target is pulled up most. With smoothing, one that is learnt too well is pushed down.
-        pulled = self.gradient.argmin(-1).cpu(), self.gradient.abs().argmax(-1).cpu()
-        for targets in (*next_tokens, *given[1:], *pulled):
+        for targets in (*next_tokens, *given[1:], *self.pulled()):
             if ((targets >= 0) & (targets < self.value.shape[-1]))[active].all():
                 targets = targets.masked_fill(~active, IGNORED)
                 if 0 < (missing := round(count) - int(active.sum())) <= int((~active).sum()):

@@ -10,7 +10,7 @@ import torch
 
 from ...support.ranks import from_every_rank, own_rank
 from ..changes import Change
-from ..options import CannotRecord
+from ..options import CannotRecord, CannotSample
 from ..shares import Share, gather_shares, with_different_data
 from ..step import Step, TensorUpdate
 from .exchange import Difference, exchange
@@ -99,6 +99,8 @@ class Gatherer:
     def gather(self, step: Step) -> tuple[Step, list[Share]]:
         """The shares are those of the ranks, or pipelines, that hold different data."""
         layout = self._layout
+        if step.sample is not None and (self._sharded or (self._ranks > 1 and not layout.averages)):
+            raise CannotSample("its ranks are not those of DDP")
         shares = gather_shares(step, layout, self._own if self._sharded else self.trained)
         if self._sharded:
             shares = with_different_data(shares, self.model if layout.stages else None)
@@ -203,6 +205,8 @@ class Gatherer:
                 "updated": held.detach(),
                 "working": part.working and part.working.held.detach(),
             }
+            if step.sample is not None:
+                kinds |= _sampled_kinds(step, held)
             if self._sharded:
                 kinds["shard"] = torch.full_like(held.detach(), own_rank(), dtype=torch.float16)
                 kinds["carried"] = step.carried.get(held)
@@ -297,6 +301,19 @@ class Gatherer:
                 if name in chosen
             }
         )
+
+
+def _sampled_kinds(step: Step, held: torch.Tensor) -> dict[str, torch.Tensor | None]:
+    """Replicas are compared at the sampled elements."""
+    now = step.copies.weights(held, held)
+    gradients = {"raw_grad": step.raw.get(held), "grad": step.gradient.get(held)}
+    return {
+        "weights": step.updates[held].weights if held in step.updates else now,
+        "updated": now,
+    } | {
+        kind: None if each is None else step.copies.elements(held, each)
+        for kind, each in gradients.items()
+    }
 
 
 def _merged(

@@ -16,10 +16,11 @@ from torch.autograd.graph import Node
 
 from ..layouts.parts import is_flat
 from ..nodes import leaf_behind
-from .taps import Call, Taps, kept
+from .taps import Call, Keeper, Receiver
 
 _MARK = "twinstep.taps"
-Receiver = tuple[list[torch.Tensor], torch.dtype | None]
+#: A node's result, and who takes it.
+_Route = tuple[int, Keeper, list[Receiver]]
 
 
 def _next_node_number() -> int:
@@ -42,8 +43,8 @@ class Span:
 class GradientTaps:
     """For one pass, or for what a reentrant checkpoint repeats of it."""
 
-    def __init__(self, taps: Taps) -> None:
-        self._taps = taps
+    def __init__(self, keeper: Keeper) -> None:
+        self.keeper, self._taps = keeper, keeper.taps
         self._spans: list[Span] = []
         self._open: Span | None = None
         # which have no node to mark
@@ -93,16 +94,15 @@ class GradientTaps:
         self._views = []
 
     def receivers(self, source: float, node: Node, number: int) -> list[Receiver]:
-        """The lists that take what the node numbered `source` sends to that output of `node`, each
-        with the dtype that it takes, if that is another."""
+        """Of what the node numbered `source` sends to that output of `node`."""
         leaf = getattr(node, "variable", None)
         marks = (
             node.metadata.get((_MARK, number), [])
             if leaf is None
             else self._leaves.get(id(leaf), (None, []))[1]
         )
-        found = [
-            (span.call.gradients[key], None)
+        found: list[Receiver] = [
+            (span.call, key, None)
             for owner, span, key in marks
             if owner is self and (source >= span.end if key.startswith("out") else span.has(source))
         ]
@@ -110,7 +110,7 @@ class GradientTaps:
             self._blur_what_is_bypassed(source, node._sequence_nr(), {each[1] for each in marks})
         parameter, name = self._parameters.get(id(leaf_behind(node)), (None, ""))
         if parameter is not None and (span := self._span_of(source)) is not None:
-            found.append((span.call.parameter_gradients.setdefault(name, []), parameter.dtype))
+            found.append((span.call, name, parameter.dtype))
         return found
 
     def _span_of(self, number: float) -> Span | None:
@@ -145,15 +145,19 @@ def watch_gradients(
 ) -> None:
     """Call it before backward runs from those roots."""
 
-    def receivers(source: float, node: Node, number: int) -> list[Receiver]:
-        return [one for each in every for one in each.receivers(source, node, number)]
+    def routes_of(index: int, source: float, node: Node, number: int) -> list[_Route]:
+        return [
+            (index, each.keeper, found)
+            for each in every
+            if (found := each.receivers(source, node, number))
+        ]
 
     for each in every:
         each.begin_backward()
     waiting, seen = [], set()
     for root, gradient in zip(roots, gradients, strict=True):
         edge = torch.autograd.graph.get_gradient_edge(root)
-        _deliver([(0, receivers(2**63, edge.node, edge.output_nr))], [gradient], None)
+        _deliver(routes_of(0, 2**63, edge.node, edge.output_nr), [gradient], None)
         waiting.append(edge.node)
     while waiting:
         node = waiting.pop()
@@ -161,23 +165,14 @@ def watch_gradients(
             continue
         seen.add(node)
         edges = [(i, edge) for i, edge in enumerate(node.next_functions) if edge[0] is not None]
-        routes = [
-            (i, found) for i, edge in edges if (found := receivers(node._sequence_nr(), *edge))
-        ]
+        routes = [one for i, edge in edges for one in routes_of(i, node._sequence_nr(), *edge)]
         if routes:
             stack.callback(node.register_hook(partial(_deliver, routes)).remove)
         waiting += [edge[0] for _, edge in edges]
 
 
-def _deliver(
-    routes: Sequence[tuple[int, Sequence[Receiver]]],
-    gradients: Sequence[torch.Tensor | None],
-    _: object,
-) -> None:
+def _deliver(routes: Sequence[_Route], gradients: Sequence[torch.Tensor | None], _: object) -> None:
     with torch.utils._python_dispatch._disable_current_modes():
-        for index, lists in routes:
-            if gradients[index] is None or not lists:
-                continue
-            copy = kept(gradients[index])
-            for pieces, dtype in lists:
-                pieces.append(copy if dtype in (None, copy.dtype) else kept(copy.to(dtype)))
+        for index, keeper, receivers in routes:
+            if (gradient := gradients[index]) is not None:
+                keeper.receive(gradient, receivers)

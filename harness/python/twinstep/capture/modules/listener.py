@@ -1,7 +1,5 @@
 """Taps the subject's modules while it trains. It changes no number."""
 
-import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ...support import models
 from ...support.patching import Guard
@@ -21,11 +18,12 @@ from .choices import MOST_SCORES, Choice, watch_topk
 from .functions import FunctionCall, FunctionWatch
 from .gradient_taps import GradientTaps, watch_gradients
 from .recomputation import Recomputation
-from .taps import Call, Taps, boundary, kept
+from .taps import Call, Keeper, Taps, boundary
+from .whole_keeper import WholeKeeper
 
 # Once a step's taps hold this much, its later passes are left alone.
 _STEP_BYTES = 1 << 30
-_SHARE_OF_FREE_DISK = 1 / 8  # for one pass's values; their gradients take about as much again
+_Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 @dataclass
@@ -46,13 +44,16 @@ class Heard:
 class _Tapped:
     """What only this process needs of a pass. Like the pass, it is freed with its graph."""
 
-    taps: Taps
+    keeper: Keeper
     paths: dict[torch.nn.Module, str]
     gradients: GradientTaps | None
-    most_bytes: float
     calls: dict[torch.nn.Module, list[tuple[Taps, Call]]] = field(
         default_factory=lambda: defaultdict(list)
     )
+
+    @property
+    def taps(self) -> Taps:
+        return self.keeper.taps
 
 
 class Listener:
@@ -65,13 +66,14 @@ class Listener:
         """Gradients are tapped only in a module that `has_plain_twin`, to compare them with."""
         self.recording = False
         self.heard = Heard()
+        #: For a sampled pass, its keeper if it is to be tapped.
+        self.keeper_for: Callable[[Pass], Keeper | None] = lambda _: None
         self._guard, self._has_plain_twin = guard, has_plain_twin
         self._functions = FunctionWatch(stack, guard, self._place_of_function)
         self._original = original = torch.nn.Module.__call__
         self._pass: Pass | None = None
         self._in_pass = stack.enter_context(ExitStack())
         self._open: list[Call] = []
-        self._copies = WeakIdKeyDictionary()
         self._again: Recomputation | None = None
         self._again_in: list[Pass] = []
         self._running: list[torch.nn.Module] = []  # modules
@@ -100,30 +102,35 @@ class Listener:
     def begin(self, current: Pass) -> None:
         self._in_pass.close()
         self._pass, self._running, self._open = current, [current.module], []
-        if current.compiled or _is_compiled(current.module):
+        if current.compiled or models.is_compiled(current.module):
             self._give_up_compiled("the model is")
             return
-        watch_topk(self._in_pass, lambda *found: self._guard(self._keep_choice, *found))
-        if own_rank() != 0:
+        if not current.sampled:
+            watch_topk(self._in_pass, lambda *found: self._guard(self._keep_choice, *found))
+        if own_rank() != 0 or (keeper := self._keeper_of(current)) is None:
             return
-        if sum(taps.bytes for _, taps in self.heard.passes) > _STEP_BYTES:
-            self.heard.notices.add(
-                "modules were judged in each step's first passes only, which take a gigabyte"
-            )
-            return
-        taps = Taps(Call(""), Tokens.of(current.named))
+        taps = keeper.taps
         paths = {each: models.plain_name(path) for path, each in current.module.named_modules()}
-        gradients = GradientTaps(taps) if self._has_plain_twin(current.module) else None
-        free = shutil.disk_usage(tempfile.gettempdir()).free
-        current.tapped = _Tapped(taps, paths, gradients, _SHARE_OF_FREE_DISK * free)
+        gradients = GradientTaps(keeper) if self._has_plain_twin(current.module) else None
+        current.tapped = _Tapped(keeper, paths, gradients)
         if gradients is not None:
             gradients.see_parameters(_parameters_of(current.module, "", recurse=True))
             gradients.enter(taps.root, {})
         self._open = [taps.root]
 
+    def _keeper_of(self, current: Pass) -> Keeper | None:
+        if current.sampled:
+            return self.keeper_for(current)
+        if sum(taps.bytes for _, taps in self.heard.passes) > _STEP_BYTES:
+            self.heard.notices.add(
+                "modules were judged in each step's first passes only, which take a gigabyte"
+            )
+            return None
+        return WholeKeeper(Taps(Call(""), Tokens.of(current.named)), self.heard.notices)
+
     def end(self, current: Pass, output: object) -> None:
         if current.tapped is not None:
-            self._leave(current.tapped, {}, output)
+            self._leave(current.tapped, ((), {}), {}, output)
         self._in_pass.close()
         self._pass, self._running = None, []
 
@@ -154,7 +161,7 @@ class Listener:
         self.heard.passes += [
             (each, each.tapped.taps)
             for each in tapped
-            if each.tapped.gradients and each not in known
+            if each.tapped.gradients and each not in known and not each.sampled
         ]
 
     def before_inner_backward(
@@ -170,12 +177,12 @@ class Listener:
         self, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
         # A wrapper of FSDP1 or of checkpointing has the name of what it holds.
-        compiled = _is_compiled(module)
+        compiled = models.is_compiled(module)
         if models.wrapped_by(module) is not None and not compiled:
             return self._original(module, *args, **kwargs)
         self._running.append(module)
         with _disable_current_modes():
-            leave = self._guard(self._enter, module, (*args, kwargs), compiled)
+            leave = self._guard(self._enter, module, (args, kwargs), compiled)
         output, listening = None, torch.nn.Module.__call__
         try:
             if compiled:
@@ -191,10 +198,10 @@ class Listener:
             del self._running[-1:]
 
     def _enter(
-        self, module: torch.nn.Module, arguments: object, compiled: bool
+        self, module: torch.nn.Module, arguments: _Arguments, compiled: bool
     ) -> Callable[[object], None] | None:
         """Returns what takes the call's output."""
-        inputs = boundary(arguments, "in")
+        inputs = boundary((*arguments[0], arguments[1]), "in")
         if self._again is not None:
             return self._enter_again(self._again, module, inputs)
         tapped = self._pass and self._pass.tapped
@@ -208,32 +215,24 @@ class Listener:
         self._open[-1].children.append(call)
         self._open.append(call)
         tapped.calls[module].append((tapped.taps, call))
-        self._keep(tapped, call, inputs)
+        tapped.keeper.enter(call, module, inputs)
         if tapped.gradients is not None and torch.is_grad_enabled():
             tapped.gradients.see_parameters(_parameters_of(module, call.path))
             tapped.gradients.enter(call, inputs)
-        return lambda output: self._leave(tapped, inputs, output)
+        return lambda output: self._leave(tapped, arguments, inputs, output)
 
-    def _leave(self, tapped: _Tapped, inputs: dict[str, torch.Tensor], output: object) -> None:
+    def _leave(
+        self,
+        tapped: _Tapped,
+        arguments: _Arguments,
+        inputs: dict[str, torch.Tensor],
+        output: object,
+    ) -> None:
         call, outputs = self._open.pop(), boundary(output, "out")
         call.blurred |= not {*map(id, inputs.values())}.isdisjoint(map(id, outputs.values()))
-        self._keep(tapped, call, outputs)
+        tapped.keeper.leave(call, arguments, outputs)
         if tapped.gradients is not None and call.with_graph:
             tapped.gradients.leave(outputs)
-
-    def _keep(self, tapped: _Tapped, call: Call, tensors: dict[str, torch.Tensor]) -> None:
-        for key, tensor in tensors.items():
-            version, copy = self._copies.get(tensor, (None, None))
-            if version != tensor._version:
-                tapped.taps.bytes += tensor.nbytes
-                if tapped.taps.bytes > tapped.most_bytes:
-                    self.heard.notices.add(
-                        "the disk is too small for some modules' taps; set TMPDIR to a larger one"
-                    )
-                    call.blurred = True
-                    continue
-                _, copy = self._copies[tensor] = tensor._version, kept(tensor)
-            call.values[key] = copy
 
     def _enter_again(
         self, again: Recomputation, module: torch.nn.Module, inputs: dict[str, torch.Tensor]
@@ -243,7 +242,7 @@ class Listener:
             taps, call = first
             tapped = next(each.tapped for each in self._again_in if each.tapped.taps is taps)
             if tapped.gradients is not None:
-                gradients = again.gradients.setdefault(taps, GradientTaps(taps))
+                gradients = again.gradients.setdefault(taps, GradientTaps(tapped.keeper))
                 gradients.share_parameters(tapped.gradients)
                 gradients.see_parameters(_parameters_of(module, call.path))
                 gradients.enter(call, inputs)
@@ -282,17 +281,15 @@ class Listener:
         if (found := self._innermost()) is None:
             return None, "", None
         current, path = found
-        return (current.module, path, current.tapped.taps.tokens) if current.tapped else None
+        if not current.tapped or (current.sampled and path):  # the twin judges those
+            return None
+        return current.module, path, None if current.sampled else current.tapped.taps.tokens
 
     def _give_up_compiled(self, what: str) -> None:
         self.heard.notices.add(
             f"{what} compiled, and taps would change the graph, so nothing inside was judged on "
             "its own inputs; run with TORCHDYNAMO_DISABLE=1 for that"
         )
-
-
-def _is_compiled(module: torch.nn.Module) -> bool:
-    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
 
 
 def _parameters_of(

@@ -38,7 +38,7 @@ class Recomputation:
             if found is not None:
                 self._compare(found, inputs, parent[1].path, f"input to {found[1].path}")
         else:
-            alike = [each for each in candidates if inputs and _has_values(each[1], inputs)]
+            alike = [each for each in candidates if inputs and _has_values(*each, inputs)]
             found = min(reversed(alike), key=lambda each: each[1] in self._done, default=None)
             self._done -= set(found[1].walk()) if found else set()
             self._differs = False
@@ -55,7 +55,7 @@ class Recomputation:
         self, first: tuple[Taps, Call], tensors: dict[str, torch.Tensor], path: str, quantity: str
     ) -> None:
         taps, call = first
-        for key, tensor in tensors.items():
+        for key, tensor in _as_kept(taps, tensors).items():
             earlier = call.values.get(key)
             if (
                 self._differs
@@ -77,7 +77,13 @@ def _is_same(earlier: torch.Tensor, tensor: torch.Tensor) -> bool:
     return bool(torch.equal(earlier, tensor.detach().to("cpu", earlier.dtype)))
 
 
-def _has_values(call: Call, tensors: Mapping[str, torch.Tensor]) -> bool:
+def _as_kept(taps: Taps, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    parts = {key: taps.cut(each) if taps.cut else each for key, each in tensors.items()}
+    return {key: each for key, each in parts.items() if each is not None}
+
+
+def _has_values(taps: Taps, call: Call, tensors: Mapping[str, torch.Tensor]) -> bool:
     return all(
-        key in call.values and _is_same(call.values[key], each) for key, each in tensors.items()
+        key in call.values and _is_same(call.values[key], each)
+        for key, each in _as_kept(taps, tensors).items()
     )

@@ -1,6 +1,6 @@
 """What went into each module of one pass, and what came out, forward and backward."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -51,11 +51,20 @@ class Call:
     with_graph: bool = False
     #: Its tensors' gradients cannot be told apart, so it counts as a part of its parent.
     blurred: bool = False
+    judged: bool = True  # or else the twin only takes its results
+    #: Its noise is measured even where it agrees with the twin, to say what could have slipped by.
+    gauged: bool = False
 
     def walk(self) -> Iterator["Call"]:
         yield self
         for child in self.children:
             yield from child.walk()
+
+    def walk_up(self) -> Iterator["Call"]:
+        """Each after all within it."""
+        for child in self.children:
+            yield from child.walk_up()
+        yield self
 
 
 @dataclass(eq=False)
@@ -67,3 +76,33 @@ class Taps:
     bytes: int = 0
     #: at its first child, since accelerate turns it on within `forward`
     autocast: torch.dtype | None = None
+    #: From a tensor of the pass, the part that the taps keep, if they keep any.
+    cut: Callable[[torch.Tensor], torch.Tensor | None] | None = None
+    by_row: bool = False  # its tokens are not neighbours, so no code that mixes them can be judged
+
+
+#: A call, and a key of its gradients; or a parameter's name, with that parameter's dtype.
+Receiver = tuple[Call, str, torch.dtype | None]
+
+
+class Keeper:
+    """Decides what becomes of the tensors that cross the boundaries in one pass."""
+
+    taps: Taps
+
+    def enter(
+        self, call: Call, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]
+    ) -> None:
+        raise NotImplementedError
+
+    def leave(
+        self,
+        call: Call,
+        arguments: tuple[tuple[object, ...], dict[str, object]],
+        outputs: Mapping[str, torch.Tensor],
+    ) -> None:
+        raise NotImplementedError
+
+    def receive(self, gradient: torch.Tensor, receivers: Sequence[Receiver]) -> None:
+        """One term of a gradient."""
+        raise NotImplementedError

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...capture.step import gradient_of
+from ...capture.copies import Copies
 from ...support.patching import wrap
 
 
@@ -45,5 +45,5 @@ class PlainDdp:
             used = torch.tensor(each.grad is not None, dtype=torch.int64, device=each.device)
             dist.all_reduce(used, group=ddp.process_group)
             if used:
-                each.grad = gradient_of(each) / ddp.process_group.size()
+                each.grad = Copies().of_gradient(each) / ddp.process_group.size()
                 dist.all_reduce(each.grad, group=ddp.process_group)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...capture.step import Step, gradient_of
+from ...capture.step import Step
 from .matching import Matching
 
 
@@ -24,7 +24,7 @@ def tensors_of(
     zeros = {name: torch.zeros(()).expand(each.shape) for name, each in head["updated"].items()}
 
     def gradient(each: Any) -> Any:
-        return step.gradient[each] if each in step.gradient else gradient_of(each)
+        return step.gradient_of(each)
 
     def applied(each: Any) -> Any:
         found = step.updates[each].applied if each in step.updates else None

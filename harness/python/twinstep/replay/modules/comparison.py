@@ -5,7 +5,8 @@ to the bit, and that is all the evidence that is needed. Only for the results th
 noise and the truth found, by further runs. Where several are far off, two free runs follow.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,6 +32,10 @@ _FAR_OFF = 8  # times the noise. The judge asks for twice an allowance, which is
 Lend = Callable[[bool, Callable[[torch.nn.Module, Callable[[], object]], None]], None]
 
 
+def is_far_off(measure: Measure) -> bool:
+    return measure.error > _FAR_OFF * measure.noise + measure.roundoff * measure.size
+
+
 @dataclass
 class _Doubt:
     measure: Measure
@@ -40,6 +45,8 @@ class _Doubt:
 class _Comparison:
     def __init__(self, taps: Taps, working: torch.dtype) -> None:
         self._taps, self._working = taps, working
+        #: The twin's layers give NaN, in place of which it takes the subject's results.
+        self.is_partial = any(not each.judged for each in taps.root.walk())
         self.measures: list[Measure] = []
         self.doubts: dict[Point, _Doubt] = {}
         self.far_off: dict[Point, _Doubt] = {}
@@ -52,10 +59,16 @@ class _Comparison:
             "choice" if point.quantity == "choice" else "plain_code",
             point.parameter,
             # The outermost module holds the loss, which may rightly be another than the library's.
-            decides=bool(point.call.path) or (point.quantity == "output" and own.dim() > 0),
+            decides=bool(point.call.path)
+            or self.is_partial
+            or (point.quantity == "output" and own.dim() > 0),
             roundoff=roundoff(self._working),
         )
         self.measures.append(measure)
+        if self.is_partial and not own.isfinite().all() and found.isfinite().all():
+            raise RuntimeError(
+                f"{point.call.path or 'the model'} leaves out a layer that its twin calls"
+            )
         if measure.method == "choice":
             agrees = not self._regret(found, own).any()
         elif torch.equal(found, own.cpu()):
@@ -75,7 +88,7 @@ class _Comparison:
                 else torch.tensor([measure.error, 0, measure.size])
             )
             agrees = bool((errors <= measure.roundoff / 2 * sizes).all())
-        if not agrees:
+        if not agrees or point.call.gauged:
             self.doubts[point] = _Doubt(measure, [kept(own)])
 
     def see_noise(self, point: Point, _: object, own: torch.Tensor) -> None:
@@ -88,7 +101,7 @@ class _Comparison:
         measure, tokens = doubt.measure, self._taps.tokens
         if measure.method != "choice":
             measure.set_distances(found, own, doubt.samples, tokens)
-            if measure.error > _FAR_OFF * measure.noise + measure.roundoff * measure.size:
+            if is_far_off(measure):
                 self.far_off[point] = _Doubt(measure)
             return None
         own = own.cpu()
@@ -137,6 +150,22 @@ def _nudged(generator: torch.Generator, step: float, tensor: torch.Tensor) -> to
     return tensor.addcmul(tensor, signs, value=step).to(tensor.dtype)
 
 
+def _rows_of(taps: Taps, tensor: torch.Tensor) -> torch.Tensor:
+    assert taps.tokens is not None
+    return tensor.reshape(len(taps.tokens.real), -1)
+
+
+def _with_every_other_row(taps: Taps, tensor: torch.Tensor) -> torch.Tensor:
+    rows = _rows_of(taps, tensor).clone()
+    rows[1::2] = math.nan
+    return rows.view_as(tensor)
+
+
+def _require_by_row(taps: Taps, point: Point, found: torch.Tensor, own: torch.Tensor) -> None:
+    if (_rows_of(taps, own).isnan() & _rows_of(taps, found).isfinite())[::2].any():
+        raise RuntimeError(f"{point.call.path or 'the model'} mixes tokens, and takes no mask")
+
+
 def measure_modules(lend: Lend, taps: Taps, working: torch.dtype) -> list[Measure]:
     """In the order in which the subject ran them."""
     unmatched: set[Call] = {each for each in taps.root.walk() if each.blurred}
@@ -162,6 +191,8 @@ def measure_modules(lend: Lend, taps: Taps, working: torch.dtype) -> list[Measur
         raise RuntimeError("its modules do not line up with the plain model's")
     if comparison.doubts:
         wanted = {each.call for each in comparison.doubts}
+        if taps.by_row:
+            run(False, partial(_require_by_row, taps), partial(_with_every_other_row, taps))
         step = 0.75 * torch.finfo(working).eps
         for seed in range(_NUDGED_RUNS):
             run(
@@ -170,7 +201,7 @@ def measure_modules(lend: Lend, taps: Taps, working: torch.dtype) -> list[Measur
                 partial(_nudged, torch.Generator().manual_seed(seed), step),
             )
         run(True, comparison.see_truth)
-    if len(comparison.far_off) > 1:
+    if len(comparison.far_off) > 1 and not comparison.is_partial:
 
         def run_freely(see: See, module: torch.nn.Module, forward: Callable[[], object]) -> None:
             FreeRun(module, taps, set(unmatched), see, lambda tensor: tensor, None).run(forward)
@@ -180,16 +211,15 @@ def measure_modules(lend: Lend, taps: Taps, working: torch.dtype) -> list[Measur
             lend(True, partial(run_freely, comparison.see_free_truth))
     unmeasured = {id(each.measure) for each in comparison.doubts.values()}
     measures = [each for each in comparison.measures if id(each) not in unmeasured]
-    return [each for each in measures if each.direction == "forward"] + _in_backward_order(
-        measures, taps
-    )
+    forward = [each for each in measures if each.direction == "forward"]
+    return forward + in_backward_order(measures, taps)
 
 
-def _in_backward_order(measures: list[Measure], taps: Taps) -> list[Measure]:
+def in_backward_order(measures: Sequence[Measure], taps: Taps) -> list[Measure]:
     """Later modules first, and a module after all within it."""
     order = {each.path: number for number, each in enumerate(_backward_walk(taps.root))}
     backward = (each for each in measures if each.direction == "backward")
-    return sorted(backward, key=lambda each: order[each.module or ""])
+    return sorted(backward, key=lambda each: order.get(each.module or "", 0))
 
 
 def _backward_walk(call: Call) -> list[Call]:

@@ -7,7 +7,7 @@ as its forward has, and its graph is freed. What a module computes between its c
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -59,6 +59,10 @@ def _end_backward_at(output: torch.Tensor) -> None:
         )
 
 
+class _Finished(BaseException):
+    """No call that is wanted is left."""
+
+
 class ForcedRun:
     def __init__(
         self,
@@ -74,6 +78,7 @@ class ForcedRun:
         `wanted`, only those calls get that, and only they run backward."""
         self._taps, self._unmatched, self._see = taps, unmatched, see
         self._given, self._wanted = given, wanted
+        self._left = None if wanted is None else set(wanted)
         self._paths = {each: path for path, each in module.named_modules()}
         self._leaves = dict(module.named_parameters(remove_duplicate=False))
         self._frames = [Frame(taps.root)]
@@ -90,7 +95,7 @@ class ForcedRun:
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
             return self._call(original, module, args, kwargs)
 
-        with ExitStack() as stack:
+        with ExitStack() as stack, suppress(_Finished):
             stack.callback(setattr, torch.nn.Module, "__call__", original)
             torch.nn.Module.__call__ = call
             watch_topk(stack, self._choose)
@@ -165,6 +170,10 @@ class ForcedRun:
             self._unmatched.add(twin)
             return output
         self._finish(frame, outputs)
+        if self._left is not None:
+            self._left.discard(twin)
+            if not self._left:
+                raise _Finished
         stand_ins = {id(each): each.detach() for each in outputs.values()}
         for key in shared:
             point = Point(parent.call, "backward", f"gradient for {twin.path}", (twin, key))
@@ -175,11 +184,12 @@ class ForcedRun:
         return models.replaced(output, stand_ins)
 
     def _show(self, point: Point, found: object, own: torch.Tensor) -> None:
-        with _disable_current_modes():
-            self._see(point, found, own.detach())
+        if point.call.judged:
+            with _disable_current_modes():
+                self._see(point, found, own.detach())
 
     def _wants(self, frame: Frame) -> bool:
-        return self._wanted is None or frame.call in self._wanted
+        return frame.call.judged and (self._wanted is None or frame.call in self._wanted)
 
     def _placed(self, frame: Frame, recorded: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         with _disable_current_modes():

@@ -1,0 +1,125 @@
+"""The evidence on a sampled step's gradient: the sum that it should be, and its modules."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..capture.options import CannotSample, Options
+from ..capture.sampling.elements import Elements
+from ..capture.shares import Share
+from ..capture.step import Step
+from ..replay.loss import Objective
+from ..replay.modules.differences import Findings
+from ..replay.modules.evidence import findings_of
+from ..replay.modules.sampled import measure_sample
+from ..support.formats import roundoff
+from ..support.ranks import alone
+from ..trace.measures import Measure
+from .step_oracle import obstacle_to_replay
+
+Trained = Mapping[str, torch.Tensor]
+
+
+def sum_evidence(
+    step: Step, shares: Sequence[Share], objective: Objective, trained: Trained, options: Options
+) -> tuple[dict[str, object], dict[str, dict[str, torch.Tensor]]]:
+    """Fields of the step's `observed`, and its sketches."""
+    assert isinstance(step.copies, Elements) and step.sample is not None
+    if obstacle := step.obstacle or objective.undecided or obstacle_to_replay(shares, objective):
+        raise CannotSample(obstacle)
+    if objective.reweighs:
+        raise CannotSample("the targets of one micro-batch do not weigh what they should")
+    if any(each.get("given_norm") for each in step.clippings):
+        raise CannotSample("its clipping is handed a norm")
+    if step.loss_scale == 1 and any(e.product_dtype == torch.float16 for e, _ in objective.factors):
+        raise CannotSample("without a loss scale, any element may underflow in fp16")
+
+    sketches: dict[str, dict[str, torch.Tensor]] = {"sketch": {}, "raw_sketch": {}, "sum": {}}
+    tensors, norms = {}, torch.zeros(2, 2, dtype=torch.float64)
+    for name, each in trained.items():
+        gradient = step.gradient_of(each)
+        found, raw = (
+            step.copies.digest(each, one.cpu()) for one in (gradient, step.raw.get(each, gradient))
+        )
+        sketches["sketch"][name], sketches["raw_sketch"][name] = found.sketch, raw.sketch
+        norms += torch.stack([found.norms, raw.norms]).square()
+        sketches["sum"][name], noise = _sum_of(name, each, step, objective, len(shares))
+        sketches["sum"][name] = sketches["sum"][name].expand_as(found.sketch).contiguous()
+        tensors[name] = {"elements": each.numel(), "noise": noise}
+
+    keepers = [keeper for _, keeper in step.sample.passes]
+    uses = [use for backward, _ in objective.factors for use in backward.uses]
+    sample = {
+        "tensors": tensors,
+        "norms": [{"exact": exact, "in_fp32": narrow} for exact, narrow in norms.sqrt().tolist()],
+        "tokens": sum(use.named["input_ids"].numel() for use in uses),  # type: ignore[attr-defined]
+        "rows": sum(len(each.rows.index) for each in keepers),
+        "document": sum(len(each.document.index) for each in keepers),
+        "loss": objective.loss,
+    }
+    value = sum(factor * backward.value for backward, factor in objective.factors if factor)
+    observed: dict[str, object] = {
+        "model": "pristine",
+        "sample": sample,
+        "loss": None if objective.loss is None else value,
+        "terms": objective.terms,
+        "declared": options.weighting is not None,
+        "averaged": shares[0].reduced,
+    }
+    return observed | ({"objective": "own"} if objective.as_written else {}), sketches
+
+
+def _sum_of(
+    name: str, parameter: torch.Tensor, step: Step, objective: Objective, ranks: int
+) -> tuple[torch.Tensor, float]:
+    """The sketch of what the backward passes gave it, each at its right weight; and the noise of
+    adding that up. One rounding of a tensor errs by under half a roundoff of its norm."""
+    assert isinstance(step.copies, Elements)
+    total, rounded, largest = torch.zeros((), dtype=torch.float64), [], 0.0
+    if parameter in step.carried:
+        total = step.copies.digest(parameter, step.carried[parameter].cpu()).sketch
+    for backward, factor in objective.factors:
+        if (arrival := backward.arrivals.get(name)) is not None and factor:
+            total = total + factor * arrival[:-1]
+            held = abs(factor) * backward.held.get(name, 0)
+            rounded += [held, abs(factor) * float(arrival[-1]) * (ranks > 1)]
+            largest = max(largest, ranks * held)
+    # The mean over the ranks rounds the whole again, and so does each change after backward.
+    rounded += [largest] * (ranks - 1 + step.edits)
+    dtypes = {parameter.dtype, step.reduce_format or parameter.dtype}
+    underflow = 2**-25 * math.sqrt(parameter.numel() * len(rounded)) / step.loss_scale
+    noise = max(map(roundoff, dtypes)) / 2 * math.hypot(*rounded)
+    return total, noise + underflow * (torch.float16 in dtypes)
+
+
+def sampled_findings(
+    model: torch.nn.Module, step: Step, objective: Objective, working: torch.dtype
+) -> Findings:
+    assert step.sample is not None and step.heard is not None
+    backwards = [backward for backward, _ in objective.factors]
+    if not step.sample.passes:
+        if any(one.any() for each in backwards for one in each.arrivals.values()):
+            raise CannotSample("no pass of the first rank has a gradient")
+        return Findings()
+    of_the_loss = _of_the_loss(objective)
+    measures = measure_sample(model, step.sample, working)
+    # A known formula says more than the finite differences of its kernel.
+    heard = step.heard if objective.as_written else replace(step.heard, functions=[])
+    with alone():
+        findings = findings_of(heard, None, working, by_base=False)
+    if findings.undecided:
+        raise CannotSample(findings.undecided)
+    return replace(findings, measures=[*of_the_loss, *measures, *findings.measures])
+
+
+def _of_the_loss(objective: Objective) -> list[Measure]:
+    measures = []
+    for use in (each for backward, _ in objective.factors for each in backward.uses):
+        if use.known is None or not use.known.chosen.any() or use.head == "fused":
+            continue
+        if use.known.misfit is None or use.balance_weight:
+            raise CannotSample("the model's own loss is not that of its labels and its logits")
+        measures.append(replace(use.known.misfit, roundoff=roundoff(use.autocast or torch.float32)))
+    return measures
