@@ -49,6 +49,18 @@ TEST(Coverage, ATensorThatWasLeftOutCountsWithItsWholeSize) {
   EXPECT_THAT(coverage.assurance().reasons[Stage::gradient], HasSubstr("no oracle covers b"));
 }
 
+TEST(Coverage, ASampledStepIsAsCoarseAsItsCoarsestLink) {
+  Coverage coverage;
+  coverage.add_step({of_gradient("a", 0.01, 1)});
+  for (int i = 0; i < 9; ++i) coverage.see_link(of_gradient("b", 0.25, 1));
+  coverage.see_link(of_gradient("c", 0.75, 1));
+  EXPECT_DOUBLE_EQ(coverage.assurance().resolution[Stage::gradient], 0.25);
+  EXPECT_THAT(coverage.assurance().not_checked, Contains("gradient/c"));
+
+  coverage.see_link(of_gradient("d", 0.75, 1));
+  EXPECT_THAT(coverage.assurance().reasons[Stage::gradient], HasSubstr("2 of the 11 results"));
+}
+
 /// Of steps that agree.
 std::string verdict_after(const std::vector<Comparisons>& steps, const Demands& demands = {}) {
   ScenarioResult result{.assurance = assurance_after(steps)};

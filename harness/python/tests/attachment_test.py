@@ -4,8 +4,10 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from commands import HERE
 from unattended import describe
 
 PYTHON = shlex.quote(sys.executable)
@@ -80,3 +82,20 @@ wandb.init("a", mode="online"); neptune.init_run("a", "async")"""
     assert "is disabled\nis disabled\nis debug\n" in said
     said = check("--keep-files", "--", sys.executable, "-c", code)[2].stderr
     assert "is online\nis online\nis async\n" in said
+
+
+@pytest.mark.long
+def test_an_older_pytorch_is_refused_in_a_sentence(check, tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.4.1+cu121'")
+    code, result, _ = check("--", sys.executable, "-c", "import time, torch; time.sleep(600)")
+    assert code == 4
+    assert "needs PyTorch 2.5 or later, and this is 2.4.1+cu121" in result["reason"]
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize(("words", "verdict"), [((), "pass"), (("--broken",), "fail")])
+def test_the_oldest_pytorch_and_python(check, words, verdict):
+    environment = [HERE.parents[2] / "ci" / "environment", "old-pytorch"]
+    python = Path(subprocess.check_output(environment, text=True).strip(), "bin", "python")
+    _, result, _ = check("--", python, HERE.parent / "examples" / "train.py", *words)
+    assert result["verdict"] == verdict, describe(result)

@@ -133,3 +133,35 @@ def test_the_examples(check):
     assert check("--", sys.executable, examples / "train.py", "--broken")[0] == 1
     shown = subprocess.check_output([sys.executable, examples / "trainer_bugs.py"], text=True)
     assert re.findall(r"gradient (\S+) times", shown) == ["1.000", "4.000", "4.000"]
+
+
+LARGE = """
+import transformers
+config = transformers.LlamaConfig(vocab_size=1 << 17, hidden_size=64, intermediate_size=96,
+    num_hidden_layers=1, num_attention_heads=2, attention_dropout=float(sys.argv[1]))
+model = transformers.LlamaForCausalLM(config)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for ids in torch.randint(1 << 17, (9, 2, 12)):
+    model(ids, labels=ids).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.long
+def test_a_large_model_is_sampled_and_its_trace_keeps_the_verdict(check, script, tmp_path):
+    code, result, done = check("--steps", 1, "--out", "kept", *script(LARGE), 0)
+    assert code == 0, describe(result)
+    assert "other modules at 16" in done.stdout.splitlines()[0]
+    assert sum(each.stat().st_size for each in (tmp_path / "kept").iterdir()) < 1 << 20
+    kept = twinstep.check(tmp_path / "kept")
+    assert all(kept[key] == result[key] for key in ("verdict", "resolution", "sampled"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("effort", "dropout"), [("full", 0), ("quick", 0.1)])
+def test_a_large_model_is_checked_whole_on_demand_or_if_it_must_be(check, script, effort, dropout):
+    code, result, done = check("--steps", 1, "--effort", effort, *script(LARGE), dropout)
+    assert code == 0, describe(result)
+    assert "sampled" not in result
+    assert ("cannot be sampled, since the model draws" in done.stderr) == (effort == "quick")

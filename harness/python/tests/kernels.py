@@ -1,6 +1,6 @@
 """Hand-written kernels for a Llama, right or with a planted fault.
 
-As a program, `kernels.py FIRST_SEED COUNT` counts how often each fault is named.
+As a program, `kernels.py FIRST_SEED COUNT [WAY]...` counts how often each fault is named.
 """
 
 import sys
@@ -114,8 +114,8 @@ def train(model, precision="fp32", seed=0, steps=2):
         optimizer.zero_grad()
 
 
-def llama(fault="", seed=0, fused=True, own=False):
-    model = make_model(num_hidden_layers=3)
+def llama(fault="", seed=0, fused=True, own=False, **sizes):
+    model = make_model(num_hidden_layers=3, **sizes)
     torch.manual_seed(seed)
     with torch.no_grad():
         for each in model.parameters():
@@ -133,29 +133,34 @@ def place_of(result):
     return found.get("module"), found.get("direction")
 
 
+def check_large(fault, precision, seed):
+    """On 17M parameters, which are sampled."""
+    sizes = {"hidden_size": 512, "intermediate_size": 3200}
+    return check_function(
+        lambda: train(llama(fault, seed, **sizes), precision, seed), steps=1, may_sample=True
+    )
+
+
+def count_named(way, precision, seeds):
+    tally = Counter()
+    for name in ["", *(key for key, one in FAULTS.items() if way != "own" or not one.needs_twin)]:
+        expected = (FAULTS[name].module, FAULTS[name].direction) if name else (None, None)
+        for seed in seeds:
+            if way == "sampled":
+                result = check_large(name, precision, seed)
+            else:
+                result = check(name, precision, way == "own", seed)
+            right = place_of(result) == expected and (result["verdict"] == "pass") != bool(name)
+            right &= ("sampled" in result) == (way == "sampled")
+            tally[name or "correct"] += right
+            if not right:
+                print(name, seed, describe(result))
+    return dict(tally)
+
+
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    for own in (False, True):
+    first, count = map(int, sys.argv[1:3])
+    for way in sys.argv[3:] or ("transformers", "own", "sampled"):
         for precision in ("fp32", "autocast", "bf16"):
-            tally = Counter()
-            for name in [
-                "",
-                *(key for key, each in FAULTS.items() if not (own and each.needs_twin)),
-            ]:
-                expected = (FAULTS[name].module, FAULTS[name].direction) if name else (None, None)
-                for seed in range(first, first + count):
-                    result = check(name, precision, own, seed)
-                    right = place_of(result) == expected and (result["verdict"] == "pass") != bool(
-                        name
-                    )
-                    tally[name or "correct"] += right
-                    if not right:
-                        print(name, seed, describe(result))
-            print(
-                "own code" if own else "transformers",
-                precision,
-                dict(tally),
-                "of",
-                count,
-                flush=True,
-            )
+            tally = count_named(way, precision, range(first, first + count))
+            print(way, precision, tally, "of", count, flush=True)

@@ -40,9 +40,12 @@ def build_model(loop, inputs=None, outputs=None):
     elif loop.model == "classifier":
         model = classifier(VOCABULARY)
     else:
-        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+        times = 3 if loop.sampled else 1
+        sizes = {"hidden_size": 32 * times, "num_hidden_layers": 2, "num_attention_heads": 2}
         if loop.model != "gpt2":
-            sizes |= {"intermediate_size": 48, "attention_dropout": rate}
+            sizes |= {"intermediate_size": 48 * times, "attention_dropout": rate}
+        elif loop.sampled:
+            sizes |= {"attn_pdrop": 0}
         if loop.model not in ("gpt2", "gpt_neox"):
             sizes |= {"num_key_value_heads": 1, "head_dim": 16}
         if loop.model == "qwen3_moe":
@@ -128,7 +131,8 @@ def make_batch(loop, rng):
         inputs = torch.tensor([rng.gauss(0, 1) for _ in range(64 * rows)]).view(-1, 2, 8)
         targets = torch.tensor([rng.randrange(VOCABULARY) for _ in inputs])
         return {"input": inputs.bfloat16() if loop.precision == "bf16-weights" else inputs}, targets
-    lengths = [12 if loop.batching == "full" else rng.randint(4, 12) for _ in range(rows)]
+    most = 24 if loop.sampled else 12
+    lengths = [most if loop.batching == "full" else rng.randint(4, most) for _ in range(rows)]
     documents = [torch.tensor([rng.randrange(3, VOCABULARY) for _ in range(n)]) for n in lengths]
     labels = [
         each.masked_fill(torch.arange(len(each)) < rng.randint(1, 3), -100) for each in documents

@@ -1,4 +1,4 @@
-"""Usage: measure_loops.py SEED CORRECT FAULTY [INDEX]... See ci/measure/loops."""
+"""Usage: measure_loops.py [--sampled] SEED CORRECT FAULTY [INDEX]... See ci/measure/loops."""
 
 import multiprocessing
 import os
@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from random_loops import check_loop, draw_varied, stage_of, why_wrong, with_a_fault
+from random_loops import check_loop, draw_sampled, draw_varied, stage_of, why_wrong, with_a_fault
 from unattended import describe
 
-VERDICTS = ("fail", "pass", "incomplete", "error")
+VERDICTS = ("fail", "pass", "incomplete", "error", "unsampled")
 
 
 class Outcome(NamedTuple):
@@ -25,11 +25,14 @@ class Outcome(NamedTuple):
 
 
 def judge_one(case):
-    seed, index, faulty = case
+    seed, index, faulty, sampled = case
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    loop = with_a_fault(draw_varied(seed, index)) if faulty else draw_varied(seed, index)
+    if sampled:
+        loop = draw_sampled(seed, index, faulty)
+    else:
+        loop = with_a_fault(draw_varied(seed, index)) if faulty else draw_varied(seed, index)
     result, size = check_loop(loop)
     wrong = why_wrong(loop, result, size)
     label = f"WRONG ({wrong})" if wrong else "note"
@@ -58,8 +61,9 @@ def print_faults(outcomes):
 
 
 def main():
-    seed, correct, faulty, *only = map(int, sys.argv[1:])
-    cases = [(seed, index, index >= correct) for index in only or range(correct + faulty)]
+    sampled = sys.argv[1] == "--sampled"
+    seed, correct, faulty, *only = map(int, sys.argv[1 + sampled :])
+    cases = [(seed, index, index >= correct, sampled) for index in only or range(correct + faulty)]
     with ProcessPoolExecutor(
         len(os.sched_getaffinity(0)), mp_context=multiprocessing.get_context("spawn")
     ) as pool:

@@ -5,18 +5,20 @@ ci/measure/loops judges many.
 
 import random
 from dataclasses import dataclass, replace
+from itertools import count
 
 from loop_losses import DRAWN_LOSSES, MIXUP_LOSSES, OBJECTIVES, POSITION_LOSSES
 from loop_networks import BATCH_DRAWS, EXAMPLE_DRAWS, NETWORKS
 from loop_optimizers import ADAMW_FAULTS, BY_HAND, BY_SIGN, PROPORTIONAL, UPDATES, WITHOUT_CLOSURE
 from loop_training import REHEARSED_FAULTS, REHEARSED_GRADIENT_FAULTS, Training
-from unattended import OPTIONS, check_function
+from unattended import OPTIONS, check_function, check_sampled
 
 FAMILIES = ("llama", "qwen3", "gpt2", "gpt_neox", "gemma2", "qwen3_moe")
 OPTIMIZERS = (
     *("adamw", "adamw", "fused", "adam", "sgd", "nesterov", "muon"),
     *("adafactor", "trainer-adafactor", "bitsandbytes", "torchao"),
 )
+ELEMENTWISE = ("adamw", "fused", "adam", "sgd", "nesterov", "bitsandbytes", "torchao")
 FP32_RESOLUTION = 1e-3  # of an early gradient; a hundred times what the judge reaches
 FAULTS = {
     "gradient": ("factor", "one-tensor", "undivided", "stale"),
@@ -50,6 +52,7 @@ class Loop:
     # of equal micro-batches, its sum over the step's "count" of terms, or its plain "sum".
     weighting: str = "share"
     factor: float = 1  # on the whole loss
+    sampled: bool = False  # it is wider and longer, and is taken for a large one
 
 
 def draw(seed, index):
@@ -213,6 +216,21 @@ def with_a_fault(loop):
             return faulty
 
 
+def draw_sampled(seed, index, faulty):
+    """A varied loop that has nothing in it which is known to need a whole check."""
+    for attempt in count():
+        loop = draw_varied(seed, f"{index}/{attempt}")
+        loop = with_a_fault(loop) if faulty else loop
+        if (
+            loop.model in (*FAMILIES[:-1], "lora")
+            and loop.optimizer in ELEMENTWISE
+            and not loop.habits & {"master", "penalty", "feedback"}
+            and "noise" not in loop.draws
+            and ("dropout" not in loop.habits or loop.model == "lora")
+        ):
+            return replace(loop, sampled=True)
+
+
 def stage_of(fault):
     return "update" if fault in VARIED_FAULTS["update"] else "gradient"
 
@@ -233,6 +251,8 @@ def why_wrong(loop, result, error=0):
     """Empty if the verdict is right. `error` is the planted fault's real size."""
     if result["verdict"] == "fail":
         return "" if loop.fault else "false alarm"
+    if result["verdict"] == "unsampled":
+        return ""
     if result["verdict"] not in ("pass", "incomplete"):
         return "no verdict"
     resolution, excused = result["resolution"], may_be_undecided(loop)
@@ -250,7 +270,7 @@ def check_loop(loop):
     """The result, and the planted fault's real size."""
     training = Training(loop)
     turns = 2 if loop.loss == "gan" else 1  # each is an update
-    result = check_function(training, skip=loop.skip * turns)
+    result = (check_sampled if loop.sampled else check_function)(training, skip=loop.skip * turns)
     if loop.fault in REHEARSED_FAULTS:
         training = Training(loop, OPTIONS["steps"], rehearsal=True)
         training()

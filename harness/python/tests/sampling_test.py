@@ -1,5 +1,7 @@
 """Steps that are sampled, on models that are small and taken for large ones."""
 
+from itertools import count
+
 import kernels
 import pytest
 import torch
@@ -187,6 +189,34 @@ def test_the_loss_is_judged_at_every_target():
 def test_a_fused_head_is_held_against_its_formula(factors, precision):
     verdict = "pass" if factors == (1, 1, 1) else "fail"
     check(verdict, precision=precision, **with_fused_loss(make_model(), factors))
+
+
+@pytest.mark.long
+def test_a_fault_in_the_last_micro_batch_alone_shows_in_the_second_step():
+    model, calls = make_model(), count()
+
+    def stale(_, __, output):
+        return output.roll(next(calls) % 2, -1)
+
+    model.model.layers[1].mlp.act_fn.register_forward_hook(stale)
+    found = check("fail", model)
+    assert (found["step"], found["module"]) == (2, "model.layers.1.mlp.act_fn")
+
+
+@pytest.mark.long
+def test_a_step_may_end_before_the_chosen_micro_batch():
+    model = make_model()
+
+    def train():
+        optimizer = torch.optim.AdamW(model.parameters())
+        for micro_batches in (3, 1, 2):
+            for _ in range(micro_batches):
+                (model(**padded(DOCUMENTS[:3])).loss / micro_batches).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    result = check_sampled(train)
+    assert (result["verdict"], result["sampled"]["row_tokens"]) == ("pass", 32), describe(result)
 
 
 def shares_a_factor(model):

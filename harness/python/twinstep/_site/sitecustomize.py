@@ -62,7 +62,8 @@ def _attach(_torch: ModuleType) -> None:
             _load(importlib.util.spec_from_file_location("twinstep", _HERE.parent / "__init__.py"))
         importlib.import_module("twinstep.attach").attach(_GIVEN, _report)
     except Exception as error:
-        _report("error", f"the recorder cannot attach to {sys.executable} ({error!r})")
+        cause = f"{type(error).__name__}: {error}"
+        _report("error", f"the recorder cannot attach to {sys.executable} ({cause})")
 
 
 class _AfterImport:

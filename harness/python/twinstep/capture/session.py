@@ -197,6 +197,11 @@ class Session(PassObserver):
         return options.reference is not None or models.is_from_transformers(module)
 
     def on_call(self, module: torch.nn.Module) -> None:
+        if isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1:
+            raise CannotRecord(
+                "nn.DataParallel runs copies of the model in threads, which cannot be followed; "
+                "start the script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
+            )
         self.trained.called.add(models.unwrapped(module))
         self.finish_step()
 

@@ -16,7 +16,7 @@ from ..capture.passes import PassObserver, PassWatch
 from ..replay.base.examples import examples_in
 from ..support import models
 from ..support.patching import wrap
-from ..support.ranks import own_rank
+from ..support.ranks import own_rank, side_group
 from .script_session import Report
 
 
@@ -86,7 +86,7 @@ class Pacer(PassObserver):
         self._first = optimizer
         self._search.close()
         if dist.is_initialized() and dist.get_world_size() > 1:
-            self._group = dist.new_group(backend="gloo")  # which waits without a GPU
+            self._group = side_group()
         elif own_rank() == 0:
             try:  # Of processes that train independently, the first to take a step is timed.
                 (self._scratch / "claim").touch(exist_ok=False)

@@ -99,11 +99,12 @@ def sampled_findings(
 ) -> Findings:
     assert step.sample is not None and step.heard is not None
     backwards = [backward for backward, _ in objective.factors]
-    if not step.sample.passes:
-        if any(one.any() for each in backwards for one in each.arrivals.values()):
-            raise CannotSample("no pass of the first rank has a gradient")
-        return Findings()
     of_the_loss = _of_the_loss(objective)
+    if not step.sample.passes:
+        has_gradient = any(one.any() for each in backwards for one in each.arrivals.values())
+        if has_gradient and not step.sample.offset:  # else it ended before the chosen micro-batch
+            raise CannotSample("no pass of the first rank has a gradient")
+        return Findings(measures=of_the_loss)
     measures = measure_sample(model, step.sample, working)
     # A known formula says more than the finite differences of its kernel.
     heard = step.heard if objective.as_written else replace(step.heard, functions=[])

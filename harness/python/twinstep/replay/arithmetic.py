@@ -1,6 +1,7 @@
 """Runs code that we did not write in another precision, by stepping in at each operator."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ _RANDOM = {
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "_grouped_mm")
 # These sum over the tokens in their own dtype, which rounding the result does not imitate.
 _NARROW_SUMS = ("embedding_dense_backward", "native_layer_norm_backward")
+# A GPU's fused optimizers read these arguments as fp32, whatever their dtype.
+_FUSED_SCALARS = ("state_steps", "grad_scale", "found_inf", "lr")
 
 
 def is_product(func: OpOverload) -> bool:
@@ -38,6 +41,10 @@ def _call_in(
 ) -> object:
     """With all operands in `dtype`. A tensor that is written to stays the one that it was."""
     stand_ins: dict[int, torch.Tensor] = {}
+    if name_of(func).startswith("_fused_"):
+        named = dict(zip((each.name for each in func._schema.arguments), args, strict=False))
+        scalars = tree_leaves([(named | dict(kwargs)).get(name) for name in _FUSED_SCALARS])
+        stand_ins = {id(each): each.float() for each in filter(is_float, scalars)}
 
     def convert(value: object) -> object:
         if is_float(value):
@@ -48,7 +55,7 @@ def _call_in(
     result = func(*tree_map(convert, args), **tree_map(convert, kwargs))
     targets = {id(stand_ins[id(each)]): each for each in written_by(func, args, kwargs)}
     for each in targets.values():
-        if each.dtype != dtype:
+        if stand_ins[id(each)] is not each:
             each.copy_(stand_ins[id(each)])
 
     def widen(value: object) -> object:
@@ -92,6 +99,17 @@ def rounded(tensor: torch.Tensor, bits: int) -> torch.Tensor:
     return result.where(result.isfinite(), tensor)
 
 
+def _rounded_operand(func: OpOverload, bits: int, operand: object) -> object:
+    if not is_float(operand):
+        return operand
+    if "attention" not in name_of(func) or type(operand) is not torch.Tensor or not operand.numel():
+        return rounded(operand, bits)
+    # A GPU's attention demands the strides that PyTorch has padded a mask to.
+    shape, strides = operand.shape, operand.stride()
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return rounded(operand.as_strided([extent], [1]), bits).as_strided(shape, strides)
+
+
 class Rounding(Mode):
     """Gives fp32 code the errors of a narrower format. The dtypes stay, so any code still runs.
 
@@ -114,9 +132,7 @@ class Rounding(Mode):
             wide = _call_in(narrow, func, args, kwargs, requests_too=False)
             result = tree_map(lambda x: x.to(operands[0].dtype) if is_float(x) else x, wide)
         elif bits is not None and is_product(func) and not written:
-            result = func(
-                *tree_map(lambda x: rounded(x, bits) if is_float(x) else x, args), **kwargs
-            )
+            result = func(*tree_map(partial(_rounded_operand, func, bits), args), **kwargs)
         else:
             result = func(*args, **kwargs)
         results = list(filter(is_float, tree_leaves(result)))

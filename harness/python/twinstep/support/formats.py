@@ -9,9 +9,21 @@ def roundoff(dtype: torch.dtype) -> float:
 
 
 def uses_tf32(model: torch.nn.Module) -> bool:
-    matmul = torch.backends.cuda.matmul
-    on_gpu = next(model.parameters()).is_cuda
-    return bool(on_gpu and (getattr(matmul, "fp32_precision", "") == "tf32" or matmul.allow_tf32))
+    return next(model.parameters()).is_cuda and allows_tf32(model)
+
+
+def allows_tf32(model: torch.nn.Module) -> bool:
+    """On a GPU. cuDNN's convolutions and recurrent layers do by default, and products do not."""
+    cudnn = torch.backends.cudnn
+    settings = [torch.backends.cuda.matmul]
+    for name, kind in (("conv", torch.nn.modules.conv._ConvNd), ("rnn", torch.nn.RNNBase)):
+        if any(isinstance(each, kind) for each in model.modules()):
+            settings.append(getattr(cudnn, name) if hasattr(cudnn, "conv") else cudnn)
+    # From PyTorch 2.9 on, reading the old flag raises once the new one has been set.
+    return any(
+        each.fp32_precision == "tf32" if hasattr(cudnn, "conv") else each.allow_tf32
+        for each in settings
+    )
 
 
 def product_roundoff(working: torch.dtype, model: torch.nn.Module) -> float:

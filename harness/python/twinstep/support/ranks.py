@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
 from .operators import intercept_operators, operators_of
 
 T = TypeVar("T")
+
+_LONGEST_WAIT = timedelta(hours=12)  # for rank 0, while it replays a step
+_side_groups: "WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = WeakKeyDictionary()
 
 
 class TalksToRanks(RuntimeError):
@@ -23,17 +28,25 @@ def own_rank() -> int:
     return int(dist.get_rank()) if dist.is_initialized() else 0
 
 
+def side_group() -> "dist.ProcessGroup":
+    """Of all ranks, which must first ask for it together. The script's own group has the script's
+    time limit, and under NCCL it would send objects through whichever GPU is current."""
+    if dist.group.WORLD not in _side_groups:
+        _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    return _side_groups[dist.group.WORLD]
+
+
 def from_every_rank(own: T) -> list[T]:
     every = [own] * world_size()
     if len(every) > 1:
-        dist.all_gather_object(every, own)
+        dist.all_gather_object(every, own, side_group())
     return every
 
 
 def from_rank(rank: int, own: T) -> T:
     box = [own]
     if world_size() > 1:
-        dist.broadcast_object_list(box, rank)
+        dist.broadcast_object_list(box, rank, side_group())
     return box[0]
 
 

@@ -182,6 +182,7 @@ class SampledKeeper(Keeper):
             if key not in call.values:
                 raise CannotSample(f"the loss reads {key} of {call.path or 'the model'}")
             rows = self.rows.cut(gradient) if rows is None else rows
+            assert rows is not None  # as its value was by token
             call.gradients[key].append(rows.cpu())
             if seen.mirror is not None:
                 part = kept(self.document.cut(gradient)) if part is None else part

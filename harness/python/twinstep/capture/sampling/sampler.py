@@ -1,5 +1,6 @@
 """Samples the steps of one run."""
 
+import random
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -27,8 +28,10 @@ from .structure import mixers_of
 
 @dataclass
 class Sample:
-    """Of one step: the passes of its first backward that has a gradient."""
+    """Of one step: the passes of one backward that has a gradient."""
 
+    #: How many of the step's passes go by first.
+    offset: int = 0
     passes: list[tuple[Pass, SampledKeeper]] = field(default_factory=list)
     measures: list[Measure] = field(default_factory=list)
     #: The model's vectors, as those passes read them.
@@ -39,11 +42,18 @@ class Sampler:
     def __init__(self, model: torch.nn.Module, guard: Guard) -> None:
         self.model, self.elements = model, Elements()
         self._guard, self._mixers = guard, mixers_of(model)
-        self._sample, self._passes = Sample(), 0
+        self._sample, self._passes, self._steps = Sample(), 0, 0
+        self._passes_in_step = 0
+        self._micro_batches = [0]  # how many passes of the step came before each
         self._arrivals: dict[torch.Tensor, torch.Tensor] = {}
 
     def take(self) -> Sample:
-        sample, self._sample = self._sample, Sample()
+        """The first step gives its first micro-batch, the next its last, and others any."""
+        sample, offsets = self._sample, self._micro_batches[:-1] or [0]
+        self._steps += bool(self._steps or sample.passes)
+        offset = random.Random(self._steps).choice(offsets) if self._steps > 1 else offsets[-1]
+        self._sample = Sample(offset if self._steps else 0)
+        self._passes_in_step, self._micro_batches = 0, [0]
         return sample
 
     def see_pass(self, current: Pass) -> None:
@@ -58,7 +68,8 @@ class Sampler:
             self.elements.prefer_rows(table, current.named["input_ids"])
 
     def keeper_for(self, current: Pass) -> SampledKeeper | None:
-        if self._sample.passes:
+        self._passes_in_step += 1
+        if self._sample.passes or self._passes_in_step <= self._sample.offset:
             return None
         self._passes += 1
         return SampledKeeper(current, self._mixers, self._passes - 1, self._guard)
@@ -81,6 +92,8 @@ class Sampler:
             raise CannotSample("the loss reads weights, or reaches past the model's outputs")
         if any(each.compiled for each in graph.cotangents):
             raise CannotSample("the model is compiled")
+        if self._passes_in_step > self._micro_batches[-1]:
+            self._micro_batches.append(self._passes_in_step)
         backward.arrivals = {key: each.cpu() for key, each in self._arrivals.items()}
         passes = [(each, each.tapped and each.tapped.keeper) for each in graph.cotangents]
         is_telling = any(each.any() for each in backward.arrivals.values())

@@ -17,7 +17,7 @@ _ELEMENTWISE = ("sgd", "adam", "adamw")
 
 
 def is_large(model: torch.nn.Module) -> bool:
-    return sum(each.numel() for each in model.parameters()) >= LARGE_MODEL
+    return sum(int(each.numel()) for each in model.parameters()) >= LARGE_MODEL
 
 
 def mixers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
