@@ -1,6 +1,7 @@
 #include "harness/judge/stages/clipping.h"
 
 #include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/sampled_update.h"
 #include "reference/optimizers/optimizer.h"
 
 #include <ATen/ops/stack.h>
@@ -15,6 +16,7 @@ Comparisons compare_given_norms(const StepRecord& record) {
   const std::vector<Clipping>& clippings = record.observed.clippings;
   if (clippings.empty() || !clippings[0].given_norm || !clippings[0].norm) return {};
   const double given = clippings[0].norm.value_or(0);
+  if (record.sample) return {compare_sampled_norm(*record.sample, record.gradient, given)};
   Comparisons candidates;
   for (const bool all : {false, true}) {
     for (const double order : {2.0, 1.0, double{INFINITY}}) {

@@ -158,12 +158,18 @@ Comparison unequal_weights(const TermPlace& place) {
   const auto [least, most] = place.range(&LossTerm::weight);
   const double fair = place.total() / place.sum(&LossTerm::count);
   const bool of_means = is_mean_of_means(place);
-  return place.fault(
-      of_means ? Cause::mean_of_means : Cause::unequal_weights, most, least,
-      fmt::format("the terms of {} weigh from {:.4g} to {:.4g} times their share, by their "
-                  "micro-batch{}",
-                  place.name(), least / fair, most / fair,
-                  of_means ? ": the step is a mean of means over unequal counts" : ""));
+  std::string hint = fmt::format(
+      "the terms of {} weigh from {:.4g} to {:.4g} times their share, by their micro-batch",
+      place.name(), least / fair, most / fair);
+  if (of_means && place.passes() > 1 && place.totals(place.passes())) {
+    hint += fmt::format(
+        ": the step adds {:g} means over unequal counts, and does not divide by their number "
+        "either",
+        place.passes());
+  } else if (of_means) {
+    hint += ": the step is a mean of means over unequal counts";
+  }
+  return place.fault(of_means ? Cause::mean_of_means : Cause::unequal_weights, most, least, hint);
 }
 
 Comparison not_divided(const TermPlace& place, double times, const char* over) {

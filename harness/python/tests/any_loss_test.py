@@ -341,3 +341,27 @@ def test_a_loss_across_ranks():
     expect(check_ranks(partial(across_ranks, False, shared=True), 2), "pass")
     expect(check_ranks(partial(summed_over_ranks, True), 2), "pass")
     assert cause_of(check_ranks(partial(summed_over_ranks, False), 2)) == "not-divided"
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("loses", [True, False])
+def test_a_lost_micro_batch_that_calls_the_model_twice_fails(loses):
+    def train():
+        model = network(1)
+        optimizer = adamw(model.parameters())
+        for _ in range(3):
+            for number, pair in enumerate(torch.randn(3, 2, 4, 6)):
+                if number <= loses:
+                    optimizer.zero_grad()
+                better, worse = map(model, pair)
+                (-functional.logsigmoid(better - worse).mean() / 3).backward()
+            optimizer.step()
+
+    found = check_function(train)["first_divergence"]
+    assert (found and found["cause"]) == ("micro-batch-lost" if loses else None)
+
+
+@pytest.mark.long
+def test_a_sum_of_means_over_unequal_counts_is_told_both_faults():
+    result = check_split(mse, UNEVEN, weigh=lambda *_: 1)
+    expect(result, "fail", "adds 3 means over unequal counts, and does not divide")

@@ -411,3 +411,21 @@ def test_random_loops_demand_a_decision_unless_a_habit_prevents_it():
     assert wrong("incomplete", None, 1e-4, fault="undivided")
     assert not wrong("incomplete", 0.03, None, precision="bf16-weights")
     assert wrong("incomplete", None, None, precision="bf16-weights")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("divisor", "verdict"), [(2, "pass"), (1, "fail")])
+def test_fabric_allows_no_backward_but_its_own(divisor, verdict):
+    import lightning
+
+    def train():
+        fabric = lightning.Fabric(accelerator="cpu", precision="bf16-mixed")
+        model = torch.nn.Linear(6, 5)
+        model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+        for step in torch.randn(3, 2, 8, 6):
+            for x in step:
+                fabric.backward(functional.cross_entropy(model(x), x[:, :5].argmax(1)) / divisor)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    expect(check_function(train), verdict)

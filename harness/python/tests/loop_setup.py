@@ -43,7 +43,10 @@ def build_model(loop, inputs=None, outputs=None):
         times = 3 if loop.sampled else 1
         sizes = {"hidden_size": 32 * times, "num_hidden_layers": 2, "num_attention_heads": 2}
         if loop.model != "gpt2":
-            sizes |= {"intermediate_size": 48 * times, "attention_dropout": rate}
+            sizes |= {
+                "intermediate_size": 48 * times,
+                "attention_dropout": rate * (not loop.sampled),
+            }
         elif loop.sampled:
             sizes |= {"attn_pdrop": 0}
         if loop.model not in ("gpt2", "gpt_neox"):

@@ -226,7 +226,7 @@ def draw_sampled(seed, index, faulty):
             and loop.optimizer in ELEMENTWISE
             and not loop.habits & {"master", "penalty", "feedback"}
             and "noise" not in loop.draws
-            and ("dropout" not in loop.habits or loop.model == "lora")
+            and loop.loss != "ppo"  # which has a second model
         ):
             return replace(loop, sampled=True)
 
@@ -271,6 +271,8 @@ def check_loop(loop):
     training = Training(loop)
     turns = 2 if loop.loss == "gan" else 1  # each is an update
     result = (check_sampled if loop.sampled else check_function)(training, skip=loop.skip * turns)
+    if loop.sampled and result["verdict"] == "pass" and "sampled" not in result:
+        result = {"verdict": "unsampled", "reason": result["notices"]}
     if loop.fault in REHEARSED_FAULTS:
         training = Training(loop, OPTIONS["steps"], rehearsal=True)
         training()

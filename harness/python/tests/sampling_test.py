@@ -1,8 +1,10 @@
 """Steps that are sampled, on models that are small and taken for large ones."""
 
+import math
 from itertools import count
 
 import kernels
+import peft
 import pytest
 import torch
 from subjects import make_documents, make_model, packed, padded, targets_in
@@ -65,7 +67,7 @@ class FusedLoss(torch.autograd.Function):
 
 
 def with_fused_loss(model, factors=(1, 1, 1)):
-    def forward(input_ids, labels, attention_mask):
+    def forward(input_ids, labels, attention_mask, **_):
         hidden = model.model(input_ids, attention_mask).last_hidden_state[:, :-1].flatten(0, 1)
         targets = labels[:, 1:].flatten()
         return {"loss": FusedLoss.apply(hidden, model.lm_head.weight, targets, factors)}
@@ -99,6 +101,20 @@ def test_a_pass_says_how_much_was_sampled(precision):
 def test_families_pass(family, precision):
     options = {"attn_pdrop": 0} if family == "gpt2" else {"num_key_value_heads": 2}
     check("pass", make_model(family, sliding_window=8, **options), precision=precision)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_adapters_are_sampled_with_their_dropout(task, fused):
+    loop = with_fused_loss(make_model()) if fused else {"model": make_model()}
+    config = peft.LoraConfig(task_type=task, lora_dropout=0.1, init_lora_weights=False)
+    model = loop["model"] = peft.get_peft_model(loop["model"], config)
+    assert "sampled" in check("pass", **loop)
+
+    adapter = model.get_base_model().model.layers[1].self_attn.v_proj.lora_B.default
+    adapter.forward = lambda x: functional.linear(Times.apply(x, 1.01), adapter.weight)
+    assert check("fail", **loop)["module"].endswith("1.self_attn.v_proj.lora_B.default")
 
 
 @pytest.mark.long
@@ -217,6 +233,18 @@ def test_a_step_may_end_before_the_chosen_micro_batch():
 
     result = check_sampled(train)
     assert (result["verdict"], result["sampled"]["row_tokens"]) == ("pass", 32), describe(result)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("order", "factor", "verdict"), [(2, 1, "pass"), (2, 1.01, "fail"), (math.inf, 1, "unsampled")]
+)
+def test_a_norm_that_is_handed_to_the_clipping(order, factor, verdict):
+    def clip(model):
+        norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()], order)
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 0.1, factor * norm)
+
+    check(verdict, make_model(), precision="autocast", after=clip)
 
 
 def shares_a_factor(model):

@@ -193,9 +193,9 @@ class Step:
             self.heard.whole += measure_repeats(self.inferences, self.repeats, dtype)
         used = Counter((use.module, use.site) for each in self.backwards for use in each.uses)
         for backward in self.backwards:
-            if len(backward.uses) == 1:
-                call = backward.uses[0].module, backward.uses[0].site
-                backward.lost = max(self.passes[call] - used[call], 0)
+            calls = Counter((use.module, use.site) for use in backward.uses)
+            unused = [(self.passes[each] - used[each]) // times for each, times in calls.items()]
+            backward.lost = max(min(unused, default=0), 0)
 
     def _read_changes(self, parameter: torch.Tensor) -> torch.Tensor | None:
         """Returns its gradient with all constants and without the other changes, if it had any."""

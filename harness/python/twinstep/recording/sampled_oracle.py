@@ -31,8 +31,6 @@ def sum_evidence(
         raise CannotSample(obstacle)
     if objective.reweighs:
         raise CannotSample("the targets of one micro-batch do not weigh what they should")
-    if any(each.get("given_norm") for each in step.clippings):
-        raise CannotSample("its clipping is handed a norm")
     if step.loss_scale == 1 and any(e.product_dtype == torch.float16 for e, _ in objective.factors):
         raise CannotSample("without a loss scale, any element may underflow in fp16")
 
@@ -49,6 +47,7 @@ def sum_evidence(
         sketches["sum"][name] = sketches["sum"][name].expand_as(found.sketch).contiguous()
         tensors[name] = {"elements": each.numel(), "noise": noise}
 
+    _require_whole_norm(step, float(norms[0, 0].sqrt()))
     keepers = [keeper for _, keeper in step.sample.passes]
     uses = [use for backward, _ in objective.factors for use in backward.uses]
     sample = {
@@ -69,6 +68,16 @@ def sum_evidence(
         "averaged": shares[0].reduced,
     }
     return observed | ({"objective": "own"} if objective.as_written else {}), sketches
+
+
+def _require_whole_norm(step: Step, norm: float) -> None:
+    """A sample has only the Euclidean norm of all tensors, which is what accelerate clips by."""
+    with_gradient = {each for each, found in step.updates.items() if found.applied is not None}
+    for each in (one for one in step.clippings if one.get("given_norm")):
+        if with_gradient - set(each["parameters"]) or not math.isclose(
+            each["norm"], norm, rel_tol=0.1
+        ):
+            raise CannotSample("its clipping is handed another norm than the whole gradient's")
 
 
 def _sum_of(

@@ -76,8 +76,10 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def shell_content(module: torch.nn.Module) -> torch.nn.Module | None:
-    """What DDP, FSDP1 or DeepSpeed holds, or a transformers model inside a module that trains
-    nothing else."""
+    """What DDP, FSDP1, DeepSpeed or Lightning's Fabric holds, or a transformers model inside a
+    module that trains nothing else."""
+    if type(module).__name__ == "_FabricModule":
+        return module._forward_module
     if is_ddp(module) or is_deepspeed_engine(module):
         return module.module
     if "_fsdp_wrapped_module" in module._modules:

@@ -110,7 +110,11 @@ class Listener:
         if own_rank() != 0 or (keeper := self._keeper_of(current)) is None:
             return
         taps = keeper.taps
-        paths = {each: models.plain_name(path) for path, each in current.module.named_modules()}
+        paths = {
+            each: models.plain_name(path)
+            for path, each in current.module.named_modules()
+            if each not in keeper.untapped
+        }
         gradients = GradientTaps(keeper) if self._has_plain_twin(current.module) else None
         current.tapped = _Tapped(keeper, paths, gradients)
         if gradients is not None:

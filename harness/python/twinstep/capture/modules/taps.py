@@ -1,6 +1,6 @@
 """What went into each module of one pass, and what came out, forward and backward."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -89,6 +89,8 @@ class Keeper:
     """Decides what becomes of the tensors that cross the boundaries in one pass."""
 
     taps: Taps
+    #: Modules whose code counts as their caller's.
+    untapped: Collection[torch.nn.Module] = ()
 
     def enter(
         self, call: Call, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]

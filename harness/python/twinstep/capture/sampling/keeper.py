@@ -53,6 +53,13 @@ class SampledKeeper(Keeper):
         self.undefined: set[str] = set()  # parameters that got a gradient from other code
         self.fused: FusedHead | None = None
         self.dropouts = 0  # draws that are explained
+        # PEFT's shells hand on the loss, which has no rows.
+        whole = models.without_peft(current.module)
+        self.untapped = [
+            each
+            for each in current.module.modules()
+            if each is not current.module and (each is whole or whole in each.children())
+        ]
 
         count = min(max(_MOST_MIXED // len(self.document.index), 1), len(mixers))
         self._mixers, self._chosen = set(mixers), set(random.Random(number).sample(mixers, count))
