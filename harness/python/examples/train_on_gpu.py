@@ -10,7 +10,7 @@ MICRO_BATCHES, ROWS = 4, 4
 WAYS = ("fused", "plain", "compiled", "triton", "trainer")
 SHAPES = {  # vocabulary, width, the MLP's width, layers, heads, the length of a row
     "tiny": (512, 128, 256, 2, 4, 64),
-    "20m": (16384, 384, 1024, 4, 6, 128),
+    "20m": (32768, 384, 1024, 4, 6, 128),
     "1.5b": (151936, 1536, 8960, 28, 12, 1024),
 }
 

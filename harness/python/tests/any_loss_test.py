@@ -151,7 +151,7 @@ def test_a_part_that_is_required_may_not_be_taken_as_written(tmp_path):
     expect(check_split(lambda m, x, y: functional.huber_loss(m(x), y), given=given), "fail")
 
 
-def take_turns(zeroes=True):
+def take_turns(zeroes=True, maker_zeroes=True):
     torch.manual_seed(0)
     maker, critic = network(6), network(1)
     for_maker, for_critic = adamw(maker.parameters()), adamw(critic.parameters())
@@ -162,7 +162,8 @@ def take_turns(zeroes=True):
         fake = maker(torch.randn(5, 6))
         functional.softplus(critic(fake.detach())).mean().backward()
         for_critic.step()
-        for_maker.zero_grad()
+        if maker_zeroes:
+            for_maker.zero_grad()
         functional.softplus(-critic(fake)).mean().backward()
         for_maker.step()
 
@@ -171,6 +172,13 @@ def test_two_models_that_take_turns():
     result = expect(check_function(take_turns), "pass")
     assert not [each for each in result["not_checked"] if "/" in each]
     expect(check_function(partial(take_turns, zeroes=False)), "fail")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("zeroes", [True, False])
+def test_the_later_of_two_optimizers_is_followed_into_its_second_update(zeroes):
+    result = check_function(partial(take_turns, maker_zeroes=zeroes), may_go_on=True)
+    assert len(expect(result, "pass" if zeroes else "fail")["steps"]) == 4
 
 
 def on_cached_outputs(chunks=2, restores=True):
@@ -365,3 +373,12 @@ def test_a_lost_micro_batch_that_calls_the_model_twice_fails(loses):
 def test_a_sum_of_means_over_unequal_counts_is_told_both_faults():
     result = check_split(mse, UNEVEN, weigh=lambda *_: 1)
     expect(result, "fail", "adds 3 means over unequal counts, and does not divide")
+
+
+@pytest.mark.long
+def test_a_nanmean_is_a_mean_though_its_count_is_the_number_of_micro_batches():
+    def loss(model, x, y):
+        return (model(x) - y).square().sum(1).nanmean()
+
+    expect(check_split(loss, (3, 3, 3)), "pass")
+    expect(check_split(loss, (3, 3, 3), weigh=lambda *_: 1), "fail", "not divided")

@@ -270,7 +270,9 @@ def check_loop(loop):
     """The result, and the planted fault's real size."""
     training = Training(loop)
     turns = 2 if loop.loss == "gan" else 1  # each is an update
-    result = (check_sampled if loop.sampled else check_function)(training, skip=loop.skip * turns)
+    result = (check_sampled if loop.sampled else check_function)(
+        training, skip=loop.skip * turns, may_go_on=True
+    )
     if loop.sampled and result["verdict"] == "pass" and "sampled" not in result:
         result = {"verdict": "unsampled", "reason": result["notices"]}
     if loop.fault in REHEARSED_FAULTS:

@@ -71,6 +71,7 @@ def attach(
         loss=_function(given["loss"], report),
         reference=_function(given["reference"], report),
         unattended=True,
+        may_go_on=given.get("may_go_on", False),
         may_sample=given.get("may_sample", False),
         require=given["require"],
         strict=given["strict"],

@@ -132,7 +132,8 @@ class ScriptCheck {
 
   ScenarioResult judge_meanwhile(bool may_sample) {
     std::optional<TraceCheck> check;
-    const bool has_more = record_head({{"may_sample", may_sample}}, [&](const AskForRun& ask) {
+    const Json role{{"may_sample", may_sample}, {"may_go_on", !request_.steps}};
+    const bool has_more = record_head(role, [&](const AskForRun& ask) {
       if (!check) check.emplace(folder_, demands_);
       const bool passes = check->judge_next_step(ask);
       rest_threads();

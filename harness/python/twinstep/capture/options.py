@@ -45,6 +45,7 @@ class Options:
     unattended: bool = False
     #: A large step may be sampled, since the run is repeated if that turns out not to do.
     may_sample: bool = False
+    may_go_on: bool = False  # beyond `steps`, which the user did not give
     require: Sequence[str] = ()
     strict: bool = False
     judged_meanwhile: bool = False  # the judge asks for the plain runs that it needs

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
@@ -80,6 +81,7 @@ class Session(PassObserver):
         self._sampler: Sampler | None = None
         self._may_sample = options.may_sample  # until the first pass that is recorded
         self.updates = 0  # those that were skipped over too
+        self._turns: Counter[Optimizer] = Counter()  # recorded updates
         self.hooks = hooks = ExitStack()
         self.trained = Trained(
             hooks, self.guard, self.optimizers, self._open_step, self._after_zero
@@ -128,7 +130,16 @@ class Session(PassObserver):
     def on_written(self) -> bool:
         """Nothing more will be added to the step. Says whether it was the last."""
         updates = self.updates - self.options.skip
-        return updates >= self.options.steps or self.steps_seen - updates >= _MOST_SKIPPED_STEPS
+        return updates >= self.steps_wanted or self.steps_seen - updates >= _MOST_SKIPPED_STEPS
+
+    @property
+    def steps_wanted(self) -> int:
+        """Only an optimizer's second update shows a gradient that is left from its first. So where
+        several take turns, the recording may go on for one more round."""
+        steps, updates = self.options.steps, self.updates - self.options.skip
+        if self.options.may_go_on and 1 in self._turns.values() and len(self._turns) > 1:
+            return min(max(steps, updates + 1), 2 * steps)
+        return steps
 
     @property
     def active(self) -> bool:
@@ -483,6 +494,7 @@ class Session(PassObserver):
             if self.updates in _milestones(self.options.skip):
                 self.on_event("progress", f"let {self.updates} of {self.options.skip} updates pass")
             return self._enter(Phase.FORWARD)
+        self._turns.update(step.finished)
         with self._passes.paused(), self._replaying():
             step.close()
             is_written = self.active and self.write(step)

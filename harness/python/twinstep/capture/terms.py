@@ -89,6 +89,17 @@ def _mask_sum(edge: Edge, depth: int = _MASK_DEPTH) -> float | None:
     return next((each for each in sums if each is not None), None)
 
 
+def _nanmean_count(node: Node) -> int | None:
+    """`nanmean` has no node of its own. It divides a `nansum` by the number of its terms."""
+    inputs = inputs_of(node)
+    if [_short_name(each[0]) for each in inputs] != ["Nansum"] or result_of(inputs[0]).shape:
+        return None
+    if (terms := saved(inputs[0][0], "self")) is None:
+        return None
+    count = int((~local(terms).isnan()).sum())
+    return count if saved(node, "other") == count else None
+
+
 def _reduction_at(node: Node) -> Term | None:
     """With the weight that each element has in the node's result."""
     name, inputs = _short_name(node), inputs_of(node)
@@ -96,6 +107,8 @@ def _reduction_at(node: Node) -> Term | None:
         reduction, count = fused
         weight = 1 / max(count, 1) if reduction == "mean" else 1
         return Term(reduction=reduction, weight=weight, count=count)
+    if name == "Div" and (count := _nanmean_count(node)):
+        return Term(reduction="mean", weight=1 / count, count=count)
     code = getattr(node, "_saved_reduction", 0)  # of PyTorch's losses
     if not inputs or not (code or name in ("Mean", "Sum", "Nansum", "Dot")):
         return None

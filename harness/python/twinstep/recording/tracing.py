@@ -49,7 +49,8 @@ class TracingSession(Session):
         if step.heard is not None:
             check_across_ranks(step.heard)
         step = through_masters(step, self._masters) if self._masters else step
-        output.write(step, f"update {self.updates - self.options.skip} of {self.options.steps}")
+        number = self.updates - self.options.skip
+        output.write(step, f"update {number} of {max(number, self.steps_wanted)}")
         return True
 
     def add_log(self, logs: Mapping[str, Any]) -> None:
