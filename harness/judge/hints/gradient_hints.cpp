@@ -133,6 +133,7 @@ std::string partial_scale_hint(const WrongGradient& wrong) {
   double allowed_squares = 0;
   for (const Comparison& each : wrong.comparisons) {
     if (each.passes() || each.tensor.empty()) continue;
+    if (!failing.empty() && failing.back().tensor == each.tensor) continue;  // its scale
     failing.push_back(each);
     product += inner_product(wrong.gradient.at(each.tensor), wrong.truth.at(each.tensor));
     squares += each.size * each.size;

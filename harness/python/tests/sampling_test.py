@@ -148,7 +148,9 @@ def test_a_factor_of_one_percent_on_one_matrix_fails(name, way, precision):
     else:
         apply = functional.embedding if "embed" in name else functional.linear
         layer.forward = lambda x: apply(x, Times.apply(layer.weight, 1.01))
-    assert check("fail", model, precision=precision, after=after)["tensor"] == f"{name}.weight"
+    found = check("fail", model, precision=precision, after=after)
+    assert found["tensor"] == f"{name}.weight"
+    assert "tensors from" not in (found["hint"] or "")
 
 
 class Times(torch.autograd.Function):
