@@ -13,18 +13,21 @@ std::string what_to_try_next(const Comparison& failure) {
   if (const auto& module = failure.module) {
     const std::string name = module->name.empty() ? "the model" : module->name;
     if (failure.cause == Cause::recomputed_differently) {
-      return "turn checkpointing off; if that passes, look for a random state or a buffer that it "
-             "does not restore";
+      return "turn checkpointing or caching off; if that passes, look for a random state or a "
+             "buffer that it does not restore, and at which gradient each pass is handed";
     }
     return fmt::format(
         "read the {} code of {} itself, since its inputs were taken as they came, and put its "
         "plain version back to see that nothing else fails",
         name_of(module->direction), name);
   }
+  if (failure.cause == Cause::micro_batch_lost)
+    return "call backward on every micro-batch, and zero_grad only between updates";
+  if (failure.cause == Cause::labels_counted_before_shift)
+    return "count the labels after their shift, which drops each row's first";
   if (failure.cause && *failure.cause <= Cause::scaled_after_backward) {
     return "sum each micro-batch's terms, and divide once, by their number in the whole step on "
-           "all "
-           "ranks";
+           "all ranks";
   }
   if (failure.cause == Cause::clipped_before_unscaling)
     return "call the scaler's unscale_ before clipping";

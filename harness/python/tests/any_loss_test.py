@@ -181,7 +181,7 @@ def test_the_later_of_two_optimizers_is_followed_into_its_second_update(zeroes):
     assert len(expect(result, "pass" if zeroes else "fail")["steps"]) == 4
 
 
-def on_cached_outputs(chunks=2, restores=True):
+def on_cached_outputs(chunks=2, restores=True, change=lambda gradient: gradient):
     """The loss sees detached outputs, and its hook computes them again, chunk by chunk."""
     torch.manual_seed(0)
     model = nn.Sequential(network(), nn.Dropout(0.2))
@@ -197,7 +197,7 @@ def on_cached_outputs(chunks=2, restores=True):
             if restores:
                 torch.set_rng_state(state)
             with torch.enable_grad():
-                gradients = cached.grad.chunk(2)[:chunks]
+                gradients = change(cached.grad).chunk(2)[:chunks]
                 for output, gradient in zip(map(model, batches), gradients, strict=False):
                     (torch.dot(output.flatten(), gradient.flatten()) * d).backward()
 
@@ -216,6 +216,21 @@ def test_a_loss_on_cached_outputs():
     assert cause_of(result) == "recomputed-differently"
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        (lambda gradient: gradient.roll(4, 0), "fail"),  # the chunks change places
+        (lambda gradient: gradient.roll(1, 0), "fail"),
+        (lambda gradient: gradient.renorm(2, 0, 0.01), "pass"),
+        (lambda gradient: gradient - gradient.mean(0), "pass"),
+    ],
+)
+def test_a_cached_gradient_may_be_changed_but_not_go_to_another_row(change, verdict):
+    result = check_function(partial(on_cached_outputs, change=change))
+    expect(result, verdict, "whose gradient it is handed" * (verdict == "fail"))
+
+
 class Encoder(nn.Module):
     """As sentence-transformers does, it calls its model's `forward` itself."""
 
@@ -228,8 +243,10 @@ class Encoder(nn.Module):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("chunks", "verdict"), [(2, "pass"), (1, "fail")])
-def test_cached_outputs_of_a_wrapped_model(chunks, verdict):
+@pytest.mark.parametrize(
+    ("chunks", "shift", "verdict"), [(2, 0, "pass"), (1, 0, "fail"), (2, 1, "fail")]
+)
+def test_cached_outputs_of_a_wrapped_model(chunks, shift, verdict):
     def train():
         model = Encoder()
         optimizer = adamw(model.parameters())
@@ -237,7 +254,8 @@ def test_cached_outputs_of_a_wrapped_model(chunks, verdict):
             with torch.no_grad():
                 cached = torch.cat([model({"ids": each}) for each in batches])
             functional.cross_entropy(cached.requires_grad_() @ cached.T, torch.arange(8)).backward()
-            for each, gradient in zip(batches[:chunks], cached.grad.chunk(2), strict=False):
+            gradients = cached.grad.roll(shift, 0).chunk(2)
+            for each, gradient in zip(batches[:chunks], gradients, strict=False):
                 model({"ids": each}).backward(gradient)
             optimizer.step()
             optimizer.zero_grad()

@@ -139,6 +139,9 @@ class PassObserver:
         """False for one that is no model, or only holds one."""
         raise NotImplementedError
 
+    def on_other_output(self, output: object) -> None:
+        """Of a module that it did not want."""
+
     def on_pass(self, module: torch.nn.Module) -> bool:
         """A pass with gradients begins. Says whether to record it."""
         raise NotImplementedError
@@ -214,7 +217,9 @@ class PassWatch:
         if is_sure and self._guard(self._follow_direct_forward, module):
             return torch.nn.Module.__call__(module, *args, **kwargs)
         if torch.is_grad_enabled() and not self._guard(self._observer.wants, module):
-            return self._original(module, *args, **kwargs)
+            result = self._original(module, *args, **kwargs)
+            self._guard(self._observer.on_other_output, result)
+            return result
         current = self._guard(self._begin, module, args, kwargs)
         output = None
         with self.paused(listening=current is not None and current.tapped is not None):

@@ -223,6 +223,9 @@ class Session(PassObserver):
         self.trained.meet_shell(module, self.before_clipping, self._accumulation.watch)
         return False
 
+    def on_other_output(self, output: object) -> None:
+        self.step.cached.watch(output)
+
     def on_pass(self, module: torch.nn.Module) -> bool:
         if self.phase is Phase.UPDATE and self.step.begun:  # a closure, called again
             return False
@@ -373,6 +376,7 @@ class Session(PassObserver):
             is_nested or not all(e.reaches_weights for e in self.step.backwards)
         ):
             self.step.repeats += chain(*map(_sketches_of, reader.graph.cotangents))
+        self.step.follow_cached_gradients(backward, reader.graph)
         self.step.backwards.append(backward)
         self._keep_raw_gradient()
 

@@ -11,12 +11,14 @@ from torch.optim import Optimizer
 
 from ..support.documents import Piece
 from ..support.formats import roundoff
+from ..trace.measures import Measure
 from . import optimizers
 from .by_hand import UpdateByHand
-from .cached import PassSketch, measure_repeats
+from .cached import CachedRows, PassSketch, measure_repeats
 from .changes import Change, History
 from .copies import Copies
 from .evidence import Backward
+from .graph import Graph
 from .layouts.parts import is_flat
 from .modules.listener import Heard
 from .optimizer_copies import Snapshot
@@ -56,6 +58,8 @@ class Step:
     passes: Counter[tuple[torch.nn.Module, str]] = field(default_factory=Counter)
     inferences: list[PassSketch] = field(default_factory=list)  # in training mode
     repeats: list[PassSketch] = field(default_factory=list)  # passes after a loss on cached outputs
+    cached: CachedRows = field(default_factory=CachedRows)
+    handed_on: list[Measure] = field(default_factory=list)  # of the outputs that got its gradients
     discarded: int = 0  # backward passes whose gradient was zeroed again
     #: Of the weights, at each backward.
     fingerprints: list[list[float]] = field(default_factory=list)
@@ -114,6 +118,18 @@ class Step:
         self.idle_clippings += self.clippings
         # A clipping so far was not the step's last.
         self.gradient, self.histories, self.clippings = {}, {}, []
+
+    def follow_cached_gradients(self, backward: Backward, graph: Graph) -> None:
+        outputs = self.cached.take_watched()
+        for current, gradients in graph.cotangents.items():
+            outputs += [
+                (each, gradients[key]) for key, each in current.outputs.items() if key in gradients
+            ]
+        if not backward.reaches_weights:
+            self.cached.see_loss(graph.leaves)
+        elif all(each.reduction == "sum" for each in backward.terms):  # it is no loss of its own
+            for output, gradient in outputs:
+                self.handed_on += self.cached.measure(output, gradient, graph.product_dtype)
 
     def keep_gradient(self, parameters: Iterable[torch.Tensor]) -> None:
         for each in parameters:
@@ -188,6 +204,8 @@ class Step:
                 each in self.spent and each in self.updates
             )  # which is the stale gradient's bug
         }
+        if self.heard is not None:
+            self.heard.whole += self.handed_on
         if self.repeats and self.heard is not None:
             dtype = max((each.product_dtype for each in self.backwards), key=roundoff)
             self.heard.whole += measure_repeats(self.inferences, self.repeats, dtype)
