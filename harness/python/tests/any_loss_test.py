@@ -400,3 +400,38 @@ def test_a_nanmean_is_a_mean_though_its_count_is_the_number_of_micro_batches():
 
     expect(check_split(loss, (3, 3, 3)), "pass")
     expect(check_split(loss, (3, 3, 3), weigh=lambda *_: 1), "fail", "not divided")
+
+
+class SmoothedKernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits, y):
+        soft = 0.9 * functional.one_hot(y, 5) + 0.02
+        ctx.save_for_backward((logits.softmax(-1) - soft) / len(y))
+        return functional.cross_entropy(logits, y, label_smoothing=0.1)
+
+    @staticmethod
+    def backward(ctx, d):
+        return d * ctx.saved_tensors[0], None
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize(
+    "loss",
+    [
+        SmoothedKernel.apply,
+        lambda logits, y: functional.cross_entropy(logits / 0.7, y),
+        lambda logits, y: (
+            -((0.9 * functional.one_hot(y, 5) + 0.02) * logits.log_softmax(-1)).sum(1).mean()
+        ),
+    ],
+)
+def test_a_loss_that_has_the_value_of_cross_entropy_by_chance_is_not_taken_for_it(loss):
+    def train():
+        model = nn.Linear(6, 5)
+        for each in model.parameters():  # all logits are equal, so each loss is log(5)
+            nn.init.zeros_(each)
+        optimizer = adamw(model.parameters())
+        loss(model(torch.randn(8, 6)), torch.arange(8) % 5).backward()
+        optimizer.step()
+
+    expect(check_function(train), "pass")

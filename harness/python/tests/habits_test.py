@@ -356,6 +356,7 @@ HARD_LOOPS = {
     "by hand, with inputs that need a gradient": (9001, 130, "pass"),
     "a penalty beside terms that cancel in bf16": (9001, 49, "pass"),
     "master weights behind a checkpoint": (9001, 113, "pass"),
+    "a smoothed loss with the plain one's value, by chance": (730519, 101, "pass"),
     "a lost micro-batch of summed elements": (9001, 161, "fail"),
     "a mean of means on detached outputs": (270113, 540, "fail"),
     "ignored betas behind bf16 weights": (270113, 594, "fail"),

@@ -74,6 +74,7 @@ class LossReader(PassReader):
         self._may_be_known = bool(self._heads) and graph.passes_only_through(edges)
         if self._may_be_known:
             self._factors, self._rounds = graph.factors_before(edges), graph.rounds_before(edges)
+            self._only_picks = graph.only_picks_before(edges)
             for head in self._heads.values():
                 head.total = graph.watch_total(head.edge, head.keep)
 
@@ -100,7 +101,9 @@ class LossReader(PassReader):
         dtypes = [head.value.dtype for head in self._heads.values()] * narrow
         dtypes += [graph.product_dtype] * graph.narrow_softmax
         unit = max(map(roundoff, [torch.float32, *dtypes]))
-        clues = Clues(self._factors, unit, graph.log_sigmoid_inputs, without_gradient)
+        clues = Clues(
+            self._factors, self._only_picks, unit, graph.log_sigmoid_inputs, without_gradient
+        )
         recognise(backward, {uses[each]: head for each, head in self._heads.items()}, clues)
         for current, head in self._heads.items():
             use, dtype = uses[current], graph.product_dtype

@@ -19,6 +19,7 @@ Keep = Callable[[torch.Tensor], torch.Tensor]
 _RESHAPING = ("View", "UnsafeView", "Reshape", "Transpose", "Permute", "Clone", "ToCopy")
 _MOVING = (*_RESHAPING, "Slice", "Select", "Index", "Cat", "Split", "Alias", "Squeeze", "Unsqueeze")
 _SUMMING = ("Mean", "Sum", "Div", "ToCopy", "Index", "View", "Masked")
+_PICKING = ("LogSoftmax", "Gather", "Neg")
 _PRODUCTS = ("Mm", "Addmm", "Bmm", "Baddbmm", "Convolution", "Linear", "GroupedMm")
 
 
@@ -124,6 +125,22 @@ class Graph:
             if factor is not None and (not torch.is_tensor(factor) or factor.numel() == 1):
                 factors.append((float(factor), _past(inputs[0][0], _SUMMING) == "PowBackward0"))
         return factors
+
+    def only_picks_before(self, edges: Sequence[Edge]) -> bool:
+        """Whether the loss's operators take a log-softmax, pick from it and add, and no more."""
+        nodes = list(self._nodes_before(edges))
+
+        def is_plain(node: Node) -> bool:
+            is_scalar = not result_of((node, 0)).shape
+            if hasattr(node, "_forward_cls"):  # its forward is unseen, and may be the whole loss
+                return not is_scalar or not any(result_of(each).shape for each in inputs_of(node))
+            if node.name().startswith("NllLoss"):
+                return saved(node, "weight") is None
+            return is_scalar or node.name().startswith((*_MOVING, *_PICKING))
+
+        return any(each.name() == "LogSoftmaxBackward0" for each in nodes) and all(
+            map(is_plain, nodes)
+        )
 
     def rounds_before(self, edges: Sequence[Edge]) -> bool:
         """Whether the loss's own code may compute in 16 bits, or in a kernel of its own."""

@@ -29,6 +29,7 @@ class Clues:
     """What the graph shows of the loss's code."""
 
     factors: Sequence[tuple[float, bool]]
+    only_picks: bool  # from a log-softmax, as plain cross-entropy does
     unit: float  # the roundoff of its arithmetic
     log_sigmoid_inputs: Sequence[torch.Tensor]
     without_gradient: Sequence[Pass]  # as a reference model's are
@@ -58,7 +59,7 @@ def recognise(backward: Backward, heads: Mapping[Use, Head], clues: Clues) -> No
                 use: head.read(own, form, clues.unit)
                 for (use, head), own in zip(heads.items(), targets, strict=True)
             }
-            if _is_cross_entropy(backward, readings, clues.unit):
+            if _is_cross_entropy(backward, readings, clues):
                 return _keep_the_labels(heads)
         if recognise_dpo(backward, readings, clues.log_sigmoid_inputs, clues.without_gradient):
             return None
@@ -89,12 +90,12 @@ def _weights_by_operators(backward: Backward, form: Form, count: int) -> Iterato
             yield from (replace(term, weight=weight / n) for n in {1, 1 - form.smoothing})
 
 
-def _is_cross_entropy(backward: Backward, readings: Mapping[Use, Reading], unit: float) -> bool:
+def _is_cross_entropy(backward: Backward, readings: Mapping[Use, Reading], clues: Clues) -> bool:
     form, uses = next(iter(readings.values())).form, list(readings)
     balanced = any(use.balance for use in uses)
     if not balanced and len(merged(backward.terms)) > 1 + (form.smoothing > 0) + (form.z_loss > 0):
         return False
-    unit = max([unit, *(term.roundoff for term in backward.terms)])
+    unit = max([clues.unit, *(term.roundoff for term in backward.terms)])
     for weighting in ("token", "sequence"):
         shapes, count = _shapes(readings, weighting)
         total = sum(float((shapes[use] * readings[use].losses).sum()) for use in uses)
@@ -110,8 +111,10 @@ def _is_cross_entropy(backward: Backward, readings: Mapping[Use, Reading], unit:
             balances = _balance_weights(uses, weights, backward.value - term.weight * total, slack)
             if balances is None or not term.weight > 0:
                 continue
-            # What has the formula's value, and no other term, should have its gradient too.
-            by_value = is_sharp and len(backward.terms) == 1 and number < len(terms) - 1
+            # What has the formula's operators and value should have its gradient too. The value
+            # alone says little: at the first weights, related losses come near it by chance.
+            is_written = clues.only_picks and len(backward.terms) == 1
+            by_value = is_sharp and is_written and number < len(terms) - 1
             if by_value or all(readings[use].explains(weights[use]) for use in uses):
                 if not backward.weightings:
                     for use, balance in zip(uses, balances, strict=True):
