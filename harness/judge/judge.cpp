@@ -254,11 +254,12 @@ Comparisons Judge::judge_state(Step& step) {
     std::ranges::move(lacking(Stage::state, "working weights"), std::back_inserter(comparisons));
   }
   if (record.working_weights.empty()) return comparisons;
-  // Another trainer's may be wider than its products, as under autocast.
-  const TensorMap& first = record.working_weights[0];
-  const TensorMap rounded =
-      copy_as(record.after.weights, script_ || first.empty() ? dtype_of(subject_.precision)
-                                                             : first.begin()->second.scalar_type());
+  // Another trainer's may each be wider than its products, as adapters are.
+  TensorMap rounded = copy_as(record.after.weights, dtype_of(subject_.precision));
+  for (const auto& [name, working] : record.working_weights[0]) {
+    if (!script_ && rounded.contains(name))
+      rounded[name] = record.after.weights.at(name).to(working.scalar_type());
+  }
   for (size_t rank = 0; rank < record.working_weights.size(); ++rank) {
     comparisons.push_back(compare_exactly(Stage::state,
                                           fmt::format("working weights of rank {}", rank),

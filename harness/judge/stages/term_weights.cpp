@@ -245,7 +245,7 @@ class StepTerms {
     const double targets = place.sum(&LossTerm::count);
     for (const auto& [name, ignored] : place.terms()[0].other_counts) {
       const double count = place.sum(named_count(name));
-      if (written || !place.near(total, targets / count)) continue;
+      if (place.has_factor(total) || !place.near(total, targets / count)) continue;
       return place.fault(
           name == kLabels ? Cause::labels_counted_before_shift : Cause::miscounted, total, 1,
           fmt::format("the loss of {:g} targets is divided by the {:g} {}", targets, count, name));

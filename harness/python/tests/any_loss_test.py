@@ -435,3 +435,27 @@ def test_a_loss_that_has_the_value_of_cross_entropy_by_chance_is_not_taken_for_i
         optimizer.step()
 
     expect(check_function(train), "pass")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fault", ["", "hook", "stale"])
+def test_both_models_that_take_turns_by_hand_are_judged(fault):
+    def descend(model, loss):
+        if fault != "stale" or model is critic:
+            model.zero_grad()
+        loss.backward()
+        for each in model.parameters():
+            each.data -= 0.1 * each.grad
+
+    def train():
+        for _ in range(3):
+            with torch.no_grad():
+                fake = maker(torch.randn(5, 6))
+            descend(critic, functional.softplus(critic(fake)).mean())
+            descend(maker, functional.softplus(-critic(maker(torch.randn(5, 6)))).mean())
+
+    maker, critic = network(6), network(1)
+    if fault == "hook":
+        maker[0].weight.register_hook(lambda gradient: 1.1 * gradient)
+    result = expect(check_function(train, steps=4), "fail" if fault else "pass")
+    assert fault or result["warnings"] == []

@@ -213,7 +213,7 @@ class Session(PassObserver):
                 "nn.DataParallel runs copies of the model in threads, which cannot be followed; "
                 "start the script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
             )
-        self.trained.called.add(models.unwrapped(module))
+        self.trained.called[models.unwrapped(module)] = None
         self.finish_step()
 
     def wants(self, module: torch.nn.Module) -> bool:

@@ -171,11 +171,14 @@ class Step:
     def update_by_hand(self, update: UpdateByHand, factors: set[float], recording: bool) -> None:
         """All that follows the last backward is a part of it."""
         self.by_hand, self.update_factors = True, factors
+        sitting_out = self.spent - set(update.moved())  # while it is another model's turn
+        self.spent -= sitting_out
         self.fingerprints = []  # any earlier change of the weights would have ended the step
         for each, weights in update.weights.items() if recording else ():
             gradient = self.gradient.setdefault(each, self.raw.get(each, torch.zeros_like(weights)))
+            applied = None if each in sitting_out else gradient
             self.updates[each] = TensorUpdate(
-                None, "an update by hand", {"name": "other", "lr": 0}, 0, weights, gradient, {}
+                None, "an update by hand", {"name": "other", "lr": 0}, 0, weights, applied, {}
             )
             self.updates[each].replays = {"plain0_change": update.true_change(each)}
 

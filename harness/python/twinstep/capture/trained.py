@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
@@ -28,7 +28,7 @@ class Trained:
         open_step: Callable[[], Step | None],
         after_zero: Callable[[Optimizer, bool], None],
     ) -> None:
-        self.called: WeakSet[torch.nn.Module] = WeakSet()
+        self.called: WeakKeyDictionary[torch.nn.Module, None] = WeakKeyDictionary()  # in order
         self._leaves = WeakIdKeyDictionary()  # of the graphs so far
         self.by_hand: list[torch.Tensor] = []  # that a loop without an optimizer has updated
         self.shells: list[torch.nn.Module] = []  # the wrappers of DDP, FSDP1 and DeepSpeed
@@ -53,7 +53,10 @@ class Trained:
         if self.zero is not None:
             return self.zero.masters
         if not self._optimizers():
-            return self.by_hand or self.leaves
+            # Of models that take turns, the later ones are in no graph yet.
+            inside = (each for module in self.called for each in module.parameters())
+            waiting = (each for each in inside if each.requires_grad)
+            return self.by_hand or list(dict.fromkeys([*self.leaves, *waiting]))
         every = map(parameters_of, self._optimizers() if optimizers is None else optimizers)
         chosen = (list(filter(is_trained, own)) or own for own in every)
         return list(dict.fromkeys(each for own in chosen for each in own))
