@@ -459,3 +459,20 @@ def test_both_models_that_take_turns_by_hand_are_judged(fault):
         maker[0].weight.register_hook(lambda gradient: 1.1 * gradient)
     result = expect(check_function(train, steps=4), "fail" if fault else "pass")
     assert fault or result["warnings"] == []
+
+
+@pytest.mark.long
+def test_a_model_that_joins_an_update_by_hand_later_ends_the_recording():
+    def train():
+        first, second = network(6), network()
+        for models in ([first], [first, second], [first, second]):
+            x = torch.randn(4, 6)
+            for model in models:
+                model.zero_grad()
+                x = model(x)
+            x.square().mean().backward()
+            for each in (one for model in models for one in model.parameters()):
+                each.data -= 0.1 * each.grad
+
+    result = expect(check_function(train), "pass")
+    assert any("update 2 trains other tensors" in each for each in result["notices"])

@@ -358,6 +358,7 @@ HARD_LOOPS = {
     "master weights behind a checkpoint": (9001, 113, "pass"),
     "a smoothed loss with the plain one's value, by chance": (730519, 101, "pass"),
     "two models that take turns by hand": (402981, 191, "pass"),
+    "the same, whose `forward` is called": (918344, 491, "pass"),
     "a factor that is the share of the targets, by chance": (402981, 341, "pass"),
     "masters of weights in two formats": (402981, 356, "pass"),
     "a lost micro-batch of summed elements": (9001, 161, "fail"),

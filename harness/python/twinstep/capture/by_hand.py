@@ -38,14 +38,11 @@ class UpdateByHand(Mode):
         with self.standing_aside():
             return [each for each, before in self.weights.items() if not each.equal(before)]
 
-    def forget_inputs(self) -> None:
-        """They may need a gradient too, but are no parameters, and do not move."""
-        moved = set(self.moved())
-        self.weights = {
-            each: before
-            for each, before in self.weights.items()
-            if each in moved or isinstance(each, torch.nn.Parameter)
-        }
+    def forget_others(self, trained: Iterable[torch.Tensor]) -> None:
+        """Inputs may need a gradient too, but are no parameters, and do not move."""
+        kept = {each for each in trained if isinstance(each, torch.nn.Parameter)}
+        kept.update(self.moved())
+        self.weights = {each: before for each, before in self.weights.items() if each in kept}
 
     def true_change(self, weights: torch.Tensor) -> torch.Tensor:
         return self._shadow(weights) - self.weights[weights]

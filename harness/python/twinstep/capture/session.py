@@ -233,6 +233,7 @@ class Session(PassObserver):
             self._after_step()
         if self.phase is Phase.GRADIENT and module.training:
             self._enter(Phase.FORWARD)
+        self.trained.called[models.unwrapped(module)] = None  # whose `forward` may be called
         self._trainer.attach()
         self._pipeline.attach()
         self.step.passes[models.uncompiled(module), call_site()] += module.training
@@ -359,7 +360,8 @@ class Session(PassObserver):
             reader.graph.leaves, [each.module for each in reader.graph.cotangents]
         )
         if not self.optimizers():
-            self._by_hand.begin(self.trained.parameters())
+            later = (each for each in self.trained.leaves if isinstance(each, torch.nn.Parameter))
+            self._by_hand.begin(dict.fromkeys([*self.trained.parameters(), *later]))
         if not self.recording:
             return
         with self._passes.paused(), self._replaying():
@@ -479,7 +481,7 @@ class Session(PassObserver):
             return
         step, recording = self.step, self.recording
         if not self.optimizers() and self._by_hand.moved():
-            self._by_hand.forget_inputs()
+            self._by_hand.forget_others(self.trained.parameters())
             self.trained.by_hand = self.trained.by_hand or list(self._by_hand.weights)
             step.update_by_hand(self._by_hand, self._accumulation.watch.factors, recording)
             self._accumulation.note_update(self._by_hand.moved())
