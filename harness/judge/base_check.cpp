@@ -99,7 +99,8 @@ std::vector<PlainRun> BaseCheck::runs_of(TensorMap BaseRun::* kind) const {
 
 Comparisons BaseCheck::compare(const TensorMap& found, TensorMap BaseRun::* kind) const {
   StoredReplayer replayer(runs_of(kind));
-  GradientCheck check(subject_, replayer);
+  // While it is another optimizer's turn, a tensor's gradient may be only waste.
+  GradientCheck check(subject_, replayer, record_.observed.unstepped);
   Comparisons comparisons = check.compare_gradient(found);
   if (!all_pass(comparisons))
     add_hint(comparisons, gradient_hint(check, record_, found, comparisons));

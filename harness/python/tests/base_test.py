@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from forked import check_by_base
-from loop_pairs import FAULTS, Loop, check_pair
+from loop_pairs import FAULTS, Loop, check_pair, draw_varied
 from torch import nn
 from unattended import describe
 
@@ -201,3 +201,13 @@ def test_generations_are_found_by_their_prompts():
     assert result["verdict"] == "pass", describe(result)
     assert "base was given head's samples in place of its own" in result["notices"]
     assert "temperature" in result["warnings"][0]["message"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "index", [40, 60], ids=["a critic's waste is not divided", "two models by hand"]
+)
+def test_varied_pairs_that_are_hard_to_judge_do_not_fail(index):
+    result = check_pair(*draw_varied(266410, index, faulty=False))
+    assert result["verdict"] in ("pass", "incomplete"), describe(result)
+    assert "gradient" not in result["not_checked"]

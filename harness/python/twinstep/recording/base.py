@@ -108,7 +108,9 @@ class BaseSession(ScriptSession):
         self._samples.attach()
         self._samples.after_pass = True
         if self._model is None and self.recording and any(True for _ in module.parameters()):
-            if trained := self.trained.parameters():
+            if (self.optimizers() or self.trained.leaves) and (
+                trained := self.trained.parameters()
+            ):
                 self._take_over(module, trained)
             elif torch.is_grad_enabled() and module.training and self.holds(module):
                 self._take_over(module, models.trainable_parameters())  # it may update by hand
