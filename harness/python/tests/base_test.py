@@ -205,9 +205,11 @@ def test_generations_are_found_by_their_prompts():
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "index", [40, 60], ids=["a critic's waste is not divided", "two models by hand"]
+    ("seed", "index"),
+    [(266410, 40), (266410, 60), (577123, 92)],
+    ids=["a critic's waste is not divided", "two models by hand", "NAdam rounds bf16 twice"],
 )
-def test_varied_pairs_that_are_hard_to_judge_do_not_fail(index):
-    result = check_pair(*draw_varied(266410, index, faulty=False))
+def test_varied_pairs_that_are_hard_to_judge_do_not_fail(seed, index):
+    result = check_pair(*draw_varied(seed, index, faulty=False))
     assert result["verdict"] in ("pass", "incomplete"), describe(result)
     assert "gradient" not in result["not_checked"]

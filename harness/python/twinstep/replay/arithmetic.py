@@ -127,6 +127,7 @@ class Rounding(Mode):
         if moves_no_value(func) or not any(map(_follows_from_parameters, operands)):
             return func(*args, **kwargs)
         bits, written = self._bits_for(func), written_by(func, args, kwargs)
+        weights = [(each, each.clone()) for each in written if bits and _is_whole_weight(each)]
         if bits is not None and name_of(func) in _NARROW_SUMS:
             narrow = models.NARROW[0] if bits == 8 else operands[0].dtype
             wide = _call_in(narrow, func, args, kwargs, requests_too=False)
@@ -143,12 +144,35 @@ class Rounding(Mode):
         for each in written or (results if "backward" in name_of(func) else results[:1]):
             if bits is not None and not _is_weight(each):
                 each.copy_(rounded(each, bits))
+        for each, before in weights:
+            _follow_write(each, before, bits or 0)
         return result
 
 
 def mark_as_weight(tensor: torch.Tensor) -> None:
     """An update of it is rounded by the judge, which knows how the subject stores it."""
-    tensor.untyped_storage().is_weight = True
+    storage = tensor.untyped_storage()
+    storage.is_weight, storage.stored, storage.excess = True, None, None
+
+
+def _follow_write(weights: torch.Tensor, before: torch.Tensor, bits: int) -> None:
+    storage = weights.untyped_storage()
+    earlier = before.flatten() if storage.stored is None else storage.stored
+    storage.stored = rounded(earlier + (weights - before).flatten(), bits)
+    storage.excess = storage.stored - rounded(weights, bits).flatten()
+
+
+def excess_rounding(weights: torch.Tensor) -> torch.Tensor | float:
+    """What rounding them after each write since their mark adds to rounding them once. NAdam writes
+    twice, and its smaller part may round away."""
+    excess = getattr(weights.untyped_storage(), "excess", None)
+    return 0 if excess is None or not _is_whole_weight(weights) else excess.view(weights.shape)
+
+
+def _is_whole_weight(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided or not _is_weight(tensor) or not tensor.is_contiguous():
+        return False
+    return bool(tensor.nbytes == tensor.untyped_storage().nbytes())
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...capture.step import Step
+from ..arithmetic import excess_rounding
 from .matching import Matching
 
 
@@ -33,10 +34,13 @@ def tensors_of(
     def start(each: Any) -> Any:
         return step.updates[each].weights if each in step.updates else each.detach()
 
-    kinds: dict[str, Callable[[Any], Any]] = {
-        "grad": gradient,
-        "change": lambda each: each.detach().double() - before.get(each, each.detach()),
-    }
+    def change(each: Any) -> Any:
+        # The judge knows how often the optimizers that it has a formula for round the weights.
+        is_unknown = each in step.updates and step.updates[each].settings["name"] == "other"
+        excess = excess_rounding(each) if is_unknown else 0
+        return each.detach().double() - before.get(each, each.detach()) + excess
+
+    kinds: dict[str, Callable[[Any], Any]] = {"grad": gradient, "change": change}
     if any(not step.raw[each].equal(gradient(each)) for each in wanted if each in step.raw):
         kinds["raw_grad"] = lambda each: step.raw.get(each, gradient(each))
     if any(not applied(each).equal(gradient(each)) for each in wanted):
