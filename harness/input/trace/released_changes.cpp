@@ -46,6 +46,13 @@ class EditClassifier {
       constants.reserve(groups.size());
       for (const Group& group : groups)
         constants.push_back({ChangeKind::constant, group.names, group.factor});
+      // A gradient of zero shows no factor, and is taken to have had the usual one.
+      const auto count = [](const GradientChange& each) { return each.parameters.size(); };
+      GradientChange& usual = *std::ranges::max_element(constants, {}, count);
+      for (const auto& [name, old] : before_) {
+        if (reference::l2_norm(old) == 0 && reference::l2_norm(after_.at(name)) == 0)
+          usual.parameters.push_back(name);
+      }
       return constants;
     }
     const bool ambiguous = has_round_factors(groups) && !sharp;

@@ -28,6 +28,14 @@ TEST(ReleasedChanges, ARoundFactorIsAConstant) {
   EXPECT_NEAR(change.factor, 1.0 / 3, 1e-6);
 }
 
+TEST(ReleasedChanges, AGradientOfZeroHasTheOthersFactor) {
+  TensorMap before = stored_gradient();
+  before["b"].zero_();
+  const TensorMap after{{"a", before["a"] / 13}, {"b", before["b"]}};
+  EXPECT_EQ(infer_changes(before, after, stored_gradient(), 1).at(0).parameters,
+            (std::vector<std::string>{"a", "b"}));
+}
+
 TEST(ReleasedChanges, ARoundNormOrALimitIsClipping) {
   const double factor = 0.5 / reference::global_norm(stored_gradient());
   EXPECT_EQ(migrated_change([&](const at::Tensor& g) { return g * factor; }).kind,
