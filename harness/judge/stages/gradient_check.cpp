@@ -32,6 +32,8 @@ GradientCheck::GradientCheck(const Subject& subject, Replayer& replayer,
 GradientCheck::GradientCheck(const Subject& subject, Replayer& replayer, SumNoise noise)
     : GradientCheck(subject, replayer) {
   noise_.tensors = noise.tensors;
+  // No run shows how the loss's own operators round. Each errs by under half a roundoff on average.
+  noise_.loss = noise.weights / 2 * std::abs(truth_.loss());
   roundoff_ = noise.roundoff + 2 * noise.weights;
   sum_noise_ = std::move(noise);
 }

@@ -7,6 +7,7 @@ import kernels
 import peft
 import pytest
 import torch
+from random_loops import draw_sampled, judge
 from subjects import make_documents, make_model, packed, padded, targets_in
 from torch.nn import functional
 from unattended import check_sampled, describe
@@ -247,6 +248,12 @@ def test_a_norm_that_is_handed_to_the_clipping(order, factor, verdict):
         torch.nn.utils.clip_grads_with_norm_(model.parameters(), 0.1, factor * norm)
 
     check(verdict, make_model(), precision="autocast", after=clip)
+
+
+@pytest.mark.long
+def test_a_loss_that_is_added_up_in_bf16_is_allowed_its_roundings():
+    result, wrong = judge(draw_sampled(650277, 21, faulty=False))
+    assert not wrong, describe(result)
 
 
 def shares_a_factor(model):
