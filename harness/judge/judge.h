@@ -81,7 +81,7 @@ class Judge {
     return compare_replicas(step.record, stage, subject_.precision);
   }
 
-  Comparisons judge_sampled_gradient(Step& step);
+  Comparisons judge_sampled_gradient(Step& step, const Sample& sample);
 
   // Where a base script is the oracle.
   Stages stages_by_base(Step& step);

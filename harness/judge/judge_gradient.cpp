@@ -79,7 +79,7 @@ std::optional<Comparison> Judge::find_unusable_gradient(const StepRecord& record
 
 Comparisons Judge::judge_gradient(Step& step) {
   if (step.outcome != Outcome::updated) return {};
-  if (step.record.sample) return judge_sampled_gradient(step);
+  if (step.record.sample) return judge_sampled_gradient(step, *step.record.sample);
   const StepRecord& record = step.record;
   const Observed& observed = record.observed;
   if (auto failure = find_unusable_gradient(record)) return {*failure};

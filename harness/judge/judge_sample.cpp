@@ -9,8 +9,7 @@
 
 namespace twinstep {
 
-Comparisons Judge::judge_sampled_gradient(Step& step) {
-  const Sample& sample = step.record.sample.value();
+Comparisons Judge::judge_sampled_gradient(Step& step, const Sample& sample) {
   if (auto failure = find_unusable_gradient(step.record)) return {*failure};
   std::vector<Parameter> sketched;
   for (const auto& [name, sketch] : sample.gradient)
