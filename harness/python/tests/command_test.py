@@ -165,3 +165,18 @@ def test_a_large_model_is_checked_whole_on_demand_or_if_it_must_be(check, script
     assert code == 0, describe(result)
     assert "sampled" not in result
     assert ("cannot be sampled, since the model draws" in done.stderr) == (effort == "quick")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("factor", "code"), [(1, 0), (1.01, 1)])
+def test_a_large_model_is_sampled_under_ddp(check, script, factor, code):
+    wrapping = f"""
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(torch.distributed.get_rank())
+if torch.distributed.get_rank():
+    model.lm_head.weight.register_hook(lambda gradient: {factor} * gradient)
+model = torch.nn.parallel.DistributedDataParallel(model)
+optimizer ="""
+    words = script(LARGE.replace("\noptimizer =", wrapping))
+    found, result, _ = check("--steps", 1, "--", *TORCHRUN, words[-1], 0)
+    assert (found, "sampled" in result) == (code, True), describe(result)
