@@ -5,9 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from enum import Enum, auto
-from itertools import chain
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -20,13 +18,14 @@ from ..support.patching import wrap
 from . import interception
 from .accumulation import Accumulation, holds_gradient
 from .backward import LossReader, PassReader
+from .backward_watch import BackwardWatch, Roots
 from .by_hand import UpdateByHand
-from .cached import PassSketch, sketch_pass
 from .failures import message_of
 from .modules.listener import Listener
 from .optimizers import inner_optimizer
 from .options import CannotRecord, CannotSample, Options
 from .passes import Pass, PassObserver, PassWatch
+from .phases import Phase, may_follow
 from .sampling.sampler import Sampler
 from .sampling.structure import is_large, why_not_elementwise, why_whole
 from .step import Step
@@ -34,37 +33,10 @@ from .trained import Trained
 from .updates import UpdateWatch
 
 T = TypeVar("T")
-_Roots: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
-_Gradients: TypeAlias = torch.Tensor | Sequence[torch.Tensor | None] | None
 
 # Beyond these a loop is not going to take an update.
 _MOST_BACKWARDS = 4096
 _MOST_SKIPPED_STEPS = 100
-
-
-class Phase(Enum):
-    START = auto()  # nothing has been trained yet
-    FORWARD = auto()  # up to the next backward
-    BACKWARD = auto()
-    GRADIENT = auto()  # after a backward, while the script may change the gradient or update
-    UPDATE = auto()  # inside an optimizer's step
-    WRITING = auto()  # the passes are our own replays
-    AWAITING_LOG = auto()  # of a Trainer, about the step that was written
-    ENDED = auto()
-
-
-_IN_THE_LOOP = {Phase.FORWARD, Phase.BACKWARD, Phase.UPDATE, Phase.WRITING}
-#: Where each phase may lead, beside ENDED.
-_NEXT = {
-    Phase.START: _IN_THE_LOOP,
-    Phase.FORWARD: _IN_THE_LOOP | {Phase.GRADIENT},
-    Phase.BACKWARD: {Phase.GRADIENT},
-    Phase.GRADIENT: _IN_THE_LOOP | {Phase.GRADIENT},
-    Phase.UPDATE: {Phase.GRADIENT},
-    Phase.WRITING: {Phase.FORWARD, Phase.AWAITING_LOG},
-    Phase.AWAITING_LOG: {Phase.FORWARD},
-    Phase.ENDED: set(),
-}
 
 
 class Session(PassObserver):
@@ -88,13 +60,13 @@ class Session(PassObserver):
         )
         self._accumulation = Accumulation()
         self._by_hand = UpdateByHand(lambda: self.guard(self._before_update_by_hand))
-        self._backwards_under_way = 0
         self._listener = (
             Listener(hooks, self.guard, self._has_plain_twin)
             if self.taps_modules and options.against != "resume"
             else None
         )
         self._passes = PassWatch(hooks, self.guard, self, self._listener)
+        self._backwards = BackwardWatch(hooks, self.guard, self, self._passes, self._listener)
         self._trainer = interception.TrainerWatch(
             hooks, self.guard, self._on_log, options.unattended
         )
@@ -104,7 +76,6 @@ class Session(PassObserver):
             hooks, self.guard, self.before_clipping, self._accumulation.watch
         )
         interception.watch_loss_scaling(hooks, self.guard, self._see_scale, self._skip_update)
-        wrap(hooks, torch.autograd, "backward", self._backward)
         if options.unattended:
             wrap(hooks, sys, "excepthook", self._on_crash)
             interception.make_draws_visible(hooks)
@@ -154,14 +125,14 @@ class Session(PassObserver):
 
     def _enter(self, phase: Phase) -> None:
         if self.active:
-            assert phase is Phase.ENDED or phase in _NEXT[self.phase], (self.phase, phase)
+            assert may_follow(phase, self.phase), (self.phase, phase)
             self.phase = phase
         self.on_inside(self._passes.inside)
 
     def on_inside(self, inside: bool) -> None:
         """Operators are watched only in the script's own code between backward and the update."""
         watches = self.phase is Phase.GRADIENT and self.recording and self.trained.zero is None
-        watches &= not inside and not self._backwards_under_way
+        watches &= not inside and not self._backwards.under_way
         for mode in (self._by_hand, self._accumulation.watch):
             wanted = watches and (mode is not self._by_hand or bool(self._by_hand.weights))
             (hang_mode if wanted else take_mode_off)(mode)
@@ -268,51 +239,15 @@ class Session(PassObserver):
             and current.module.training
             and self.trained.steps_some_of(current.module)
         ):
-            self.step.inferences += _sketches_of(current)
+            self.step.add_inference(current)
 
-    def _backward(
-        self,
-        original: Callable[..., None],
-        tensors: _Roots,
-        grad_tensors: _Gradients = None,
-        *rest: object,
-        **keywords: Any,
-    ) -> None:
-        def run() -> None:
-            original(tensors, grad_tensors, *rest, **keywords)
+    def on_backward_begun(self) -> None:
+        self._enter(Phase.BACKWARD)
 
-        if torch.compiler.is_compiling() or self.phase in (
-            Phase.WRITING,
-            Phase.UPDATE,
-            Phase.ENDED,
-        ):
-            return run()
-        with ExitStack() as stack:
-            if self.phase is Phase.BACKWARD:  # of a reentrant checkpoint
-                if self._listener is not None:
-                    self.guard(self._listen_to_inner_backward, stack, tensors, grad_tensors)
-                return run()
-            stack.enter_context(self._within_backward())
-            reader = self.guard(self._before_backward, stack, tensors, grad_tensors)
-            with ExitStack() as listening:
-                self.guard(self._listen_to_backward, listening, reader, tensors, grad_tensors)
-                run()
-            self.guard(self.after_backward, reader, keywords.get("inputs"))
-        return None
+    def on_backward_ended(self) -> None:
+        self._enter(Phase.GRADIENT)
 
-    @contextmanager
-    def _within_backward(self) -> Iterator[None]:
-        self._backwards_under_way += 1
-        self.on_inside(True)
-        try:
-            yield
-        finally:
-            self._backwards_under_way -= 1
-            self._enter(Phase.GRADIENT)
-
-    def _before_backward(
-        self, stack: ExitStack, tensors: _Roots, gradients: _Gradients
-    ) -> PassReader | None:
+    def before_backward(self, stack: ExitStack, roots: Roots) -> PassReader | None:
         self.on_event("backward")
         self.finish_step()
         if self.phase is Phase.AWAITING_LOG:
@@ -329,29 +264,7 @@ class Session(PassObserver):
         if self.recording and self._sampler is not None:
             self._sampler.watch_arrivals(stack, self.trained.parameters())
         is_defined_here = self.recording and not self.options.against
-        return (LossReader if is_defined_here else PassReader)(stack, *_roots(tensors, gradients))
-
-    def _listen_to_backward(
-        self, stack: ExitStack, reader: PassReader | None, tensors: _Roots, gradients: _Gradients
-    ) -> None:
-        # A graph without a pass may run passes of its own, as a loss on cached outputs does.
-        if reader is not None and not reader.graph.reaches_parameters():
-            return
-        self._enter(Phase.BACKWARD)
-        passes = [] if reader is None else list(reader.graph.cotangents)
-        if self._listener is not None and reader is not None and self.recording:
-            dtype = reader.graph.product_dtype
-            stack.enter_context(
-                self._listener.in_backward(passes, *_roots(tensors, gradients), dtype)
-            )
-        # Checkpoints call modules again.
-        stack.enter_context(self._passes.paused(listening=any(each.tapped for each in passes)))
-
-    def _listen_to_inner_backward(
-        self, stack: ExitStack, tensors: _Roots, gradients: _Gradients
-    ) -> None:
-        assert self._listener is not None
-        self._listener.before_inner_backward(stack, *_roots(tensors, gradients))
+        return (LossReader if is_defined_here else PassReader)(stack, *roots.tensors())
 
     def after_backward(self, reader: PassReader | None, inputs: object) -> None:
         if reader is None:
@@ -373,13 +286,7 @@ class Session(PassObserver):
         variables = models.copied(variables_named(self.options.loss_variables))
         for use in backward.uses:
             use.variables = use.variables | variables
-        is_nested = self._backwards_under_way > 1
-        if self.step.inferences and (
-            is_nested or not all(e.reaches_weights for e in self.step.backwards)
-        ):
-            self.step.repeats += chain(*map(_sketches_of, reader.graph.cotangents))
-        self.step.follow_cached_gradients(backward, reader.graph)
-        self.step.backwards.append(backward)
+        self.step.add_backward(backward, reader.graph, is_nested=self._backwards.under_way > 1)
         self._keep_raw_gradient()
 
     @contextmanager
@@ -525,23 +432,6 @@ class Session(PassObserver):
         if self.active:
             self.stop()
             self.on_event("done")
-
-
-def _sketches_of(current: Pass) -> list[PassSketch]:
-    sketch = sketch_pass(current.module, current.site, current.named, current.outputs)
-    return [] if sketch is None else [sketch]
-
-
-def _roots(tensors: _Roots, gradients: _Gradients) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """From the arguments of `backward`."""
-    roots = [tensors] if torch.is_tensor(tensors) else list(tensors)
-    given = (
-        [gradients] * len(roots) if gradients is None or torch.is_tensor(gradients) else gradients
-    )
-    return roots, [
-        torch.ones_like(root) if each is None else each
-        for root, each in zip(roots, given, strict=True)
-    ]
 
 
 def _milestones(total: int) -> set[int]:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..support.formats import roundoff
 from ..trace.measures import Measure
 from . import optimizers
 from .by_hand import UpdateByHand
-from .cached import CachedRows, PassSketch, measure_repeats
+from .cached import CachedRows, PassSketch, measure_repeats, sketch_pass
 from .changes import Change, History
 from .copies import Copies
 from .evidence import Backward
@@ -22,6 +23,7 @@ from .graph import Graph
 from .layouts.parts import is_flat
 from .modules.listener import Heard
 from .optimizer_copies import Snapshot
+from .passes import Pass
 from .sampling.sampler import Sample
 
 Tensors = dict[torch.Tensor, torch.Tensor]  # by parameter
@@ -31,6 +33,11 @@ def fingerprint(parameters: Iterable[torch.Tensor], copies: Copies) -> list[floa
     """Changes when any of them does."""
     steady = (copies.fingerprint(each) for each in parameters if not is_flat(each))
     return [float(each.sum(dtype=torch.float64).nan_to_num()) for each in steady]
+
+
+def _sketches_of(current: Pass) -> list[PassSketch]:
+    sketch = sketch_pass(current.module, current.site, current.named, current.outputs)
+    return [] if sketch is None else [sketch]
 
 
 @dataclass
@@ -119,7 +126,16 @@ class Step:
         # A clipping so far was not the step's last.
         self.gradient, self.histories, self.clippings = {}, {}, []
 
-    def follow_cached_gradients(self, backward: Backward, graph: Graph) -> None:
+    def add_inference(self, current: Pass) -> None:
+        self.inferences += _sketches_of(current)
+
+    def add_backward(self, backward: Backward, graph: Graph, is_nested: bool) -> None:
+        if self.inferences and (is_nested or not all(e.reaches_weights for e in self.backwards)):
+            self.repeats += chain(*map(_sketches_of, graph.cotangents))
+        self._follow_cached_gradients(backward, graph)
+        self.backwards.append(backward)
+
+    def _follow_cached_gradients(self, backward: Backward, graph: Graph) -> None:
         outputs = self.cached.take_watched()
         for current, gradients in graph.cotangents.items():
             outputs += [

@@ -14,7 +14,8 @@ from ..capture.layouts.layout import Layout
 from ..capture.layouts.parts import is_flat, is_on_mesh
 from ..capture.options import CannotRecord
 from ..capture.passes import Pass
-from ..capture.session import Phase, T
+from ..capture.phases import Phase
+from ..capture.session import T
 from ..capture.shares import Share, gather_shares
 from ..capture.step import Step
 from ..replay.base.ddp import PlainDdp

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..capture.options import Options
-from ..capture.session import Phase
+from ..capture.phases import Phase
 from ..support import models
 from ..support.patching import wrap
 from ..support.ranks import own_rank
