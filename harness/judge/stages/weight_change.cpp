@@ -13,6 +13,8 @@ namespace {
 
 // Random rounding strays further than this many standard deviations once in 10^9 sums.
 constexpr double kDeviations = 6.5;
+// A few weights give only a few samples of the noise, so each may be off by this much of its step.
+constexpr double kFinestAtOneWeight = 1.0 / 16;
 
 /// An error, split along the true change and across it.
 struct ChangeError {
@@ -41,6 +43,36 @@ ChangeError noise_of(const WeightChange& change) {
 at::Tensor spacing_at(const at::Tensor& x, at::ScalarType dtype) {
   const double least_normal = dtype == at::kHalf ? 0x1p-14 : 0x1p-126;
   return x.abs().clamp_min(least_normal).log2().floor().exp2() * (2 * unit_roundoff(dtype));
+}
+
+// Where most weights are too coarse to take their step, those near zero still show it, since their
+// gaps are small. Weight i gives the step's factor to within play_i / step_i, however it is
+// rounded. This is the mean of those factors, weighted by (step_i / play_i)^4 so that the sharpest
+// decide.
+Comparison length_at_small_weights(const WeightChange& change, const at::Tensor& decay_rounding) {
+  const at::Tensor before = change.before.to(at::kDouble);
+  const at::Tensor step = change.truth.abs();
+  const at::Tensor rounding =
+      decay_rounding + spacing_at(before.abs() + step, change.after.scalar_type());
+  // The noise of the weights that can move. That of the others is their rounding.
+  const at::Tensor movable = (step / rounding).clamp_max(1);
+  const at::Tensor errors = (change.noisy.to(at::kDouble) - change.truth).abs();
+  const double noise = reference::l2_norm(movable * errors);
+  const at::Tensor noises = errors.maximum(step * noise / reference::l2_norm(movable * step))
+                                .clamp_min(noise / reference::l2_norm(movable));
+  const at::Tensor play = rounding + kNoiseMultiple * noises +
+                          (change.element_error + change.scalar_error + kFinestAtOneWeight) * step;
+
+  const at::Tensor cubes = (step / play).pow(3);
+  const at::Tensor misses = (change.after.to(at::kDouble) - before - change.truth) / play;
+  const double size = reference::l2_norm(change.truth);
+  const double scale = size / inner_product(cubes, step / play);
+  return {Stage::update,
+          change.name,
+          "length",
+          scale * std::abs(inner_product(cubes * change.truth.sign(), misses)),
+          scale * cubes.sum().item<double>(),
+          size};
 }
 
 // In 16 bits a step is often smaller than the gap between two weights, so no allowance on the
@@ -100,6 +132,10 @@ Comparisons compare_rounded(const WeightChange& change) {
     const double allowed = comparisons[0].allowed + std::abs(size - gone(nearest));
     if (!length.passes() || error > allowed || !(allowed < length.allowed)) continue;
     std::tie(length.error, length.allowed) = std::pair{error, allowed};
+  }
+  if (length.passes() && length.allowed > kFinestAtOneWeight * size) {
+    const Comparison small = length_at_small_weights(change, decay_rounding);
+    if (small.decisive() && (!small.passes() || small.allowed < length.allowed)) length = small;
   }
   comparisons.push_back(length);
   return comparisons;

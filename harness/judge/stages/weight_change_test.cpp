@@ -6,6 +6,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/rand.h>
+#include <ATen/ops/randn.h>
 
 namespace twinstep {
 namespace {
@@ -59,6 +60,31 @@ TEST(WeightChange, EqualStepsNearATieMayAllBeRoundedTheOtherWay) {
   };
   EXPECT_TRUE(passes_with_two_gaps(1.496));
   EXPECT_FALSE(passes_with_two_gaps(1.49));
+}
+
+// Adam's first step at a rate of 2e-5, on weights of a pretrained model's size. Over 95% stay put.
+TEST(WeightChange, WeightsNearZeroDecideAStepThatMostWeightsCannotTake) {
+  const auto generator = at::detail::createCPUGenerator(1);
+  const at::Tensor before = (0.1 * at::randn({4096}, generator)).to(at::kBFloat16);
+  const at::Tensor truth = 2e-5 * at::randn({4096}, generator, at::kDouble).sign();
+  const auto length_after = [&](const at::Tensor& after) {
+    return compare_change({.name = "w",
+                           .before = before,
+                           .after = after.to(at::kBFloat16),
+                           .truth = truth,
+                           .noisy = truth})[1];
+  };
+  const Comparison right = length_after(before + truth);
+  EXPECT_TRUE(right.passes());
+  EXPECT_LT(right.allowed, 0.25 * right.size);
+  for (const double factor : {-1.0, 0.0, 0.7, 1.3, 2.0, 8.0})
+    EXPECT_FALSE(length_after(before + factor * truth).passes()) << factor;
+
+  const at::Tensor gaps = (before + truth).abs().log2().floor().exp2() * 0x1p-7;
+  for (int draw = 0; draw < 100; ++draw) {  // stochastic rounding
+    const at::Tensor chance = at::rand({4096}, generator, at::kDouble);
+    EXPECT_TRUE(length_after(((before + truth) / gaps + chance).floor() * gaps).passes());
+  }
 }
 
 }  // namespace
