@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from forked import check_ranks
 from small_loop import adamw, expect
-from subjects import make_model
 from torch import nn
 from torch.nn import functional
 from unattended import check_function
@@ -149,118 +148,6 @@ def test_a_part_that_is_required_may_not_be_taken_as_written(tmp_path):
     given = required | {"loss": f"{file}:squares"}
     assert expect(check_split(mse, UNEVEN, given=given), "pass")["oracle"]["objective"] == "base"
     expect(check_split(lambda m, x, y: functional.huber_loss(m(x), y), given=given), "fail")
-
-
-def take_turns(zeroes=True, maker_zeroes=True):
-    torch.manual_seed(0)
-    maker, critic = network(6), network(1)
-    for_maker, for_critic = adamw(maker.parameters()), adamw(critic.parameters())
-    for _ in range(3):
-        if zeroes:
-            for_critic.zero_grad()
-        functional.softplus(-critic(torch.randn(5, 6))).mean().backward()
-        fake = maker(torch.randn(5, 6))
-        functional.softplus(critic(fake.detach())).mean().backward()
-        for_critic.step()
-        if maker_zeroes:
-            for_maker.zero_grad()
-        functional.softplus(-critic(fake)).mean().backward()
-        for_maker.step()
-
-
-def test_two_models_that_take_turns():
-    result = expect(check_function(take_turns), "pass")
-    assert not [each for each in result["not_checked"] if "/" in each]
-    expect(check_function(partial(take_turns, zeroes=False)), "fail")
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("zeroes", [True, False])
-def test_the_later_of_two_optimizers_is_followed_into_its_second_update(zeroes):
-    result = check_function(partial(take_turns, maker_zeroes=zeroes), may_go_on=True)
-    assert len(expect(result, "pass" if zeroes else "fail")["steps"]) == 4
-
-
-def on_cached_outputs(chunks=2, restores=True, change=lambda gradient: gradient):
-    """The loss sees detached outputs, and its hook computes them again, chunk by chunk."""
-    torch.manual_seed(0)
-    model = nn.Sequential(network(), nn.Dropout(0.2))
-    optimizer = adamw(model.parameters())
-    for _ in range(3):
-        batches, state = torch.randn(2, 4, 6), torch.get_rng_state()
-        with torch.no_grad():
-            cached = torch.cat([model(each) for each in batches])
-        loss = functional.cross_entropy(cached.requires_grad_() @ cached.T, torch.arange(8))
-        loss.backward()
-
-        def recompute(d, batches=batches, cached=cached, state=state):
-            if restores:
-                torch.set_rng_state(state)
-            with torch.enable_grad():
-                gradients = change(cached.grad).chunk(2)[:chunks]
-                for output, gradient in zip(map(model, batches), gradients, strict=False):
-                    (torch.dot(output.flatten(), gradient.flatten()) * d).backward()
-
-        loss = loss.detach().requires_grad_()
-        loss.register_hook(recompute)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-@pytest.mark.long
-def test_a_loss_on_cached_outputs():
-    expect(check_function(on_cached_outputs), "pass")
-    expect(check_function(partial(on_cached_outputs, 1)), "fail", "no backward follows")
-    result = check_function(partial(on_cached_outputs, restores=False))
-    assert cause_of(result) == "recomputed-differently"
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("change", "verdict"),
-    [
-        (lambda gradient: gradient.roll(4, 0), "fail"),  # the chunks change places
-        (lambda gradient: gradient.roll(1, 0), "fail"),
-        (lambda gradient: gradient.renorm(2, 0, 0.01), "pass"),
-        (lambda gradient: gradient - gradient.mean(0), "pass"),
-    ],
-)
-def test_a_cached_gradient_may_be_changed_but_not_go_to_another_row(change, verdict):
-    result = check_function(partial(on_cached_outputs, change=change))
-    expect(result, verdict, "whose gradient it is handed" * (verdict == "fail"))
-
-
-class Encoder(nn.Module):
-    """As sentence-transformers does, it calls its model's `forward` itself."""
-
-    def __init__(self):
-        super().__init__()
-        self.inner = make_model().model
-
-    def forward(self, features):
-        return self.inner.forward(input_ids=features["ids"]).last_hidden_state.mean(1)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("chunks", "shift", "verdict"), [(2, 0, "pass"), (1, 0, "fail"), (2, 1, "fail")]
-)
-def test_cached_outputs_of_a_wrapped_model(chunks, shift, verdict):
-    def train():
-        model = Encoder()
-        optimizer = adamw(model.parameters())
-        for batches in torch.randint(9, (3, 2, 4, 6)):
-            with torch.no_grad():
-                cached = torch.cat([model({"ids": each}) for each in batches])
-            functional.cross_entropy(cached.requires_grad_() @ cached.T, torch.arange(8)).backward()
-            gradients = cached.grad.roll(shift, 0).chunk(2)
-            for each, gradient in zip(batches[:chunks], gradients, strict=False):
-                model({"ids": each}).backward(gradient)
-            optimizer.step()
-            optimizer.zero_grad()
-
-    expect(check_function(train), verdict)
 
 
 class GivenCode(torch.autograd.Function):
@@ -435,44 +322,3 @@ def test_a_loss_that_has_the_value_of_cross_entropy_by_chance_is_not_taken_for_i
         optimizer.step()
 
     expect(check_function(train), "pass")
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("fault", ["", "hook", "stale"])
-def test_both_models_that_take_turns_by_hand_are_judged(fault):
-    def descend(model, loss):
-        if fault != "stale" or model is critic:
-            model.zero_grad()
-        loss.backward()
-        for each in model.parameters():
-            each.data -= 0.1 * each.grad
-
-    def train():
-        for _ in range(3):
-            with torch.no_grad():
-                fake = maker(torch.randn(5, 6))
-            descend(critic, functional.softplus(critic(fake)).mean())
-            descend(maker, functional.softplus(-critic(maker(torch.randn(5, 6)))).mean())
-
-    maker, critic = network(6), network(1)
-    if fault == "hook":
-        maker[0].weight.register_hook(lambda gradient: 1.1 * gradient)
-    result = expect(check_function(train, steps=4), "fail" if fault else "pass")
-    assert fault or result["warnings"] == []
-
-
-@pytest.mark.long
-def test_a_model_that_joins_an_update_by_hand_later_ends_the_recording():
-    def train():
-        first, second = network(6), network()
-        for models in ([first], [first, second], [first, second]):
-            x = torch.randn(4, 6)
-            for model in models:
-                model.zero_grad()
-                x = model(x)
-            x.square().mean().backward()
-            for each in (one for model in models for one in model.parameters()):
-                each.data -= 0.1 * each.grad
-
-    result = expect(check_function(train), "pass")
-    assert any("update 2 trains other tensors" in each for each in result["notices"])

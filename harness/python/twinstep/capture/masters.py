@@ -11,14 +11,18 @@ from .step import Step
 Masters = dict[torch.Tensor, tuple[torch.Tensor, int]]
 
 
-def find_masters(step: Step, modules: Iterable[torch.nn.Module]) -> Masters:
-    """A tensor that is stepped is a master if, rounded, it is some of the model's, end to end:
-    after the update, or else before it."""
+def find_masters(
+    step: Step, held: Sequence[torch.Tensor], modules: Iterable[torch.nn.Module]
+) -> Masters:
+    """A tensor that an optimizer has `held` is a master if, rounded, it is some of the model's, end
+    to end: after the update, or else before it."""
     own = dict.fromkeys(each for module in modules for each in module.parameters())
-    free = [each for each in own if each.requires_grad and each not in step.updates]
+    stepped = set(held)
+    free = [each for each in own if each.requires_grad and each not in stepped]
     masters: Masters = {}
-    for master, update in step.updates.items():
-        for values in (master.detach(), update.weights) if master not in own and free else ():
+    for master in (each for each in held if each not in own and free):
+        before = [step.updates[master].weights] if master in step.updates else []
+        for values in (master.detach(), *before):
             if found := _cut_into(values.flatten(), [each for each in free if each not in masters]):
                 masters |= {each: (master, begin) for each, begin in found.items()}
                 break
@@ -76,17 +80,24 @@ def through_masters(step: Step, masters: Masters) -> Step:
             each for each in updates if masters.get(each, (each,))[0] in chosen or each in chosen
         ]
 
+    # While it is another model's turn, a master gets nothing of its tensor's gradient.
+    idle = {each: torch.zeros_like(each) for each in masters if each not in updates}
+    for backward in step.backwards:
+        backward.direct = {key: one for key, one in backward.direct.items() if key not in idle}
+        for use in backward.uses:
+            use.dropped |= idle.keys()
+
     return replace(
         step,
-        raw=by_tensor(step.raw) if step.has_unclipped else {},
-        gradient=by_tensor(step.gradient),
-        carried=by_tensor(step.carried),
+        raw=by_tensor(step.raw) | idle if step.has_unclipped else {},
+        gradient=by_tensor(step.gradient) | idle,
+        carried={key: each for key, each in by_tensor(step.carried).items() if key not in idle},
         changes={each: step.changes.get(masters.get(each, (each,))[0], []) for each in updates},
         clippings=[each | {"parameters": renamed(each["parameters"])} for each in step.clippings],
         updates=updates,
         updated=by_tensor({each: each for each in copies}),
         working={each: each.detach() for each in masters}
-        if updates.keys() == masters.keys()
+        if (updates | idle).keys() == masters.keys()
         else {},
         narrow_updates=set(renamed(step.narrow_updates)),
     )

@@ -69,8 +69,12 @@ class StepWriter:
         against = self._options.against
         objective = Objective("") if against else self._objective_of(step, shares)
         self._note_precision(step, shares)
+        updated = {
+            name: _kept(step, each, step.updated.get(each, each))
+            for name, each in self._trained.items()
+        }
         weights = {
-            name: step.updates[each].weights if each in step.updates else _kept(step, each, each)
+            name: step.updates[each].weights if each in step.updates else updated[name]
             for name, each in self._trained.items()
         }
         micro_batches = max(each.micro_batches for each in shares)
@@ -133,10 +137,6 @@ class StepWriter:
             self._add_taps(step, objective, tensors, observed)
         self._add_slots(tensors, "", {each: one.slots_after for each, one in step.updates.items()})
         self._add_slots(tensors, "", {each: one.replays for each, one in step.updates.items()})
-        updated = {
-            name: _kept(step, each, step.updated.get(each, each))
-            for name, each in self._trained.items()
-        }
         tensors["working"] = {self._names[each]: one for each, one in step.working.items()}
         self._last_notices = observed["notices"]
         self._steps += 1

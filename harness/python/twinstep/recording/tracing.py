@@ -59,8 +59,13 @@ class TracingSession(Session):
 
     def _meet_model(self, step: Step) -> StepOutput:
         called = [use.module for backward in step.backwards for use in backward.uses]
+        held = self.trained.parameters()
+        layout = self.trained.zero.layout() if self.trained.zero else pipeline_layout(held)
+        if layout is None:
+            self._masters = find_masters(step, held, [*called, *self.trained.called])
+        copies = {master for master, _ in self._masters.values()}
         # An optimizer whose model has never been called belongs to another run.
-        touched = {each for module in self.trained.called for each in module.parameters()}
+        touched = copies.union(*(each.parameters() for each in self.trained.called))
         optimizers = [
             each
             for each in self.optimizers()
@@ -68,12 +73,8 @@ class TracingSession(Session):
         ]
         trained = self.trained.parameters(optimizers)
         self._traced = set(trained)
-        layout = self.trained.zero.layout() if self.trained.zero else pipeline_layout(trained)
-        if layout is None:
-            self._masters = find_masters(step, called)
-            copies = {master for master, _ in self._masters.values()}
-            trained = [*(each for each in trained if each not in copies), *self._masters]
-            layout = Layout(self.choose_model(called, trained))
+        trained = [*(each for each in trained if each not in copies), *self._masters]
+        layout = layout or Layout(self.choose_model(called, trained))
         return StepOutput(
             complete(layout, self.trained.shells), trained, self.options, self.on_event
         )
