@@ -24,8 +24,9 @@ struct ModuleMeasure {
   Direction direction = Direction::forward;
   Method method = Method::plain_code;
   std::string quantity;
-  std::string tensor;   // the parameter, if this is its gradient
-  bool decides = true;  // else it only says where a model that fails as a whole is wrong
+  std::string tensor;           // the parameter, if this is its gradient
+  std::optional<int64_t> rank;  // that ran it, where several were judged
+  bool decides = true;          // else it only says where a model that fails as a whole is wrong
 
   double error = 0;     // the subject's distance from the truth,
   double noise = 0;     // that of plain code at the subject's precision,

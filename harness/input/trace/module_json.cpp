@@ -31,6 +31,7 @@ std::vector<ModuleMeasure> read_modules(Settings& table, const TensorMap& tensor
                       .method = each.choice<Method>("method").value_or(Method::plain_code),
                       .quantity = each.text("quantity").value_or(""),
                       .tensor = each.text("tensor").value_or(""),
+                      .rank = each.integer("rank", 0, INT64_MAX),
                       .decides = each.boolean("decides").value_or(true)});
     for (const auto& [key, field] : kMeasureNumbers)
       measure.*field = reported_number(each, key).value_or(0);

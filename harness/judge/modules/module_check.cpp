@@ -89,6 +89,8 @@ Comparison compare_module(const ModuleMeasure& measure) {
     shown.cause = Cause::recomputed_differently;
   shown.tokens = describe_wrong_tokens(tokens);
   shown.hint = shown.quantity.ends_with("token") ? "" : cause_of(measure, whole.allowed);
+  if (measure.rank)
+    shown.hint += fmt::format("{}on rank {}", shown.hint.empty() ? "" : ", ", *measure.rank);
   return shown;
 }
 

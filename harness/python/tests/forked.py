@@ -71,14 +71,14 @@ def _fork_clean_process():
         pristine.serve(theirs.fileno())
         os._exit(0)
     theirs.close()
-    pristine._worker = cache(lambda _: ours)
+    pristine._worker = cache(lambda *_: ours)
 
 
 def _train_attached(given, train):
     def report(event, text=""):
         with Path(given["scratch"], "events").open("a") as events:
             print(json.dumps([event, text]), file=events)
-        if event == "error":
+        if event in ("error", "unsampled"):
             os._exit(1)
 
     _fork_clean_process()
@@ -94,7 +94,11 @@ def _record(train, ranks, given):
         file.touch()
         ended = run_ranks(partial(_train_attached, given | {"scratch": scratch}, train), ranks)
         events = dict(json.loads(each) for each in reversed(file.read_text().splitlines()))
-    return events.get("error") or ("" if ended and "recorded" in events else "it crashed")
+    return (
+        events.get("error")
+        or events.get("unsampled")
+        or ("" if ended and "recorded" in events else "it crashed")
+    )
 
 
 def _result(trace, failure):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import model_kinds
 import peft
 import torch
 import transformers
@@ -12,6 +13,7 @@ from own_models import SmallGPT, classifier
 from torch.nn import functional
 
 VOCABULARY = 61
+MIXTURES = ("qwen3_moe", "gpt_oss", "qwen3_next")
 LENGTH, FEATURES = 6, 8  # of a network's inputs
 
 
@@ -51,7 +53,9 @@ def build_model(loop, inputs=None, outputs=None):
             sizes |= {"attn_pdrop": 0}
         if loop.model not in ("gpt2", "gpt_neox"):
             sizes |= {"num_key_value_heads": 1, "head_dim": 16}
-        if loop.model == "qwen3_moe":
+        if loop.sampled:
+            sizes |= model_kinds.FAMILIES.get(loop.model, {})
+        if loop.model in MIXTURES:
             sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
             sizes |= {"output_router_logits": loop.loss == "inside"}
         family = "llama" if loop.model == "lora" else loop.model
@@ -62,7 +66,7 @@ def build_model(loop, inputs=None, outputs=None):
         if "noise" in loop.draws:
             model.get_input_embeddings().register_forward_hook(add_noise)
         if "checkpoints" in loop.habits:
-            reentrant = loop.seed % 2 == 0 and loop.model != "qwen3_moe"
+            reentrant = loop.seed % 2 == 0 and loop.model not in MIXTURES
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     if loop.precision == "bf16-weights":
         model = model.bfloat16()

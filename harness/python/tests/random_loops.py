@@ -14,6 +14,7 @@ from loop_training import REHEARSED_FAULTS, REHEARSED_GRADIENT_FAULTS, Training
 from unattended import OPTIONS, check_function, check_sampled
 
 FAMILIES = ("llama", "qwen3", "gpt2", "gpt_neox", "gemma2", "qwen3_moe")
+MIXTURES_AND_HYBRIDS = ("qwen3_moe", "gpt_oss", "qwen3_next", "qwen3_5_text", "lfm2")
 OPTIMIZERS = (
     *("adamw", "adamw", "fused", "adam", "sgd", "nesterov", "muon"),
     *("adafactor", "trainer-adafactor", "bitsandbytes", "torchao"),
@@ -228,6 +229,9 @@ def draw_sampled(seed, index, faulty):
             and "noise" not in loop.draws
             and loop.loss != "ppo"  # which has a second model
         ):
+            rng = random.Random(f"{loop.seed}/kind")
+            if rng.random() < 0.5 and loop.batching != "packed" and loop.precision != "fp16":
+                loop = replace(loop, model=rng.choice(MIXTURES_AND_HYBRIDS))
             return replace(loop, sampled=True)
 
 

@@ -7,8 +7,10 @@ import kernels
 import peft
 import pytest
 import torch
+import transformers
+from model_kinds import Times
 from random_loops import draw_sampled, judge
-from subjects import make_documents, make_model, packed, padded, targets_in
+from subjects import SIZES, make_documents, make_model, packed, padded, targets_in
 from torch.nn import functional
 from unattended import check_sampled, describe
 
@@ -19,6 +21,7 @@ def trainer(model, collate=padded, precision="fp32", loss=None, after=None, divi
     def train():
         own = model.bfloat16() if precision == "bf16" else model
         optimizer = torch.optim.AdamW(own.parameters(), 1e-2)
+        optimizer.zero_grad()  # of a run that was broken off
         for step in (DOCUMENTS[:6], DOCUMENTS[6:]):
             for documents in (step[:3], step[3:]):
                 batch = collate(documents)
@@ -154,17 +157,6 @@ def test_a_factor_of_one_percent_on_one_matrix_fails(name, way, precision):
     assert "tensors from" not in (found["hint"] or "")
 
 
-class Times(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, factor):
-        context.factor = factor
-        return x.clone()
-
-    @staticmethod
-    def backward(context, d):
-        return d * context.factor, None
-
-
 @pytest.mark.long
 def test_one_wrong_element_of_a_large_gradient_fails():
     model = make_model(hidden_size=256, intermediate_size=512)
@@ -286,13 +278,7 @@ def test_what_a_sample_cannot_tell_is_left_to_a_whole_check(change, frozen):
 
 @pytest.mark.long
 def test_a_model_that_cannot_be_sampled_is_checked_whole_at_once():
-    model = make_model(
-        "qwen3_moe",
-        num_experts=4,
-        num_experts_per_tok=2,
-        moe_intermediate_size=16,
-        num_key_value_heads=2,
-    )
-    result = check("pass", model)
+    config = transformers.AutoConfig.for_model("roberta", **SIZES)
+    result = check("pass", transformers.AutoModelForMaskedLM.from_config(config).eval())
     assert "sampled" not in result
     assert any("checked whole, since" in each for each in result["notices"])

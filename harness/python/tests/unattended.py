@@ -34,16 +34,19 @@ def check_function(train, **given):
         finally:
             session.stop()
         if "unsampled" in events:
-            return {"verdict": "unsampled", "reason": events["unsampled"]}
+            return {"verdict": "unsampled", "reason": events["unsampled"], "events": events}
         if "error" in events or "recorded" not in events:
             return {"verdict": "error", "reason": events.get("error", "no step")}
         return twinstep.check(trace)
 
 
 def check_sampled(train, **given):
-    """As if its model were large. The verdict is "unsampled" where `check` would start again."""
+    """As if its model were large. The verdict is "unsampled" where `check` would go on whole."""
     with mock.patch.object(structure, "LARGE_MODEL", 0):
-        return check_function(train, may_sample=True, **given)
+        result = check_function(train, may_sample=True, **given)
+        if "not_by_token" not in result.get("events", ()):
+            return result
+        return check_function(train, may_sample=True, by_blocks=True, **given)
 
 
 def describe(result):

@@ -73,6 +73,7 @@ def attach(
         unattended=True,
         may_go_on=given.get("may_go_on", False),
         may_sample=given.get("may_sample", False),
+        by_blocks=given.get("by_blocks", False),
         require=given["require"],
         strict=given["strict"],
         judged_meanwhile=given.get("judged_meanwhile", False),

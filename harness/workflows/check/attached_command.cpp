@@ -10,6 +10,7 @@ namespace {
 // A command that only waits has hung after this long: before its first pass, and after it.
 constexpr double kIdleSecondsAtStart = 60;
 constexpr double kIdleSeconds = 30;
+constexpr double kSecondsForOtherMachines = 600;  // whose work cannot be seen from here
 // Ranks and launchers poll while they wait, and a download takes little of a processor.
 constexpr double kBusyShare = 0.1;
 constexpr double kBusyBytes = 1 << 20;
@@ -115,16 +116,18 @@ void AttachedCommand::look_for_unattached_python() {
 }
 
 void AttachedCommand::look_for_hang() {
-  const double idle_limit = timeout_.value_or(has("alive") ? kIdleSeconds : kIdleSecondsAtStart);
+  const double least = has("machines") ? kSecondsForOtherMachines : 0;
+  const double idle_limit =
+      timeout_.value_or(std::max(least, has("alive") ? kIdleSeconds : kIdleSecondsAtStart));
   const ProcessUsage usage = tree_.usage();
   if (std::abs(usage.processor_seconds - usage_.processor_seconds) > kBusyShare * idle_limit ||
       std::abs(usage.bytes_moved - usage_.bytes_moved) > kBusyBytes) {
     usage_ = usage;
     since_work_ = {};
   }
-  const double silence_limit =
-      timeout_.value_or(has("update") ? std::max(kSilentSeconds, kSilenceFactor * longest_silence_)
-                                      : kSilentSecondsAtStart);
+  const double silence_limit = timeout_.value_or(
+      has("update") ? std::max({least, kSilentSeconds, kSilenceFactor * longest_silence_})
+                    : kSilentSecondsAtStart);
   const char* advice = "if it is only slow, raise --timeout";
   if (since_work_.seconds() > idle_limit) {
     hang_ = fmt::format("the command hangs: all its processes have been waiting for {:g} s; {}",

@@ -110,29 +110,35 @@ class ScriptCheck {
 
   bool record_head(const Json& role, const OnStep& on_step = {}) {
     observer_.milestone("starting " + shell_words(request_.command));
-    if (const auto failure =
-            record_command(request_, demands_, folder_, role, original_files(), observer_, on_step))
-      (failure->unsampled ? unsampled_ : failure_) = failure->reason;
+    const auto failure =
+        record_command(request_, demands_, folder_, role, original_files(), observer_, on_step);
+    unsampled_ = failure && failure->unsampled ? failure : std::nullopt;
+    if (failure && !unsampled_) failure_ = failure->reason;
     return has_steps(folder_);
   }
 
   // What stands in the way of sampling may show only in the middle of a step. The command then
   // starts again, which it cannot from files that it has changed.
   ScenarioResult against_definitions() {
-    ScenarioResult result =
-        judge_meanwhile(request_.effort == Effort::quick && !request_.keep_files);
+    const bool may_sample = request_.effort == Effort::quick && !request_.keep_files;
+    ScenarioResult result = judge_meanwhile({{"may_sample", may_sample}});
+    if (unsampled_ && unsampled_->not_by_token && !result.first_divergence) {
+      observer_.milestone("only its blocks can be sampled, since " + unsampled_->reason);
+      remove_trace(folder_);
+      result = judge_meanwhile({{"may_sample", true}, {"by_blocks", true}});
+    }
     if (!unsampled_ || result.first_divergence) return result;
-    const std::string notice = "each step was checked whole, since " + *unsampled_;
-    observer_.milestone("its steps cannot be sampled, since " + *unsampled_);
+    const std::string reason = unsampled_->reason;
+    observer_.milestone("its steps cannot be sampled, since " + reason);
     remove_trace(folder_);
-    result = judge_meanwhile(false);
-    result.notices.push_back(notice);
+    result = judge_meanwhile({{"may_sample", false}});
+    result.notices.push_back("each step was checked whole, since " + reason);
     return result;
   }
 
-  ScenarioResult judge_meanwhile(bool may_sample) {
+  ScenarioResult judge_meanwhile(Json role) {
     std::optional<TraceCheck> check;
-    const Json role{{"may_sample", may_sample}, {"may_go_on", !request_.steps}};
+    role["may_go_on"] = !request_.steps;
     const bool has_more = record_head(role, [&](const AskForRun& ask) {
       if (!check) check.emplace(folder_, demands_);
       const bool passes = check->judge_next_step(ask);
@@ -213,7 +219,7 @@ class ScriptCheck {
   bool keeps_trace_;
   Observer& observer_;
   std::optional<std::string> failure_;
-  std::optional<std::string> unsampled_;  // why the steps could not be sampled
+  std::optional<RecordingFailure> unsampled_;  // why the last run's steps could not be sampled
   TemporaryFolder handover_;
   std::unique_ptr<FileProtection> protection_;  // with what the last run wrote
 };

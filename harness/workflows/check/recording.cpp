@@ -85,12 +85,13 @@ std::optional<RecordingFailure> record_command(const RecordingRequest& request,
   };
   while (command.watch(kSecondsBetweenLooks, observer) && !command.has("done") &&
          !command.has("unsampled")) {
-    if (!command.take("paused")) continue;
-    if (!on_step(ask)) return std::nullopt;
-    tell(Json::object());
+    if (command.take("paused")) tell({{"stop", !on_step(ask)}});
   }
-  if (command.has("unsampled"))
-    return RecordingFailure{.reason = command.text_of("unsampled"), .unsampled = true};
+  if (command.has("unsampled")) {
+    return RecordingFailure{.reason = command.text_of("unsampled"),
+                            .unsampled = true,
+                            .not_by_token = command.has("not_by_token")};
+  }
   if (auto reason = command.failure()) {
     return RecordingFailure{.reason = std::move(*reason),
                             .hung = command.has_hung(),

@@ -52,8 +52,9 @@ std::unique_ptr<FileProtection> protection_for(const RecordingRequest& request,
 struct RecordingFailure {
   std::string reason;
   bool hung = false;
-  std::string operation;   // that raised in fp64, if one did
-  bool unsampled = false;  // it was being sampled, and would have to be recorded whole
+  std::string operation;      // that raised in fp64, if one did
+  bool unsampled = false;     // it was being sampled, and would have to be recorded whole
+  bool not_by_token = false;  // but its blocks may be sampled
 };
 
 using OnStep = std::function<bool(const std::function<void(size_t run)>& ask)>;

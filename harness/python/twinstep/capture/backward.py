@@ -124,6 +124,8 @@ class LossReader(PassReader):
         gradient = self._balances[current]() if current in self._balances else None
         config = getattr(current.module, "config", None)
         use.balance, use.balance_weight = float(balance), 0 if gradient is None else float(gradient)
+        use.balance_gradient = use.balance_weight
+        config = getattr(config, "text_config", config)
         use.balance_setting = float(getattr(config, "router_aux_loss_coef", 0))
         use.balance_roundoff = roundoff(balance.dtype)
 
@@ -134,9 +136,11 @@ class LossReader(PassReader):
         tensors = (one for each in hidden for one in each.module.parameters())
         if any(is_on_mesh(each) or is_flat(each) or hasattr(each, "ds_id") for each in tensors):
             return None
+        if any(each.sampled and each.draws for each in hidden):  # whose values were not kept
+            return None
         if not hidden or outer.direct or outer.hidden or any(each.inputs for each in used):
             return None
-        if any(one.numel() > 1 for cotangents in used.values() for one in cotangents.values()):
+        if any(one.numel() != 1 for cotangents in used.values() for one in cotangents.values()):
             return None
         linear = sum(
             float(each.outputs[key] * c) for each, found in used.items() for key, c in found.items()
@@ -167,9 +171,12 @@ def _read_again(used: dict[Pass, dict[str, torch.Tensor]]) -> Backward:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(alone())
         for module in dict.fromkeys(each.module for each in used):
-            stack.enter_context(borrowed(module))
+            leaves = stack.enter_context(borrowed(module)).values()
+            vectors = [each for each in leaves if each.dim() == 1 and each.is_floating_point()]
+            for each in leaves if vectors and next(iter(used)).sampled else ():
+                each.requires_grad_(each is vectors[-1])  # backward then ends soon after the head
         for current, cotangents in used.items():
-            again = begin_pass(current.module, current.args, current.kwargs)
+            again = begin_pass(current.module, current.args, current.kwargs, current.sampled)
             again.watching.close()
             give_draws(stack, giver := whole_giver(current.draws), current.draws.states)
             device = next(current.module.parameters()).device.type

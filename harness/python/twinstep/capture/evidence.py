@@ -47,6 +47,7 @@ class Use:
     likely_targets: torch.Tensor | None = None  # for a loss of the user's own
     balance: float = 0  # the routers' balancing loss,
     balance_weight: float = 0  # its weight in the loss,
+    balance_gradient: float = 0  # that with which it was differentiated,
     balance_setting: float = 0  # that which the config gives it,
     balance_roundoff: float = 0  # and its format's
 

@@ -1,19 +1,24 @@
 """Says in one sentence why a recording ended early."""
 
+import errno
 import traceback
+from collections.abc import Collection
 from pathlib import Path
 
-from ..support.causes import is_out_of_memory, memory_need
+import torch
+
+from ..support.causes import disk_need, is_out_of_memory, memory_need
 from ..support.ranks import own_rank
 from .options import CannotRecord
 
 
-def message_of(error: Exception, parameters: int) -> str:
-    """`parameters` counts those that are trained."""
+def message_of(error: Exception, trained: Collection[torch.Tensor], sampled: bool) -> str:
     if isinstance(error, CannotRecord):
         return str(error)
     if is_out_of_memory(error):
-        return memory_need(parameters)
+        return memory_need([each.numel() for each in trained], sampled)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return disk_need([each.numel() for each in trained], sampled)
     if isinstance(error, OSError):
         return f"the trace could not be written: {error}"
     ours = [

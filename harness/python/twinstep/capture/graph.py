@@ -9,6 +9,7 @@ import torch
 from torch.autograd.graph import Node
 
 from ..support import models
+from .layouts.fsdp2 import sharded_in
 from .layouts.parts import whole
 from .nodes import Edge, edge_of, inputs_of, leaf_behind, result_of, saved, signed
 from .passes import Pass, marks_of, through_copies
@@ -52,8 +53,9 @@ def _add(
 
 
 def _keep_for(current: Pass) -> Keep:
-    """A sampled pass is not replayed, so of a large gradient it needs only that there was one."""
-    return lambda each: each.new_zeros(0) if current.sampled and each.dim() > 2 else each.clone()
+    """Of a large gradient, a pass that is not replayed needs only that there was one."""
+    is_replayed = not current.sampled or current.repeated
+    return lambda each: each.clone() if is_replayed or each.dim() < 3 else each.new_zeros(0)
 
 
 class Graph:
@@ -201,7 +203,8 @@ class Graph:
             seen.add(item)
             self._inspect(node, inside)
             if inside is not None and inside not in parameters:
-                parameters[inside] = set(inside.module.parameters())
+                parameters[inside] = {*inside.module.parameters()}
+                parameters[inside] |= {each.unsharded for each in sharded_in(inside.module)}
             for index, edge in enumerate(node.next_functions):
                 if edge[0] is None:
                     continue

@@ -27,6 +27,10 @@ class CannotSample(CannotRecord):
     """Only a whole step could be judged fairly. The message says why."""
 
 
+class NotByToken(CannotSample):
+    """The model's code does not take each token alone, so only whole blocks could be judged."""
+
+
 @dataclass(frozen=True)
 class Options:
     folder: str | os.PathLike[str]
@@ -45,6 +49,7 @@ class Options:
     unattended: bool = False
     #: A large step may be sampled, since the run is repeated if that turns out not to do.
     may_sample: bool = False
+    by_blocks: bool = False  # an earlier run has met NotByToken
     may_go_on: bool = False  # beyond `steps`, which the user did not give
     require: Sequence[str] = ()
     strict: bool = False

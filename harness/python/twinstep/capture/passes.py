@@ -13,6 +13,7 @@ import torch
 
 from ..support import models
 from ..support.call_sites import call_site
+from ..support.documents import with_dense_mask
 from ..support.draws import Draws, record_draws
 from ..support.patching import Guard
 from .modules.choices import Choice
@@ -30,6 +31,7 @@ class Pass:
     kwargs: dict[str, object]
     has_gradient: bool = True
     sampled: bool = False
+    repeated: bool = False  # eagerly, since it is compiled and is the one that is sampled
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # as they were before it
     modes: list[bool] = field(default_factory=list)  # `training`, of each submodule
     autocast: torch.dtype | None = None
@@ -81,7 +83,9 @@ def begin_pass(
     current = Pass(
         plain,
         models.copied(args),
-        models.copied(dict(kwargs)),
+        models.copied(
+            with_dense_mask(kwargs) if models.is_from_transformers(plain) else {**kwargs}
+        ),
         sampled=sampled,
         buffers=models.copied(dict(plain.named_buffers(remove_duplicate=False))),
         modes=[each.training for each in plain.modules()],

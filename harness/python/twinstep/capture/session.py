@@ -23,11 +23,13 @@ from .by_hand import UpdateByHand
 from .failures import message_of
 from .modules.listener import Listener
 from .optimizers import inner_optimizer
-from .options import CannotRecord, CannotSample, Options
+from .options import CannotRecord, CannotSample, NotByToken, Options
 from .passes import Pass, PassObserver, PassWatch
 from .phases import Phase, may_follow
+from .progress import Pace
+from .sampling.eager import EagerRuns
 from .sampling.sampler import Sampler
-from .sampling.structure import is_large, why_not_elementwise, why_whole
+from .sampling.structure import Structure, wants_sampling, why_not_elementwise, why_whole
 from .step import Step
 from .trained import Trained
 from .updates import UpdateWatch
@@ -54,6 +56,7 @@ class Session(PassObserver):
         self._may_sample = options.may_sample  # until the first pass that is recorded
         self.updates = 0  # those that were skipped over too
         self._turns: Counter[Optimizer] = Counter()  # recorded updates
+        self._pace = Pace()  # of those that are skipped over
         self.hooks = hooks = ExitStack()
         self.trained = Trained(
             hooks, self.guard, self.optimizers, self._open_step, self._after_zero
@@ -95,8 +98,8 @@ class Session(PassObserver):
         """What a Trainer has logged of the step that was written."""
 
     def on_event(self, event: str, text: str = "") -> None:
-        """ "backward", "update", "progress", "writing", "recorded" or "done"; or, with the reason,
-        "error" or "unsampled"."""
+        """ "backward", "update", "progress", "writing", "recorded", "done" or "not_by_token"; or,
+        with the reason, "error" or "unsampled"."""
 
     def on_written(self) -> bool:
         """Nothing more will be added to the step. Says whether it was the last."""
@@ -159,10 +162,10 @@ class Session(PassObserver):
 
     def _give_up(self, error: Exception) -> None:
         self.stop()
-        count = sum(each.numel() for each in self.trained.parameters())
-        self.on_event(
-            "unsampled" if isinstance(error, CannotSample) else "error", message_of(error, count)
-        )
+        if isinstance(error, NotByToken) and not self.options.by_blocks:
+            self.on_event("not_by_token")
+        message = message_of(error, self.trained.parameters(), self.samples)
+        self.on_event("unsampled" if isinstance(error, CannotSample) else "error", message)
 
     def _on_crash(
         self, show: Callable[..., None], kind: type, error: Exception, trace: object
@@ -216,11 +219,19 @@ class Session(PassObserver):
 
     def _choose_effort(self, model: torch.nn.Module) -> None:
         self._may_sample = False
-        if not is_large(model) or self._listener is None:
+        if not wants_sampling(model) or self._listener is None:
             return
-        self.whole_because = why_whole(model, self.optimizers(), self.options)
+        if reason := why_whole(model, self.options):
+            self.whole_because = reason
+            return
+        with self._passes.paused():
+            structure = Structure(model, self.options.by_blocks)
+        self.whole_because = structure.obstacle() or why_not_elementwise(
+            structure.weights, self.optimizers()
+        )
         if not self.whole_because:
-            self._sampler = Sampler(model, self.guard)
+            eager = EagerRuns(structure, self._passes, self._listener)
+            self._sampler = Sampler(structure, self.guard, eager)
             self._listener.keeper_for = self._sampler.keeper_for
             self.step.copies = self._sampler.elements
 
@@ -279,10 +290,10 @@ class Session(PassObserver):
             return
         with self._passes.paused(), self._replaying():
             backward = reader.finish(list(self._passes.without_gradient))
+            backward.keep_to(self.trained.parameters(), inputs)
+            if self._sampler is not None:
+                self._sampler.after_backward(backward, reader.graph)
         self._passes.without_gradient.clear()
-        backward.keep_to(self.trained.parameters(), inputs)
-        if self._sampler is not None:
-            self._sampler.after_backward(backward, reader.graph)
         variables = models.copied(variables_named(self.options.loss_variables))
         for use in backward.uses:
             use.variables = use.variables | variables
@@ -360,7 +371,8 @@ class Session(PassObserver):
             if self.phase is not Phase.UPDATE:
                 self._enter(Phase.UPDATE)
             self.step.begun.append(optimizer)
-            if self._sampler and (why := why_not_elementwise(self._sampler.model, [optimizer])):
+            weights = self._sampler and self._sampler.structure.weights
+            if weights and (why := why_not_elementwise(weights, [optimizer])):
                 raise CannotSample(why)
             if self.recording:
                 self._accumulation.take(self.step, own)
@@ -405,7 +417,8 @@ class Session(PassObserver):
         self.on_event("update")
         if not recording:
             if self.updates in _milestones(self.options.skip):
-                self.on_event("progress", f"let {self.updates} of {self.options.skip} updates pass")
+                left = self._pace.left(self.updates, skip := self.options.skip)
+                self.on_event("progress", f"let {self.updates} of {skip} updates pass{left}")
             return self._enter(Phase.FORWARD)
         self._turns.update(step.finished)
         with self._passes.paused(), self._replaying():

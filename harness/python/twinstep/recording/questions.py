@@ -10,17 +10,18 @@ _SECONDS_BETWEEN_LOOKS = 0.005
 
 def answer_questions(
     scratch: Path, report: Callable[[str, str], None], store_run: Callable[[int], None]
-) -> None:
-    """harness/workflows/check/recording.cpp asks for a plain run by its number, or for nothing."""
+) -> bool:
+    """harness/workflows/check/recording.cpp asks for a plain run by its number, or says whether to
+    stop. Returns that."""
     file = scratch / "question.json"
     report("paused", "")
     while True:
         while not file.exists():
             time.sleep(_SECONDS_BETWEEN_LOOKS)
-        run = json.loads(file.read_bytes()).get("run")
+        question = json.loads(file.read_bytes())
         file.unlink()
-        if run is None:
-            return
+        if "run" not in question:
+            return bool(question["stop"])
         report("writing", "")
-        store_run(run)
+        store_run(question["run"])
         report("answered", "")

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple, cast
 
 import torch
 
+from ..capture.modules.listener import Heard
 from ..capture.options import CannotSample, Options
 from ..capture.sampling.elements import Elements
 from ..capture.shares import Share
@@ -15,15 +17,29 @@ from ..replay.modules.differences import Findings
 from ..replay.modules.evidence import findings_of
 from ..replay.modules.sampled import measure_sample
 from ..support.formats import roundoff
-from ..support.ranks import alone
+from ..support.ranks import alone, from_every_rank, own_rank, world_size
 from ..trace.measures import Measure
 from .step_oracle import obstacle_to_replay
 
 Trained = Mapping[str, torch.Tensor]
 
 
+class RankSample(NamedTuple):
+    """What each rank tells of its own."""
+
+    measures: list[Measure]
+    rows: int
+    mixed_tokens: int
+    is_due: bool  # the step reached the chosen micro-batch, and had a gradient there
+
+
 def sum_evidence(
-    step: Step, shares: Sequence[Share], objective: Objective, trained: Trained, options: Options
+    step: Step,
+    shares: Sequence[Share],
+    samples: Sequence[RankSample],
+    objective: Objective,
+    trained: Trained,
+    options: Options,
 ) -> tuple[dict[str, object], dict[str, dict[str, torch.Tensor]]]:
     """Fields of the step's `observed`, and its sketches."""
     assert isinstance(step.copies, Elements) and step.sample is not None
@@ -48,14 +64,13 @@ def sum_evidence(
         tensors[name] = {"elements": each.numel(), "noise": noise}
 
     _require_whole_norm(step, float(norms[0, 0].sqrt()))
-    keepers = [keeper for _, keeper in step.sample.passes]
     uses = [use for backward, _ in objective.factors for use in backward.uses]
     sample = {
         "tensors": tensors,
         "norms": [{"exact": exact, "in_fp32": narrow} for exact, narrow in norms.sqrt().tolist()],
         "tokens": sum(use.named["input_ids"].numel() for use in uses),  # type: ignore[attr-defined]
-        "rows": sum(len(each.rows.index) for each in keepers),
-        "document": sum(len(each.document.index) for each in keepers),
+        "rows": sum(each.rows for each in samples),
+        "document": sum(each.mixed_tokens for each in samples),
         "loss": objective.loss,
     }
     value = sum(factor * backward.value for backward, factor in objective.factors if factor)
@@ -103,25 +118,47 @@ def _sum_of(
     return total, noise + underflow * (torch.float16 in dtypes)
 
 
-def sampled_findings(
-    model: torch.nn.Module, step: Step, objective: Objective, working: torch.dtype
-) -> Findings:
+def samples_of_all_ranks(step: Step) -> list[RankSample]:
+    """Every rank calls this together, and has a twin of its own."""
     assert step.sample is not None and step.heard is not None
-    backwards = [backward for backward, _ in objective.factors]
-    of_the_loss = _of_the_loss(objective)
-    if not step.sample.passes:
-        has_gradient = any(one.any() for each in backwards for one in each.arrivals.values())
-        if has_gradient and not step.sample.offset:  # else it ended before the chosen micro-batch
-            raise CannotSample("no pass of the first rank has a gradient")
-        return Findings(measures=of_the_loss)
-    measures = measure_sample(model, step.sample, working)
+    sample = step.sample
+    own: RankSample | CannotSample
+    keepers = [keeper for _, keeper in sample.passes]
+    has_gradient = any(one.any() for each in step.backwards for one in each.arrivals.values())
+    try:
+        measures = measure_sample(sample) if keepers else []
+        of_passes = Heard(measures=step.heard.measures, paths=step.heard.paths)
+        measures += findings_of(of_passes, None, sample.working, by_base=False).measures
+        own = RankSample(
+            [replace(each, rank=own_rank() if world_size() > 1 else None) for each in measures],
+            sum(len(each.rows.index) for each in keepers),
+            sum(each.mixed_tokens for each in keepers),
+            has_gradient and not sample.offset,
+        )
+    except CannotSample as error:
+        own = error
+    every = from_every_rank(own)
+    for each in every:
+        if isinstance(each, CannotSample):
+            raise each
+        if each.is_due and not each.measures:
+            raise CannotSample("a backward pass has passes that were not tapped")
+    return cast(list[RankSample], every)
+
+
+def sampled_findings(
+    step: Step, samples: Sequence[RankSample], objective: Objective, working: torch.dtype
+) -> Findings:
+    assert step.heard is not None
     # A known formula says more than the finite differences of its kernel.
-    heard = step.heard if objective.as_written else replace(step.heard, functions=[])
+    functions = step.heard.functions if objective.as_written else []
     with alone():
+        heard = replace(step.heard, measures=[], functions=functions)
         findings = findings_of(heard, None, working, by_base=False)
     if findings.undecided:
         raise CannotSample(findings.undecided)
-    return replace(findings, measures=[*of_the_loss, *measures, *findings.measures])
+    measures = [one for each in samples for one in each.measures]
+    return replace(findings, measures=[*_of_the_loss(objective), *measures, *findings.measures])
 
 
 def _of_the_loss(objective: Objective) -> list[Measure]:
@@ -129,7 +166,11 @@ def _of_the_loss(objective: Objective) -> list[Measure]:
     for use in (each for backward, _ in objective.factors for each in backward.uses):
         if use.known is None or not use.known.chosen.any() or use.head == "fused":
             continue
-        if use.known.misfit is None or use.balance_weight:
+        if use.known.misfit is None:
             raise CannotSample("the model's own loss is not that of its labels and its logits")
         measures.append(replace(use.known.misfit, roundoff=roundoff(use.autocast or torch.float32)))
+    for had, right, unit in objective.balances:
+        measure = Measure(None, "backward", "gradient of the balancing loss", roundoff=4 * unit)
+        measure.set_distances(torch.tensor(had), torch.tensor(right), (), None)
+        measures.append(measure)
     return measures

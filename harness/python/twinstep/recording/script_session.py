@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..capture.options import Options
+from ..capture.options import CannotRecord, Options
 from ..capture.phases import Phase
 from ..support import models
 from ..support.patching import wrap
-from ..support.ranks import own_rank
+from ..support.ranks import from_every_rank, is_first_on_its_machine, own_rank, spans_machines
 from .questions import answer_questions
 from .tracing import TracingSession
 
@@ -27,8 +27,10 @@ class ScriptSession(TracingSession):
     ) -> None:
         self._made: list[weakref.ref[torch.optim.Optimizer]] = []
         self._scratch, self._report, self._halt = scratch, report, halt
-        self._claimed = False
+        self._claimed, self._leaders = False, [0]
         super().__init__(options)
+        if spans_machines():
+            report("machines", "")
         wrap(self.hooks, torch.optim.Optimizer, "__init__", self._make_optimizer)
         wrap(self.hooks, torch.optim.Optimizer, "__setstate__", self._make_optimizer)
         atexit.register(self.end)
@@ -66,20 +68,33 @@ class ScriptSession(TracingSession):
 
     def on_event(self, event: str, text: str = "") -> None:
         self._report("alive", "")
-        leads = own_rank() == 0
-        if event == "update" and leads and not self._claim():
+        if event == "update" and own_rank() == 0 and not self._claim():
             return self.stop()
-        if leads or event in ("error", "unsampled"):
+        leads = own_rank() in self._leaders if self.output else is_first_on_its_machine()
+        if leads or event in ("error", "unsampled", "not_by_token"):
             self._report(event, text)
         if event in ("done", "error", "unsampled"):
             self._halt()
         return None
 
+    def find_leaders(self) -> list[int]:
+        """Each machine's `check` has a scratch folder of its own."""
+        folders = from_every_rank(self._scratch)
+        self._leaders = sorted({folders.index(each) for each in folders})
+        if len(self._leaders) > 1 and self.options.against:
+            raise CannotRecord("--base and --resume need all ranks on one machine")
+        return self._leaders
+
     def on_written(self) -> bool:
+        has_failed = False
         if self.options.judged_meanwhile and self.writer is not None:
-            answer_questions(self._scratch, self._report, self.writer.store_run)
+            has_failed = answer_questions(self._scratch, self._report, self.writer.store_run)
             self.writer.forget_step()
-        return super().on_written()
+        # No machine may end its ranks while another's judge still asks them.
+        every = from_every_rank(has_failed) if len(self._leaders) > 1 else [has_failed]
+        if any(every) and self.writer is not None and not has_failed:
+            raise CannotRecord(f"the check on the machine of rank {every.index(True)} has failed")
+        return any(every) or super().on_written()
 
     def _claim(self) -> bool:
         """Of processes that train independently, the first to take a step is recorded."""

@@ -13,12 +13,12 @@ from ..replay.architectures import Architecture
 from ..replay.base import handover
 from ..replay.loss import Hints, Objective, objective_of
 from ..replay.modules.evidence import findings_of
-from ..support import models
+from ..support import models, quantized
 from ..support.formats import uses_tf32
 from ..support.ranks import alone
 from ..trace.measures import as_evidence
 from ..trace.writer import TraceWriter
-from .sampled_oracle import sampled_findings, sum_evidence
+from .sampled_oracle import RankSample, sampled_findings, sum_evidence
 from .step_oracle import StepOracle
 from .step_warnings import StepWarnings
 from .tested import description_of
@@ -34,10 +34,6 @@ def changes_as_evidence(step: Step, names: Mapping[torch.Tensor, str]) -> list[d
         change._asdict() | {"after_clipping": is_late, "parameters": parameters}
         for (_, change, is_late), parameters in groups.items()
     ]
-
-
-def _kept(step: Step, parameter: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return weights if step.sample is None else step.copies.weights(parameter, weights)
 
 
 class StepWriter:
@@ -65,14 +61,11 @@ class StepWriter:
     def refusal(self) -> str:
         return "" if self._oracle is None else self._oracle.refusal
 
-    def write(self, step: Step, shares: Sequence[Share]) -> None:
+    def write(self, step: Step, shares: Sequence[Share], samples: Sequence[RankSample]) -> None:
         against = self._options.against
         objective = Objective("") if against else self._objective_of(step, shares)
         self._note_precision(step, shares)
-        updated = {
-            name: _kept(step, each, step.updated.get(each, each))
-            for name, each in self._trained.items()
-        }
+        updated = {name: step.updated.get(each, each) for name, each in self._trained.items()}
         weights = {
             name: step.updates[each].weights if each in step.updates else updated[name]
             for name, each in self._trained.items()
@@ -125,7 +118,9 @@ class StepWriter:
         if against:
             observed |= handover.evidence_of(step, shares, self._trained)
         elif step.sample is not None and not step.skipped:
-            evidence, sketches = sum_evidence(step, shares, objective, self._trained, self._options)
+            evidence, sketches = sum_evidence(
+                step, shares, samples, objective, self._trained, self._options
+            )
             observed |= evidence
             tensors |= sketches
         elif self._oracle is not None and not step.skipped:
@@ -134,7 +129,7 @@ class StepWriter:
             )
             observed |= evidence | {"notices": observed["notices"] + evidence["notices"]}
         if not step.skipped and step.heard is not None:
-            self._add_taps(step, objective, tensors, observed)
+            self._add_taps(step, samples, objective, tensors, observed)
         self._add_slots(tensors, "", {each: one.slots_after for each, one in step.updates.items()})
         self._add_slots(tensors, "", {each: one.replays for each, one in step.updates.items()})
         tensors["working"] = {self._names[each]: one for each, one in step.working.items()}
@@ -145,13 +140,14 @@ class StepWriter:
     def _add_taps(
         self,
         step: Step,
+        samples: Sequence[RankSample],
         objective: Objective,
         tensors: dict[str, dict[str, torch.Tensor]],
         observed: dict[str, Any],
     ) -> None:
         options, working = self._options, self._working
         if step.sample is not None:
-            findings = sampled_findings(self._model, step, objective, working)
+            findings = sampled_findings(step, samples, objective, working)
         elif self._oracle is not None:
             findings = self._oracle.findings(step, working)
             if findings.undecided and not observed.get("undecided"):
@@ -210,6 +206,8 @@ class StepWriter:
         dtypes += [use.autocast for each in backwards for use in each.uses]
         dtypes += [each.dtype for each in self._model.parameters() if each.dim() > 1]
         dtypes += [step.compute_format, step.reduce_format]
+        layers = quantized.operands_by_path(self._model).values()
+        dtypes += [torch.bfloat16 if each.in_8_bits else each.forward for each in layers]
         self._working = next((each for each in dtypes if each in models.NARROW), self._working)
 
     def _start_trace(

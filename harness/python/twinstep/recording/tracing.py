@@ -9,6 +9,7 @@ from ..capture.layouts.layout import Layout, complete
 from ..capture.layouts.pipeline import pipeline_layout
 from ..capture.masters import Masters, find_masters, through_masters
 from ..capture.options import Options
+from ..capture.progress import Pace
 from ..capture.session import Session
 from ..capture.step import Step
 from ..replay.modules.across_ranks import check_across_ranks
@@ -22,12 +23,17 @@ class TracingSession(Session):
         self.output: StepOutput | None = None
         self._traced: set[torch.Tensor] = set()  # as the optimizers hold them
         self._masters: Masters = {}
+        self._recording_pace = Pace()
         super().__init__(options)
 
     def choose_model(
         self, called: Sequence[torch.nn.Module], trained: Sequence[torch.Tensor]
     ) -> torch.nn.Module:
         raise NotImplementedError
+
+    def find_leaders(self) -> list[int]:
+        """The ranks that each write a trace. All ranks ask together, once."""
+        return [0]
 
     @property
     def writer(self) -> StepWriter | None:
@@ -50,7 +56,8 @@ class TracingSession(Session):
             check_across_ranks(step.heard)
         step = through_masters(step, self._masters) if self._masters else step
         number = self.updates - self.options.skip
-        output.write(step, f"update {number} of {max(number, self.steps_wanted)}")
+        last = max(number, self.steps_wanted)
+        output.write(step, f"update {number} of {last}{self._recording_pace.left(number, last)}")
         return True
 
     def add_log(self, logs: Mapping[str, Any]) -> None:
@@ -76,5 +83,10 @@ class TracingSession(Session):
         trained = [*(each for each in trained if each not in copies), *self._masters]
         layout = layout or Layout(self.choose_model(called, trained))
         return StepOutput(
-            complete(layout, self.trained.shells), trained, self.options, self.on_event
+            complete(layout, self.trained.shells),
+            trained,
+            self.options,
+            self.on_event,
+            self.samples,
+            self.find_leaders(),
         )

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from ..capture.options import CannotRecord, Options
-from ..support import models
+from ..support import models, quantized
 from ..support.causes import cause_of, is_out_of_memory
 from ..support.documents import IGNORED
 from ..support.draws import OtherDraws
@@ -122,9 +122,9 @@ class Oracles:
 
     def _runner(self) -> PlainRunner:
         """Of the user's plain model, on the subject's weights; or else of the subject's own."""
-        own = dict(self._model.named_parameters(remove_duplicate=False))
         if self._names is None:
             return PlainRunner(self._model, None, self._options.logits, self._options.loss)
+        own = dict(self._model.named_parameters(remove_duplicate=False))
         weights = {theirs: own[ours] for theirs, ours in self._names.items()}
         return PlainRunner(self._reference, weights, self._options.logits, self._options.loss)
 
@@ -165,7 +165,7 @@ class Oracles:
         patched = [
             path
             for path, each in self._model.named_modules()
-            if not models.is_from_transformers(each)
+            if not (models.is_from_transformers(each) or quantized.operands_of(each))
             and ("forward" in vars(each) or not type(each).__module__.startswith(libraries))
         ]
         if not patched:

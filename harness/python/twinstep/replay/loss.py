@@ -31,6 +31,8 @@ class Objective:
     factors: list[tuple[Backward, float]] = field(default_factory=list)
     #: The right gradient is not their sum, since the loss is wrong within a backward.
     reweighs: bool = False
+    #: Of each balancing loss: its gradient times that factor, the right one, and its roundoff.
+    balances: list[tuple[float, float, float]] = field(default_factory=list)
     #: The same step, one document at a time, where it is text. Their weights are as they should be.
     pieces: list[Piece] = field(default_factory=list)
     declared: list[Piece] = field(default_factory=list)  # what the labels say, for the stage `data`
@@ -235,6 +237,9 @@ def _define_cross_entropy(objective: Objective, ranks: Ranks, hints: Hints) -> N
         objective.factors.append((backward, ratio))
         for use in backward.uses:
             balance_weight = use.balance_weight * balance_factor
+            if balance_weight:
+                had = ratio * use.balance_gradient
+                objective.balances.append((had, balance_weight, use.balance_roundoff))
             if use in heads:
                 objective.reweighs |= not right[use].allclose(ratio * heads[use].weights, atol=0)
                 loss += float((right[use] * heads[use].losses).sum()) + use.balance * balance_weight

@@ -16,7 +16,7 @@ from ..capture.cross_entropy import Form
 from ..capture.modules.choices import Choice, replay_near_ties
 from ..capture.modules.taps import Taps
 from ..capture.options import Logits, Loss
-from ..support import models
+from ..support import models, quantized
 from ..support.asserts import drop_dtype_guards
 from ..support.borrowing import borrowed
 from ..support.documents import IGNORED, Place
@@ -150,7 +150,12 @@ class PlainRunner:
         logits: Logits | None = None,
         loss: Loss | None = None,
         wide: torch.dtype = torch.float64,
+        operands: Mapping[str, quantized.Operands] | None = None,
     ) -> None:
+        """`operands` has the subject's quantized layers by path, if those are not the model's."""
+        self._operands = quantized.operands_by_path(model) if operands is None else operands
+        if weights is None and self._operands:
+            weights = quantized.plain_weights(model)
         self._model, self._weights, self._wide = model, weights, wide
         self._logits, self._loss = logits or default_logits, loss
 
@@ -247,6 +252,11 @@ class PlainRunner:
 
         with ExitStack() as stack:
             leaves = stack.enter_context(borrowed(self._model, convert, self._weights))
+            for path, operands in self._operands.items():
+                layer = self._model.get_submodule(path)
+                layer.forward = partial(
+                    quantized.plain_linear, layer, None if way.wide else operands
+                )
             stack.enter_context(_implementations(self._model, way))
             stack.enter_context(torch.enable_grad())
             for name in leaves.keys() & trained:

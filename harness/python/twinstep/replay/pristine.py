@@ -2,6 +2,8 @@
 
 import atexit
 import copy
+import ctypes
+import gc
 import os
 import subprocess
 import sys
@@ -18,8 +20,8 @@ import torch
 
 from ..capture.modules.taps import Taps
 from ..capture.options import Loss
-from ..capture.sampling.layers import Kind
-from ..support import models
+from ..capture.sampling.kinds import Kind
+from ..support import models, quantized
 from ..support.formats import uses_tf32
 from ..support.patching import wrap
 from ..trace.measures import Measure
@@ -43,10 +45,10 @@ class PristineError(RuntimeError):
 
 @dataclass(frozen=True)
 class Hollow:
-    """Asks for a twin that has these vectors, and no matrices."""
+    """Asks for a twin on the host, without the matrices of these layers."""
 
     kinds: Mapping[str, Kind]
-    vectors: Mapping[torch.Tensor, torch.Tensor]
+    weights: Mapping[str, torch.Tensor]  # by every name; those matrices are on the meta device
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class _Request:
     passes: Sequence[tuple[Replay, Taps]]
     asks_for_loss: bool
     hollow_layers: Mapping[str, Kind]
+    operands: Mapping[str, quantized.Operands]
 
 
 def _send(connection: Connection, message: object) -> None:
@@ -88,10 +91,12 @@ def _receive(connection: Connection) -> Any:
 
 
 @cache
-def _worker(_owner: int) -> Connection:
+def _worker(_owner: int, on_the_host: bool) -> Connection:
     """One for each process. It ends when its connection closes."""
     ours, theirs = Pipe()
     environment = {key: value for key, value in os.environ.items() if key != "TWINSTEP_RECORD"}
+    if on_the_host:  # transformers then chooses no kernel that needs a GPU
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     package_folder = str(Path(__file__).parents[2])
     process = subprocess.Popen(
         [sys.executable, "-c", _START, package_folder, str(theirs.fileno())],
@@ -132,31 +137,29 @@ def _ask(
     loss: Loss | None,
     hollow: Hollow | None = None,
 ) -> list[Any]:
-    wrapped = type(model).__module__.startswith("peft.")
-    base = model.get_base_model() if wrapped else model
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    saved = buffers.keys() & model.state_dict().keys()
-    weights = dict(model.named_parameters(remove_duplicate=False))
-    if hollow is not None:
-        weights = {
-            name: hollow.vectors.get(each, each.to("meta")) for name, each in weights.items()
-        }
-        buffers = {name: each.cpu() for name, each in buffers.items()}
+    base = models.without_peft(model)
+    wrapped = base is not model
+    modules = {models.plain_name(path): each for path, each in model.named_modules()}
+    buffers, saved = {}, set()
+    for path, module in model.named_modules(remove_duplicate=False):
+        for key, each in module.named_buffers(recurse=False, remove_duplicate=False):
+            buffers[name := models.plain_name(f"{path}.{key}")] = each.cpu() if hollow else each
+            saved |= set() if key in module._non_persistent_buffers_set else {name}
     request = _Request(
-        model_class=type(base),
+        model_class=models.class_of(base),
         config=base.config,
         adapters=getattr(model, "peft_config", {}),
         wrapped=wrapped,
         active_adapter=model.active_adapter if wrapped else None,
-        weights=weights,
+        weights=hollow.weights if hollow else quantized.plain_weights(model),
         saved_buffers={name: buffers[name] for name in saved},
         buffer_dtypes={name: each.dtype for name, each in buffers.items()},
         padding_tokens={
             path: each.padding_idx
-            for path, each in model.named_modules()
+            for path, each in modules.items()
             if isinstance(each, torch.nn.Embedding)
         },
-        rates={path: _rates_of(each) for path, each in model.named_modules()},
+        rates={path: _rates_of(each) for path, each in modules.items()},
         matmul_precision="high" if uses_tf32(model) else "highest",
         threads=torch.get_num_threads(),
         plan=replace(plan, replays=[_for_other_code(each, saved) for each in plan.replays]),
@@ -164,8 +167,11 @@ def _ask(
         passes=[(_for_other_code(each, saved), taps) for each, taps in passes],
         asks_for_loss=loss is not None,
         hollow_layers=hollow.kinds if hollow else {},
+        operands={
+            path: found for path, e in modules.items() if (found := quantized.operands_of(e))
+        },
     )
-    connection = _worker(os.getpid())
+    connection = _worker(os.getpid(), hollow is not None)
     try:
         _send(connection, request)
         while True:
@@ -287,36 +293,36 @@ def _build(request: _Request) -> torch.nn.Module:
             name, buffer.to(request.buffer_dtypes.get(name, buffer.dtype))
         )
         model.get_submodule(owner)._buffers[key] = value
-    hollow_out(model, request.hollow_layers)
+    hollow_out(model, request.hollow_layers, request.operands)
     return model
+
+
+def _answer(request: _Request, connection: Connection) -> list[Any]:
+    torch.set_num_threads(request.threads)
+    torch.set_float32_matmul_precision(request.matmul_precision)
+    model, plan = _build(request), request.plan
+    gc.freeze()  # else a third of the time goes into looking through the libraries for cycles
+    loss = _remote_loss(connection) if request.asks_for_loss else None
+    # Beside the noise of 16 bits, fp32 is as true as fp64, in a third of the time.
+    wide = torch.float32 if plan.working in models.NARROW else torch.float64
+    operands = {} if request.hollow_layers else request.operands
+    runner = PlainRunner(model, without_matrices(request.weights), None, loss, wide, operands)
+    if request.passes:
+        return runner.measure_modules(request.passes, plan.working)
+    return [runner.run(plan, number) for number in request.runs]
 
 
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     while True:
         try:
-            request = _receive(connection)
-            torch.set_num_threads(request.threads)
-            torch.set_float32_matmul_precision(request.matmul_precision)
-            model = _build(request)
-            loss = _remote_loss(connection) if request.asks_for_loss else None
-            plan = request.plan
-            # Beside the noise of 16 bits, fp32 is as true as fp64, in a third of the time.
-            wide = torch.float32 if plan.working in models.NARROW else torch.float64
-            runner = PlainRunner(model, without_matrices(request.weights), loss=loss, wide=wide)
-            found = (
-                runner.measure_modules(request.passes, plan.working)
-                if request.passes
-                else [runner.run(plan, number) for number in request.runs]
-            )
-            _send(connection, ("runs", found))
+            _send(connection, ("runs", _answer(_receive(connection), connection)))
         except (EOFError, ConnectionError):
             return
         except Exception as error:
-            _send(
-                connection,
-                (
-                    "error",
-                    str(error) if type(error) in (PristineError, RuntimeError) else repr(error),
-                ),
-            )
+            is_ours = type(error) in (PristineError, RuntimeError)
+            _send(connection, ("error", str(error) if is_ours else repr(error)))
+        # The script goes on, and may need the memory.
+        gc.unfreeze()
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)

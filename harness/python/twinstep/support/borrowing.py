@@ -34,13 +34,14 @@ def borrowed(
                     convert(source.detach()), source.requires_grad
                 )
             named[name] = stand_ins[id(source)]
+        containers: list[tuple[Any, Any]] = []  # each with a copy, unless it is empty
+        stack.callback(_restore, containers)
         for path, module in model.named_modules():
             attributes = vars(module)
             # Flags and containers go back together. A model that installs a hook once and notes
             # that in a flag would otherwise gain one with each run, and compute something else.
-            for each in (attributes, *attributes.values()):
-                if type(each) in _CONTAINERS:
-                    stack.callback(_restore, each, each.copy())
+            own = (each for each in (attributes, *attributes.values()) if type(each) in _CONTAINERS)
+            containers += [(each, each.copy() if each else ()) for each in own]
             prefix = f"{path}." if path else ""
             attributes["_parameters"] = {
                 key: None if each is None else named[prefix + key]
@@ -52,12 +53,11 @@ def borrowed(
         yield named
 
 
-def _restore(container: Any, earlier: Any) -> None:
-    container.clear()
-    if isinstance(container, list | deque):
-        container.extend(earlier)
-    else:
-        container.update(earlier)
+def _restore(containers: list[tuple[Any, Any]]) -> None:
+    for container, earlier in reversed(containers):
+        container.clear()
+        if earlier:
+            (container.extend if isinstance(container, list | deque) else container.update)(earlier)
 
 
 def _gpus_of(model: torch.nn.Module) -> list[torch.device]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -55,6 +56,18 @@ def _field(batch: Mapping[str, object], name: str) -> torch.Tensor | None:
     )
 
 
+def with_dense_mask(batch: Mapping[str, object]) -> dict[str, object]:
+    """A BlockMask of FlexAttention becomes the 4D mask that plain attention adds to its scores."""
+    mask: Any = batch.get("attention_mask")
+    if type(mask).__name__ != "BlockMask":
+        return dict(batch)
+    from torch.nn.attention.flex_attention import create_mask
+
+    visible = create_mask(mask.mask_mod, *mask.shape, device=mask.kv_indices.device)
+    dense = torch.zeros_like(visible, dtype=torch.bfloat16).masked_fill_(~visible, -(2**15))
+    return {**batch, "attention_mask": dense}
+
+
 def layout_of(batch: Mapping[str, object]) -> Layout:
     """Padding is where `attention_mask` is 0. A document begins wherever anything says so: a
     position that does not follow the last, `cu_seq_lens_q`, a new number in the mask, or a 4D mask
@@ -72,7 +85,10 @@ def layout_of(batch: Mapping[str, object]) -> Layout:
         segments = mask.long().reshape(ids.shape)
         real = segments != 0
         begins[:, 1:] |= segments.diff() > 0
-    if (positions := _field(batch, "position_ids")) is not None:
+    positions = _field(batch, "position_ids")
+    if positions is not None and positions.dim() == 3:  # an image's three axes, after the text's
+        positions = positions[0] if len(positions) == 4 else None
+    if positions is not None:
         begins[:, 1:] |= torch.atleast_2d(positions).diff() != 1
     if (bounds := _field(batch, "cu_seq_lens_q")) is not None:
         begins.view(-1)[bounds[bounds < ids.numel()].long()] = True

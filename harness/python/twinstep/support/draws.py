@@ -1,8 +1,8 @@
 """Random draws are inputs of a pass: they are recorded, and given to its replays."""
 
 import os
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -58,14 +58,6 @@ def _states(generator: torch.Generator | None = None) -> tuple[bytes, ...]:
     on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     states = [generator.get_state()] if generator else [torch.get_rng_state(), *on_gpu]
     return tuple(bytes(state.tolist()) for state in states)
-
-
-@contextmanager
-def own_draws() -> Iterator[None]:
-    """What is drawn meanwhile is ours, and no watcher sees it."""
-    with ExitStack() as stack:
-        intercept_operators(stack, _random_operators(), lambda *given: given[3]())
-        yield
 
 
 def watch_draws(stack: ExitStack, on_draw: Callable[[Draw], torch.Tensor | None]) -> None:

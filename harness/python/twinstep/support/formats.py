@@ -1,11 +1,24 @@
 """What number formats can resolve."""
 
+import random
+
 import torch
+
+# Moving one element in this many to a neighbouring number errs as much as one rounding of all.
+_NUDGED_ONE_IN = 8
 
 
 def roundoff(dtype: torch.dtype) -> float:
     """Of a short chain of fp32 operations whose result is rounded to `dtype`."""
     return max(float(torch.finfo(dtype).eps) / 2, 2**-20)
+
+
+def nudged(tensor: torch.Tensor, dtype: torch.dtype, seed: float) -> torch.Tensor:
+    """With the error of one more rounding to that format."""
+    drawn = bytearray(random.Random(seed).randbytes(tensor.numel() + 1))
+    draws = torch.frombuffer(drawn, dtype=torch.uint8)[1:].view(tensor.shape) % (2 * _NUDGED_ONE_IN)
+    signs = (draws == 0).float().sub_((draws == 1).float()).to(tensor.device)
+    return tensor.addcmul(tensor, signs, value=0.75 * torch.finfo(dtype).eps).to(tensor.dtype)
 
 
 def uses_tf32(model: torch.nn.Module) -> bool:

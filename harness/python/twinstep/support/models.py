@@ -39,6 +39,15 @@ def is_causal_language_model(module: torch.nn.Module) -> bool:
     return is_from_transformers(module) and name.endswith(("ForCausalLM", "LMHeadModel"))
 
 
+def reads_images(module: torch.nn.Module) -> bool:
+    """A causal language model of transformers with a vision tower."""
+    if not is_from_transformers(module):
+        return False
+    whole = without_peft(module)
+    writes = class_of(whole).__name__.endswith("ForConditionalGeneration")
+    return writes and hasattr(whole.config, "vision_config") and not whole.config.is_encoder_decoder
+
+
 def is_ddp(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.parallel.DistributedDataParallel)
 

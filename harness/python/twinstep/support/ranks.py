@@ -1,5 +1,6 @@
 """Sends objects between ranks, and keeps a replay from talking to them."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -26,6 +27,16 @@ def world_size() -> int:
 
 def own_rank() -> int:
     return int(dist.get_rank()) if dist.is_initialized() else 0
+
+
+def is_first_on_its_machine() -> bool:
+    return own_rank() == 0 or os.environ.get("LOCAL_RANK") == "0"
+
+
+def spans_machines() -> bool:
+    """As torchrun says it, before there is a process group."""
+    ranks = os.environ.get("WORLD_SIZE")
+    return os.environ.get("LOCAL_WORLD_SIZE", ranks) != ranks
 
 
 def side_group() -> "dist.ProcessGroup":

@@ -53,6 +53,7 @@ class Measure:
     quantity: str
     method: str = "plain_code"
     tensor: str = ""
+    rank: int | None = None
     decides: bool = True
     error: float = 0
     noise: float = 0

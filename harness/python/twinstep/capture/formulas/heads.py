@@ -81,6 +81,8 @@ def head_of(current: Pass, graph: Graph) -> Head | None:
         fits = labelled is not None and labelled.shape == outputs[key].shape[:-1]
         if not ends_in_log_softmax(edge):
             return Head("logits", edge, outputs[key], labelled=labelled if fits else None)
+    # One that gives logits may leave out targets by other inputs than its labels.
+    labelled = declared_targets(current.named) if models.reads_images(current.module) else labelled
     if labelled is not None:
         key = log_probs_key(outputs, labelled)
         if key is not None and (edge := graph.output_edge(current, key)):

@@ -1,7 +1,7 @@
 """Makes the ranks' tensors whole, one at a time, and compares those that should be equal."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,9 +28,10 @@ def exchange(
     parts: Mapping[str, Part],
     tensors: Mapping[str, Mapping[str, torch.Tensor]],
     receive: Callable[[str, str, torch.Tensor], None] | None,
+    leaders: Collection[int],
 ) -> list[Difference]:
-    """All ranks call this together, with their `tensors` by name and kind. On rank 0 it calls
-    `receive(name, kind, whole)`, if there is one. Returns the differences that any rank found."""
+    """All ranks call this together, with their `tensors` by name and kind. On the `leaders` it
+    calls `receive(name, kind, whole)`, if there is one. Returns the differences that any found."""
     rank, differences = own_rank(), []
     formats = {
         name: {kind: each.dtype for kind, each in kinds.items()} for name, kinds in tensors.items()
@@ -41,7 +42,7 @@ def exchange(
             part = parts[name].working if kind == "working" else None
             own = (part or parts[name]).assemble(tensors[name].get(kind), dtype).detach().cpu()
         first = own
-        if (kind in COMPARED and len(holders) > 1) or holders[0] != 0:
+        if (kind in COMPARED and len(holders) > 1) or not {*leaders} <= {*holders}:
             # Pickling a view would send all of its storage.
             first = from_rank(
                 holders[0], own.clone() if own is not None and rank == holders[0] else None
@@ -51,7 +52,7 @@ def exchange(
             distance = float((own.double() - first).nan_to_num().norm()) if fits else math.inf
             size = max(float(each.double().nan_to_num().norm()) for each in (own, first))
             differences.append(Difference(kind, name, (holders[0], rank), distance, size))
-        if rank == 0 and receive is not None:
+        if rank in leaders and receive is not None:
             receive(name, kind, first)
     return [each for found in from_every_rank(differences) for each in found]
 

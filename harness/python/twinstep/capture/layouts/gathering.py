@@ -11,6 +11,7 @@ import torch
 from ...support.ranks import from_every_rank, own_rank
 from ..changes import Change
 from ..options import CannotRecord, CannotSample
+from ..sampling.shards import join_shards
 from ..shares import Share, gather_shares, with_different_data
 from ..step import Step, TensorUpdate
 from .exchange import Difference, exchange
@@ -44,10 +45,16 @@ class _Account:
 
 
 class Gatherer:
-    """Every rank makes one, and calls it for each step. Only rank 0 gets the tensors."""
+    """Every rank makes one, and calls it for each step. Only the leaders get the tensors."""
 
-    def __init__(self, layout: Layout, stepped: Collection[torch.Tensor]) -> None:
-        self._layout, self._first = layout, True
+    def __init__(
+        self,
+        layout: Layout,
+        stepped: Collection[torch.Tensor],
+        sampled: bool,
+        leaders: Collection[int],
+    ) -> None:
+        self._layout, self._leaders, self._first = layout, leaders, True
         named, wanted = layout.named_parts(), set(stepped)
         self._parts = {names[0]: part for part, names in named.items()}
         self._own = {name: part.held for name, part in self._parts.items() if part.held in wanted}
@@ -66,7 +73,8 @@ class Gatherer:
                 },
             )
         )
-        self._sharded = any(sharded for sharded, _ in told)
+        #: A leader makes a whole model of the parts. Those of a sample are joined in place.
+        self._sharded = any(sharded for sharded, _ in told) and not sampled
         self._ranks = len(told)
         self._tensors: dict[str, _Tensor] = {
             name: each for _, tensors in reversed(told) for name, each in tensors.items()
@@ -76,9 +84,8 @@ class Gatherer:
         self._obstacle = layout.obstacle
         #: What the writer is to take for the model, and for its trained tensors by name.
         self.model = self._twin() if self._sharded else layout.model
-        self.trained = {} if self._sharded else {
-            name: each for name, each in self.model.named_parameters() if each in wanted
-        }  # fmt: skip
+        own = {name: each for name, each in self.model.named_parameters() if each in wanted}
+        self.trained = {} if self._sharded else self._own if layout.sharded else own
 
     def _twin(self) -> torch.nn.Module:
         if not self._layout.stages:
@@ -99,8 +106,12 @@ class Gatherer:
     def gather(self, step: Step) -> tuple[Step, list[Share]]:
         """The shares are those of the ranks, or pipelines, that hold different data."""
         layout = self._layout
-        if step.sample is not None and (self._sharded or (self._ranks > 1 and not layout.averages)):
-            raise CannotSample("its ranks are not those of DDP")
+        if step.sample is not None:
+            if layout.ways.keys() - {"DDP", "FSDP2"} or (self._ranks > 1 and not layout.averages):
+                raise CannotSample("its ranks are not those of DDP or FSDP2")
+            step.updated = {each: step.copies.weights(each, each) for each in self.trained.values()}
+            if layout.sharded:
+                join_shards(step, self._own)
         shares = gather_shares(step, layout, self._own if self._sharded else self.trained)
         if self._sharded:
             shares = with_different_data(shares, self.model if layout.stages else None)
@@ -111,6 +122,7 @@ class Gatherer:
         if self._ranks > 1 or self._sharded:
             step = self._gather_tensors(step)
             step.layout |= {"data_ranks": [each.rank for each in shares]}
+        step.compute_format = layout.compute
         step.reduce_format, step.ambiguity = layout.reduce, self._ambiguity
         step.obstacle = self._ambiguity or self._obstacle
         self._first = False
@@ -124,8 +136,8 @@ class Gatherer:
             wholes.setdefault(kind, {})[name] = on_disk(whole)
 
         offered = self._offered(step, accounts)
-        differences = exchange(self._parts, offered, keep if self._sharded else None)
-        if self._sharded and own_rank() == 0:
+        differences = exchange(self._parts, offered, keep if self._sharded else None, self._leaders)
+        if self._sharded and own_rank() in self._leaders:
             step = self._whole_step(step, accounts, wholes)
         step.layout = {
             "ways": self._layout.ways,
@@ -280,7 +292,6 @@ class Gatherer:
             update_obstacle=max(each.update_obstacle for each in accounts),
             narrow_updates={tensors[name] for each in accounts for name in each.narrow},
             stepped_twice=set(),
-            compute_format=self._layout.compute,
             on_twin=True,
         )
 
@@ -305,7 +316,7 @@ class Gatherer:
 
 def _sampled_kinds(step: Step, held: torch.Tensor) -> dict[str, torch.Tensor | None]:
     """Replicas are compared at the sampled elements."""
-    now = step.copies.weights(held, held)
+    now = step.updated[held]
     gradients = {"raw_grad": step.raw.get(held), "grad": step.gradient.get(held)}
     return {
         "weights": step.updates[held].weights if held in step.updates else now,

@@ -98,7 +98,8 @@ def _add_fsdp2(layout: Layout, modules: set[torch.nn.Module]) -> set[int]:
                 continue
             shared = zip(info.shared_modules, info.shared_param_names, strict=True)
             layout.add(_part_of(each.sharded_param), [(info.module, info.param_name), *shared])
-            layout.note_formats(group.mp_policy.param_dtype, group.mp_policy.reduce_dtype)
+            policy = group.mp_policy
+            layout.note_formats(policy.param_dtype, policy.reduce_dtype or policy.param_dtype)
             ranks |= set(each.mesh_info.mesh.mesh.flatten().tolist())
             layout.ways["FSDP2"] = len(ranks)
             layout.averages = getattr(group, "gradient_divide_factor", None) is None

@@ -24,7 +24,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     if not is_on_mesh(tensor):
         return tensor
     with torch.no_grad():
-        gathered = tensor.full_tensor()
+        gathered = tensor.to(tensor.device_mesh.device_type).full_tensor()  # it may be offloaded
     return gathered.wait() if hasattr(gathered, "wait") else gathered
 
 

@@ -11,19 +11,18 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ...support import models
 from ...support.patching import Guard
-from ...support.ranks import own_rank
+from ...support.ranks import is_first_on_its_machine
 from ...trace.measures import Measure, Tokens
 from ..passes import Pass, autocast_for, runs_under_dynamo
 from .choices import MOST_SCORES, Choice, watch_topk
 from .functions import FunctionCall, FunctionWatch
 from .gradient_taps import GradientTaps, watch_gradients
 from .recomputation import Recomputation
-from .taps import Call, Keeper, Taps, boundary
+from .taps import Arguments, Call, Keeper, Taps, boundary, words_in
 from .whole_keeper import WholeKeeper
 
 # Once a step's taps hold this much, its later passes are left alone.
 _STEP_BYTES = 1 << 30
-_Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 @dataclass
@@ -72,6 +71,7 @@ class Listener:
         self._functions = FunctionWatch(stack, guard, self._place_of_function)
         self._original = original = torch.nn.Module.__call__
         self._pass: Pass | None = None
+        self._is_eager = False
         self._in_pass = stack.enter_context(ExitStack())
         self._open: list[Call] = []
         self._again: Recomputation | None = None
@@ -99,15 +99,24 @@ class Listener:
         finally:
             self.recording = was_recording
 
+    @contextmanager
+    def eagerly(self, keeper: Keeper | None) -> Iterator[None]:
+        """For a pass of our own, during which nothing is compiled."""
+        earlier, self.keeper_for, self._is_eager = self.keeper_for, lambda _: keeper, True
+        try:
+            yield
+        finally:
+            self.keeper_for, self._is_eager = earlier, False
+
     def begin(self, current: Pass) -> None:
         self._in_pass.close()
         self._pass, self._running, self._open = current, [current.module], []
-        if current.compiled or models.is_compiled(current.module):
-            self._give_up_compiled("the model is")
+        if (current.compiled or models.is_compiled(current.module)) and not self._is_eager:
+            if not current.sampled:
+                self._give_up_compiled("the model is")
             return
-        if not current.sampled:
-            watch_topk(self._in_pass, lambda *found: self._guard(self._keep_choice, *found))
-        if own_rank() != 0 or (keeper := self._keeper_of(current)) is None:
+        watch_topk(self._in_pass, lambda *found: self._guard(self._keep_choice, *found))
+        if (keeper := self._keeper_of(current)) is None:
             return
         taps = keeper.taps
         paths = {
@@ -125,6 +134,8 @@ class Listener:
     def _keeper_of(self, current: Pass) -> Keeper | None:
         if current.sampled:
             return self.keeper_for(current)
+        if not is_first_on_its_machine():  # the whole step's replay has the other ranks' passes
+            return None
         if sum(taps.bytes for _, taps in self.heard.passes) > _STEP_BYTES:
             self.heard.notices.add(
                 "modules were judged in each step's first passes only, which take a gigabyte"
@@ -181,7 +192,7 @@ class Listener:
         self, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
         # A wrapper of FSDP1 or of checkpointing has the name of what it holds.
-        compiled = models.is_compiled(module)
+        compiled = models.is_compiled(module) and not self._is_eager
         if models.wrapped_by(module) is not None and not compiled:
             return self._original(module, *args, **kwargs)
         self._running.append(module)
@@ -202,7 +213,7 @@ class Listener:
             del self._running[-1:]
 
     def _enter(
-        self, module: torch.nn.Module, arguments: _Arguments, compiled: bool
+        self, module: torch.nn.Module, arguments: Arguments, compiled: bool
     ) -> Callable[[object], None] | None:
         """Returns what takes the call's output."""
         inputs = boundary((*arguments[0], arguments[1]), "in")
@@ -211,7 +222,7 @@ class Listener:
         tapped = self._pass and self._pass.tapped
         if not tapped or module not in tapped.paths or not self._open:
             return None
-        call = Call(tapped.paths[module])
+        call = Call(tapped.paths[module], words_in(arguments))
         if compiled:
             self._give_up_compiled("some modules are")
         if not tapped.taps.root.children and self._pass is not None:
@@ -228,13 +239,13 @@ class Listener:
     def _leave(
         self,
         tapped: _Tapped,
-        arguments: _Arguments,
+        arguments: Arguments,
         inputs: dict[str, torch.Tensor],
         output: object,
     ) -> None:
         call, outputs = self._open.pop(), boundary(output, "out")
         call.blurred |= not {*map(id, inputs.values())}.isdisjoint(map(id, outputs.values()))
-        tapped.keeper.leave(call, arguments, outputs)
+        tapped.keeper.leave(call, arguments, output)
         if tapped.gradients is not None and call.with_graph:
             tapped.gradients.leave(outputs)
 
@@ -260,15 +271,15 @@ class Listener:
         return leave
 
     def _keep_choice(self, scores: torch.Tensor, result: torch.return_types.topk) -> None:
-        if self._pass is None or scores.numel() > MOST_SCORES:
+        current = self._pass
+        if current is None or (scores.numel() > MOST_SCORES and not current.sampled):
             return
         with _disable_current_modes():
-            choice = Choice(
-                *(each.detach().to("cpu", copy=True) for each in (scores, result.indices))
-            )
-        self._pass.choices.append(choice)
-        if self._open:
-            self._open[-1].choices.append(choice.indices)
+            if not current.sampled:
+                copies = (each.detach().to("cpu", copy=True) for each in (scores, result.indices))
+                current.choices.append(Choice(*copies))
+            if self._open:
+                current.tapped.keeper.choose(self._open[-1], result.indices)
 
     def _innermost(self) -> tuple[Pass, str] | None:
         """The pass that is running, and the path of the module that is."""

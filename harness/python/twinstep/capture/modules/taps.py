@@ -10,6 +10,8 @@ from ...support import models
 from ...trace.measures import Tokens
 from ..layouts.twin import on_disk
 
+Arguments = tuple[tuple[object, ...], dict[str, object]]  # of a call
+
 _LARGEST_IN_MEMORY = 1 << 22  # bytes
 
 
@@ -35,11 +37,17 @@ def boundary(value: object, side: str) -> dict[str, torch.Tensor]:
     return dict(found.values())
 
 
+def words_in(arguments: Arguments) -> tuple[str, ...]:
+    """A model may call one module for each word of a set, in another order in each process."""
+    return tuple(each for each in (*arguments[0], *arguments[1].values()) if type(each) is str)
+
+
 @dataclass(eq=False)
 class Call:
     """Of one module. Its keys are those of `boundary`, and the names of parameters."""
 
     path: str
+    words: tuple[str, ...] = ()  # among its arguments
     children: list["Call"] = field(default_factory=list)
     values: dict[str, torch.Tensor] = field(default_factory=dict)
     #: For each tensor that needed a gradient, the terms of that in the order in which they came.
@@ -48,6 +56,7 @@ class Call:
     parameter_gradients: dict[str, list[torch.Tensor]] = field(default_factory=dict)
     #: the indices that topk gave in its own code
     choices: list[torch.Tensor] = field(default_factory=list)
+    indices: torch.Tensor | None = None  # of the experts that it was told to use
     with_graph: bool = False
     #: Its tensors' gradients cannot be told apart, so it counts as a part of its parent.
     blurred: bool = False
@@ -79,6 +88,8 @@ class Taps:
     #: From a tensor of the pass, the part that the taps keep, if they keep any.
     cut: Callable[[torch.Tensor], torch.Tensor | None] | None = None
     by_row: bool = False  # its tokens are not neighbours, so no code that mixes them can be judged
+    #: By path, the modules that the twin does not run, each with its result on the meta device.
+    skipped: dict[str, object] = field(default_factory=dict)
 
 
 #: A call, and a key of its gradients; or a parameter's name, with that parameter's dtype.
@@ -97,12 +108,11 @@ class Keeper:
     ) -> None:
         raise NotImplementedError
 
-    def leave(
-        self,
-        call: Call,
-        arguments: tuple[tuple[object, ...], dict[str, object]],
-        outputs: Mapping[str, torch.Tensor],
-    ) -> None:
+    def leave(self, call: Call, arguments: Arguments, output: object) -> None:
+        raise NotImplementedError
+
+    def choose(self, call: Call, indices: torch.Tensor) -> None:
+        """Those that topk gave in its own code."""
         raise NotImplementedError
 
     def receive(self, gradient: torch.Tensor, receivers: Sequence[Receiver]) -> None:

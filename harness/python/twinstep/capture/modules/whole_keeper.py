@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .taps import Call, Keeper, Receiver, Taps, kept
+from .taps import Arguments, Call, Keeper, Receiver, Taps, boundary, kept
 
 _SHARE_OF_FREE_DISK = 1 / 8  # for one pass's values; their gradients take about as much again
 
@@ -23,13 +23,11 @@ class WholeKeeper(Keeper):
     ) -> None:
         self._keep(call, inputs)
 
-    def leave(
-        self,
-        call: Call,
-        arguments: tuple[tuple[object, ...], dict[str, object]],
-        outputs: Mapping[str, torch.Tensor],
-    ) -> None:
-        self._keep(call, outputs)
+    def leave(self, call: Call, arguments: Arguments, output: object) -> None:
+        self._keep(call, boundary(output, "out"))
+
+    def choose(self, call: Call, indices: torch.Tensor) -> None:
+        call.choices.append(kept(indices))
 
     def _keep(self, call: Call, tensors: Mapping[str, torch.Tensor]) -> None:
         for key, tensor in tensors.items():

@@ -1,4 +1,7 @@
-"""The elements of each tensor whose update is judged, and a gradient in little room."""
+"""The elements of each tensor whose update is judged, and a gradient in little room.
+
+Under FSDP2 each rank's copy has the shape of the whole one, with zeros for what others hold.
+"""
 
 import random
 from typing import NamedTuple
@@ -6,6 +9,8 @@ from typing import NamedTuple
 import torch
 
 from ..copies import Copies
+from ..layouts.fsdp2 import first_row, row_bounds
+from ..layouts.parts import is_on_mesh, local
 from .sketches import norm_of, sketch
 
 _RUN = 256  # elements in a row, which is a block of an 8-bit optimizer
@@ -32,16 +37,24 @@ class Elements(Copies):
     def weights(self, parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
         if parameter not in self._indices:
             self._indices[parameter] = _choose(parameter, [])
-        return tensor.detach().take(self._indices[parameter].to(tensor.device))
+        own = local(tensor.detach())
+        indices = self._indices[parameter].to(own.device)
+        if not is_on_mesh(parameter):
+            return own.take(indices)
+        indices = indices - first_row(parameter) * parameter.shape[1:].numel()
+        is_own = (indices >= 0) & (indices < own.numel())
+        return own.new_zeros(len(indices)).masked_scatter(is_own, own.take(indices[is_own]))
 
     def gradient(self, parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-        dense = tensor.detach().to_dense()
-        norm = norm_of(dense)
-        in_fp32 = dense.norm().double().view(1) if dense.dtype == torch.float32 else norm
-        return torch.cat([self.weights(parameter, dense).double(), sketch(dense), norm, in_fp32])
+        own = local(tensor.detach()).to_dense()
+        norm = norm_of(own)
+        in_fp32 = own.norm().double().view(1) if own.dtype == torch.float32 else norm
+        place = (first_row(parameter), len(parameter)) if is_on_mesh(parameter) else ()
+        elements = self.weights(parameter, own).double()
+        return torch.cat([elements, sketch(own, *place), norm, in_fp32])
 
     def applied(self, parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-        return self.weights(parameter, tensor.to_dense())
+        return self.weights(parameter, local(tensor).to_dense())
 
     def fingerprint(self, parameter: torch.Tensor) -> torch.Tensor:
         return self.weights(parameter, parameter)
@@ -55,12 +68,14 @@ class Elements(Copies):
 
 
 def _choose(tensor: torch.Tensor, preferred: list[int]) -> torch.Tensor:
-    """The first run, the last, which may be short, and others at random."""
+    """The first run, the last, which may be short, and others at random; and each shard's last."""
     count = -(-tensor.numel() // _RUN)
     chance = random.Random(str(tuple(tensor.shape)))
     runs = {0, count - 1}
     runs |= {each // _RUN for each in chance.sample(preferred, min(len(preferred), _RUNS // 2))}
     while len(runs) < min(count, _RUNS):
         runs.add(chance.randrange(count))
+    ends = row_bounds(tensor)[1:] if is_on_mesh(tensor) else []
+    runs |= {(end * tensor.shape[1:].numel() - 1) // _RUN for end in ends}
     indices = (torch.tensor(sorted(runs))[:, None] * _RUN + torch.arange(_RUN)).flatten()
     return indices[indices < tensor.numel()].to(tensor.device)

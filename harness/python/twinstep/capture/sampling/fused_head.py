@@ -1,7 +1,6 @@
 """A kernel that goes from the hidden states to a known loss, and never gives the logits."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 
@@ -9,7 +8,7 @@ from ...support import models
 from ...support.formats import roundoff
 from ...trace.measures import Measure
 from ..cross_entropy import Known
-from .layers import Expected, times_weight, wide_format, with_weight
+from .layers import Expected, Parameters, times_weight, wide_format, with_weight
 from .selection import Selection
 from .sketches import LEFT, RIGHT, project
 
@@ -25,15 +24,20 @@ class FusedHead:
         self._hidden = hidden.detach().flatten(0, 1).clone()
 
     def on_rows(
-        self, known: Known, rows: Selection, gradient: torch.Tensor, by_token: bool
+        self,
+        weights: Parameters,
+        known: Known,
+        rows: Selection,
+        gradient: torch.Tensor,
+        by_token: bool,
     ) -> tuple[torch.Tensor, list[Measure]]:
         """Their logits, and the measures. `gradient` is the subject's, of those hidden states.
         With `by_token` the losses of `known` are the subject's own, and not only their sum."""
-        index, weight = rows.index, self.head.weight.detach()
+        index, weight = rows.index, weights["weight"]
         losses, gradients = [], []
         for dtype in (wide_format(self._dtype), self._dtype):
             logits = with_weight(
-                self._hidden[index.to(weight.device)], weight, self.head.bias, dtype
+                self._hidden[index.to(weight.device)], weight, weights.get("bias"), dtype
             )
             own, slopes = _derived(logits, known, index)
             losses.append(own.cpu()[:, None])
@@ -52,19 +56,19 @@ class FusedHead:
             measures[1].noise = max(measures[1].noise, _loss_noise(logits, self._dtype))
         return logits.cpu()[None], measures
 
-    def on_all(self, known: Known) -> tuple[Measure, Iterator[tuple[torch.Tensor, Expected]]]:
+    def on_all(self, weights: Parameters, known: Known) -> tuple[Measure, dict[str, Expected]]:
         """The sum of the losses, and the parameters' gradients. The logits are computed in the
         subject's format, and their rounding counts as noise."""
-        weight, bias, dtype = self.head.weight, self.head.bias, self._dtype
+        weight, bias, dtype = weights["weight"], weights.get("bias"), self._dtype
         lefts, spreads, noises, bias_gradient, total = [], [], [], 0, 0.0
         chosen = known.chosen.flatten().nonzero().flatten()
-        narrow = weight.detach().to(dtype)
+        narrow = weight.to(dtype)
         for index in chosen.split(max(_LOGITS // len(weight), 64)):
             logits = with_weight(self._hidden[index.to(weight.device)], narrow, bias, dtype)
             losses, slopes = _derived(logits, known, index)
             swayed = (logits.softmax(-1, dtype=slopes.dtype) * logits).norm(dim=1)
-            weights = known.weights.flatten()[index].to(swayed)
-            spreads.append(slopes.norm(dim=1).hypot(weights * swayed).double())
+            shares = known.weights.flatten()[index].to(swayed)
+            spreads.append(slopes.norm(dim=1).hypot(shares * swayed).double())
             lefts.append(project(slopes, LEFT))
             noises.append(_loss_noise(logits, dtype))
             bias_gradient = bias_gradient + slopes.sum(0).double()
@@ -79,11 +83,10 @@ class FusedHead:
         narrow_sum = roundoff(dtype) / 2 * math.sqrt(chunks / 2)
         sketch = (torch.cat(lefts).T @ project(hidden, RIGHT)).flatten()
         with_hidden = float((spread * hidden.double().norm(dim=1)).norm())
-        parts = [
-            (weight, Expected(sketch, len(chosen), with_hidden, narrow_sum)),
-            (bias, Expected(bias_gradient, len(chosen), float(spread.norm()), narrow_sum)),
-        ]
-        return value, (each for each in parts if each[0] is not None and each[0].requires_grad)
+        return value, {
+            "weight": Expected(sketch, len(chosen), with_hidden, narrow_sum),
+            "bias": Expected(bias_gradient, len(chosen), float(spread.norm()), narrow_sum),
+        }
 
 
 def _derived(

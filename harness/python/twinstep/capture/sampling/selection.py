@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ...support.documents import IGNORED, Layout, declared_targets, layout_of
+from ...support.documents import IGNORED, Layout, declared_targets, is_text, layout_of
 from ...trace.measures import Tokens
-from ..options import CannotSample
+from ..options import CannotSample, NotByToken
 
 ROWS = 16
 
@@ -39,15 +39,33 @@ class Selection:
         return tensor[index] if is_flat else None
 
 
-def select(named: Mapping[str, object], number: int) -> tuple[Selection, Selection]:
+def any_rows(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy of some rows of a tensor that is not by token, such as an image's patches."""
+    if not tensor.numel():
+        return None
+    tensor = tensor.reshape(-1, 1) if tensor.dim() < 2 else tensor
+    every = torch.ones(tensor.shape[:-1].numel(), dtype=torch.bool)
+    index = rows_among(every, every, [], random.Random(len(every))).to(tensor.device)
+    return tensor.detach()[torch.unravel_index(index, tensor.shape[:-1])][None]
+
+
+def is_plain_text(named: Mapping[str, object]) -> bool:
+    """Whether the twin could be called on any of its tokens alone."""
+    positions = named.get("position_ids")
+    return is_text(named) and not (isinstance(positions, torch.Tensor) and positions.dim() > 2)
+
+
+def select(named: Mapping[str, object], number: int, by_token: bool) -> tuple[Selection, Selection]:
     """Rows, for the code that takes each token alone; and a document, for the code that mixes
     them. `number` counts the passes that were sampled before."""
     layout, tokens = layout_of(named), Tokens.of(named)
     spans = [row * layout.ids.shape[1] + columns for row, columns in layout.spans() if len(columns)]
     positions = _positions(named, layout)
-    if tokens is None or not spans or layout.sees_next.any():
-        raise CannotSample("its batch is not made of causal documents")
-    for span in spans:
+    if tokens is None or not spans or (layout.sees_next.any() and by_token):
+        raise NotByToken("its batch is not made of causal documents")
+    if not by_token and is_text(named) and len(spans) > len(layout.ids):
+        raise CannotSample("its rows are packed, and its code does not take each token alone")
+    for span in spans if by_token else ():
         follows = span[0] % layout.ids.shape[1] > 0 and layout.real.flatten()[span[0] - 1]
         if (span.diff() != 1).any() or (
             follows and positions[span[0]] == positions[span[0] - 1] + 1
@@ -74,11 +92,8 @@ def select(named: Mapping[str, object], number: int) -> tuple[Selection, Selecti
 
 def _positions(named: Mapping[str, object], layout: Layout) -> torch.Tensor:
     given = named.get("position_ids")
-    positions = (
-        given.cpu() if isinstance(given, torch.Tensor) else torch.arange(layout.ids.shape[1])
-    )
-    if positions.dim() > 2:
-        raise CannotSample("a token has several positions")
+    is_given = isinstance(given, torch.Tensor) and given.dim() < 3
+    positions = torch.as_tensor(given).cpu() if is_given else torch.arange(layout.ids.shape[1])
     return positions.expand_as(layout.ids).flatten()
 
 

@@ -33,15 +33,18 @@ def row_chunks(matrix: torch.Tensor, times: int = 1) -> Iterator[tuple[slice, to
         yield slice(begin, begin + count), matrix[begin : begin + count]
 
 
-def sketch(tensor: torch.Tensor) -> torch.Tensor:
-    """Flat. A vector is its own sketch."""
-    if tensor.dim() < 2:
-        return tensor.to(torch.float64, copy=True).flatten()
-    matrix = tensor.flatten(1)
-    left = signs(LEFT, len(matrix), matrix.device)
+def sketch(tensor: torch.Tensor, first: int = 0, length: int | None = None) -> torch.Tensor:
+    """Flat. A vector is its own sketch, and stacked matrices count as one. Of a tensor of that
+    `length`, this may be the part from `first` on; the parts' sketches add up."""
+    tensor = torch.atleast_1d(tensor)
+    length = len(tensor) if length is None else length
+    if tensor.dim() == 1:
+        return torch.nn.functional.pad(tensor.double(), (first, length - first - len(tensor)))
+    matrix, rows_each = tensor.flatten(0, -2), tensor.shape[1:-1].numel()
+    left = signs(LEFT, length * rows_each, matrix.device)[:, first * rows_each :]
     mixed = left.new_zeros(len(left), matrix.shape[1])
     for rows, chunk in row_chunks(matrix):
-        mixed.addmm_(left[:, rows], chunk.double())
+        mixed.addmm_(left[:, rows][:, : len(chunk)], chunk.double())
     return (mixed @ signs(RIGHT, matrix.shape[1], matrix.device).T).flatten()
 
 
@@ -56,4 +59,12 @@ def norm_of(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dim() < 2:
         return tensor.double().norm().view(1)
     dtype = torch.float32 if tensor.dtype == torch.float16 else None  # which may overflow
-    return torch.linalg.vector_norm(tensor.flatten(1), dim=1, dtype=dtype).double().norm().view(1)
+    return (
+        torch.linalg.vector_norm(tensor.flatten(0, -2), dim=1, dtype=dtype).double().norm().view(1)
+    )
+
+
+def arrival_of(gradient: torch.Tensor) -> torch.Tensor:
+    """Its sketch, and then its norm."""
+    dense = gradient.detach().to_dense()
+    return torch.cat([sketch(dense), norm_of(dense)])

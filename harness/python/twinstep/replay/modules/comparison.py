@@ -10,21 +10,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import Any, cast
 
 import torch
 
 from ...capture.modules.choices import regret
 from ...capture.modules.taps import Call, Taps, kept
-from ...support.draws import own_draws
-from ...support.formats import roundoff
+from ...support.formats import nudged, roundoff
 from ...trace.measures import Measure
 from .forced import ForcedRun, Point, See
 from .free import FreeRun
 
 _NUDGED_RUNS = 2
-# Moving one element in this many to a neighbouring number errs as much as one rounding of all.
-_NUDGED_ONE_IN = 8
 _MOST_ATTEMPTS = 4
 _FAR_OFF = 8  # times the noise. The judge asks for twice an allowance, which is more.
 
@@ -34,6 +32,10 @@ Lend = Callable[[bool, Callable[[torch.nn.Module, Callable[[], object]], None]],
 
 def is_far_off(measure: Measure) -> bool:
     return measure.error > _FAR_OFF * measure.noise + measure.roundoff * measure.size
+
+
+def _lacks(found: torch.Tensor, own: torch.Tensor) -> bool:
+    return not own.isfinite().all() and bool(found.isfinite().all())
 
 
 @dataclass
@@ -65,7 +67,8 @@ class _Comparison:
             roundoff=roundoff(self._working),
         )
         self.measures.append(measure)
-        if self.is_partial and not own.isfinite().all() and found.isfinite().all():
+        is_lacking = own.isnan().any() if measure.method == "choice" else _lacks(found, own)
+        if self.is_partial and is_lacking:
             raise RuntimeError(
                 f"{point.call.path or 'the model'} leaves out a layer that its twin calls"
             )
@@ -141,15 +144,6 @@ class _Comparison:
         return regret(scores, scores.gather(-1, best.to(scores.device)), theirs).cpu()
 
 
-def _nudged(generator: torch.Generator, step: float, tensor: torch.Tensor) -> torch.Tensor:
-    with own_draws():
-        draws = torch.randint(
-            2 * _NUDGED_ONE_IN, tensor.shape, generator=generator, dtype=torch.int8
-        )
-    signs = (draws == 0).float().sub_((draws == 1).float())
-    return tensor.addcmul(tensor, signs, value=step).to(tensor.dtype)
-
-
 def _rows_of(taps: Taps, tensor: torch.Tensor) -> torch.Tensor:
     assert taps.tokens is not None
     return tensor.reshape(len(taps.tokens.real), -1)
@@ -162,7 +156,10 @@ def _with_every_other_row(taps: Taps, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _require_by_row(taps: Taps, point: Point, found: torch.Tensor, own: torch.Tensor) -> None:
-    if (_rows_of(taps, own).isnan() & _rows_of(taps, found).isfinite())[::2].any():
+    if (
+        point.quantity != "choice"
+        and (_rows_of(taps, own).isnan() & _rows_of(taps, found).isfinite())[::2].any()
+    ):
         raise RuntimeError(f"{point.call.path or 'the model'} mixes tokens, and takes no mask")
 
 
@@ -193,13 +190,9 @@ def measure_modules(lend: Lend, taps: Taps, working: torch.dtype) -> list[Measur
         wanted = {each.call for each in comparison.doubts}
         if taps.by_row:
             run(False, partial(_require_by_row, taps), partial(_with_every_other_row, taps))
-        step = 0.75 * torch.finfo(working).eps
-        for seed in range(_NUDGED_RUNS):
-            run(
-                False,
-                comparison.see_noise,
-                partial(_nudged, torch.Generator().manual_seed(seed), step),
-            )
+        seeds = count()
+        for _ in range(_NUDGED_RUNS):
+            run(False, comparison.see_noise, lambda each: nudged(each, working, next(seeds)))
         run(True, comparison.see_truth)
     if len(comparison.far_off) > 1 and not comparison.is_partial:
 

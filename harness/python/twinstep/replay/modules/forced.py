@@ -5,6 +5,7 @@ gradients that the subject's modules got are known beforehand, so a module's bac
 as its forward has, and its graph is freed. What a module computes between its children is its own.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -16,8 +17,9 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...capture.modules.choices import watch_topk
-from ...capture.modules.taps import Call, Taps, boundary, total
+from ...capture.modules.taps import Arguments, Call, Taps, boundary, total, words_in
 from ...support import models
+from ...support.patching import wrap
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ See = Callable[[Point, Any, torch.Tensor], None]
 @dataclass
 class Frame:
     call: Call
-    children: Counter[str] = field(default_factory=Counter)  # calls so far, by path
+    #: calls so far, by path and words
+    children: Counter[tuple[str, ...]] = field(default_factory=Counter)
     matched: set[Call] = field(default_factory=set)
     choices: int = 0
     #: What its code starts from: each leaf with its point, and the subject's terms of its gradient.
@@ -102,18 +105,38 @@ class ForcedRun:
             for each in (one for one in self._paths if vars(one).get("gradient_checkpointing")):
                 stack.callback(setattr, each, "gradient_checkpointing", True)
                 each.gradient_checkpointing = False
+            for each, path in self._paths.items():
+                if path in self._taps.skipped:
+                    wrap(stack, each, "forward", partial(self._pass_over, path))
             self._finish(self._frames[0], boundary(forward(), "out"))
 
-    def _twin_of(self, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Call | None:
+    def _pass_over(self, path: str, *_: object, **__: object) -> object:
+        """The subject's results, which a hook may collect; or NaN where none were kept."""
+        outline, call = self._taps.skipped[path], self._frames[-1].call
+        call, results = call if call.path == path else Call(path), {}
+        for key, like in boundary(outline, "out").items():
+            dtype, is_float = like.dtype, like.is_floating_point()
+            if is_float and not torch.is_autocast_enabled("cpu"):  # this may be the wide run
+                dtype = torch.promote_types(dtype, next(iter(self._leaves.values())).dtype)
+            with _disable_current_modes():
+                result = torch.full((), math.nan if is_float else 0, dtype=dtype).expand(like.shape)
+                result = call.values.get(key, result).detach().to(dtype)
+            results[id(like)] = result.requires_grad_(key in call.gradients).clone()
+        return models.replaced(outline, results)
+
+    def _twin_of(self, module: torch.nn.Module, arguments: Arguments) -> Call | None:
         frame, path = self._frames[-1], self._paths.get(module)
         if not path:
             return None
         # The subject may have called it from within a module that has no twin.
         twins = [each for each in self._candidates(frame.call) if each.path == path]
-        frame.children[path] += 1
-        if len(twins) < frame.children[path]:
+        words = words_in(arguments)
+        alike = [each for each in twins if each.words == words]
+        twins, key = (alike, (path, *words)) if alike else (twins, (path,))
+        frame.children[key] += 1
+        if len(twins) < frame.children[key]:
             return None
-        twin = twins[frame.children[path] - 1]
+        twin, inputs = twins[frame.children[key] - 1], boundary((*arguments[0], arguments[1]), "in")
         own = {key: each.shape for key, each in twin.values.items() if key.startswith("in")}
         fits = own == {key: each.shape for key, each in inputs.items()}
         if not fits or twin.blurred:
@@ -134,7 +157,7 @@ class ForcedRun:
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> object:
-        if (twin := self._twin_of(module, boundary((*args, kwargs), "in"))) is None:
+        if (twin := self._twin_of(module, (args, kwargs))) is None:
             return original(module, *args, **kwargs)
         self._frames[-1].matched.add(twin)
         return self._call_twin(partial(original, module), module, (*args, kwargs), Frame(twin))
@@ -157,6 +180,10 @@ class ForcedRun:
             stand_ins[id(arrived)] = self._source(
                 frame, Point(twin, "backward", "input's gradient", key), twin, key, arrived
             )
+        if twin.indices is not None:
+            given = (each for _, each in models.tensors_in(arguments) if each.dtype == torch.long)
+            point = Point(parent.call, "forward", f"experts for {twin.path}", (twin, "indices"))
+            self._show(point, twin.indices.double(), next(given).double())
         self._frames.append(frame)
         *args, kwargs = models.replaced(arguments, stand_ins)
         # A checkpoint around it would compute it again from other inputs.
@@ -218,9 +245,13 @@ class ForcedRun:
         shown = {}
         for key, own in outputs.items():
             found = call.values.get(key)
-            if found is not None and found.shape == own.shape and own.is_floating_point():
+            if found is None or found.shape != own.shape:
+                continue
+            if own.is_floating_point():
                 self._show(Point(call, "forward", "output", key), found, own)
                 shown[key] = own
+            elif call.choices and self._taps.by_row:  # which no run of the whole will meet
+                self._show(Point(call, "forward", "indices", key), found.double(), own.double())
         return shown
 
     def _finish(self, frame: Frame, outputs: Mapping[str, torch.Tensor]) -> None:

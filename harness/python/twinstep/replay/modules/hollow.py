@@ -7,7 +7,8 @@ from functools import partial
 
 import torch
 
-from ...capture.sampling.layers import Kind, kind_of
+from ...capture.sampling.kinds import Kind, kind_of
+from ...support.quantized import Operands
 
 
 def without_matrices(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -18,22 +19,31 @@ def without_matrices(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Ten
     }
 
 
-def hollow_out(twin: torch.nn.Module, kinds: Mapping[str, Kind]) -> None:
-    """`kinds` are the subject's, by path."""
+def hollow_out(
+    twin: torch.nn.Module, kinds: Mapping[str, Kind], operands: Mapping[str, Operands]
+) -> None:
+    """`kinds` and `operands` are the subject's, by path."""
     for path, kind in kinds.items():
         module = twin.get_submodule(path)
         if kind_of(module) != kind:
             raise RuntimeError(f"{path} is another kind of layer than the library's")
-        if kind.name == "dropout":
-            module.forward = partial(torch.full_like, fill_value=math.nan)
+        if kind.name in ("dropout", "experts"):
+            module.forward = _like_its_input
         else:
             width = module.weight.shape[0 if kind.name == "linear" else 1]
-            module.forward = partial(_nothing, module, width)
+            is_4_bit = path in operands and not operands[path].in_8_bits
+            module.forward = partial(_nothing, module, width, is_4_bit)
 
 
-def _nothing(module: torch.nn.Module, width: int, x: torch.Tensor) -> torch.Tensor:
+def _like_its_input(*args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
+    return torch.full_like([*args, *kwargs.values()][0], math.nan)
+
+
+def _nothing(
+    module: torch.nn.Module, width: int, keeps_dtype: bool, x: torch.Tensor
+) -> torch.Tensor:
     dtype = module.weight.dtype
     if not x.is_floating_point():
         return torch.full((*x.shape, width), math.nan, dtype=dtype)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else dtype
-    return torch.full((*x.shape[:-1], width), math.nan, dtype=dtype)
+    return torch.full((*x.shape[:-1], width), math.nan, dtype=x.dtype if keeps_dtype else dtype)

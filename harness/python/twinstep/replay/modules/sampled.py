@@ -1,44 +1,44 @@
 """Measures the modules of a sampled step against the library's, on the tokens that were kept."""
 
-import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
 from ...capture.modules.taps import Taps
-from ...capture.options import CannotSample
+from ...capture.options import CannotSample, NotByToken
 from ...capture.passes import Pass
 from ...capture.sampling.keeper import SampledKeeper
 from ...capture.sampling.sampler import Sample
 from ...support import models
+from ...support.formats import uses_tf32
 from ...trace.measures import Measure
 from ..model import Replay
 from ..pristine import Hollow, PristineError, pristine_modules
 from .comparison import in_backward_order, is_far_off
 
 
-def measure_sample(model: torch.nn.Module, sample: Sample, working: torch.dtype) -> list[Measure]:
+def measure_sample(sample: Sample) -> list[Measure]:
     """With those that the sampler has made, in the order in which the subject ran them."""
-    keepers = [keeper for _, keeper in sample.passes]
-    kinds = {
-        call.path: seen.kind for each in keepers for call, seen in each.seen.items() if seen.kind
-    }
+    model, keepers = sample.structure.model, [keeper for _, keeper in sample.passes]
     passes = [one for each in sample.passes for one in _replays_of(*each)]
+    # The twin's processor has no TF32, whose digits are those of fp16.
+    in_tf32 = sample.working == torch.float32 and uses_tf32(model)
     try:
-        measures = pristine_modules(model, passes, working, Hollow(kinds, sample.vectors))
+        working = torch.float16 if in_tf32 else sample.working
+        measures = pristine_modules(model, passes, working, _hollow_for(sample))
     except PristineError as error:
-        raise CannotSample(f"the library's code cannot stand for its modules ({error})") from error
+        raise NotByToken(f"the library's code cannot stand for its modules ({error})") from error
 
     judged = {each.module for each in measures}
     for keeper in keepers:
-        for call in (keeper.taps.root, *keeper.mixing.root.children):
+        mirrored = (one for each in keeper.mirrors for one in each.taps.root.children if one.judged)
+        for call in (keeper.taps.root, *mirrored):
             if call.path not in judged:
                 raise CannotSample(
                     f"{call.path or 'the model'} is called in another way than its twin"
                 )
-    of_the_root = (each.error for each in measures if not each.module)
-    if any(each.fused for each in keepers) and any(of_the_root):
+    of_the_root = (each for each in measures if not each.module)
+    if any(each.fused for each in keepers) and any(each.tokens is not None for each in of_the_root):
         raise CannotSample("the library changes the logits that a fused head stands for")
     measures += sample.measures
     _require_one_culprit(model, measures)
@@ -46,29 +46,36 @@ def measure_sample(model: torch.nn.Module, sample: Sample, working: torch.dtype)
     order = {each.path: number for number, each in enumerate(keepers[0].taps.root.walk_up())}
     forward = [each for each in measures if each.direction == "forward"]
     forward.sort(key=lambda each: order.get(each.module or "", len(order)))
-    return forward + in_backward_order(measures, keepers[0].taps)
+    return forward + in_backward_order(measures + sample.compiled, keepers[0].taps)
+
+
+def _hollow_for(sample: Sample) -> Hollow:
+    structure, given = sample.structure, sample.passes[0][1].given
+    weights = {
+        each: given[each].cpu() if each in given else structure.weights.outline(each)
+        for each in structure.weights.names
+    }
+    called = [seen for _, each in sample.passes for seen in each.seen.values()]
+    return Hollow(
+        {structure.paths[each.module]: each.kind for each in called if each.kind},
+        {name: weights[each] for name, each in structure.weights.named.items()},
+    )
 
 
 def _replays_of(current: Pass, keeper: SampledKeeper) -> Iterator[tuple[Replay, Taps]]:
-    takes = inspect.signature(type(models.without_peft(current.module)).forward).parameters
-    for selection, taps in ((keeper.rows, keeper.taps), (keeper.document, keeper.mixing)):
-        kwargs: dict[str, object] = {"input_ids": selection.ids, "use_cache": False}
-        if "position_ids" in takes:
-            kwargs["position_ids"] = selection.positions
-        if "logits_to_keep" in takes and taps is keeper.mixing:
-            kwargs["logits_to_keep"] = 1
-        autocast = current.autocast or keeper.taps.autocast
-        buffers = {key: each.cpu() for key, each in current.buffers.items()}
-        replay = Replay(kwargs=kwargs, buffers=buffers, modes=current.modes, autocast=autocast)
-        yield replay, replace(taps, cut=None, parameters=set())
+    autocast = current.autocast or keeper.taps.autocast
+    buffers = {models.plain_name(key): each.cpu() for key, each in current.buffers.items()}
+    for kwargs, taps in keeper.twin_runs():
+        yield Replay(kwargs=kwargs, buffers=buffers, modes=current.modes, autocast=autocast), taps
 
 
 def _require_one_culprit(model: torch.nn.Module, measures: Sequence[Measure]) -> None:
     """One kernel makes modules of one class wrong, and all in one way. Others may only share their
     work differently, which it takes a run of the whole twin to tell."""
+    modules = {models.plain_name(path): each for path, each in model.named_modules()}
     for direction in ("forward", "backward"):
         far = [each for each in measures if each.direction == direction and is_far_off(each)]
-        classes = {type(model.get_submodule(each.module or "")) for each in far}
+        classes = {models.class_of(modules[each.module or ""]) for each in far}
         scales: dict[str | None, float] = {}
         for each in far:
             scales[each.module] = max(scales.get(each.module, 0), each.scale_error, key=abs)
