@@ -139,6 +139,7 @@ class Parser {
     CLI::Option* trace = check.add_option("trace", check_.trace, "A folder with trace.json");
     add_verdict_outputs(check);
     add_require(check, check_.demands, "gradient,update with a command");
+    add_accept(check, check_.demands);
     check.add_flag("--strict", check_.demands.strict, "Exit 1 if there is a warning");
 
     add_script_options(check, check_, trace);
@@ -256,6 +257,7 @@ class Parser {
     add_overrides(gate, gate_);
     gate_.demands.required = training_stages();
     add_require(gate, gate_.demands, "gradient,update");
+    add_accept(gate, gate_.demands);
     CLI::App& base = *gate.add_option_group("Against what")->require_option(1);
     base.add_option("--base", gate_.base, "A git revision, built in the cache")->type_name("REV");
     base.add_option("--base-program", gate_.base_program, "Another twinstep program")

@@ -61,6 +61,23 @@ inline void add_overrides(CLI::App& command, ScenarioRequest& request) {
       ->type_name("KEY=VALUE");
 }
 
+inline void add_accept(CLI::App& command, Demands& demands) {
+  const auto keep = [&demands](const std::vector<std::string>& given) {
+    for (const std::string& name : given) {
+      const std::optional<Cause> cause = cause_named(name);
+      if (!cause)
+        throw CLI::ValidationError("--accept", name + " is no cause; docs/results.md lists them");
+      demands.accepted.insert(*cause);
+    }
+  };
+  command
+      .add_option_function<std::vector<std::string>>(
+          "--accept", keep, "Assume these known faults, say so, and judge everything else")
+      ->type_name("CAUSE,...")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+}
+
 inline void add_require(CLI::App& command, Demands& demands, const char* usual) {
   const auto all = names_of(Stage{});
   std::vector<std::string> known(all.begin(), all.begin() + static_cast<int>(Stage::crash));

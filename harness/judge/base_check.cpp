@@ -102,8 +102,7 @@ Comparisons BaseCheck::compare(const TensorMap& found, TensorMap BaseRun::* kind
   // While it is another optimizer's turn, a tensor's gradient may be only waste.
   GradientCheck check(subject_, replayer, record_.observed.unstepped);
   Comparisons comparisons = check.compare_gradient(found);
-  if (!all_pass(comparisons))
-    add_hint(comparisons, gradient_hint(check, record_, found, comparisons));
+  if (!all_pass(comparisons)) add_gradient_hint(check, record_, found, comparisons);
   return comparisons;
 }
 
@@ -166,6 +165,7 @@ Comparisons BaseCheck::compare_clipped() const {
   worst.quantity = clips() ? "clipping" : "values after backward";
   worst.size = 0;
   if (!worst.passes()) {
+    worst.cause = clips() ? Cause::wrong_clipping : Cause::scaled_after_backward;
     worst.hint = fmt::format(
         "the gradients differ once they are {}: the optimizer gets one of norm {:.6g}, and base's "
         "one of {:.6g}",
@@ -183,7 +183,9 @@ Comparisons BaseCheck::compare_update() const {
     if (each.passes()) continue;
     const std::string settings =
         settings_hint(record_.observed.account, base_.account, each.tensor, "base's");
-    if (!settings.empty()) each.hint += "; " + settings;
+    if (settings.empty()) continue;
+    each.hint += "; " + settings;
+    each.cause = Cause::wrong_setting;
   }
   return all;
 }

@@ -36,7 +36,8 @@ Judge::Judge(const Subject& subject, Declared declared)
       declared_(std::move(declared)),
       parameters_(subject.trained.empty() ? parameters_of(subject.model) : subject.trained),
       update_check_(subject),
-      progress_{.steps = declared_.steps_before, .updates = declared_.updates_before} {}
+      progress_{.steps = declared_.steps_before, .updates = declared_.updates_before},
+      term_weights_(declared_.accepted) {}
 
 Judge::Judge(Script script, at::Device device)
     : Judge(Subject{.model = script.training.model,
@@ -58,9 +59,9 @@ Judge::Stages Judge::stages_of(Step& step) {
   if (step.record.base) return stages_by_base(step);
   if (step.record.unbroken) {
     coverage_.use({.model = Oracle::own, .objective = Oracle::own, .optimizer = Oracle::own});
-    return {&Judge::judge_start_of_resume, &Judge::judge_data_of_resume,
-            &Judge::judge_rate_of_resume, &Judge::judge_gradient_of_resume,
-            &Judge::judge_update_of_resume};
+    return {&Judge::judge_start_of_resume,  &Judge::judge_data_of_resume,
+            &Judge::judge_rate_of_resume,   &Judge::judge_gradient_of_resume,
+            &Judge::judge_update_of_resume, &Judge::judge_state_of_resume};
   }
   return {&Judge::judge_replicas<Stage::start>,
           &Judge::judge_start,
@@ -97,7 +98,13 @@ Comparisons Judge::judge(const StepRecord& record, Replayer* script) {
     const bool ends_passes = stage == &Judge::judge_gradient ||
                              stage == &Judge::judge_gradient_by_base ||
                              (stage == &Judge::judge_loss && !all_pass(all));
-    if (ends_passes && step.outcome == Outcome::updated) add_modules(record, all);
+    if (ends_passes && step.outcome == Outcome::updated) {
+      add_modules(record, all);
+      add_laws(record, all);
+    }
+    if (all_pass(all)) continue;
+    explain(record, all);
+    set_accepted_aside(all);
     if (!all_pass(all)) break;
   }
   coverage_.add_step(all);
@@ -264,7 +271,9 @@ Comparisons Judge::judge_state(Step& step) {
     comparisons.push_back(compare_exactly(Stage::state,
                                           fmt::format("working weights of rank {}", rank),
                                           record.working_weights[rank], rounded));
-    if (!script_ && !comparisons.back().passes())
+    if (comparisons.back().passes()) continue;
+    comparisons.back().cause = Cause::not_copied_back;
+    if (!script_)
       comparisons.back().hint = "the weights that the next pass reads are not the master weights";
   }
   return comparisons;
@@ -273,6 +282,9 @@ Comparisons Judge::judge_state(Step& step) {
 Assurance Judge::assurance() const {
   Assurance assurance = coverage_.assurance();
   assurance.warnings = warnings_.all();
+  std::erase_if(assurance.warnings, [&](const Warning& each) {
+    return each.cause && declared_.accepted.contains(*each.cause);
+  });
   return assurance;
 }
 

@@ -27,6 +27,7 @@ struct Declared {
   int64_t updates_before = 0;
   std::optional<int64_t> schedule_steps;  // with it, rates must follow the optimizer's schedule
   std::optional<DatasetCheck> dataset;
+  std::set<Cause> accepted;
 };
 
 /// Judges step records, one at a time and in order. Each stage is judged from the subject's own
@@ -97,11 +98,17 @@ class Judge {
   Comparisons judge_rate_of_resume(Step& step);
   Comparisons judge_gradient_of_resume(Step& step);
   Comparisons judge_update_of_resume(Step& step);
+  Comparisons judge_state_of_resume(Step& step);
 
   Stages stages_of(Step& step);
 
   /// To the comparisons of the whole model, which may have failed.
   void add_modules(const StepRecord& record, Comparisons& all);
+  void add_laws(const StepRecord& record, Comparisons& all);
+  /// Gives the failures, of which there is one, their causes and their lines of code.
+  void explain(const StepRecord& record, Comparisons& all) const;
+  void set_accepted_aside(Comparisons& all);
+  void note_accepted(const Comparison& failure);
 
   static Comparisons compare_gradient(GradientCheck& check, const StepRecord& record,
                                       const TensorMap& found, double share = 1);
@@ -135,7 +142,9 @@ class Judge {
   ChangeReader changes_after_clipping_;
   ChangeReader base_changes_;
   std::optional<double> first_rate_;
-  bool together_ = true;  // a resumed run's weights are still the unbroken one's
+  bool together_ = true;            // a resumed run's weights are still the unbroken one's
+  std::set<std::string> differed_;  // the state that was not the unbroken run's after the last step
+  std::set<Cause> accepted_so_far_;
   Coverage coverage_;
   Warnings warnings_;
   std::set<std::string> notices_;

@@ -83,7 +83,8 @@ Comparisons Judge::judge_gradient_by_base(Step& step) {
   if (!all_pass(comparisons)) {
     if (const std::string excuse = step.base->gradient_excuse(); !excuse.empty())
       return lacking(Stage::gradient, "", excuse);
-    if (loss) add_hint(comparisons, loss->passes() ? "the losses agree" : loss->hint);
+    if (loss && loss->passes()) add_hint(comparisons, "the losses agree");
+    if (loss && !loss->passes()) add_hint(comparisons, loss->hint, Cause::loss_differs);
     return comparisons;
   }
   // Scripts that agree may still scale the loss at different points, or report another number.

@@ -61,7 +61,8 @@ Comparisons Judge::judge_loss(Step& step) {
   if (!all_pass(comparisons) &&
       !find_unusable(Stage::gradient, "", parameters_, step.record.gradient)) {
     const Comparisons gradient = compare_gradient(check, step.record, step.record.gradient);
-    if (!all_pass(gradient)) add_hint(comparisons, worst_of(gradient)->hint);
+    if (!all_pass(gradient))
+      add_hint(comparisons, worst_of(gradient)->hint, worst_of(gradient)->cause);
     add_hint(comparisons, gradient_passes(gradient, observed));
   }
   return comparisons;
@@ -163,7 +164,7 @@ Comparisons Judge::compare_weighed(Step& step, GradientCheck& check, const Tenso
   // Where the script reduces over the ranks itself, the numbers tell a sum from a mean.
   const double scale = check.scale_of(gradient);
   const auto ranks = static_cast<double>(record.ranks.value_or(1));
-  const double if_averaged = TermWeights().judge(record, factor, 1).total;
+  const double if_averaged = TermWeights({}).judge(record, factor, 1).total;
   const bool summed = !observed.averaged && scale > std::sqrt(ranks) * if_averaged;
   const Weighing weighing = term_weights_.judge(record, factor, summed ? ranks : 1);
   // A library may apply a factor out of sight, which then shows in a gradient that we can define.
@@ -175,6 +176,10 @@ Comparisons Judge::compare_weighed(Step& step, GradientCheck& check, const Tenso
   if (all_pass(comparisons) && observed.layout.ways.empty())
     std::ranges::move(compare_factors(step.changes, gradient, stepped),
                       std::back_inserter(comparisons));
+  for (const Comparison& each : weighing.accepted) note_accepted(each);
+  for (Comparison& each : comparisons) {  // the operators tell more than the numbers
+    if (weighing.fault && each.cause != Cause::no_gradient) each.cause.reset();
+  }
   if (const auto& fault = weighing.fault; fault && observed.objective == Oracle::own) {
     add_hint(comparisons, "", fault->cause);
     comparisons.push_back(*fault);
@@ -184,7 +189,7 @@ Comparisons Judge::compare_weighed(Step& step, GradientCheck& check, const Tenso
              fault->cause);
   }
   if (share == weighing.share) notices_.insert(weighing.notices.begin(), weighing.notices.end());
-  for (const std::string& warning : weighing.warnings) warnings_.add({"", warning});
+  for (const Warning& warning : weighing.warnings) warnings_.add(warning);
   return comparisons;
 }
 
@@ -196,8 +201,7 @@ Comparisons Judge::compare_gradient(GradientCheck& check, const StepRecord& reco
     if (share != 1) tensor = tensor.to(at::promote_types(tensor.scalar_type(), at::kFloat)) / share;
   }
   Comparisons comparisons = check.compare_gradient(gradient);
-  if (!all_pass(comparisons))
-    add_hint(comparisons, gradient_hint(check, record, gradient, comparisons));
+  if (!all_pass(comparisons)) add_gradient_hint(check, record, gradient, comparisons);
   if (!all_pass(comparisons) || !check.subject().is_narrow()) return comparisons;
 
   SumEvidence summing = record.summing;
@@ -206,7 +210,8 @@ Comparisons Judge::compare_gradient(GradientCheck& check, const StepRecord& reco
   // A factor that the whole would have shown has been undone somewhere out of sight.
   if (std::abs(sum.factor - 1) > 2 * check.scale_doubt() + sum.doubt) return comparisons;
   if (!all_pass(sum.comparisons) && sum.comparisons.back().quantity == kCommonWeight)
-    add_hint(sum.comparisons, factor_hint(check, record, sum.factor, sum.doubt));
+    add_hint(sum.comparisons, factor_hint(check, record, sum.factor, sum.doubt),
+             Cause::wrong_scale);
   std::ranges::move(sum.comparisons, std::back_inserter(comparisons));
   return comparisons;
 }

@@ -163,4 +163,38 @@ Comparisons Judge::judge_update_of_resume(Step& step) {
   return all;
 }
 
+// What the script overwrites in each step, or only the first step makes, agrees by the second.
+Comparisons Judge::judge_state_of_resume(Step& step) {
+  const auto [resumed, unbroken] = runs_in(step.record);
+  const std::set<std::string> earlier = std::exchange(differed_, {});
+  if (!together_ || distance(resumed.after.weights, unbroken.after.weights) != 0) return {};
+  const ScriptAccount& account = resumed.observed.account;
+  const double roundoff =
+      chain_roundoff(account.on_gpu ? dtype_of(subject_.precision) : at::kFloat);
+  Comparisons failures;
+  for (const auto& [name, expected] : unbroken.observed.account.state) {
+    const auto found = account.state.find(name);
+    if (found == account.state.end() || found->second.sketch.size() != expected.sketch.size())
+      continue;
+    double error = 0;
+    for (size_t i = 0; i < expected.sketch.size(); ++i)
+      error = std::hypot(error, found->second.sketch[i] - expected.sketch[i]);
+    const Comparison each{.stage = Stage::state,
+                          .tensor = name,
+                          .quantity = "values",
+                          .error = error,
+                          .allowed = kNoiseMultiple * roundoff * expected.size,
+                          .size = expected.size};
+    if (each.passes()) continue;
+    differed_.insert(name);
+    // A variable that holds the loaded checkpoint stays as it is.
+    if (expected.moves && found->second.moves && earlier.contains(name)) failures.push_back(each);
+  }
+  add_hint(
+      failures,
+      fmt::format("the script keeps it from step to step, and did not restore it{}",
+                  failures.size() > 1 ? fmt::format(", nor {} more", failures.size() - 1) : ""));
+  return failures;
+}
+
 }  // namespace twinstep

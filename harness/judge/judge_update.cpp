@@ -111,6 +111,7 @@ Comparisons Judge::compare_applied_gradient(const Step& step) {
   if (changes.has(ChangeKind::unscaling)) return {};
   Comparison comparison = compare_clipped(record.applied_gradient(), replay_clippings(record));
   if (comparison.passes()) return {comparison};
+  comparison.cause = Cause::wrong_clipping;
   if (observed.applied_gradient.empty()) {
     comparison.hint = "the gradient was not clipped";
     return {comparison};

@@ -38,7 +38,8 @@ void Warnings::see_gradient(const TensorMap& gradient, const TensorMap& truth,
   for (const auto& [name, tensor] : truth) {
     const double lost = reference::l2_norm(tensor * (gradient.at(name) == 0));
     if (!(lost > std::max(least, kLostShare * reference::l2_norm(tensor)))) continue;
-    add({name, "its gradient underflowed to zero in fp16; scale the loss, or use bf16"});
+    add({name, "its gradient underflowed to zero in fp16; scale the loss, or use bf16",
+         Cause::underflow});
   }
 }
 
@@ -50,12 +51,14 @@ std::vector<Warning> Warnings::all() const {
   std::vector<Warning> all = warnings_;
   for (const auto& [name, history] : tensors_) {
     if (!history.got_gradient) {
-      all.push_back({name, "it is trainable, and got no gradient in any step"});
+      all.push_back({name, "it is trainable, and got no gradient in any step", Cause::not_trained});
     } else if (history.should_move && !history.moved) {
-      all.push_back({name, history.narrow
-                               ? "it never moves: each update is too small for its 16 bits; keep "
-                                 "such weights in fp32, or round stochastically"
-                               : "it gets a gradient, and never moves"});
+      all.push_back({name,
+                     history.narrow
+                         ? "it never moves: each update is too small for its 16 bits; keep "
+                           "such weights in fp32, or round stochastically"
+                         : "it gets a gradient, and never moves",
+                     Cause::not_trained});
     }
   }
   return all;

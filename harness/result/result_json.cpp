@@ -22,6 +22,8 @@ double finite_or_largest(double value) {
 
 Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
+Json cause_json(std::optional<Cause> cause) { return cause ? Json(name_of(*cause)) : Json(); }
+
 Json comparison_json(const Comparison& comparison) {
   Json json{{"stage", name_of(comparison.stage)}, {"tensor", text_or_null(comparison.tensor)},
             {"quantity", comparison.quantity},    {"error", finite_or_largest(comparison.error)},
@@ -103,8 +105,10 @@ void add_totals(Json& json, const Progress& totals) {
 
 void add_assurance(Json& json, const Assurance& assurance) {
   json["warnings"] = Json::array();
-  for (const auto& [tensor, message] : assurance.warnings)
-    json["warnings"].push_back({{"tensor", text_or_null(tensor)}, {"message", message}});
+  for (const auto& [tensor, message, cause] : assurance.warnings) {
+    json["warnings"].push_back(
+        {{"tensor", text_or_null(tensor)}, {"message", message}, {"cause", cause_json(cause)}});
+  }
   const auto& [model, objective, optimizer] = assurance.oracles;
   json["oracle"] = {{"model", name_of(model)},
                     {"objective", name_of(objective)},
@@ -170,8 +174,8 @@ void to_json(Json& json, const Divergence& divergence) {
   json.update(comparison_json(divergence.comparison));
   for (const char* key : {"module", "direction"}) json.emplace(key, Json());
   json["tokens"] = text_or_null(divergence.comparison.tokens);
-  const std::optional<Cause> cause = divergence.comparison.cause;
-  json["cause"] = cause ? Json(name_of(*cause)) : Json();
+  json["cause"] = cause_json(divergence.comparison.cause);
+  json["where"] = text_or_null(divergence.comparison.site);
   json["hint"] = text_or_null(divergence.comparison.hint);
   json["next"] = text_or_null(what_to_try_next(divergence.comparison));
 }

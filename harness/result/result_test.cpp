@@ -36,15 +36,15 @@ TEST(Results, ANanOutweighsEveryOtherErrorAndStaysANumberInJson) {
 
 TEST(Results, AFailureNamesStepStageTensorErrorAllowanceAndCommand) {
   ScenarioResult result{.name = "mine", .command = "twinstep run mine.toml"};
-  result.add_step({.step = 3},
-                  {{Stage::gradient, "lm_head.weight", "values", 0.5, 0.01, 1, "a hint"}});
+  Comparison failure{Stage::gradient, "lm_head.weight", "values", 0.5, 0.01, 1, "a hint"};
+  failure.simpler = {"one rank", "fp32"};
+  result.add_step({.step = 3}, {failure});
   EXPECT_THAT(
       format_results({result}),
       HasSubstr("  step 3, stage gradient, tensor lm_head.weight\n"
                 "  values: error 0.5, allowed 0.01 (50 times the allowance), 50% of its size\n"
                 "  a hint\n"
-                "  next: run with one rank, one micro-batch and no packing, in fp32, and put those "
-                "back one at a time\n"
+                "  next: run with one rank, fp32, and undo those one at a time\n"
                 "  repeat: twinstep run mine.toml\n"));
 }
 

@@ -22,22 +22,26 @@ std::string some_of(const std::vector<std::string>& names) {
   return fmt::format("{} and {} more", shown, names.size() - kNamesShown);
 }
 
+// What a user might take for checked. The other stages have nothing to check where they lack input.
+const char* subject_of(Stage stage) {
+  if (stage == Stage::data) return "that the batches are the data that was meant";
+  return stage == Stage::counters ? "that the learning rate follows its schedule" : nullptr;
+}
+
 std::string describe_not_checked(const ScenarioResult& result) {
   std::vector<std::string> stages;
   std::vector<std::string> tensors;
   std::string text;
   for (const std::string& name : result.assurance.not_checked) {
-    (name.find('/') == std::string::npos ? stages : tensors).push_back(name);
+    if (name.find('/') != std::string::npos) tensors.push_back(name);
   }
-  for (const Stage stage : training_stages()) {
-    const auto why = result.assurance.reasons.find(stage);
-    if (why == result.assurance.reasons.end()) continue;
-    std::erase(stages, name_of(stage));
-    const std::string line = fmt::format("{} was not checked: {}", name_of(stage), why->second);
-    if (result.reason.find(line) == std::string::npos) text += fmt::format("  {}\n", line);
+  for (const auto& [stage, why] : result.assurance.reasons) {
+    const std::string line = fmt::format("{} was not checked: {}", name_of(stage), why);
+    if (result.reason.find(line) != std::string::npos) continue;
+    if (stage == Stage::gradient || stage == Stage::update) text += fmt::format("  {}\n", line);
+    if (const char* what = subject_of(stage)) stages.emplace_back(what);
   }
-  if (!stages.empty())
-    text += fmt::format("  not checked, for lack of input: {}\n", fmt::join(stages, ", "));
+  if (!stages.empty()) text += fmt::format("  not checked: {}\n", fmt::join(stages, "; "));
   if (tensors.empty()) return text;
   const bool fp32 = result.resolved.value("precision", "") == "fp32";
   return text + fmt::format(
@@ -49,8 +53,9 @@ std::string describe_not_checked(const ScenarioResult& result) {
 // A line for each message, with the tensors that it is about.
 std::string describe_warnings(const std::vector<Warning>& warnings) {
   std::map<std::string, std::vector<std::string>> tensors;
-  for (const auto& [tensor, message] : warnings) {
-    std::vector<std::string>& names = tensors[message];
+  for (const auto& [tensor, message, cause] : warnings) {
+    std::vector<std::string>& names =
+        tensors[cause ? fmt::format("{} [{}]", message, name_of(*cause)) : message];
     if (!tensor.empty()) names.push_back(tensor);
   }
   std::string text;
@@ -134,6 +139,7 @@ std::string format_divergence(const Divergence& divergence) {
   if (!comparison.tokens.empty()) text += "\n  wrong " + comparison.tokens;
   if (!comparison.hint.empty()) text += "\n  " + comparison.hint;
   if (comparison.cause) text += "\n  cause: " + name_of(*comparison.cause);
+  if (!comparison.site.empty()) text += "\n  where: " + comparison.site;
   return text;
 }
 

@@ -34,6 +34,7 @@ struct Oracles {
 struct Warning {
   std::string tensor;  // may be empty
   std::string message;
+  std::optional<Cause> cause;
 
   friend bool operator==(const Warning&, const Warning&) = default;
 };
@@ -43,6 +44,7 @@ struct Demands {
   std::optional<std::vector<Stage>> required;  // unset: the command's default
   bool strict = false;                         // no warning
   std::set<TrainerPart> defined;               // that may not be taken as written
+  std::set<Cause> accepted;                    // known faults, which are assumed
 };
 
 /// As `--require` spells them.
@@ -52,6 +54,13 @@ inline std::vector<std::string> required_names(const std::vector<Stage>& stages,
   all.reserve(stages.size() + parts.size());
   for (const Stage stage : stages) all.push_back(name_of(stage));
   for (const TrainerPart part : parts) all.push_back(name_of(part));
+  return all;
+}
+
+inline std::vector<std::string> accepted_names(const Demands& demands) {
+  std::vector<std::string> all;
+  all.reserve(demands.accepted.size());
+  for (const Cause cause : demands.accepted) all.push_back(name_of(cause));
   return all;
 }
 

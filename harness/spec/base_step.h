@@ -20,6 +20,13 @@ struct Example {
   int64_t rank = 0;
 };
 
+/// A tensor or a generator that a script keeps beside its trained weights and its optimizers.
+struct KeptState {
+  std::vector<double> sketch;
+  double size = 0;     // of the sketch
+  bool moves = false;  // it has changed from one step to the next
+};
+
 /// What a script says of its step in the same way, whether it is head or base.
 struct ScriptAccount {
   std::vector<Example> examples;
@@ -28,6 +35,7 @@ struct ScriptAccount {
   std::string draws;                     // a digest of the random numbers that its passes drew
   bool sampled = false;                  // it ran without gradients too, as for sampling
   bool on_gpu = false;
+  std::map<std::string, KeptState> state;  // after the step, by the script's name for it
 };
 
 /// Base computes its gradient from head's weights, and its change from head's gradient.

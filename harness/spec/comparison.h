@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/io/enum_names.h"
+#include "harness/spec/cause.h"
 
 #include <cstdint>
 #include <optional>
@@ -36,29 +37,6 @@ struct ModulePass {
   friend auto operator<=>(const ModulePass&, const ModulePass&) = default;
 };
 
-/// Why a comparison failed, where that is known. Users script against these names.
-enum class Cause : uint8_t {
-  mean_of_means,
-  unequal_weights,
-  not_divided,
-  divided_twice,
-  micro_batch_lost,
-  labels_counted_before_shift,
-  miscounted,
-  scaled_after_backward,
-  clipped_before_unscaling,
-  wrong_derivative,
-  recomputed_differently,
-  wrong_update_count,
-  wrong_setting
-};
-constexpr auto names_of(Cause) {
-  return names("mean-of-means", "unequal-weights", "not-divided", "divided-twice",
-               "micro-batch-lost", "labels-counted-before-shift", "miscounted",
-               "scaled-after-backward", "clipped-before-unscaling", "wrong-derivative",
-               "recomputed-differently", "wrong-update-count", "wrong-setting");
-}
-
 /// One measured distance from the truth, against what rounding can explain.
 struct Comparison {
   Stage stage = Stage::start;
@@ -73,6 +51,8 @@ struct Comparison {
   std::optional<double> storable;    // the part of an update's `size` that 16-bit weights can take
   bool lacks_truth = false;          // the truth or its noise is not finite, so this says nothing
   std::optional<Cause> cause;
+  std::string site;                  // the line of code that did it, as FILE:LINE
+  std::vector<std::string> simpler;  // what this run could do without, such as "one rank"
 
   /// False for NaN.
   bool passes() const { return error <= allowed; }

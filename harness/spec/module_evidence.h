@@ -26,6 +26,7 @@ struct ModuleMeasure {
   std::string quantity;
   std::string tensor;           // the parameter, if this is its gradient
   std::optional<int64_t> rank;  // that ran it, where several were judged
+  std::string site;             // of its code, as FILE:LINE
   bool decides = true;          // else it only says where a model that fails as a whole is wrong
 
   double error = 0;     // the subject's distance from the truth,
@@ -43,6 +44,20 @@ struct ModuleMeasure {
   /// [kTokenRows, tokens] in fp64, in the batch's order: the three distances of each token, its
   /// position in its document, and that document's length. Undefined for a parameter.
   at::Tensor tokens;
+};
+
+/// How far a step is from something that holds whatever its author meant.
+struct Law {
+  Cause cause = Cause::not_finite;
+  Stage stage = Stage::loss;
+  std::optional<ModulePass> module;
+  std::string tensor;
+  std::string quantity;
+  std::string hint;  // if it is broken
+  std::string site;
+  double error = 0;
+  double noise = 0;
+  double size = 0;
 };
 
 /// `count` targets, documents or pairs, each of which had `weight` in the loss.

@@ -138,6 +138,12 @@ struct Observed {
   Layout layout;
   ScriptAccount account;  // for a comparison with another run
 
+  std::vector<Law> laws;
+  bool stale = false;   // a gradient that an optimizer had stepped with was still there
+  bool packed = false;  // a row held several documents
+  std::string backward_site;
+  std::string update_site;
+
   std::vector<Warning> warnings;
   std::vector<std::string> notices;
 };

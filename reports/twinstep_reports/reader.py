@@ -174,6 +174,8 @@ def _comparison(table: JsonTable, step: int) -> Comparison:
         direction=table.text("direction"),
         tokens=table.text("tokens"),
         next=table.text("next"),
+        cause=table.text("cause"),
+        where=table.text("where"),
     )
 
 

@@ -42,6 +42,8 @@ class Comparison:
     direction: str = ""
     tokens: str = ""
     next: str = ""
+    cause: str = ""
+    where: str = ""
 
     @property
     def relative_error(self) -> float | None:

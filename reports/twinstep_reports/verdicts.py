@@ -35,6 +35,11 @@ class Verdicts:
         return len({machine_key(each.origin) for each in self.scenarios})
 
     @cached_property
+    def commit(self) -> str:
+        """Of the scripts that were checked. A result's own commit is then only Twinstep's."""
+        return ", ".join(sorted({each.tested.get("commit", "") for each in self.scenarios} - {""}))
+
+    @cached_property
     def timed(self) -> bool:
         return any(each.speed.speedup or each.speed.tokens_per_second for each in self.scenarios)
 

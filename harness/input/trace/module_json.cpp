@@ -32,6 +32,7 @@ std::vector<ModuleMeasure> read_modules(Settings& table, const TensorMap& tensor
                       .quantity = each.text("quantity").value_or(""),
                       .tensor = each.text("tensor").value_or(""),
                       .rank = each.integer("rank", 0, INT64_MAX),
+                      .site = each.text("site").value_or(""),
                       .decides = each.boolean("decides").value_or(true)});
     for (const auto& [key, field] : kMeasureNumbers)
       measure.*field = reported_number(each, key).value_or(0);
@@ -43,6 +44,28 @@ std::vector<ModuleMeasure> read_modules(Settings& table, const TensorMap& tensor
     measure.tokens = tokens->second.to(at::kDouble);
   }
   return measures;
+}
+
+std::vector<Law> read_laws(Settings& table) {
+  std::vector<Law> laws;
+  Settings list = table.array("laws");
+  for (size_t i = 1; i <= list.json().size(); ++i) {
+    Settings each = list.table(std::to_string(i));
+    const std::optional<Cause> cause = each.choice<Cause>("cause");
+    if (!cause) each.expect("cause", "the code of a cause");
+    Law& law = laws.emplace_back(Law{.cause = cause.value_or(Cause{}),
+                                     .stage = each.choice<Stage>("stage").value_or(Stage::loss),
+                                     .tensor = each.text("tensor").value_or(""),
+                                     .quantity = each.text("quantity").value_or(""),
+                                     .hint = each.text("hint").value_or(""),
+                                     .site = each.text("site").value_or(""),
+                                     .error = reported_number(each, "error").value_or(0),
+                                     .noise = each.number("noise", kNotNegative).value_or(0),
+                                     .size = each.number("size", kNotNegative).value_or(0)});
+    if (const auto module = each.text("module"))
+      law.module = {*module, each.choice<Direction>("direction").value_or(Direction::forward)};
+  }
+  return laws;
 }
 
 std::vector<LossWeight> read_weights(Settings& table) {

@@ -12,6 +12,7 @@ inline constexpr const char* kTokensPrefix = "tokens/";
 
 /// The lists `modules` and `weights` of a table. Throw InputError.
 std::vector<ModuleMeasure> read_modules(Settings& table, const TensorMap& tensors);
+std::vector<Law> read_laws(Settings& table);
 std::vector<LossWeight> read_weights(Settings& table);
 
 /// Adds the measures' tokens to `tensors`.

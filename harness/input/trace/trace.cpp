@@ -99,6 +99,11 @@ void Trace::read_header() {
   for (const std::string& name : observed.texts("require")) {
     if (!require(demands_, name)) observed.expect("require", "an array of stages and parts");
   }
+  for (const std::string& name : observed.texts("accept")) {
+    const std::optional<Cause> cause = cause_named(name);
+    if (!cause) observed.expect("accept", "an array of the codes of causes");
+    demands_.accepted.insert(cause.value_or(Cause{}));
+  }
   if (Settings config = header.table("maybe_model");
       !subject_.knows_model && !config.json().empty())
     try_model(config);

@@ -44,6 +44,13 @@ ScriptAccount read_account(Settings& table) {
   Settings settings = table.table("settings");
   for (const auto& [name, value] : settings.json().items())
     account.settings[name] = settings.table(name).json();
+  Settings state = table.table("state");
+  for (const auto& [name, value] : state.json().items()) {
+    Settings each = state.table(name);
+    account.state[name] = {.sketch = read_numbers<double>(each, "sketch"),
+                           .size = each.number("size", kNotNegative).value_or(0),
+                           .moves = each.boolean("moves").value_or(false)};
+  }
   return account;
 }
 
@@ -80,6 +87,7 @@ BaseStep Trace::read_base_step(StepRecord& record) const {
   }
   const std::vector<ModuleMeasure> modules = read_modules(as_written, tokens);
   record.modules.insert(record.modules.begin(), modules.begin(), modules.end());
+  std::ranges::move(read_laws(as_written), std::back_inserter(record.observed.laws));
   for (const std::string& each : as_written.texts("module_notices"))
     record.observed.notices.push_back(each);
   for (size_t run = 0; std::filesystem::exists(file_of(run)); ++run)

@@ -191,6 +191,11 @@ void Trace::read_observed(Settings table, StepRecord& record) const {
   observed.loss = reported_number(table, "loss");
   observed.loss_rounding = table.number("loss_rounding", kNotNegative).value_or(0);
   observed.edits = table.integer("edits", 0, kMaxCount).value_or(0);
+  observed.laws = read_laws(table);
+  observed.stale = table.boolean("stale").value_or(false);
+  observed.packed = table.boolean("packed").value_or(false);
+  observed.backward_site = table.text("backward_site").value_or("");
+  observed.update_site = table.text("update_site").value_or("");
   observed.notices = table.texts("notices");
   observed.layout = read_layout(table.table("layout"));
 
@@ -206,8 +211,8 @@ void Trace::read_observed(Settings table, StepRecord& record) const {
   Settings warnings = table.array("warnings");
   for (size_t i = 1; i <= warnings.json().size(); ++i) {
     Settings each = warnings.table(std::to_string(i));
-    observed.warnings.push_back(
-        {each.text("tensor").value_or(""), each.text("message").value_or("")});
+    observed.warnings.push_back({each.text("tensor").value_or(""),
+                                 each.text("message").value_or(""), each.choice<Cause>("cause")});
   }
 }
 

@@ -280,9 +280,14 @@ std::string factor_hint(const GradientCheck& check, const StepRecord& record, do
                      .scale_doubt = doubt});
 }
 
-std::string gradient_hint(const GradientCheck& check, const StepRecord& record,
-                          const TensorMap& gradient, const Comparisons& comparisons) {
-  if (reference::global_norm(gradient) == 0) return "the gradient is zero";
+void add_gradient_hint(const GradientCheck& check, const StepRecord& record,
+                       const TensorMap& gradient, Comparisons& comparisons) {
+  const auto adds = [&](const std::string& hint, Cause cause) {
+    if (!hint.empty()) add_hint(comparisons, hint, cause);
+    return !hint.empty();
+  };
+  if (adds(reference::global_norm(gradient) == 0 ? "the gradient is zero" : "", Cause::no_gradient))
+    return;
   const WrongGradient wrong{.subject = check.subject(),
                             .record = record,
                             .gradient = gradient,
@@ -291,10 +296,10 @@ std::string gradient_hint(const GradientCheck& check, const StepRecord& record,
                             .comparisons = comparisons,
                             .scale = check.scale_of(gradient),
                             .scale_doubt = check.scale_doubt()};
-  std::string hint = absence_hint(wrong);
-  if (hint.empty()) hint = scale_hint(wrong);
-  if (hint.empty() && check.reference() != nullptr) hint = DocumentWeights(wrong).hint();
-  return hint.empty() ? partial_scale_hint(wrong) : hint;
+  if (adds(absence_hint(wrong), Cause::no_gradient) || adds(scale_hint(wrong), Cause::wrong_scale))
+    return;
+  if (check.reference() == nullptr || !adds(DocumentWeights(wrong).hint(), Cause::unequal_weights))
+    adds(partial_scale_hint(wrong), Cause::wrong_scale);
 }
 
 }  // namespace twinstep

@@ -5,9 +5,9 @@
 namespace twinstep {
 
 /// For a record whose gradient failed these `comparisons` of `check`. A cause is named only if it
-/// explains everything: with it, every tensor would pass. Else the hint is empty.
-std::string gradient_hint(const GradientCheck& check, const StepRecord& record,
-                          const TensorMap& gradient, const Comparisons& comparisons);
+/// explains everything: with it, every tensor would pass.
+void add_gradient_hint(const GradientCheck& check, const StepRecord& record,
+                       const TensorMap& gradient, Comparisons& comparisons);
 
 /// For a gradient that is known to be `factor` times the true one, within a relative `doubt`.
 std::string factor_hint(const GradientCheck& check, const StepRecord& record, double factor,

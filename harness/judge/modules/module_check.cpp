@@ -87,6 +87,7 @@ Comparison compare_module(const ModuleMeasure& measure) {
   if (measure.method == Method::finite_differences) shown.cause = Cause::wrong_derivative;
   if (measure.method == Method::first_pass && measure.direction == Direction::forward)
     shown.cause = Cause::recomputed_differently;
+  shown.site = measure.site;
   shown.tokens = describe_wrong_tokens(tokens);
   shown.hint = shown.quantity.ends_with("token") ? "" : cause_of(measure, whole.allowed);
   if (measure.rank)

@@ -90,7 +90,8 @@ Comparisons compare_factors(const Changes& changes, const TensorMap& gradient,
                    .quantity = "factor after backward",
                    .error = std::abs(times - 1),
                    .allowed = chain_roundoff(at::kFloat),
-                   .hint = fmt::format("it gets {:.7g} times the others' factor", times)});
+                   .hint = fmt::format("it gets {:.7g} times the others' factor", times),
+                   .cause = Cause::scaled_after_backward});
   }
   return all.empty() ? all : Comparisons{*worst_of(all)};
 }

@@ -15,16 +15,20 @@ std::optional<Comparison> find_unusable(Stage stage, const std::string& quantity
   for (const Parameter& parameter : parameters) {
     const auto tensor = found.find(parameter.name);
     std::string hint;
+    std::optional<Cause> cause;
     if (tensor == found.end()) {
       hint = "the tensor is missing";
     } else if (tensor->second.sizes() != parameter.shape) {
       hint = "the tensor has another shape";
     } else if (!at::isfinite(tensor->second).all().item<bool>()) {
       hint = "the tensor holds a NaN or an infinity";
+      cause = Cause::not_finite;
     } else {
       continue;
     }
-    return unusable(stage, quantity, hint, parameter.name);
+    Comparison failure = unusable(stage, quantity, hint, parameter.name);
+    failure.cause = cause;
+    return failure;
   }
   return std::nullopt;
 }

@@ -55,7 +55,7 @@ Comparisons with_hint(Comparisons failures, const char* cause) {
   std::set<std::string> tensors;
   for (const Comparison& each : failures) tensors.insert(each.tensor);
   const std::string more = tensors.size() > 1 ? fmt::format(", in {} tensors", tensors.size()) : "";
-  add_hint(failures, cause + more);
+  add_hint(failures, cause + more, Cause::replicas_differ);
   return failures;
 }
 

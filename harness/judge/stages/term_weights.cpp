@@ -214,14 +214,22 @@ class StepTerms {
   const std::vector<TermPlace>& places() const { return places_; }
 
   // The script defines the loss, so only what no loss can mean is a fault.
-  void judge_as_written(Weighing& weighing) const {
+  void judge_as_written(Weighing& weighing, const std::set<Cause>& accepted) const {
+    const auto consider = [&](const std::optional<Comparison>& fault) {
+      if (!fault || weighing.fault) return;
+      if (!accepted.contains(fault->cause.value_or(Cause{}))) {
+        weighing.fault = fault;
+        return;
+      }
+      weighing.accepted.push_back(*fault);
+    };
     for (const TermPlace& place : places_) {
-      if (!weighing.fault) weighing.fault = find_unequal(place, weighing);
-      if (!weighing.fault) weighing.fault = find_lost_pass(place);
+      if (!weighing.fault) consider(find_unequal(place, weighing));
+      consider(find_lost_pass(place));
       if (!weighing.fault && place.is_average() && !place.totals(1) && !is_divided_in_update())
-        weighing.fault = find_wrong_division(place, weighing);
+        consider(find_wrong_division(place, weighing));
     }
-    if (!weighing.fault && !is_factor_a_divisor()) weighing.fault = scaled_after_backward();
+    if (!is_factor_a_divisor()) consider(scaled_after_backward());
   }
 
   // We define the loss up to a constant, so any total that a known mistake explains is one.
@@ -276,7 +284,8 @@ class StepTerms {
     const bool singly = place.range(examples_of).second <= 1;
     const bool computed = place.range(&LossTerm::computed).second > 0;
     if (!singly && (fault.cause == Cause::mean_of_means || !computed)) return fault;
-    if (!singly || fault.cause == Cause::mean_of_means) weighing.warnings.push_back(fault.hint);
+    if (!singly || fault.cause == Cause::mean_of_means)
+      weighing.warnings.push_back({"", fault.hint, fault.cause});
     return std::nullopt;
   }
 
@@ -388,20 +397,45 @@ std::vector<double> counts_in(const StepRecord& record) {
 Weighing TermWeights::judge(const StepRecord& record, double factor, double summed) {
   const StepTerms step(record, factor, summed);
   Weighing weighing;
-  if (record.observed.objective == Oracle::own) {
-    weighing.share = weighing.total = factor > 0 ? factor * summed : 1;
-    step.judge_as_written(weighing);
-    return weighing;
-  }
+  const bool as_written = record.observed.objective == Oracle::own;
+  if (as_written) weighing.share = weighing.total = factor > 0 ? factor * summed : 1;
   if (step.places().empty()) return weighing;
   const TermPlace& place = step.places()[0];
-  const double total = weighing.total = place.total();
+  const double total = place.total();
   const double weight = place.terms()[0].weight;
-  const std::optional<Earlier> earlier = std::exchange(earlier_, Earlier{total, weight});
+  const std::optional<Earlier> earlier =
+      std::exchange(earlier_, Earlier{total, weight, place.passes()});
+  // An epoch's last step, or the first of a loop that steps where `index % N == 0`:
+  // https://github.com/rasbt/LLMs-from-scratch/issues/299
+  const bool one_is_short = earlier && place.passes() != earlier->passes &&
+                            place.near(std::max(total, earlier->total), 1) &&
+                            place.near(total / place.passes(), earlier->total / earlier->passes);
+  if (one_is_short) {
+    const auto [fewer, more] = std::minmax({place.passes(), earlier->passes});
+    weighing.warnings.push_back(
+        {"",
+         fmt::format(
+             "a step of {:g} micro-batches is divided by {:g}, as the full ones are, so its "
+             "gradient is too small",
+             fewer, more),
+         Cause::short_step});
+  }
+  if (as_written) {
+    step.judge_as_written(weighing, accepted_);
+    return weighing;
+  }
+  weighing.total = total;
   if (!place.is_even(&LossTerm::weight)) weighing.fault = unequal_weights(place);
   if (weighing.fault || place.near(total, 1)) return weighing;
 
-  weighing.fault = step.find_wrong_total(place);
+  std::optional<Comparison> fault = step.find_wrong_total(place);
+  const bool is_short = one_is_short && !find_lost_pass(place) && !record.observed.declared;
+  if (is_short || (fault && accepted_.contains(fault->cause.value_or(Cause{})))) {
+    if (!is_short) weighing.accepted.push_back(*fault);
+    weighing.share = total;
+    return weighing;
+  }
+  weighing.fault = std::move(fault);
   if (weighing.fault || record.observed.declared) return weighing;
   // A constant stays the same, on the mean or on the sum. A weight by the examples is a sum's too.
   const bool by_examples = place.near(weight * place.sum(examples_of), 1);
@@ -413,7 +447,8 @@ Weighing TermWeights::judge(const StepRecord& record, double factor, double summ
         fmt::format("the loss is {:.6g} times the mean over its targets, and was {:.6g} times that "
                     "in the step before",
                     total, earlier->total));
-    return weighing;
+    if (!accepted_.contains(Cause::miscounted)) return weighing;
+    weighing.accepted.push_back(*std::exchange(weighing.fault, std::nullopt));
   }
   weighing.share = total;
   weighing.notices.emplace_back(

@@ -12,8 +12,9 @@ struct Weighing {
   double share = 1;
   double total = 1;  // and that which it is, by its terms
   std::optional<Comparison> fault;
+  Comparisons accepted;  // faults that are assumed
   std::vector<std::string> notices;
-  std::vector<std::string> warnings;
+  std::vector<Warning> warnings;
 };
 
 /// The numbers that a loop may divide its gradient by after backward.
@@ -21,17 +22,21 @@ std::vector<double> counts_in(const StepRecord& record);
 
 class TermWeights {
  public:
+  explicit TermWeights(std::set<Cause> accepted) : accepted_(std::move(accepted)) {}
+
   /// `factor` is the constant on the gradient after backward. `summed` is the number of ranks if
   /// their gradients were added and not averaged, and else 1.
   Weighing judge(const StepRecord& record, double factor, double summed);
 
  private:
-  /// Of a loss that we can define, in the last step.
+  /// Of the loss's first term, in the last step.
   struct Earlier {
     double total = 0;
     double weight = 0;
+    double passes = 0;
   };
 
+  std::set<Cause> accepted_;
   std::optional<Earlier> earlier_;
 };
 

@@ -322,3 +322,21 @@ def test_a_loss_that_has_the_value_of_cross_entropy_by_chance_is_not_taken_for_i
         optimizer.step()
 
     expect(check_function(train), "pass")
+
+
+def test_other_targets_that_have_the_value_by_chance_are_not_taken_for_the_right_ones():
+    class Blank(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding.from_pretrained(torch.zeros(9, 9), freeze=False)
+
+        def forward(self, ids, targets):
+            return self.table(ids)
+
+    def train():
+        model, (ids, targets) = Blank(), torch.randint(9, (2, 3, 7))
+        optimizer = adamw(model.parameters())
+        functional.cross_entropy(model(ids, targets).flatten(0, 1), targets.flatten()).backward()
+        optimizer.step()
+
+    assert expect(check_function(train), "pass")["oracle"]["objective"] == "reference"

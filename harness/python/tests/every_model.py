@@ -11,7 +11,7 @@ from contextlib import suppress
 import torch
 import transformers
 from sampling_test import trainer
-from subjects import SIZES
+from subjects import SIZES, padded
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from unattended import check_function, check_sampled, describe
 
@@ -35,17 +35,54 @@ SMALL = {
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "pad_token_id",
 }
+VISION = {"depth": 1, "image_size": 32, "out_hidden_size": 64, "output_channels": 64}
+#: What cannot be told from a key's name.
+SPECIAL = {
+    "blt": {"encoder_hash_byte_group_vocab": 50, "patch_in_forward": True},
+    "blt_local_encoder": {"hidden_size_global": 64},
+    "blt_local_decoder": {"hidden_size_global": 64},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "num_hidden_layers": 5},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"zero_expert_num": 2, "head_dim": 16},
+    "mamba2": {"num_heads": 8},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "phi4_multimodal_audio": {"num_blocks": 1, "ext_pw_out_channel": 64, "nemo_conv_channels": 8},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "feed_forward_size": 96},
+    "roc_bert": {"shape_vocab_size": 9, "pronunciation_vocab_size": 9},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "num_hidden_layers": 6}
+    | {"use_mamba_kernels": False, "attention_hidden_size": 128},
+    "zamba2": {
+        "layers_block_type": ["mamba", "hybrid"] * 2,
+        "n_mamba_heads": 2,
+        "attention_hidden_size": 128,
+    },
+}
 
 
-def tiny_config(name):
-    """The library's defaults, with every size that is known here made small, and no dropout."""
-    defaults = transformers.AutoConfig.for_model(name).to_dict()
-    changes = {key: size for size, keys in SMALL.items() for key in keys.split()}
+def _made_small(config):
+    """Keywords for its class: every size that is known here made small, and no dropout."""
+    defaults = config.to_dict()
+    changes = {key: size for size, keys in SMALL.items() for key in keys.split()} | VISION
     changes |= {key: SIZES[key] for key in ("vocab_size", "bos_token_id", "eos_token_id")}
     changes |= {key: 0.0 for key in defaults if "drop" in key and type(defaults[key]) is float}
     changes |= {"is_decoder": True, "use_cache": False, "vocab_size_per_layer_input": 97}
     changes = {key: each for key, each in changes.items() if key in defaults}
-    return transformers.AutoConfig.for_model(name, **changes)
+    for key in config.sub_configs:
+        if (inner := getattr(config, key)) is not None:
+            changes[key] = _made_small(inner)
+    return changes | SPECIAL.get(config.model_type, {})
+
+
+def tiny_config(name):
+    default = transformers.AutoConfig.for_model(name)
+    return transformers.AutoConfig.for_model(name, **_made_small(default))
 
 
 def tiny_model(name):
@@ -55,6 +92,18 @@ def tiny_model(name):
         raise ValueError("it stays large")
     torch.manual_seed(1)
     return transformers.AutoModelForCausalLM.from_config(tiny_config(name)).train()
+
+
+def shifted_by_the_caller(documents):
+    batch = padded(documents)
+    return batch | {"labels": batch["labels"].roll(-1, 1)}  # the first is always masked
+
+
+def shows_a_leak(model):
+    """Without Twinstep: the last tokens change the first logits."""
+    ids = torch.arange(3, 43)[None]
+    first, second = (model.eval()(each).logits[:, :22] for each in (ids, ids.where(ids < 25, 50)))
+    return not first.equal(second)
 
 
 def judge_one(case):
@@ -71,6 +120,12 @@ def judge_one(case):
         return verdict
     check = check_sampled if effort == "sampled" else check_function
     result = check(trainer(tiny_model(name), precision=precision), steps=2)
+    if "does not shift" in describe(result):
+        print(name, "does not shift its labels, so it is given shifted ones", flush=True)
+        loop = trainer(tiny_model(name), shifted_by_the_caller, precision)
+        result = check(loop, steps=2)
+    if result["verdict"] == "fail" and shows_a_leak(tiny_model(name)):
+        result["verdict"] = "fail, and leaks without Twinstep"
     if effort == "sampled" and result["verdict"] == "pass" and "sampled" not in result:
         result = {"verdict": "unsampled", "reason": result["notices"]}
     if result["verdict"] != "pass":

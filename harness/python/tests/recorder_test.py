@@ -90,7 +90,7 @@ def test_a_pack_whose_documents_see_each_other_fails(trace):
         batch = packed(documents)
         return batch | {"attention_mask": torch.ones_like(batch["input_ids"])}
 
-    assert where_it_diverges(record(trace, make_model(), collate=unmasked)) == (1, "gradient")
+    assert where_it_diverges(record(trace, make_model(), collate=unmasked)) == (1, "loss")
 
 
 @pytest.mark.mostly_long

@@ -1,11 +1,13 @@
 """`check --resume`: a stopped and resumed script against the unbroken one."""
 
+import random
 from functools import partial
 
 import pytest
 import torch
 from forked import check_resume
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 from unattended import describe
 
 
@@ -15,7 +17,9 @@ def train(file, resumes, forgets="", optimizer_name="AdamW", saves_after=(3,)):
     optimizer = getattr(torch.optim, optimizer_name)(model.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step, 2) * 0.9**step)
     data, first = torch.Generator().manual_seed(1), 0
-    parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    average = AveragedModel(model)
+    noise = random.Random(2)  # that only what is logged depends on
+    parts = {"model": model, "optimizer": optimizer, "schedule": schedule, "average": average}
     if resumes and file.exists():
         saved = torch.load(file)
         for name in parts.keys() - {forgets}:
@@ -28,6 +32,8 @@ def train(file, resumes, forgets="", optimizer_name="AdamW", saves_after=(3,)):
             data.set_state(saved["data"])
         if forgets != "generator":
             torch.set_rng_state(saved["generator"])
+        if forgets != "noise":
+            noise.setstate(saved["noise"])
         first = saved["step"]
     for step in range(first, 8):
         ids = torch.randint(11, (4, 6), generator=data)
@@ -36,10 +42,12 @@ def train(file, resumes, forgets="", optimizer_name="AdamW", saves_after=(3,)):
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
+        average.update_parameters(model)
+        noise.random()
         if step + 1 in saves_after:
             states = {name: each.state_dict() for name, each in parts.items()}
             states |= {"data": data.get_state(), "generator": torch.get_rng_state()}
-            torch.save(states | {"step": step + 1}, file)
+            torch.save(states | {"step": step + 1, "noise": noise.getstate()}, file)
 
 
 def check(tmp_path, given=None, **how):
@@ -72,6 +80,8 @@ def test_a_whole_checkpoint_passes_wherever_it_was_saved(saves_after, given, ste
         ("data", "AdamW", "data", "the resumed run saw 4 documents that the unbroken run did not"),
         ("generator", "AdamW", "gradient", "the generator's state was not restored"),
         ("ramp", "AdamW", "gradient", "the loss depends on something that was not restored"),
+        ("average", "AdamW", "state", "the script keeps it from step to step"),
+        ("noise", "AdamW", "state", "the script keeps it from step to step"),
     ],
 )
 def test_what_a_checkpoint_forgets_is_named(forgets, optimizer, stage, hint, tmp_path):
@@ -79,6 +89,7 @@ def test_what_a_checkpoint_forgets_is_named(forgets, optimizer, stage, hint, tmp
     assert result["verdict"] == "fail", describe(result)
     assert result["first_divergence"]["stage"] == stage
     assert hint in result["first_divergence"]["hint"]
+    assert result["first_divergence"]["cause"] == "state-not-restored"
 
 
 @pytest.mark.parametrize(

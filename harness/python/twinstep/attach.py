@@ -74,6 +74,7 @@ def attach(
         may_go_on=given.get("may_go_on", False),
         may_sample=given.get("may_sample", False),
         by_blocks=given.get("by_blocks", False),
+        accept=given.get("accept", ()),
         require=given["require"],
         strict=given["strict"],
         judged_meanwhile=given.get("judged_meanwhile", False),

@@ -42,6 +42,7 @@ class _GivenSession(TracingSession):
         return self._given_model
 
     def on_event(self, event: str, text: str = "") -> None:
+        super().on_event(event, text)
         if event == "error":
             self.error = text
             warnings.warn(f"twinstep stopped recording: {text}", RuntimeWarning, stacklevel=1)
@@ -119,6 +120,16 @@ class Recorder:
             step.loss = (step.loss or 0) + float(
                 loss.detach() if isinstance(loss, torch.Tensor) else loss
             )
+
+    def add_rollout(self, input_ids: Sequence[int], log_probs: Sequence[float]) -> None:
+        """Tells it a sequence that an outside engine has sampled since the last update: the prompt
+        and the completion, and the engine's log-probability of each token of the completion."""
+        if not 0 < len(log_probs) < len(input_ids):
+            raise ValueError(
+                "add_rollout needs a prompt, and a log-probability for each later token"
+            )
+        if self._open_step() is not None:
+            self._session.rollouts.add(list(map(int, input_ids)), list(map(float, log_probs)))
 
     def before_clipping(self, max_norm: float) -> None:
         """Declares that the trainer's own code is about to clip the global norm to this."""

@@ -91,7 +91,8 @@ void AttachedCommand::read_events(Observer& observer) {
       in_oracle_ = kind == "writing";
     // A launcher that starts one Python after another is no nearer to training.
     if (!has(kind) || (kind != "python" && kind != "torch")) note_life();
-    if (kind != "error" || !has(kind)) events_[kind] = text;  // later errors follow from the first
+    // Later errors follow from the first.
+    if ((kind != "error" && kind != "exception") || !has(kind)) events_[kind] = text;
   }
 }
 
@@ -149,8 +150,8 @@ std::optional<std::string> AttachedCommand::failure() const {
   if (has("error")) return text_of("error") + note_on_room(scratch_);
   if (has("done")) return std::nullopt;
   if (exit_code_.value_or(0) == 0) return hang_;
-  return fmt::format("the command failed with exit code {}{}", exit_code_.value_or(0),
-                     note_on_room(scratch_));
+  return fmt::format("the command failed with exit code {}{}{}", exit_code_.value_or(0),
+                     has("exception") ? ": " + text_of("exception") : "", note_on_room(scratch_));
 }
 
 std::string AttachedCommand::why_no_step(int64_t skip) const {

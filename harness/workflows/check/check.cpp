@@ -11,6 +11,7 @@
 
 #include <fmt/ranges.h>
 
+#include <iterator>
 #include <sstream>
 
 namespace twinstep {
@@ -20,18 +21,19 @@ namespace {
 constexpr size_t kUsualBaseSamples = 2;
 constexpr size_t kMostBaseSamples = 5;
 
-// The script's file, or else the program.
+// The script's file or module, or else the program. A launcher's module comes before the script's.
 std::string name_of_command(const std::vector<std::string>& command) {
-  const auto is_script = [](const std::string& word) {
-    return word.ends_with(".py") || word.ends_with(".sh");
-  };
-  if (const auto script = std::ranges::find_if(command, is_script); script != command.end())
-    return Path(*script).filename();
+  std::vector<std::string> words = command;
   std::istringstream line(command.back());  // which may be a shell's
-  for (std::string word; line >> word;) {
-    if (is_script(word)) return Path(word).filename();
+  words.insert(words.end(), std::istream_iterator<std::string>(line), {});
+  std::string name = Path(command.at(0)).filename();
+  for (size_t i = 0; i < words.size(); ++i) {
+    const bool is_one_word = words[i].find(' ') == std::string::npos || i + 1 < command.size();
+    if (is_one_word && (words[i].ends_with(".py") || words[i].ends_with(".sh")))
+      return Path(words[i]).filename();
+    if (i > 0 && words[i - 1] == "-m") name = words[i];
   }
-  return Path(command.at(0)).filename();
+  return name;
 }
 
 std::vector<std::string> demand_words(const Demands& demands) {
@@ -39,6 +41,9 @@ std::vector<std::string> demand_words(const Demands& demands) {
   const std::vector<std::string> stages =
       required_names(demands.required.value_or(std::vector<Stage>{}), demands.defined);
   if (!stages.empty()) words = {"--require", fmt::format("{}", fmt::join(stages, ","))};
+  if (!demands.accepted.empty())
+    words.insert(words.end(),
+                 {"--accept", fmt::format("{}", fmt::join(accepted_names(demands), ","))});
   if (demands.strict) words.emplace_back("--strict");
   return words;
 }

@@ -30,6 +30,7 @@ Json recorder_options(const RecordingRequest& request, const Demands& demands, c
       {"map", absolute_function("--map", request.map)},
       {"has_timeout", request.timeout.has_value()},
       {"strict", demands.strict},
+      {"accept", accepted_names(demands)},
       {"require", required_names(demands.required.value_or(training_stages()), demands.defined)}};
   return options;
 }

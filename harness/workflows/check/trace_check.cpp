@@ -115,7 +115,7 @@ std::string why_not_a_resume(const Trace& unbroken, int64_t step, const StepReco
       unbroken.steps());
 }
 
-void judge_resume(const Trace& unbroken, ScenarioResult& result) {
+void judge_resume(const Trace& unbroken, const Declared& declared, ScenarioResult& result) {
   const Trace resumed(unbroken.folder() / kResumedTrace);
   const auto shape_of = [](const Parameter& each) { return std::pair{each.name, each.shape}; };
   if (!std::ranges::equal(resumed.subject().trained, unbroken.subject().trained, {}, shape_of,
@@ -134,7 +134,7 @@ void judge_resume(const Trace& unbroken, ScenarioResult& result) {
     return;
   }
   result.notices.push_back(fmt::format("it resumes after update {}", begin - 1));
-  Judge judge(unbroken.subject());
+  Judge judge(unbroken.subject(), {.accepted = declared.accepted});
   const int64_t offset = resumed.first_step() - begin;
   for (int64_t step = begin; step <= unbroken.steps(); ++step) {
     if (step + offset > resumed.steps()) {
@@ -150,6 +150,14 @@ void judge_resume(const Trace& unbroken, ScenarioResult& result) {
     if (!result.add_step(record.summary, judge.judge(record))) break;
   }
   result.assurance = judge.assurance();
+  std::ranges::copy(judge.notices(), std::back_inserter(result.notices));
+}
+
+Declared with_accepted(const Trace& trace, const Demands& demands) {
+  Declared declared = trace.declared();
+  declared.accepted = trace.demands().accepted;
+  declared.accepted.insert(demands.accepted.begin(), demands.accepted.end());
+  return declared;
 }
 
 }  // namespace
@@ -157,7 +165,7 @@ void judge_resume(const Trace& unbroken, ScenarioResult& result) {
 TraceCheck::TraceCheck(const Path& folder, Demands demands)
     : trace_(folder),
       demands_(std::move(demands)),
-      judge_(trace_.subject(), trace_.declared()),
+      judge_(trace_.subject(), with_accepted(trace_, demands_)),
       result_(blank_result(trace_)),
       next_step_(trace_.first_step()) {
   use_threads(usable_cores());
@@ -213,7 +221,7 @@ void TraceCheck::remove_last_step() const {
 
 ScenarioResult TraceCheck::finish(Observer& observer) {
   if (trace_.against() == Against::resume) {
-    within_memory([&] { judge_resume(trace_, result_); });
+    within_memory([&] { judge_resume(trace_, with_accepted(trace_, demands_), result_); });
   } else {
     for (LoopProgress progress(observer); has_next_step(); judge_next_step())
       progress.update(

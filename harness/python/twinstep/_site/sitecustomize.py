@@ -10,10 +10,11 @@ import mmap
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 
 _HERE = Path(__file__).resolve().parent
 _GIVEN = json.loads(os.environ.get("TWINSTEP_RECORD", "null"))
@@ -46,6 +47,16 @@ def _require_protection() -> None:
             "protected from it there; start `check` through that service, or give --keep-files",
         )
         os._exit(4)
+
+
+def _report_exception(
+    kind: "type[BaseException]", error: BaseException, trace: "TracebackType | None"
+) -> None:
+    _show_exception(kind, error, trace)
+    frames = traceback.extract_tb(trace)[-1:]
+    place = "".join(f" at {Path(each.filename).name}:{each.lineno}" for each in frames)
+    message = str(error).strip().partition("\n")[0][:300]
+    _report("exception", f"{kind.__name__}{place}: {message}")
 
 
 def _load(spec: "ModuleSpec | None") -> ModuleType:
@@ -96,6 +107,7 @@ sys.path[:] = [each for each in sys.path if Path(each).resolve() != _HERE]
 if _GIVEN is not None:
     _require_protection()
     _report("python")
+    _show_exception, sys.excepthook = sys.excepthook, _report_exception
     _trackers = _load(
         importlib.util.spec_from_file_location("_twinstep_trackers", _HERE / "_trackers.py")
     )

@@ -9,7 +9,7 @@ import torch
 
 from ..support import models
 from ..support.borrowing import borrowed
-from ..support.call_sites import call_site
+from ..support.call_sites import call_site, line_of_code
 from ..support.draws import OtherDraws, give_draws, whole_giver
 from ..support.formats import roundoff
 from ..support.ranks import TalksToRanks, alone
@@ -41,6 +41,7 @@ class PassReader:
             graph.value,
             graph.product_dtype,
             site=call_site(),
+            line=line_of_code(),
             terms=self._terms.terms,
             narrow_softmax=graph.narrow_softmax,
             narrow_loss=graph.narrow_loss,

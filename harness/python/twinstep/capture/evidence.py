@@ -8,6 +8,7 @@ import torch
 
 from ..support.documents import IGNORED, layout_of
 from ..support.draws import Draws
+from ..trace.findings import Law
 from .cross_entropy import Known
 from .modules.choices import Choice
 from .options import Weighting
@@ -66,6 +67,8 @@ class Backward:
     value: float  # of the loss that it started from
     product_dtype: torch.dtype
     site: str = ""  # of its call
+    line: str = ""  # the innermost of those, for the user
+    laws: list[Law] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
     factor: float = 1  # that the script put on the gradient before the next backward
     lost: int = 0  # passes from the same line that never reached the gradient

@@ -20,6 +20,7 @@ Keep = Callable[[torch.Tensor], torch.Tensor]
 _RESHAPING = ("View", "UnsafeView", "Reshape", "Transpose", "Permute", "Clone", "ToCopy")
 _MOVING = (*_RESHAPING, "Slice", "Select", "Index", "Cat", "Split", "Alias", "Squeeze", "Unsqueeze")
 _SUMMING = ("Mean", "Sum", "Div", "ToCopy", "Index", "View", "Masked")
+_NORMALISING = ("LogSoftmax", "Softmax", "Logsumexp")
 _PICKING = ("LogSoftmax", "Gather", "Neg")
 _PRODUCTS = ("Mm", "Addmm", "Bmm", "Baddbmm", "Convolution", "Linear", "GroupedMm")
 
@@ -29,6 +30,11 @@ def _past(node: Node, names: tuple[str, ...]) -> str:
     while node.name().startswith(names) and inputs_of(node):
         node = inputs_of(node)[0][0]
     return str(node.name())
+
+
+def operator_before(edge: Edge) -> str:
+    """The node of the last one that did more than move values."""
+    return _past(edge[0], _MOVING)
 
 
 def ends_in_log_softmax(edge: Edge) -> bool:
@@ -71,6 +77,7 @@ class Graph:
         #: The leaves whose gradient is neither that nor a pass's, such as a compiled function's.
         self.hidden: set[torch.Tensor] = set()
         self.leaves: dict[torch.Tensor, None] = {}
+        self.nodes: list[tuple[Node, Pass | None]] = []  # each with the pass that made it
         self.product_dtype = torch.float32  # the narrowest that a matrix product gave
         self.narrow_softmax = False  # whether a log-softmax ran in 16 bits
         self.narrow_loss = False  # or any arithmetic outside the passes
@@ -115,6 +122,35 @@ class Graph:
     def passes_only_through(self, edges: Sequence[Edge]) -> bool:
         """Whether the loss depends on no parameter once these tensors are held fixed."""
         return not any(hasattr(node, "variable") for node in self._nodes_before(edges))
+
+    def passes_by(self, edge: Edge) -> bool:
+        """Whether that tensor, of the loss's own code, follows from no pass."""
+        waiting, seen = [edge], set()
+        while waiting:
+            if marks_of(edge := waiting.pop()):
+                return False
+            waiting += [each for each in inputs_of(edge[0]) if each not in seen]
+            seen.update(waiting)
+        return True
+
+    def temperatures_of(self, logits: Edge) -> set[float]:
+        """What those are divided by on each plain way to a softmax of the loss's own code."""
+        found = set()
+        for node, inside in self.nodes:
+            if inside is not None or not node.name().startswith(_NORMALISING):
+                continue
+            edge, temperature = node.next_functions[0], 1.0
+            while through_copies(edge) != logits and len(inputs := inputs_of(edge[0])) == 1:
+                name, number = edge[0].name(), saved(edge[0], "other")
+                is_number = number is not None and torch.as_tensor(number).numel() == 1
+                if name.startswith(("Div", "Mul")) and is_number and number:
+                    temperature *= float(number) ** (1 if name.startswith("Div") else -1)
+                elif not name.startswith((*_MOVING, "Unbind")):
+                    break
+                edge = inputs[0]
+            if through_copies(edge) == logits:
+                found.add(temperature)
+        return found
 
     def factors_before(self, edges: Sequence[Edge]) -> list[tuple[float, bool]]:
         """The numbers by which the loss multiplies, each with whether it multiplies a square."""
@@ -201,6 +237,7 @@ class Graph:
             if item in seen:
                 continue
             seen.add(item)
+            self.nodes.append(item)
             self._inspect(node, inside)
             if inside is not None and inside not in parameters:
                 parameters[inside] = {*inside.module.parameters()}

@@ -52,6 +52,7 @@ class Options:
     by_blocks: bool = False  # an earlier run has met NotByToken
     may_go_on: bool = False  # beyond `steps`, which the user did not give
     require: Sequence[str] = ()
+    accept: Sequence[str] = ()  # the causes of faults that are assumed
     strict: bool = False
     judged_meanwhile: bool = False  # the judge asks for the plain runs that it needs
     #: What it will be compared with, if not with definitions.

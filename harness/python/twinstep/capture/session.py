@@ -20,7 +20,9 @@ from .accumulation import Accumulation, holds_gradient
 from .backward import LossReader, PassReader
 from .backward_watch import BackwardWatch, Roots
 from .by_hand import UpdateByHand
+from .evidence import Backward
 from .failures import message_of
+from .graph import Graph
 from .modules.listener import Listener
 from .optimizers import inner_optimizer
 from .options import CannotRecord, CannotSample, NotByToken, Options
@@ -93,6 +95,12 @@ class Session(PassObserver):
     def write(self, step: Step) -> bool:
         """False if the recording must end before this step."""
         raise NotImplementedError
+
+    def on_graph(self, graph: Graph) -> None:
+        """Of a backward pass that is recorded, before it runs."""
+
+    def on_backward(self, backward: Backward) -> None:
+        """After that."""
 
     def add_log(self, logs: Mapping[str, Any]) -> None:
         """What a Trainer has logged of the step that was written."""
@@ -275,7 +283,10 @@ class Session(PassObserver):
         if self.recording and self._sampler is not None:
             self._sampler.watch_arrivals(stack, self.trained.parameters())
         is_defined_here = self.recording and not self.options.against
-        return (LossReader if is_defined_here else PassReader)(stack, *roots.tensors())
+        reader = (LossReader if is_defined_here else PassReader)(stack, *roots.tensors())
+        if self.recording:
+            self.on_graph(reader.graph)
+        return reader
 
     def after_backward(self, reader: PassReader | None, inputs: object) -> None:
         if reader is None:
@@ -299,6 +310,8 @@ class Session(PassObserver):
             use.variables = use.variables | variables
         self.step.add_backward(backward, reader.graph, is_nested=self._backwards.under_way > 1)
         self._keep_raw_gradient()
+        with self._passes.paused(), self._replaying():
+            self.on_backward(backward)
 
     @contextmanager
     def _replaying(self) -> Iterator[None]:
@@ -422,7 +435,7 @@ class Session(PassObserver):
             return self._enter(Phase.FORWARD)
         self._turns.update(step.finished)
         with self._passes.paused(), self._replaying():
-            step.close()
+            step.close("stale-gradient" in self.options.accept)
             is_written = self.active and self.write(step)
         if not is_written:
             return self._finish()

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ..support.call_sites import line_of_code
 from ..support.documents import Piece
 from ..support.formats import roundoff
+from ..trace.findings import Mistake
 from ..trace.measures import Measure
 from . import optimizers
 from .by_hand import UpdateByHand
@@ -83,6 +85,9 @@ class Step:
     idle_clippings: list[dict[str, Any]] = field(default_factory=list)  # that clipped nothing
     loss_scale: float = 1
     skipped: bool = False
+    stale: bool = False  # a gradient that an optimizer had stepped with was added to
+    update_line: str = ""
+    mistakes: list[Mistake] = field(default_factory=list)  # that its graphs have shown
 
     begun: list[Optimizer] = field(default_factory=list)
     finished: list[Optimizer] = field(default_factory=list)
@@ -163,7 +168,7 @@ class Step:
     ) -> None:
         # A fused optimizer is called whatever happened, and skips and unscales by itself.
         self.skipped |= bool(getattr(optimizer, "found_inf", False))
-        scale = getattr(optimizer, "grad_scale", None)
+        scale, self.update_line = getattr(optimizer, "grad_scale", None), line_of_code()
         for group in groups or optimizer.param_groups:
             trained = [each for each in group["params"] if optimizers.is_trained(each)]
             self.keep_gradient(trained)
@@ -198,7 +203,7 @@ class Step:
             )
             self.updates[each].replays = {"plain0_change": update.true_change(each)}
 
-    def close(self) -> None:
+    def close(self, may_be_stale: bool) -> None:
         """After its updates. From here on, no gradient has the loss scale."""
         for each, found in self.updates.items():
             if found.optimizer is not None:
@@ -216,13 +221,10 @@ class Step:
             self.raw = self.gradient | {
                 key: one for key, one in unclipped.items() if one is not None
             }
-        self.carried = {
-            each: old
-            for each, old in self.carried.items()
-            if not (
-                each in self.spent and each in self.updates
-            )  # which is the stale gradient's bug
-        }
+        stale = self.spent & self.carried.keys() & self.updates.keys()
+        self.stale = bool(stale)
+        if not may_be_stale:  # the truth lacks those
+            self.carried = {each: old for each, old in self.carried.items() if each not in stale}
         if self.heard is not None:
             self.heard.whole += self.handed_on
         if self.repeats and self.heard is not None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..capture.phases import Phase
 from ..capture.session import T
 from ..capture.shares import Share, gather_shares
 from ..capture.step import Step
+from ..replay.base.buffers import compare_and_take
 from ..replay.base.ddp import PlainDdp
 from ..replay.base.draws import HeadDraws, SideStream
 from ..replay.base.examples import examples_of, loss_of
@@ -31,11 +33,16 @@ from ..replay.base.step_tensors import tensors_of
 from ..replay.modules.differences import Findings
 from ..support import models
 from ..support.draws import Draw, watch_draws
+from ..support.formats import roundoff
 from ..support.ranks import from_rank, own_rank
 from ..trace.measures import as_evidence
 from ..trace.tensor_file import save_arrays
 from .script_session import ScriptSession
 from .step_writer import changes_as_evidence
+
+_WORKING = {"fp32": torch.float32, "bf16": torch.bfloat16} | dict.fromkeys(
+    ("fp16", "tf32"), torch.float16
+)
 
 
 class BaseSession(ScriptSession):
@@ -227,6 +234,9 @@ class BaseSession(ScriptSession):
             raise CannotRecord("base called no torch.nn.Module, so its tensors have no names")
         head = self._head
         shares = gather_shares(step, Layout(self._model), {})
+        assert self.options.handover is not None
+        unit = roundoff(_WORKING[head.header["precision"]])
+        laws = compare_and_take(self._model, self.options.handover, self.steps_seen, unit)
         if own_rank() == 0:
             self._folder.mkdir(exist_ok=True)
             assert self._matching is not None
@@ -249,7 +259,8 @@ class BaseSession(ScriptSession):
             self._last = (
                 self._folder / f"{head.stem}.json",
                 self._account_of(step, shares)
-                | {"modules": modules, "module_notices": self._findings.notices},
+                | {"modules": modules, "module_notices": self._findings.notices}
+                | {"laws": list(map(asdict, laws))},
             )
             self.add_log({})
         from_rank(0, None)

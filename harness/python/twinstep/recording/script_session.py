@@ -67,6 +67,7 @@ class ScriptSession(TracingSession):
         return models.find_model(called, trained)
 
     def on_event(self, event: str, text: str = "") -> None:
+        super().on_event(event, text)
         self._report("alive", "")
         if event == "update" and own_rank() == 0 and not self._claim():
             return self.stop()

@@ -1,6 +1,8 @@
 """Turns the steps that were seen into a trace, with an oracle's runs where the judge needs them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,16 +13,22 @@ from ..capture.shares import Share
 from ..capture.step import Step
 from ..replay.architectures import Architecture
 from ..replay.base import handover
+from ..replay.base.buffers import keep_buffers
+from ..replay.base.kept_state import KeptState
 from ..replay.loss import Hints, Objective, objective_of
 from ..replay.modules.evidence import findings_of
 from ..support import models, quantized
+from ..support.call_sites import definition_of
+from ..support.causes import cause_of
 from ..support.formats import uses_tf32
 from ..support.ranks import alone
+from ..trace.findings import Law
 from ..trace.measures import as_evidence
 from ..trace.writer import TraceWriter
+from .laws.causality import leaks
+from .mistakes.loop import StepWarnings
 from .sampled_oracle import RankSample, sampled_findings, sum_evidence
-from .step_oracle import StepOracle
-from .step_warnings import StepWarnings
+from .step_oracle import StepOracle, weights_as_before
 from .tested import description_of
 
 
@@ -54,6 +62,7 @@ class StepWriter:
         self._last_notices: list[str] = []
         self._has_a_loss = False  # that a logged one can be compared with
         self._warnings = StepWarnings(model, trained)
+        self._kept_state = KeptState()
         self._working = torch.float32
         self._steps = 0
 
@@ -77,6 +86,10 @@ class StepWriter:
                 *objective.notices,
             ],
             "warnings": self._warnings.of(step, shares, objective),
+            "stale": step.stale,
+            "packed": objective.is_packed,
+            "backward_site": step.backwards[-1].line if step.backwards else "",
+            "update_site": step.update_line,
             "update_undecided": step.update_obstacle or None,
             "update_factors": sorted(step.update_factors),
             "unstepped": [name for name, each in self._trained.items() if each not in step.updates],
@@ -117,6 +130,10 @@ class StepWriter:
             fields["gradient"] = self._add_gradients(step, tensors, observed)
         if against:
             observed |= handover.evidence_of(step, shares, self._trained)
+            if against == "resume":
+                observed["state"] = self._kept_state.after_step(self._trained)
+            elif self._options.handover is not None:
+                keep_buffers(self._model, self._options.handover, self._steps)
         elif step.sample is not None and not step.skipped:
             evidence, sketches = sum_evidence(
                 step, shares, samples, objective, self._trained, self._options
@@ -130,12 +147,27 @@ class StepWriter:
             observed |= evidence | {"notices": observed["notices"] + evidence["notices"]}
         if not step.skipped and step.heard is not None:
             self._add_taps(step, samples, objective, tensors, observed)
+            observed["laws"] = list(map(asdict, self._laws_of(step, shares, observed["notices"])))
         self._add_slots(tensors, "", {each: one.slots_after for each, one in step.updates.items()})
         self._add_slots(tensors, "", {each: one.replays for each, one in step.updates.items()})
         tensors["working"] = {self._names[each]: one for each, one in step.working.items()}
         self._last_notices = observed["notices"]
         self._steps += 1
         self.trace.add_step(weights=weights, updated=updated, tensors=tensors, **fields)
+
+    def _laws_of(self, step: Step, shares: Sequence[Share], notices: list[str]) -> list[Law]:
+        assert step.heard is not None
+        backwards = [backward for each in shares for backward in each.backwards]
+        laws = [*(law for each in backwards for law in each.laws), *step.heard.laws]
+        uses, sampled = [use for each in backwards for use in each.uses], step.sample is not None
+        if laws or step.obstacle or (sampled and "FSDP2" in step.layout.get("ways", ())):
+            return laws
+        try:
+            with ExitStack() if sampled else weights_as_before(step):
+                return leaks(self._model, uses, self._steps, sampled)
+        except Exception as error:  # the user's code may raise anything
+            notices.append(f"no leak of later tokens could be looked for ({cause_of(error)})")
+            return []
 
     def _add_taps(
         self,
@@ -158,6 +190,9 @@ class StepWriter:
                 findings = findings_of(step.heard, None, working, by_base=True)
             if options.handover is not None:
                 handover.keep_taps(step, working, options.handover, self._steps)
+        modules = {models.plain_name(path): each for path, each in self._model.named_modules()}
+        for each in (one for one in findings.measures if one.error and one.module in modules):
+            each.site = each.site or definition_of(modules[each.module or ""])
         observed["modules"], tensors["tokens"] = as_evidence(findings.measures)
         observed["notices"] += dict.fromkeys(findings.notices)
 
@@ -193,6 +228,7 @@ class StepWriter:
             targets=[targets for each in shares for targets in each.targets],
             has_loss=options.loss is not None,
             has_logits=options.logits is not None,
+            accept=options.accept,
         )
         objective = objective_of([each.backwards for each in shares], step.loss_scale, hints)
         self._has_a_loss = objective.loss is not None or (
@@ -235,6 +271,7 @@ class StepWriter:
             "operators": True,
             "inferred": options.unattended,
             "require": list(options.require),
+            "accept": list(options.accept),
             "strict": options.strict,
             "tested": description_of(
                 self._model, self._trained, objective.pieces or objective.declared

@@ -1,11 +1,15 @@
 """A session whose steps go into a trace."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from ..capture.evidence import Backward
+from ..capture.graph import Graph
 from ..capture.layouts.layout import Layout, complete
+from ..capture.layouts.parts import is_flat, is_on_mesh
 from ..capture.layouts.pipeline import pipeline_layout
 from ..capture.masters import Masters, find_masters, through_masters
 from ..capture.options import Options
@@ -14,6 +18,11 @@ from ..capture.session import Session
 from ..capture.step import Step
 from ..replay.modules.across_ranks import check_across_ranks
 from ..replay.optimizer import replay_updates
+from .laws.finite import origin_of_what_is_not_finite
+from .mistakes.broadcast import broadcast_batches
+from .mistakes.loss_inputs import wrong_loss_inputs
+from .mistakes.repeats import WorkerWatch
+from .mistakes.sampler_gap import Rollouts, sampler_gaps
 from .step_output import StepOutput
 from .step_writer import StepWriter
 
@@ -25,6 +34,8 @@ class TracingSession(Session):
         self._masters: Masters = {}
         self._recording_pace = Pace()
         super().__init__(options)
+        self._workers = WorkerWatch(self.hooks, self.guard)
+        self.rollouts = Rollouts(self.hooks, self.guard, self._passes.without_gradient)
 
     def choose_model(
         self, called: Sequence[torch.nn.Module], trained: Sequence[torch.Tensor]
@@ -39,7 +50,25 @@ class TracingSession(Session):
     def writer(self) -> StepWriter | None:
         return None if self.output is None else self.output.writer
 
+    def on_graph(self, graph: Graph) -> None:
+        self.step.mistakes += [*wrong_loss_inputs(graph), *broadcast_batches(graph)]
+        self.step.mistakes += sampler_gaps(self.rollouts.tokens, graph)
+
+    def on_backward(self, backward: Backward) -> None:
+        if self.trained.zero or any(is_on_mesh(e) or is_flat(e) for e in self.trained.parameters()):
+            return
+        if any(each.laws for each in self.step.backwards):  # the first tells enough
+            return
+        if not all(each.isfinite().all() for each in self.step.raw.values()):
+            with suppress(Exception):  # the user's code may raise anything; the step fails anyway
+                backward.laws = origin_of_what_is_not_finite(backward)
+
+    def on_event(self, event: str, text: str = "") -> None:
+        if event == "update":
+            self.rollouts.tokens = []
+
     def write(self, step: Step) -> bool:
+        step.mistakes += self._workers.mistakes
         output = self.output = self.output or self._meet_model(step)
         if not step.updates.keys() <= self._traced:
             if self.writer is not None and self.writer.trace is not None:

@@ -1,7 +1,7 @@
 """From a step's backward passes, what its gradient should be: documents, or calls to repeat."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 import torch
@@ -11,6 +11,7 @@ from ..capture.evidence import Backward, Use, answers_of
 from ..capture.options import Weighting
 from ..capture.terms import Term, merged
 from ..support.documents import IGNORED, Piece, split_batch
+from ..trace.findings import Mistake
 from . import text
 from .model import Replay
 
@@ -40,7 +41,7 @@ class Objective:
     terms: list[dict[str, object]] = field(default_factory=list)  # as a trace has them
     loss: float | None = None  # as the subject's outputs give it
     loss_offset: float = 0
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Mistake] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
 
@@ -55,6 +56,7 @@ class Hints:
     has_loss: bool = False
     names_variables: bool = False  # that loss does, in place of taking logits and targets
     has_logits: bool = False  # a way to run one document
+    accept: Collection[str] = ()
 
 
 def objective_of(ranks: Ranks, loss_scale: float, hints: Hints) -> Objective:
@@ -67,7 +69,9 @@ def objective_of(ranks: Ranks, loss_scale: float, hints: Hints) -> Objective:
     reaching = [[each for each in rank if each.reaches_weights] for rank in ranks]
     if hints.given and not uses:  # no call was seen, so the declared documents are all there is
         reaching = [[] for _ in ranks]
-    elif (weighting := _weighting_of(reaching, loss_scale, hints.weighting)) is None:
+    elif (weighting := _weighting_of(reaching, loss_scale, hints.weighting)) is None or (
+        {"mean-of-means", "unequal-weights"} & {*hints.accept}
+    ):  # the truth then has the weights that the step had
         return _as_written(objective, ranks, loss_scale)
     else:
         objective.weighting = hints.weighting or weighting
@@ -260,7 +264,8 @@ def _define_cross_entropy(objective: Objective, ranks: Ranks, hints: Hints) -> N
     if hints.given and not any(use.draws for use in heads):
         pieces = list(hints.given)
     objective.pieces = _as_a_mean(pieces, objective.weighting)
-    objective.warnings += text.warnings_about_targets(list(heads), hints.model)
+    about_targets = text.warnings_about_targets(list(heads), hints.model)
+    objective.warnings += [Mistake("wrong-labels", each) for each in about_targets]
 
 
 def _balance_factor(objective: Objective, heads: Sequence[Use], passes: int, ranks: int) -> float:
@@ -274,10 +279,11 @@ def _balance_factor(objective: Objective, heads: Sequence[Use], passes: int, ran
     for times in (1, passes, ranks, passes * ranks):
         if math.isclose(found / of_targets, times * setting, rel_tol=0.02):
             if times > 1:
-                objective.warnings.append(
+                message = (
                     f"the routers' balancing loss weighs {times} times router_aux_loss_coef: it is "
                     "not divided by the number of micro-batches or ranks"
                 )
+                objective.warnings.append(Mistake("not-divided", message))
             return setting / found
     return 1 / of_targets
 
@@ -311,7 +317,8 @@ def _define_dpo(objective: Objective, every: Sequence[Backward], hints: Hints) -
             "no reference model ran beside the policy, so its log-probabilities are taken as given"
         )
     if "the policy" in references:
-        objective.warnings.append("DPO's reference model shares the weights that are trained")
+        message = "DPO's reference model shares the weights that are trained"
+        objective.warnings.append(Mistake("wrong-setting", message))
 
 
 def _with_own_loss(objective: Objective, uses: Sequence[Use], hints: Hints) -> Objective:
@@ -351,6 +358,8 @@ def _pieces_of(heads: Sequence[Use], hints: Hints, objective: Objective) -> list
     """Empty unless every pass can be run one document at a time."""
     known = [(use, use.known) for use in heads if use.known is not None]
     objective.is_packed = any(map(text.is_packed, heads))
+    if objective.is_packed and "crosses-documents" in hints.accept:
+        return []
     if all(text.splits(use, each.targets, hints.model, hints.has_logits) for use, each in known):
         return [
             piece

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .quantized import is_4_bit
+
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 
 
@@ -29,7 +31,9 @@ def borrowed(
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, own in model.named_parameters(remove_duplicate=False):
             source = own if weights is None else weights[name]
-            if id(source) not in stand_ins:
+            if is_4_bit(source):  # which is frozen, and more than its tensor
+                stand_ins[id(source)] = source
+            elif id(source) not in stand_ins:
                 stand_ins[id(source)] = torch.nn.Parameter(
                     convert(source.detach()), source.requires_grad
                 )

@@ -1,7 +1,8 @@
 """Where in the user's code something is called from."""
 
+import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from types import FrameType
@@ -9,6 +10,7 @@ from types import FrameType
 import torch
 
 _NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+_WRAPPERS = ("accelerate", "deepspeed", "lightning", "pytorch_lightning", "contextlib")
 
 
 def _callers() -> Iterator[FrameType]:
@@ -24,6 +26,37 @@ def call_site(depth: int | None = None) -> str:
     """The same for each turn of a loop, and on every rank."""
     frames = islice(_callers(), depth)
     return " ".join(f"{Path(each.f_code.co_filename).name}:{each.f_lineno}" for each in frames)
+
+
+def line_of_code() -> str:
+    """Of the innermost caller that does more than hand the call on, as FILE:LINE."""
+    for frame in _callers():
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _WRAPPERS:
+            return _place(frame.f_code.co_filename, frame.f_lineno)
+    return ""
+
+
+def definition_of(module: torch.nn.Module) -> str:
+    return line_of(module.forward)
+
+
+def line_of(function: Callable[..., object]) -> str:
+    """Its first, as FILE:LINE."""
+    function = inspect.unwrap(function)
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return "" if code is None else _place(code.co_filename, code.co_firstlineno)
+
+
+def _place(file: str, line: int) -> str:
+    """A library's file from its package on, and the user's from the working folder."""
+    short = file.rpartition("-packages/")[2]
+    return f"{short.removeprefix(f'{Path.cwd()}/')}:{line}"
+
+
+def variables_of_callers() -> Iterator[tuple[str, object]]:
+    """From the outermost."""
+    for frame in reversed(list(_callers())):
+        yield from list(frame.f_locals.items())
 
 
 def is_initialising() -> bool:

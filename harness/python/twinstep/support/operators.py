@@ -53,12 +53,13 @@ def operators_of(namespace: str) -> list[OpOverload]:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     operators = []
     for full_name in torch._C._dispatch_get_all_op_names():
-        if not full_name.startswith(f"{namespace}::") or has_kernel(full_name, _KEY.name):
+        has_own = has_kernel(full_name, "CPU") or has_kernel(full_name, "CUDA")
+        if not full_name.startswith(f"{namespace}::") or not has_own:
             continue
-        if has_kernel(full_name, "CPU") or has_kernel(full_name, "CUDA"):
-            name, _, overload = full_name.partition("::")[2].partition(".")
-            packet = getattr(getattr(torch.ops, namespace), name)
-            operators.append(getattr(packet, overload or "default"))
+        name, _, overload = full_name.partition("::")[2].partition(".")
+        operator = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+        if _interceptors.get(operator) or not has_kernel(full_name, _KEY.name):
+            operators.append(operator)
     return operators
 
 

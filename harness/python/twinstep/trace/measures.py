@@ -54,6 +54,7 @@ class Measure:
     method: str = "plain_code"
     tensor: str = ""
     rank: int | None = None
+    site: str = ""
     decides: bool = True
     error: float = 0
     noise: float = 0

@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...support.documents import IGNORED
+from ...support.call_sites import definition_of
+from ...support.documents import IGNORED, shifted
 from ...support.formats import roundoff
+from ...trace.findings import Law
 from ..cross_entropy import Form, Known, Reading, written_forms
 from ..evidence import Backward, Use, answers_of
 from ..options import Weighting
@@ -50,19 +52,24 @@ def recognise(backward: Backward, heads: Mapping[Use, Head], clues: Clues) -> No
 
     classes = next(iter(heads.values())).value.shape[-1]
     tried: list[tuple[torch.Tensor, ...]] = []
-    for targets in zip(*(reversed(each) for each in candidates), strict=False):
+    for targets in reversed(list(zip(*map(reversed, candidates), strict=False))):
         if not any(all(map(torch.equal, targets, other)) for other in tried):
             tried.append(targets)
-    for targets in reversed(tried) if classes > 1 else ():
+    unexplained = []
+    for targets in tried if classes > 1 else ():
         for form in written_forms(clues.factors, classes):
             readings = {
                 use: head.read(own, form, clues.unit)
                 for (use, head), own in zip(heads.items(), targets, strict=True)
             }
-            if _is_cross_entropy(backward, readings, clues):
-                return _keep_the_labels(heads)
+            if _is_cross_entropy(backward, readings, clues, may_differ=False):
+                return _keep_the_labels(backward, heads)
+            unexplained.append(readings)
         if recognise_dpo(backward, readings, clues.log_sigmoid_inputs, clues.without_gradient):
             return None
+    # Only now, since at the first weights any targets come near the right value by chance.
+    if any(_is_cross_entropy(backward, each, clues, may_differ=True) for each in unexplained):
+        _keep_the_labels(backward, heads)
     return None
 
 
@@ -90,7 +97,10 @@ def _weights_by_operators(backward: Backward, form: Form, count: int) -> Iterato
             yield from (replace(term, weight=weight / n) for n in {1, 1 - form.smoothing})
 
 
-def _is_cross_entropy(backward: Backward, readings: Mapping[Use, Reading], clues: Clues) -> bool:
+def _is_cross_entropy(
+    backward: Backward, readings: Mapping[Use, Reading], clues: Clues, may_differ: bool
+) -> bool:
+    """With `may_differ`, the gradient need not be the formula's; the judge then says so."""
     form, uses = next(iter(readings.values())).form, list(readings)
     balanced = any(use.balance for use in uses)
     if not balanced and len(merged(backward.terms)) > 1 + (form.smoothing > 0) + (form.z_loss > 0):
@@ -114,7 +124,7 @@ def _is_cross_entropy(backward: Backward, readings: Mapping[Use, Reading], clues
             # What has the formula's operators and value should have its gradient too. The value
             # alone says little: at the first weights, related losses come near it by chance.
             is_written = clues.only_picks and len(backward.terms) == 1
-            by_value = is_sharp and is_written and number < len(terms) - 1
+            by_value = may_differ and is_sharp and is_written and number < len(terms) - 1
             if by_value or all(readings[use].explains(weights[use]) for use in uses):
                 if not backward.weightings:
                     for use, balance in zip(uses, balances, strict=True):
@@ -143,14 +153,32 @@ def _balance_weights(
     return None
 
 
-def _keep_the_labels(heads: Mapping[Use, Head]) -> None:
-    """The library's own loss is defined by the labels, whatever it really used."""
+def _keep_the_labels(backward: Backward, heads: Mapping[Use, Head]) -> None:
+    """The library's own loss is defined by the labels, whatever it really used. Some models, such
+    as BART's decoder, leave the shift to their caller."""
     for use, head in heads.items():
         assert use.known is not None
-        if head.labelled is not None and "loss" in use.cotangents:
+        targets = use.known.targets
+        if head.labelled is None or "loss" not in use.cotangents or targets.equal(head.labelled):
+            continue
+        ids, labels = (_like(use.named.get(key), targets) for key in ("input_ids", "labels"))
+        if targets.equal(shifted(head.labelled)):
+            _blame(backward, use, "wrong-labels", "the model shifts its labels twice")
+        if labels is None or not targets.equal(labels):
             weight, total = float(use.known.weights.max()), float(use.known.losses.sum())
-            if not use.known.targets.equal(head.labelled):
-                use.known = _uniform(head.labelled, weight, total, use.known.form)
+            use.known = _uniform(head.labelled, weight, total, use.known.form)
+        elif ids is not None and (targets == ids)[targets != IGNORED].all():
+            hint = "each position's target is its own input: the model does not shift its labels"
+            _blame(backward, use, "sees-future", hint)
+
+
+def _like(argument: object, targets: torch.Tensor) -> torch.Tensor | None:
+    return argument.cpu().reshape_as(targets) if isinstance(argument, torch.Tensor) else None
+
+
+def _blame(backward: Backward, use: Use, cause: str, hint: str) -> None:
+    site = definition_of(use.module)
+    backward.laws.append(Law(cause, "loss", "targets", hint, error=1, module="", site=site))
 
 
 def _uniform(targets: torch.Tensor, weight: float, total_loss: float, form: Form) -> Known:

@@ -12,8 +12,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ...support import models
 from ...support.patching import Guard
 from ...support.ranks import is_first_on_its_machine
+from ...trace.findings import Law
 from ...trace.measures import Measure, Tokens
 from ..passes import Pass, autocast_for, runs_under_dynamo
+from .buffers import BufferWatch
 from .choices import MOST_SCORES, Choice, watch_topk
 from .functions import FunctionCall, FunctionWatch
 from .gradient_taps import GradientTaps, watch_gradients
@@ -36,6 +38,7 @@ class Heard:
     notices: set[str] = field(default_factory=set)
     #: in the model, once the step is over
     paths: dict[torch.nn.Module, str] = field(default_factory=dict)
+    laws: list[Law] = field(default_factory=list)
     whole: list[Measure] = field(default_factory=list)  # across ranks, or of repeated passes
 
 
@@ -163,6 +166,7 @@ class Listener:
             for module, own in each.tapped.calls.items():
                 calls[module] += own
         self._again, self._again_in = Recomputation(calls, working), tapped
+        buffers = BufferWatch({key: one for e in tapped for key, one in e.tapped.paths.items()})
         with ExitStack() as stack:
             every = [each.tapped.gradients for each in tapped if each.tapped.gradients]
             if every:
@@ -171,6 +175,7 @@ class Listener:
                 yield
             finally:
                 again, self._again, self._again_in = self._again, None, []
+        self.heard.laws += buffers.laws(again.modules)
         self.heard.measures += [(tapped[0].module, each) for each in again.measures]
         known = [each for each, _ in self.heard.passes]
         self.heard.passes += [

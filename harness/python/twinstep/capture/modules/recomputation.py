@@ -22,6 +22,7 @@ class Recomputation:
         """`calls` are the first passes', by module."""
         self.measures: list[Measure] = []
         self.gradients: dict[Taps, GradientTaps] = {}  # of what had no graph at first
+        self.modules: set[torch.nn.Module] = set()  # that have run again
         self._calls, self._working = calls, working
         self._stack: list[tuple[Taps, Call] | None] = []
         self._done: set[Call] = set()
@@ -30,6 +31,7 @@ class Recomputation:
     def enter(
         self, module: torch.nn.Module, inputs: dict[str, torch.Tensor]
     ) -> tuple[Taps, Call] | None:
+        self.modules.add(module)
         parent = self._stack[-1] if self._stack else None
         candidates = self._calls.get(module, ())
         if parent is not None:

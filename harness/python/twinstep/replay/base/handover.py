@@ -29,10 +29,6 @@ def header_of(model: torch.nn.Module, options: Options) -> dict[str, Any]:
     }
     if models.is_causal_language_model(model):  # for counting FLOPs
         header["config"] = json.loads(model.config.to_json_string(use_diff=False))
-    if options.handover is not None:
-        saved = model.state_dict().keys()
-        buffers = {name: each.cpu() for name, each in model.named_buffers() if name in saved}
-        torch.save(buffers, options.handover / "buffers.pt")
     return header
 
 

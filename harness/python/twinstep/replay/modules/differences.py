@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from ...capture.modules.functions import FunctionCall
+from ...support.call_sites import line_of
 from ...support.causes import cause_of
 from ...trace.measures import Measure
 from ..arithmetic import RealDouble
@@ -277,6 +278,7 @@ def check_function(
             "backward",
             f"gradient of argument {index + 1} of {call.name}",
             "finite_differences",
+            site=line_of(call.function.backward),
             error=slopes.error,
             noise=slopes.blur,
             size=slopes.size,

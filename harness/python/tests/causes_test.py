@@ -1,0 +1,89 @@
+"""A failure's cause, its line of code and its advice; and `--accept`."""
+
+import inspect
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from small_loop import expect
+from subjects import VOCABULARY, make_model
+from torch.nn import functional
+from unattended import check_function, check_sampled
+
+
+def train(*faults):
+    model = make_model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    if "wrong-scale" in faults:
+        model.model.layers[0].mlp.up_proj.weight.register_hook(lambda each: 1.1 * each)
+    for _ in range(3):
+        batches = [torch.randint(3, VOCABULARY, (2, length)) for length in (6, 14)]
+        dropped = "labels-counted-before-shift" not in faults
+        count = sum(each[:, dropped:].numel() for each in batches)
+        for ids in batches:
+            logits = model(input_ids=ids).logits[:, :-1]
+            total = functional.cross_entropy(logits.mT, ids[:, 1:], reduction="sum")
+            if "mean-of-means" in faults or "not-divided" in faults:
+                count = ids[:, 1:].numel() * (1 if "not-divided" in faults else len(batches))
+            (total / count).backward()
+        optimizer.step()
+        if "stale-gradient" not in faults:
+            optimizer.zero_grad()
+
+
+def line_with(words):
+    lines, first = inspect.getsourcelines(train)
+    return first + next(number for number, line in enumerate(lines) if words in line)
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("check", [check_function, check_sampled])
+@pytest.mark.parametrize(
+    "cause", ["labels-counted-before-shift", "mean-of-means", "stale-gradient"]
+)
+def test_an_accepted_cause_is_said_and_hides_no_other(cause, check):
+    found = expect(check(partial(train, cause)), "fail")["first_divergence"]
+    assert found["cause"] == cause
+    assert found["where"].endswith(f"causes_test.py:{line_with('.backward()')}")
+
+    accepted = expect(check(partial(train, cause), accept=[cause]), "pass")
+    assert any(each.startswith(f"accepted {cause}") for each in accepted["notices"])
+
+    other = check(partial(train, cause, "wrong-scale"), accept=[cause])
+    assert "layers.0.mlp.up_proj" in expect(other, "fail")["first_divergence"]["tensor"]
+
+
+def test_a_cause_that_would_hide_others_is_accepted_to_no_pass():
+    def run():
+        model = make_model()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for ids in torch.randint(3, VOCABULARY, (3, 2, 8)):
+            model(input_ids=ids, labels=ids).loss.backward()
+            model.lm_head.weight.grad[0] = torch.nan
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert check_function(run, accept=["not-finite"])["verdict"] in ("fail", "incomplete")
+
+
+def test_advice_names_only_what_this_run_has():
+    found = expect(check_function(partial(train, "wrong-scale")), "fail")["first_divergence"]
+    assert "one rank" not in found["next"]
+    assert "fp32" not in found["next"]
+
+
+def test_an_unknown_cause_is_bad_input():
+    command = [os.environ["TWINSTEP_PROGRAM"], "check", "--accept", "mean-of-mean", "--", "true"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 2
+    assert "mean-of-mean is no cause" in done.stderr
+
+
+def test_a_crashed_module_is_named_with_its_exception(check, tmp_path):
+    (tmp_path / "mine.py").write_text("settings = {}\nsettings['rate']\n")
+    code, result, _ = check("--", sys.executable, "-m", "mine")
+    assert (code, result["name"]) == (4, "mine")
+    assert "KeyError at mine.py:2: 'rate'" in result["reason"]
