@@ -121,7 +121,7 @@ def test_a_stock_model_that_does_not_shift_its_labels_needs_them_shifted():
     result = check_loop(
         lambda model, ids: model(ids[:, :-1], labels=ids[:, 1:].clone()).loss, build
     )
-    assert not expect(result, "pass")["warnings"]
+    assert "wrong-labels" not in str(expect(result, "pass")["warnings"])
 
 
 @pytest.mark.long

@@ -43,6 +43,9 @@ def judge_one(case):
         print(label, index, missed, describe(result), loop, flush=True)
     elif not faulty and (wrong or result["verdict"] != "pass"):
         print(label, index, describe(result), loop, flush=True)
+    causes = {each["cause"] for each in result.get("warnings", [])}
+    if causes and not faulty:
+        print("warned", index, *sorted(map(str, causes)), loop, flush=True)
     comparisons = [each for step in result.get("steps", []) for each in step.get("comparisons", [])]
     closest = max(
         (each["error"] / each["allowed"] for each in comparisons if each["allowed"]), default=0

@@ -89,8 +89,4 @@ def test_it_passes_and_a_step_of_another_length_fails(trace, name):
 )
 def test_weights_in_bf16_at_an_ordinary_rate(trace, make, real_rate, verdict):
     result = record(trace, make, 1e-4, torch.bfloat16, real_rate)
-    if make is stochastic and verdict == "pass":
-        # Chance hides the updates of the two small tensors, which hold over a tenth.
-        assert "lost in the rounding of the weights" in result["reason"]
-        result = record(trace, make, 1e-3, torch.bfloat16)
     assert result["verdict"] == verdict

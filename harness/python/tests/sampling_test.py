@@ -1,7 +1,6 @@
 """Steps that are sampled, on models that are small and taken for large ones."""
 
 import math
-from itertools import count
 
 import kernels
 import peft
@@ -204,13 +203,17 @@ def test_a_fused_head_is_held_against_its_formula(factors, precision):
 
 @pytest.mark.long
 def test_a_fault_in_the_last_micro_batch_alone_shows_in_the_second_step():
-    model, calls = make_model(), count()
+    model, batches = make_model(), []
+
+    def collate(documents):
+        batches.append(documents)
+        return padded(documents)
 
     def stale(_, __, output):
-        return output.roll(next(calls) % 2, -1)
+        return output.roll(1 - len(batches) % 2, -1)
 
     model.model.layers[1].mlp.act_fn.register_forward_hook(stale)
-    found = check("fail", model)
+    found = check("fail", model, collate=collate)
     assert (found["step"], found["module"]) == (2, "model.layers.1.mlp.act_fn")
 
 
