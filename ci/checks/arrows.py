@@ -43,7 +43,9 @@ PYTHON_LAYERS = [
     ["trace"],
     ["capture"],
     ["replay"],
+    ["case"],
     ["recording"],
+    ["watching"],
 ]
 
 HEIGHTS = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}

@@ -26,6 +26,7 @@ class Parser {
     app_.footer(fmt::format("Example: twinstep run\n\n{}", kExitCodes));
     add_run();
     add_check();
+    add_watch();
     add_repro();
     add_sweep();
     add_train();
@@ -52,10 +53,14 @@ class Parser {
       return {.exit_code = ExitCode::bad_input};
     }
     if (bench_.trace) invocation_.outputs[Output::trace] = *bench_.trace;
-    invocation_.made_folder = train_.out.empty() ? check_.out : train_.out;
+    for (const Path& folder : {train_.out, check_.out, watch_.out}) {
+      if (!folder.empty()) invocation_.made_folder = folder;
+    }
     invocation_.inputs = run_.paths.empty() ? gate_.paths : run_.paths;
-    std::ranges::copy_if(check_.recording.command, std::back_inserter(invocation_.inputs),
-                         [](const std::string& word) { return word.ends_with(".py"); });
+    for (const auto& command : {check_.recording.command, watch_.command}) {
+      std::ranges::copy_if(command, std::back_inserter(invocation_.inputs),
+                           [](const std::string& word) { return word.ends_with(".py"); });
+    }
     invocation_.inputs.insert(invocation_.inputs.end(), repro_.names.begin(), repro_.names.end());
     invocation_.inputs.insert(
         invocation_.inputs.end(),
@@ -65,19 +70,19 @@ class Parser {
   }
 
  private:
-  // What follows `check ... --` is the user's command, which CLI11 must not read. Returns the count
+  // What follows `--` is the user's command, which CLI11 must not read. Returns the count
   // of the words before it. Release 0.2.0 took `check -- TRACE` too, and no folder is a command.
   int take_command(int argc) {
     const std::vector<std::string>& words = invocation_.words;
     const auto dashes = std::ranges::find(words, "--");
-    if (dashes == words.end() || words[0] != "check") return argc;
+    if (dashes == words.end() || (words[0] != "check" && words[0] != "watch")) return argc;
     const std::vector<std::string> command(dashes + 1, words.end());
     std::error_code error;
     if (command.size() == 1 && (std::filesystem::is_directory(command[0], error) ||
                                 Path(command[0]).filename() == "trace.json")) {
       return argc;
     }
-    check_.recording.command = command;
+    (words[0] == "check" ? check_.recording.command : watch_.command) = command;
     return argc - static_cast<int>(command.size()) - 1;
   }
 
@@ -146,6 +151,19 @@ class Parser {
     check.parse_complete_callback([this, trace] {
       if (trace->empty() == check_.recording.command.empty())
         throw CLI::ValidationError("check: name a trace, or give -- and a command, but not both");
+    });
+  }
+
+  void add_watch() {
+    CLI::App& watch = add_command(
+        "watch", "Stay on in a real run (watch -- COMMAND), and explain where it goes wrong",
+        "watch --out watched -- python harness/python/examples/train.py",
+        [this](Ranks*) { return watch_command(watch_); });
+    add_script_options(watch, watch_);
+    add_accept(watch, watch_.demands);
+    add_output(watch, Output::report, "Draw the run as an HTML page, once it has ended");
+    watch.parse_complete_callback([this] {
+      if (watch_.command.empty()) throw CLI::ValidationError("watch: give -- and a command");
     });
   }
 
@@ -358,6 +376,7 @@ class Parser {
   Invocation invocation_;
   RunRequest run_;
   CheckRequest check_;
+  WatchRequest watch_;
   ReproRequest repro_;
   bool list_bugs_ = false;
   SweepRequest sweep_;

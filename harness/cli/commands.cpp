@@ -6,6 +6,7 @@
 #include "harness/result/reproduction_text.h"
 #include "harness/result/result_json.h"
 #include "harness/result/verdict_text.h"
+#include "harness/result/watch_result.h"
 #include "harness/workflows/command_line.h"
 #include "harness/workflows/gate/step_server.h"
 #include "harness/workflows/repro/catalogue.h"
@@ -45,6 +46,13 @@ CommandResult run_command(const RunRequest& request) {
 
 CommandResult check_command(const CheckRequest& request) {
   return print_verdicts({with_progress(check_trainer, request)});
+}
+
+// Its stdout is the command's.
+CommandResult watch_command(const WatchRequest& request) {
+  WatchOutcome outcome = with_progress(watch_run, request);
+  print_error("twinstep: {}", format_watch(outcome.result));
+  return {.json = std::move(outcome.result), .own_code = outcome.exit_code};
 }
 
 CommandResult repro_command(const ReproRequest& request) {

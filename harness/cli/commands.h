@@ -13,6 +13,7 @@
 #include "harness/workflows/run.h"
 #include "harness/workflows/sweep/sweep.h"
 #include "harness/workflows/train/train.h"
+#include "harness/workflows/watch/watch.h"
 
 namespace twinstep {
 
@@ -20,10 +21,12 @@ struct CommandResult {
   ExitCode exit_code = ExitCode::ok;
   Json json;                            // what --json writes
   std::vector<ScenarioResult> results;  // of a command that gives verdicts
+  std::optional<int> own_code;          // of `watch`, which passes on its command's
 };
 
 CommandResult run_command(const RunRequest& request);
 CommandResult check_command(const CheckRequest& request);
+CommandResult watch_command(const WatchRequest& request);
 CommandResult repro_command(const ReproRequest& request);
 CommandResult list_bugs_command();
 CommandResult sweep_command(const SweepRequest& request);

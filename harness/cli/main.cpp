@@ -6,6 +6,7 @@
 #include "harness/io/process/supervisor.h"
 #include "harness/ranks/child_ranks.h"
 #include "harness/ranks/launched_ranks.h"
+#include "harness/workflows/watch/watch_server.h"
 
 namespace twinstep {
 namespace {
@@ -23,9 +24,10 @@ class Program {
     CommandResult result = guarded([&] { return run_on_this_rank(); });
     std::fflush(stdout);  // a file may be /dev/stdout
     ExitCode ending = result.exit_code;
+    const std::optional<int> own_code = result.own_code;
     ending = more_serious(ending, outputs_.write(std::move(result)));
     if (!flush_stdout()) ending = more_serious(ending, ExitCode::unfinished);
-    const int code = static_cast<int>(ending);
+    const int code = own_code.value_or(static_cast<int>(ending));
     if (!launched_) return code;
     if (launched_->leads()) launched_->dismiss(code);
     std::quick_exit(code);  // tearing down a process group waits for peers that may be gone
@@ -72,6 +74,10 @@ int main(int argc, char** argv) try {
   }
   if (argc > 1 && std::string_view(argv[1]) == twinstep::kServeSteps) {
     twinstep::serve_steps({argv + 2, argv + argc});
+    return 0;
+  }
+  if (argc > 1 && argv[1] == twinstep::kServeWatch) {
+    twinstep::serve_watch();
     return 0;
   }
   twinstep::Invocation invocation = twinstep::parse_arguments(argc, argv);

@@ -27,7 +27,39 @@ std::array<CLI::Option*, 5> add_recording_options(CLI::App& command, RecordingRe
           "Let what a script writes, replaces and deletes stand (default: discard it)")};
 }
 
+CLI::Option* add_effort(CLI::App& command, Effort& effort) {
+  return command
+      .add_option_function<std::string>(
+          "--effort",
+          [&effort](const std::string& name) {
+            effort = name == name_of(Effort::full) ? Effort::full : Effort::quick;
+          },
+          "quick (the default) samples a large step; full checks every row and element")
+      ->check(CLI::IsMember({name_of(Effort::quick), name_of(Effort::full)}));
+}
+
+CLI::Option* add_case(CLI::App& command, Path& folder) {
+  return command
+      .add_option("--case", folder,
+                  "Write the failing module, loss or update there, with its data and a script")
+      ->type_name("DIR");
+}
+
 }  // namespace
+
+void add_script_options(CLI::App& watch, WatchRequest& request) {
+  watch.add_option("--out", request.out, "Keep result.json and each step's numbers in this folder")
+      ->type_name("DIR")
+      ->required();
+  watch
+      .add_option("--every", request.every,
+                  "Judge a step this often (default: in about 1% of the run's time)")
+      ->type_name("STEPS")
+      ->check(count());
+  watch.add_flag("--stop", request.stop, "End the run at the first incident");
+  add_effort(watch, request.effort);
+  add_case(watch, request.case_folder);
+}
 
 void add_script_options(CLI::App& check, CheckRequest& request, CLI::Option* trace) {
   RecordingRequest& recording = request.recording;
@@ -54,15 +86,8 @@ void add_script_options(CLI::App& check, CheckRequest& request, CLI::Option* tra
           ->type_name("FILE.py:FUNCTION")};
   for (CLI::Option* option : of_a_definition) option->excludes(trace, base, resume);
   for (CLI::Option* option : add_recording_options(check, recording, base)) option->excludes(trace);
-  check
-      .add_option_function<std::string>(
-          "--effort",
-          [&recording](const std::string& name) {
-            recording.effort = name == name_of(Effort::full) ? Effort::full : Effort::quick;
-          },
-          "quick (the default) samples a large step; full checks every row and element")
-      ->check(CLI::IsMember({name_of(Effort::quick), name_of(Effort::full)}))
-      ->excludes(trace);
+  add_effort(check, recording.effort)->excludes(trace);
+  add_case(check, request.case_folder)->excludes(trace, resume);
   CLI::Option* out =
       check.add_option("--out", request.out, "Keep the trace in this folder")->type_name("DIR");
   trace->excludes(base, resume, out);

@@ -9,5 +9,6 @@ namespace twinstep {
 /// None of them goes with `trace`.
 void add_script_options(CLI::App& check, CheckRequest& request, CLI::Option* trace);
 void add_script_options(CLI::App& gate, GateRequest& request, CLI::Option* base_command);
+void add_script_options(CLI::App& watch, WatchRequest& request);
 
 }  // namespace twinstep

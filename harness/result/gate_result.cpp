@@ -1,5 +1,6 @@
 #include "harness/result/gate_result.h"
 
+#include "harness/result/or_null.h"
 #include "harness/result/terminal.h"
 
 #include <fmt/format.h>
@@ -32,11 +33,6 @@ Json closeness(const Json& scenario) {
 std::string format_figure(const Json& figure) {
   if (figure.is_number_float()) return fmt::format("{:.2f}", figure.get<double>());
   return with_commas(figure.is_string() ? figure.get<std::string>() : to_text(figure));
-}
-
-template <typename Number>
-Json or_null(const std::optional<Number>& number) {
-  return number ? Json(*number) : Json();
 }
 
 Json script_json(const ScriptFigures& script) {

@@ -47,6 +47,15 @@ enum class Cause : uint8_t {
   buffers_differ,
   state_not_restored,
   wrong_labels,
+  // Of a watched run's incidents.
+  rate_jump,
+  schedule_overrun,
+  setting_changed,
+  bad_data,
+  wrong_computation,
+  loss_jump,
+  gradient_jump,
+  update_jump,
   // Of warnings alone.
   wrong_loss_input,
   batch_broadcast,
@@ -63,17 +72,18 @@ enum class Cause : uint8_t {
 };
 
 constexpr auto names_of(Cause) {
-  return names("mean-of-means", "unequal-weights", "not-divided", "divided-twice",
-               "micro-batch-lost", "labels-counted-before-shift", "miscounted",
-               "scaled-after-backward", "stale-gradient", "no-gradient", "wrong-scale",
-               "replicas-differ", "wrong-forward", "wrong-backward", "wrong-derivative",
-               "recomputed-differently", "clipped-before-unscaling", "wrong-norm", "wrong-clipping",
-               "wrong-update-count", "wrong-setting", "not-copied-back", "data-differs",
-               "loss-differs", "state-changed", "sees-future", "crosses-documents", "not-finite",
-               "buffer-updated-twice", "buffers-differ", "state-not-restored", "wrong-labels",
-               "wrong-loss-input", "batch-broadcast", "examples-repeat", "placeholder-targets",
-               "short-step", "sampler-temperature", "sampler-truncation", "sampler-stale-weights",
-               "not-trained", "underflow", "idle-clipping", "eval-mode");
+  return names(
+      "mean-of-means", "unequal-weights", "not-divided", "divided-twice", "micro-batch-lost",
+      "labels-counted-before-shift", "miscounted", "scaled-after-backward", "stale-gradient",
+      "no-gradient", "wrong-scale", "replicas-differ", "wrong-forward", "wrong-backward",
+      "wrong-derivative", "recomputed-differently", "clipped-before-unscaling", "wrong-norm",
+      "wrong-clipping", "wrong-update-count", "wrong-setting", "not-copied-back", "data-differs",
+      "loss-differs", "state-changed", "sees-future", "crosses-documents", "not-finite",
+      "buffer-updated-twice", "buffers-differ", "state-not-restored", "wrong-labels", "rate-jump",
+      "schedule-overrun", "setting-changed", "bad-data", "wrong-computation", "loss-jump",
+      "gradient-jump", "update-jump", "wrong-loss-input", "batch-broadcast", "examples-repeat",
+      "placeholder-targets", "short-step", "sampler-temperature", "sampler-truncation",
+      "sampler-stale-weights", "not-trained", "underflow", "idle-clipping", "eval-mode");
 }
 static_assert(names_of(Cause{}).size() == static_cast<size_t>(Cause::eval_mode) + 1);
 

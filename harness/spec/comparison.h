@@ -37,6 +37,12 @@ struct ModulePass {
   friend auto operator<=>(const ModulePass&, const ModulePass&) = default;
 };
 
+struct Element {
+  int64_t index = 0;  // in the flattened tensor
+  double expected = 0;
+  double actual = 0;
+};
+
 /// One measured distance from the truth, against what rounding can explain.
 struct Comparison {
   Stage stage = Stage::start;
@@ -53,6 +59,7 @@ struct Comparison {
   std::optional<Cause> cause;
   std::string site;                  // the line of code that did it, as FILE:LINE
   std::vector<std::string> simpler;  // what this run could do without, such as "one rank"
+  std::vector<Element> excerpt;      // of a failure: where it is furthest off
 
   /// False for NaN.
   bool passes() const { return error <= allowed; }

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,24 @@ def test_a_bug_beside_its_fix(twinstep, report):
     assert "Fixed ✓ pass" in page.text("bugs")
     assert "Broken step 1, stage gradient" in page.text("bugs")
     assert wording.percent(result["scenarios"][0]["repro"]["loss_gap"]) in page.text("bugs")
+
+
+def test_a_watched_run(report, tmp_path):
+    code = """import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(1, 9):
+    model(torch.randn(3, 4) / (step != 7)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()"""
+    words = [PROGRAM, "watch", "--out", tmp_path / "watched", "--", sys.executable, "-c", code]
+    assert subprocess.run(words, check=False).returncode == 1
+    page = report(json.loads((tmp_path / "watched" / "result.json").read_text()))
+    assert "not-finite: the loss is not finite" in page.text("verdicts")
+    [chart] = [each for each in page.figures if each.stem.startswith("watch")]
+    drawn = chart.read_text(encoding="utf-8")
+    assert ">7: not-finite<" in drawn
+    assert ">judged step: pass<" in drawn
 
 
 @pytest.mark.long

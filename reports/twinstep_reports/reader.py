@@ -15,6 +15,7 @@ from .results import (
     Gate,
     GateChange,
     GatedScript,
+    Incident,
     Interval,
     Memory,
     Origin,
@@ -25,11 +26,12 @@ from .results import (
     Step,
     SweepTally,
     Trainer,
+    Watch,
 )
 from .wording import printable
 
 FORMAT = "twinstep-result/1"
-_COMMANDS = ("run", "check", "train", "bench", "repro", "sweep", "gate")
+_COMMANDS = ("run", "check", "watch", "train", "bench", "repro", "sweep", "gate")
 _WRITE_ONE = f"give what --json writes for one of {', '.join(_COMMANDS)}"
 
 
@@ -105,6 +107,7 @@ def _kind(top: JsonTable, scenario: JsonTable) -> str:
         "repro": scenario.has("bug") or scenario.has("repro"),
         "bench": scenario.has("bench"),
         "train": scenario.has("finished"),
+        "watch": scenario.has("watch"),
         "check": scenario.table("scenario").has("producer"),
     }
     named = [word for word in scenario.text("command").split() if word in _COMMANDS]
@@ -152,6 +155,22 @@ def _scenario(table: JsonTable, kind: str, origin: Origin) -> Scenario:
         packs=_packs(table.table("packs")),
         bug=_bug(table.table("bug"), table.table("repro")) if kind == "repro" else None,
         gate=_gate(table.table("gate")),
+        watch=_watch(table) if kind == "watch" else None,
+    )
+
+
+def _watch(scenario: JsonTable) -> Watch:
+    table = scenario.table("watch")
+    history = table.table("history")
+    return Watch(
+        steps=history.amounts("step"),
+        steps_per_point=history.count("steps_per_point") or 1,
+        values={key: history.numbers(key) for key in ("loss", "rate", "gradient", "update")},
+        judged={each.count("step") or 0: each.text("verdict") for each in table.tables("judged")},
+        incidents=[
+            Incident(each.count("step") or 0, *map(each.text, ("cause", "message", "where")))
+            for each in scenario.tables("incidents")
+        ],
     )
 
 

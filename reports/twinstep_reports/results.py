@@ -141,6 +141,25 @@ class Gate:
 
 
 @dataclass(frozen=True)
+class Incident:
+    step: int
+    cause: str
+    message: str
+    where: str
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A run over time. Each point has the largest values of `steps_per_point` steps."""
+
+    steps: Sequence[float]
+    steps_per_point: int
+    values: Mapping[str, Sequence[float | None]]
+    judged: Mapping[int, str]  # verdicts, by step
+    incidents: Sequence[Incident]
+
+
+@dataclass(frozen=True)
 class SweepTally:
     precision: str
     scenarios: int | None
@@ -167,7 +186,7 @@ class Origin:
 @dataclass(frozen=True, eq=False)
 class Scenario:
     origin: Origin
-    kind: str  # the command that made it: run, check, train, bench, repro, sweep or gate
+    kind: str  # the command that made it: run, check, watch, train, bench, repro, sweep or gate
     name: str
     setup: str
     description: str
@@ -198,6 +217,7 @@ class Scenario:
     packs: Packs | None
     bug: Bug | None
     gate: Gate | None
+    watch: Watch | None
 
     @property
     def failed(self) -> bool:

@@ -14,6 +14,7 @@ from .charts.modules import has_modules, modules_chart
 from .charts.resources import memory_chart, packs_chart, phases_chart
 from .charts.speed import gate_chart, ladder_chart, speedups_chart
 from .charts.timeline import history_chart
+from .charts.watched_run import watch_chart
 from .gallery import Gallery, Image
 from .history import Series
 from .likeness import machine_key
@@ -23,7 +24,7 @@ from .verdicts import choose
 # A figure takes up to half a second, and nobody reads hundreds.
 MOST_FIGURES = 8
 MOST_ROWS = 24
-MOST_BUGS = 90  # the whole catalogue
+MOST_BUGS = 100  # the whole catalogue
 
 Drawings = Mapping[Scenario, Callable[[], Chart]]  # not yet drawn, since most may be left out
 
@@ -50,13 +51,18 @@ def draw_sections(
         return {each: partial(chart, each) for each in runs if has(each)}
 
     drawings: dict[str, Drawings] = {
+        "watch": {
+            each: partial(watch_chart, each, each.watch)
+            for each in runs
+            if each.watch and each.watch.steps
+        },
         "errors": where(lambda each: each.comparisons, errors_chart),
         "modules": {
             each: partial(modules_chart, each)
             for each in (scenarios if len(scenarios) == 1 else runs)
             if has_modules(each)
         },
-        "losses": where(curves_of, losses_chart),
+        "losses": where(lambda each: not each.watch and curves_of(each), losses_chart),
         "ladder": where(lambda each: each.trainers, ladder_chart),
         "phases": where(lambda each: each.phase_seconds, phases_chart),
         "memory": where(_has_memory, memory_chart),

@@ -1,6 +1,7 @@
 #include "harness/judge/stages/clipping.h"
 
 #include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/excerpt.h"
 #include "harness/judge/stages/sampled_update.h"
 #include "reference/optimizers/optimizer.h"
 
@@ -76,6 +77,7 @@ Comparison compare_clipped(const TensorMap& applied, const Clipped& expected) {
          .quantity = "clipping",
          .error = distance(found, truth),
          .allowed = expected.doubt * reference::l2_norm(truth) + least * std::sqrt(truth.numel())});
+    add_excerpt(all.back(), found, truth);
   }
   return *worst_of(all);
 }

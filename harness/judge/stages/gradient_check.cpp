@@ -1,6 +1,7 @@
 #include "harness/judge/stages/gradient_check.h"
 
 #include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/excerpt.h"
 #include "reference/optimizers/optimizer.h"
 
 #include <fmt/format.h>
@@ -48,6 +49,7 @@ Comparisons GradientCheck::compare_with_sum(const TensorMap& gradient,
     const double floor = (chain_roundoff(at::kFloat) + kNoiseMultiple * noise.weights) * norm;
     const double allowed = kNoiseMultiple * noise.tensors.at(name);
     all.push_back({Stage::gradient, name, "values", distance(found, truth), allowed + floor, norm});
+    add_excerpt(all.back(), found, truth);
     if (norm == 0 || static_cast<double>(truth.numel()) * kNoiseAlongTruth * kNoiseAlongTruth < 1)
       continue;
     const double along = std::abs(inner_product(found, truth) / norm - norm);
@@ -106,6 +108,7 @@ Comparisons GradientCheck::compare_loss(double loss, double rounding) {
     if (!comparison.passes()) {
       comparison.hint =
           fmt::format("the loss is {:.7g}, and the reference's {:.7g}", loss, truth_.loss());
+      comparison.excerpt = {{0, truth_.loss(), loss}};
     }
     return Comparisons{comparison};
   });
@@ -129,6 +132,7 @@ Comparisons GradientCheck::compare_gradient(const TensorMap& gradient) {
       const double noise = std::max(kNoiseMultiple * noise_.tensors.at(name), roundoff_ * norm);
       all.push_back({Stage::gradient, name, "values", distance(gradient.at(name), truth),
                      noise + floor, norm});
+      add_excerpt(all.back(), gradient.at(name), truth);
     }
     if (roundoff_ > unit_roundoff(at::kFloat) && true_norm_ > 0) {
       all.push_back({.stage = Stage::gradient,

@@ -122,7 +122,8 @@ class TermPlace {
             .allowed = doubt_,
             .size = 1,
             .hint = std::move(hint),
-            .cause = cause};
+            .cause = cause,
+            .excerpt = {{0, expected, found}}};
   }
 
  private:

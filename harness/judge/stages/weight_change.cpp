@@ -1,6 +1,7 @@
 #include "harness/judge/stages/weight_change.h"
 
 #include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/excerpt.h"
 #include "reference/optimizers/optimizer.h"
 
 #include <ATen/TensorOperators.h>
@@ -141,10 +142,7 @@ Comparisons compare_rounded(const WeightChange& change) {
   return comparisons;
 }
 
-}  // namespace
-
-Comparisons compare_change(const WeightChange& change) {
-  if (change.after.element_size() == 2) return where_truth_is_finite(compare_rounded(change));
+Comparisons compare_unrounded(const WeightChange& change) {
   const ChangeError error(change.after.to(at::kDouble) - change.before.to(at::kDouble),
                           change.truth);
   const ChangeError noise = noise_of(change);
@@ -154,11 +152,22 @@ Comparisons compare_change(const WeightChange& change) {
   const double floor =
       roundings * unit_roundoff(at::kFloat) * (reference::l2_norm(change.before) + size) +
       change.element_error * size;
-  return where_truth_is_finite(
-      {{Stage::update, change.name, "direction", error.across,
-        kNoiseMultiple * noise.across + floor, size},
-       {Stage::update, change.name, "length", error.along,
-        kNoiseMultiple * noise.along + floor + change.scalar_error * size, size}});
+  return {{Stage::update, change.name, "direction", error.across,
+           kNoiseMultiple * noise.across + floor, size},
+          {Stage::update, change.name, "length", error.along,
+           kNoiseMultiple * noise.along + floor + change.scalar_error * size, size}};
+}
+
+}  // namespace
+
+Comparisons compare_change(const WeightChange& change) {
+  Comparisons all = where_truth_is_finite(
+      change.after.element_size() == 2 ? compare_rounded(change) : compare_unrounded(change));
+  for (Comparison& each : all) {
+    if (!each.passes())
+      add_excerpt(each, change.after.to(at::kDouble) - change.before, change.truth);
+  }
+  return all;
 }
 
 }  // namespace twinstep

@@ -28,19 +28,24 @@ class Cost(NamedTuple):
     memory: float  # bytes at the peak: all processes' own, and the most that one has mapped
 
 
+def memory_of(root, seconds):
+    """Of it and its descendants. Notes each one's processor time in `seconds`."""
+    memories = []
+    for process in [root, *root.children(recursive=True)]:
+        with suppress(psutil.Error):
+            seconds[process] = sum(process.cpu_times()[:2])
+            memories.append(process.memory_info())
+    own = sum(each.rss - each.shared for each in memories)
+    return own + max((each.shared for each in memories), default=0)
+
+
 def cost_of(prefix, script):
     with tempfile.TemporaryFile() as marks:
         command = [*prefix, sys.executable, "-c", MARKING, "0", *script]
         root = psutil.Popen(command, stdin=marks, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         seconds, at_updates, peak = {}, [], 0
         while root.poll() is None:
-            memories = []
-            for process in [root, *root.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    seconds[process] = sum(process.cpu_times()[:2])
-                    memories.append(process.memory_info())
-            own = sum(each.rss - each.shared for each in memories)
-            peak = max(peak, own + max((each.shared for each in memories), default=0))
+            peak = max(peak, memory_of(root, seconds))
             at_updates += [sum(seconds.values())] * (
                 os.fstat(marks.fileno()).st_size - len(at_updates)
             )

@@ -1,4 +1,4 @@
-"""Records the script that `twinstep check -- COMMAND` has started, and reports to that program."""
+"""Follows the script that `twinstep check` or `twinstep watch` has started."""
 
 import inspect
 import runpy
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from .capture.options import CannotRecord, Options
 from .recording.base import BaseSession
@@ -16,6 +16,7 @@ from .recording.heartbeat import Heartbeat
 from .recording.pacing import Pacer
 from .recording.script_session import Report, ScriptSession
 from .replay.base.first_states import take_first_states
+from .watching.monitor import Monitor
 
 
 class _Function:
@@ -79,6 +80,7 @@ def attach(
         strict=given["strict"],
         judged_meanwhile=given.get("judged_meanwhile", False),
         against=given.get("against", ""),
+        material=Path(given["material"]) if given.get("material") else None,
         handover=Path(given["handover"]) if given.get("handover") else None,
     )
     if (run := given.get("base_run")) is not None:
@@ -88,3 +90,17 @@ def attach(
         return BaseSession(run, given_map, own_draws, options, scratch, report, halt)
     session = HeadSession if options.against == "base" else ScriptSession
     return session(options, scratch, report, halt)
+
+
+def watch(request: Mapping[str, object]) -> Monitor:
+    """`request` is what harness/workflows/watch/watch.cpp passes."""
+    options = Options(
+        "",
+        steps=1,
+        unattended=True,
+        watched=True,
+        may_sample=not request["full"],
+        accept=cast(list[str], request["accept"]),
+        material=Path(str(request["case"])) if request["case"] else None,
+    )
+    return Monitor(request, options)

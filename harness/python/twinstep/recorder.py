@@ -1,5 +1,6 @@
 """Records the steps of a PyTorch model and its optimizers, from within the user's program."""
 
+import dataclasses
 import math
 import os
 import warnings
@@ -16,6 +17,8 @@ from .recording.tracing import TracingSession
 from .support import models
 from .support.documents import declared_targets, split_batch
 from .trace.writer import Document, Schedule, replaceable_files
+from .watching.judge import request_for
+from .watching.monitor import Monitor
 
 __all__ = ["CannotRecord", "Recorder"]
 
@@ -52,7 +55,8 @@ class Recorder:
     """Records the next `steps` updates into `folder`, and then takes its hooks off again.
 
     Use it in a `with` statement, or call `close`. `optimizer` may be a list of several. Each
-    rank makes one; rank 0 writes. docs/recorder.md explains the options.
+    rank makes one; rank 0 writes. With `watch`, it stays on until it is closed.
+    docs/recorder.md explains the options.
     """
 
     def __init__(
@@ -69,10 +73,18 @@ class Recorder:
         replace: bool = False,
         loss: Loss | None = None,
         reference: torch.nn.Module | Callable[[], torch.nn.Module] | None = None,
+        watch: bool = False,
+        every: int | None = None,
+        stop: bool = False,
     ) -> None:
         if steps < 1 or weighting not in ("token", "sequence"):
             raise ValueError('steps must be at least 1, and weighting "token" or "sequence"')
-        replaceable_files(Path(folder), replace)  # refuses now, and not after the first step
+        if (every is not None or stop) and not watch:
+            raise ValueError("every and stop go with watch=True")
+        if watch and (dataset is not None or schedule is not None or (every or 1) < 1):
+            raise ValueError("watch=True takes no dataset or schedule, and an every of 1 or more")
+        if not watch:
+            replaceable_files(Path(folder), replace)  # refuses now, and not after the first step
         model = models.unwrapped(model)
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         optimizers = [inner_optimizer(each) for each in given]
@@ -89,12 +101,23 @@ class Recorder:
             reference=reference,
             replace=replace,
         )
-        self._session = _GivenSession(model, optimizers, options)
+        self._recording = None if watch else _GivenSession(model, optimizers, options)
+        self._monitor = None
+        if watch:
+            request = request_for(Path(folder), every or 0, stop)
+            options = dataclasses.replace(options, steps=1, watched=True, may_sample=True)
+            self._monitor = Monitor(request, options, model, optimizers)
+
+    @property
+    def _session(self) -> TracingSession | None:
+        """None between a watched run's judged steps."""
+        return self._recording if self._monitor is None else self._monitor.judging.session
 
     @property
     def error(self) -> str:
         """Why the recording stopped early; empty if it did not."""
-        return self._session.error
+        follower = self._recording or self._monitor
+        return follower.error if follower else ""
 
     def add_batch(self, input_ids: object, labels: object = None, **fields: object) -> None:
         """Tells it a micro-batch's documents, in place of those that it would find.
@@ -128,17 +151,20 @@ class Recorder:
             raise ValueError(
                 "add_rollout needs a prompt, and a log-probability for each later token"
             )
-        if self._open_step() is not None:
+        if self._open_step() is not None and self._session is not None:
             self._session.rollouts.add(list(map(int, input_ids)), list(map(float, log_probs)))
 
     def before_clipping(self, max_norm: float) -> None:
         """Declares that the trainer's own code is about to clip the global norm to this."""
-        if self._session.active and math.isfinite(max_norm):
+        if self._session is not None and self._session.active and math.isfinite(max_norm):
             (self._session.guard(self._session.before_clipping) or {})["max_norm"] = float(max_norm)
 
     def close(self) -> None:
         """Takes the hooks off. Raises CannotRecord if there has been no step to judge."""
-        session = self._session
+        if self._monitor is not None:
+            self._monitor.close()
+        if (session := self._recording) is None:
+            return
         session.end()
         if session.steps_seen == 0:
             raise CannotRecord(
@@ -151,8 +177,10 @@ class Recorder:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._session.stop() if error else self.close()
+        self._recording.stop() if error and self._recording else self.close()
 
     def _open_step(self) -> Step | None:
-        self._session.guard(self._session.finish_step)
-        return self._session.step if self._session.active else None
+        if (session := self._session) is None:
+            return None
+        session.guard(session.finish_step)
+        return session.step if session.active else None

@@ -33,13 +33,11 @@ std::ifstream open_events(const Path& file) {
 }
 
 std::vector<std::string> environment_for(Json options, const Path& scratch, bool is_protected) {
-  const char* path = std::getenv("PYTHONPATH");
-  std::string python_path = shipped_recorder() / "_site";
-  if (path != nullptr && *path != '\0') python_path += std::string(":") + path;
   options["scratch"] = scratch;
   options["protected"] = is_protected;
-  return {"TWINSTEP_RECORD=" + to_text(options), "TWINSTEP_PROGRAM=" + own_program().string(),
-          "PYTHONPATH=" + python_path, "PYTHONDONTWRITEBYTECODE=1", "PYTHONUNBUFFERED=1"};
+  std::vector<std::string> variables = recorder_environment(options);
+  variables.insert(variables.end(), {"PYTHONDONTWRITEBYTECODE=1", "PYTHONUNBUFFERED=1"});
+  return variables;
 }
 
 std::string note_on_room(const Path& scratch) {
@@ -51,6 +49,14 @@ std::string note_on_room(const Path& scratch) {
 }
 
 }  // namespace
+
+std::vector<std::string> recorder_environment(const Json& options) {
+  const char* path = std::getenv("PYTHONPATH");
+  std::string python_path = shipped_recorder() / "_site";
+  if (path != nullptr && *path != '\0') python_path += std::string(":") + path;
+  return {"TWINSTEP_RECORD=" + to_text(options), "TWINSTEP_PROGRAM=" + own_program().string(),
+          "PYTHONPATH=" + python_path};
+}
 
 AttachedCommand::AttachedCommand(const std::vector<std::string>& command, Json options,
                                  const TemporaryFolder& scratch, std::optional<double> timeout,

@@ -8,6 +8,9 @@
 
 namespace twinstep {
 
+/// NAME=VALUE for each variable that has a Python give these options to twinstep/attach.py.
+std::vector<std::string> recorder_environment(const Json& options);
+
 /// A user's command, with our Python package attached to each of its Python processes. Those report
 /// events, a line of JSON each (twinstep/capture/script_session.py). It ends when this is
 /// destroyed.

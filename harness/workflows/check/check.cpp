@@ -6,13 +6,13 @@
 #include "harness/io/process/temporary_folder.h"
 #include "harness/judge/noise/allowance.h"
 #include "harness/timing/threads.h"
+#include "harness/workflows/check/case_writer.h"
 #include "harness/workflows/check/trace_check.h"
 #include "harness/workflows/command_line.h"
 
 #include <fmt/ranges.h>
 
 #include <iterator>
-#include <sstream>
 
 namespace twinstep {
 namespace {
@@ -20,21 +20,6 @@ namespace {
 // Base runs once in fp64 and twice for the noise, and more often near a failure.
 constexpr size_t kUsualBaseSamples = 2;
 constexpr size_t kMostBaseSamples = 5;
-
-// The script's file or module, or else the program. A launcher's module comes before the script's.
-std::string name_of_command(const std::vector<std::string>& command) {
-  std::vector<std::string> words = command;
-  std::istringstream line(command.back());  // which may be a shell's
-  words.insert(words.end(), std::istream_iterator<std::string>(line), {});
-  std::string name = Path(command.at(0)).filename();
-  for (size_t i = 0; i < words.size(); ++i) {
-    const bool is_one_word = words[i].find(' ') == std::string::npos || i + 1 < command.size();
-    if (is_one_word && (words[i].ends_with(".py") || words[i].ends_with(".sh")))
-      return Path(words[i]).filename();
-    if (i > 0 && words[i - 1] == "-m") name = words[i];
-  }
-  return name;
-}
 
 std::vector<std::string> demand_words(const Demands& demands) {
   std::vector<std::string> words;
@@ -84,6 +69,7 @@ class ScriptCheck {
         demands_(request.demands),
         folder_(std::move(folder)),
         keeps_trace_(!request.out.empty()),
+        case_folder_(request.case_folder),
         observer_(observer) {
     if (!request_.resume.empty() && !demands_.required) demands_.required = resume_stages();
   }
@@ -100,10 +86,22 @@ class ScriptCheck {
       result.notices.push_back(fmt::format("only {} of {} steps could be recorded",
                                            result.steps.size(), request_.steps_to_record()));
     }
+    if (!case_folder_.empty() && result.first_divergence)
+      write_case(*result.first_divergence, result);
     return result;
   }
 
  private:
+  Path material() const { return handover_.path() / "material"; }
+
+  void write_case(const Divergence& failure, ScenarioResult& result) {
+    observer_.milestone("making a case of the failure");
+    const Comparisons step = result.steps.empty() ? Comparisons{} : result.steps.back().comparisons;
+    CaseWriter writer(case_folder_, material() / std::to_string(result.steps.size()), failure, step,
+                      !request_.keep_files);
+    result.notices.push_back(writer.finish());
+  }
+
   ScenarioResult judged() { return TraceCheck(folder_, demands_).finish(observer_); }
 
   // Discards what earlier runs wrote.
@@ -113,10 +111,15 @@ class ScriptCheck {
     return protection_.get();
   }
 
+  Json with_material(Json role) const {
+    if (!case_folder_.empty()) role["material"] = material();
+    return role;
+  }
+
   bool record_head(const Json& role, const OnStep& on_step = {}) {
     observer_.milestone("starting " + shell_words(request_.command));
-    const auto failure =
-        record_command(request_, demands_, folder_, role, original_files(), observer_, on_step);
+    const auto failure = record_command(request_, demands_, folder_, with_material(role),
+                                        original_files(), observer_, on_step);
     unsampled_ = failure && failure->unsampled ? failure : std::nullopt;
     if (failure && !unsampled_) failure_ = failure->reason;
     return has_steps(folder_);
@@ -149,7 +152,7 @@ class ScriptCheck {
       const bool passes = check->judge_next_step(ask);
       rest_threads();
       if (!keeps_trace_) check->remove_last_step();
-      return passes || keeps_trace_;
+      return passes || (keeps_trace_ && case_folder_.empty());
     });
     if (check) return check->finish(observer_);
     return has_more ? judged() : unrecorded();
@@ -202,7 +205,8 @@ class ScriptCheck {
     role["base_run"] = run;
     observer_.milestone(fmt::format("running base {}: {}",
                                     run == 0 ? "in fp64" : "at head's precision", request_.base));
-    const auto failure = record_command(base, demands_, folder_, role, original_files(), observer_);
+    const auto failure =
+        record_command(base, demands_, folder_, with_material(role), original_files(), observer_);
     if (!failure) return true;
     if (run != 0 || failure->hung) {
       failure_ = "base: " + failure->reason;
@@ -222,6 +226,7 @@ class ScriptCheck {
   Demands demands_;
   Path folder_;
   bool keeps_trace_;
+  Path case_folder_;
   Observer& observer_;
   std::optional<std::string> failure_;
   std::optional<RecordingFailure> unsampled_;  // why the last run's steps could not be sampled
@@ -235,6 +240,7 @@ ScenarioResult check_script(const CheckRequest& request, Observer& observer) {
                              (!fs::is_directory(request.out) || !fs::is_empty(request.out))) {
     throw InputError("--out {}: name a new or empty folder", request.out.string());
   }
+  if (!request.case_folder.empty()) require_room_for_case(request.case_folder);
   const TemporaryFolder scratch;
   const Path folder = request.out.empty() ? scratch.path() / "trace" : request.out;
   if (std::error_code error; !fs::create_directories(folder, error) && error)

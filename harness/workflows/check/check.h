@@ -10,6 +10,7 @@ struct CheckRequest {
   RecordingRequest recording;  // a command,
   Path out;                    // whose trace is kept here
   Demands demands;
+  Path case_folder;  // for a case of its failure
 };
 
 /// Judges the steps that another trainer has recorded, or records them first.

@@ -3,6 +3,9 @@
 #include "harness/io/errors.h"
 #include "harness/workflows/check/attached_command.h"
 
+#include <iterator>
+#include <sstream>
+
 namespace twinstep {
 namespace {
 
@@ -54,6 +57,21 @@ std::vector<std::string> recording_words(const RecordingRequest& recording) {
   if (recording.effort == Effort::full) words.insert(words.end(), {"--effort", "full"});
   if (recording.keep_files) words.emplace_back("--keep-files");
   return words;
+}
+
+// A launcher's module comes before the script's.
+std::string name_of_command(const std::vector<std::string>& command) {
+  std::vector<std::string> words = command;
+  std::istringstream line(command.back());  // which may be a shell's
+  words.insert(words.end(), std::istream_iterator<std::string>(line), {});
+  std::string name = Path(command.at(0)).filename();
+  for (size_t i = 0; i < words.size(); ++i) {
+    const bool is_one_word = words[i].find(' ') == std::string::npos || i + 1 < command.size();
+    if (is_one_word && (words[i].ends_with(".py") || words[i].ends_with(".sh")))
+      return Path(words[i]).filename();
+    if (i > 0 && words[i - 1] == "-m") name = words[i];
+  }
+  return name;
 }
 
 std::vector<std::string> in_shell(const std::string& command) { return {"sh", "-c", command}; }

@@ -40,6 +40,9 @@ struct RecordingRequest {
 /// The flags that make this request, but for its command.
 std::vector<std::string> recording_words(const RecordingRequest& recording);
 
+/// The script's file or module, or else the program.
+std::string name_of_command(const std::vector<std::string>& command);
+
 /// The words that run a shell command.
 std::vector<std::string> in_shell(const std::string& command);
 

@@ -1,4 +1,4 @@
-"""Python imports this at its start, in each process of `twinstep check -- COMMAND`.
+"""Python imports this at its start, in each process of a checked or watched command.
 
 It attaches the recorder once PyTorch has been imported, and until then must run on any Python 3.
 """
@@ -66,15 +66,26 @@ def _load(spec: "ModuleSpec | None") -> ModuleType:
     return module
 
 
+def _attaching() -> ModuleType:
+    if "twinstep" not in sys.modules:
+        _load(importlib.util.spec_from_file_location("twinstep", _HERE.parent / "__init__.py"))
+    return importlib.import_module("twinstep.attach")
+
+
 def _attach(_torch: ModuleType) -> None:
     _report("torch")
     try:
-        if "twinstep" not in sys.modules:
-            _load(importlib.util.spec_from_file_location("twinstep", _HERE.parent / "__init__.py"))
-        importlib.import_module("twinstep.attach").attach(_GIVEN, _report)
+        _attaching().attach(_GIVEN, _report)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         _report("error", f"the recorder cannot attach to {sys.executable} ({cause})")
+
+
+def _watch(_torch: ModuleType) -> None:
+    try:
+        _attaching().watch(_GIVEN["watch"])
+    except Exception as error:
+        print(f"twinstep: {sys.executable} is not watched: {error!r}", file=sys.stderr)
 
 
 class _AfterImport:
@@ -104,7 +115,9 @@ class _AfterImport:
 
 
 sys.path[:] = [each for each in sys.path if Path(each).resolve() != _HERE]
-if _GIVEN is not None:
+if _GIVEN is not None and "watch" in _GIVEN:
+    sys.meta_path.insert(0, _AfterImport({"torch": _watch}))
+elif _GIVEN is not None:
     _require_protection()
     _report("python")
     _show_exception, sys.excepthook = sys.excepthook, _report_exception

@@ -44,9 +44,8 @@ class Options:
     reference: torch.nn.Module | Callable[[], torch.nn.Module] | None = None
     replace: bool = False
 
-    #: The run is only a test, started by `check -- COMMAND`: nothing about the script
-    #: was declared.
-    unattended: bool = False
+    unattended: bool = False  # nothing about the script was declared
+    watched: bool = False  # it is a real run, and no test
     #: A large step may be sampled, since the run is repeated if that turns out not to do.
     may_sample: bool = False
     by_blocks: bool = False  # an earlier run has met NotByToken
@@ -57,6 +56,7 @@ class Options:
     judged_meanwhile: bool = False  # the judge asks for the plain runs that it needs
     #: What it will be compared with, if not with definitions.
     against: Literal["", "base", "resume"] = ""
+    material: Path | None = None  # a folder for what a case is made of; set if one is wanted
     handover: Path | None = None  # a folder for what base needs of head beside the trace
 
     @property

@@ -81,7 +81,7 @@ class Session(PassObserver):
             hooks, self.guard, self.before_clipping, self._accumulation.watch
         )
         interception.watch_loss_scaling(hooks, self.guard, self._see_scale, self._skip_update)
-        if options.unattended:
+        if options.unattended and not options.watched:
             wrap(hooks, sys, "excepthook", self._on_crash)
             interception.make_draws_visible(hooks)
 
@@ -158,11 +158,11 @@ class Session(PassObserver):
         self.stop()
 
     def guard(self, function: Callable[..., T], *arguments: object) -> T | None:
-        """Our own operators are not the script's, and our own errors do not end its training."""
+        """Our own errors do not end the script's training."""
         if not self.active:
             return None
         try:
-            with self._accumulation.watch.standing_aside(), self._by_hand.standing_aside():
+            with self.standing_aside():
                 return function(*arguments)
         except Exception as error:
             self._give_up(error)
@@ -216,7 +216,8 @@ class Session(PassObserver):
         if self.phase is Phase.GRADIENT and module.training:
             self._enter(Phase.FORWARD)
         self.trained.called[models.unwrapped(module)] = None  # whose `forward` may be called
-        self._trainer.attach()
+        if not self.options.watched:  # a Trainer's log would have to be asked for
+            self._trainer.attach()
         self._pipeline.attach()
         self.step.passes[models.uncompiled(module), call_site()] += module.training
         if self._listener is not None:
@@ -299,7 +300,7 @@ class Session(PassObserver):
             self._by_hand.begin(dict.fromkeys([*self.trained.parameters(), *later]))
         if not self.recording:
             return
-        with self._passes.paused(), self._replaying():
+        with self.replaying():
             backward = reader.finish(list(self._passes.without_gradient))
             backward.keep_to(self.trained.parameters(), inputs)
             if self._sampler is not None:
@@ -310,18 +311,25 @@ class Session(PassObserver):
             use.variables = use.variables | variables
         self.step.add_backward(backward, reader.graph, is_nested=self._backwards.under_way > 1)
         self._keep_raw_gradient()
-        with self._passes.paused(), self._replaying():
+        with self.replaying():
             self.on_backward(backward)
 
     @contextmanager
-    def _replaying(self) -> Iterator[None]:
+    def replaying(self) -> Iterator[None]:
         """Our own passes are not the script's."""
-        earlier, self.phase = self.phase, Phase.WRITING
-        try:
-            with self._listener.paused() if self._listener else ExitStack():
-                yield
-        finally:
-            self.phase = earlier if self.active else self.phase
+        with self._passes.paused():
+            earlier, self.phase = self.phase, Phase.WRITING
+            try:
+                with self._listener.paused() if self._listener else ExitStack():
+                    yield
+            finally:
+                self.phase = earlier if self.active else self.phase
+
+    @contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        """Nor are our own operators."""
+        with self._accumulation.watch.standing_aside(), self._by_hand.standing_aside():
+            yield
 
     def _keep_raw_gradient(self) -> None:
         if self.recording:
@@ -434,7 +442,7 @@ class Session(PassObserver):
                 self.on_event("progress", f"let {self.updates} of {skip} updates pass{left}")
             return self._enter(Phase.FORWARD)
         self._turns.update(step.finished)
-        with self._passes.paused(), self._replaying():
+        with self.replaying():
             step.close("stale-gradient" in self.options.accept)
             is_written = self.active and self.write(step)
         if not is_written:
@@ -450,7 +458,7 @@ class Session(PassObserver):
             self._after_step()
 
     def _after_step(self) -> None:
-        with self._passes.paused(), self._replaying():
+        with self.replaying():
             was_last = self.on_written()
         self._finish() if was_last else self._enter(Phase.FORWARD)
 

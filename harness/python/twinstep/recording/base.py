@@ -19,6 +19,7 @@ from ..capture.phases import Phase
 from ..capture.session import T
 from ..capture.shares import Share, gather_shares
 from ..capture.step import Step
+from ..case.material import save_plain_model
 from ..replay.base.buffers import compare_and_take
 from ..replay.base.ddp import PlainDdp
 from ..replay.base.draws import HeadDraws, SideStream
@@ -145,6 +146,8 @@ class BaseSession(ScriptSession):
             raise CannotRecord(str(error)) from error
         assert self.options.handover is not None
         take_other_state(model, self._matching, head.tensors["weights"], self.options.handover)
+        if self.options.material is not None and self._measures_modules and own_rank() == 0:
+            save_plain_model(self.options.material, lambda: model)
         self._precision.begin(model, self.optimizers())
         self._put_weights(head.tensors["weights"])
         self._measure_modules()
@@ -158,7 +161,7 @@ class BaseSession(ScriptSession):
             file = self.options.handover / f"taps-{self._steps_measured}.pt"
             self._steps_measured += 1
             self._report("writing", "")
-            with self._passes.paused(), self._replaying():
+            with self.replaying():
                 self._findings = findings_by_base(
                     self._model, self._matching, self._head.tensors["weights"], file
                 )

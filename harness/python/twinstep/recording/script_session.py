@@ -90,6 +90,9 @@ class ScriptSession(TracingSession):
         has_failed = False
         if self.options.judged_meanwhile and self.writer is not None:
             has_failed = answer_questions(self._scratch, self._report, self.writer.store_run)
+        if self.options.material is not None and (has_failed or self.options.against):
+            self.save_material(self.options.material / str(self.steps_seen))
+        if self.options.judged_meanwhile and self.writer is not None:
             self.writer.forget_step()
         # No machine may end its ranks while another's judge still asks them.
         every = from_every_rank(has_failed) if len(self._leaders) > 1 else [has_failed]

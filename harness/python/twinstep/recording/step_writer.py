@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ..capture.changes import Change
 from ..capture.options import Options
@@ -28,6 +30,7 @@ from ..trace.writer import TraceWriter
 from .laws.causality import leaks
 from .mistakes.loop import StepWarnings
 from .sampled_oracle import RankSample, sampled_findings, sum_evidence
+from .step_material import save_step
 from .step_oracle import StepOracle, weights_as_before
 from .tested import description_of
 
@@ -65,6 +68,7 @@ class StepWriter:
         self._kept_state = KeptState()
         self._working = torch.float32
         self._steps = 0
+        self._for_case: tuple[Step, Sequence[Share]] | None = None
 
     @property
     def refusal(self) -> str:
@@ -153,6 +157,7 @@ class StepWriter:
         tensors["working"] = {self._names[each]: one for each, one in step.working.items()}
         self._last_notices = observed["notices"]
         self._steps += 1
+        self._for_case = None if self._options.material is None else (step, shares)
         self.trace.add_step(weights=weights, updated=updated, tensors=tensors, **fields)
 
     def _laws_of(self, step: Step, shares: Sequence[Share], notices: list[str]) -> list[Law]:
@@ -201,7 +206,14 @@ class StepWriter:
         assert self.trace is not None and self._oracle is not None and self._oracle.further_run
         self.trace.add_plain_run(number, self._oracle.further_run(number))
 
+    def save_material(self, folder: Path, copies: Mapping[Optimizer, Optimizer | None]) -> None:
+        """`copies` are of optimizers, from before the last step's update."""
+        if self._for_case is not None:
+            reference = self._options.reference
+            save_step(folder, *self._for_case, self._model, self._names, copies, reference)
+
     def forget_step(self) -> None:
+        self._for_case = None
         if self._oracle is not None:
             self._oracle.further_run = None
 

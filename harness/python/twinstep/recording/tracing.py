@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ..capture.evidence import Backward
 from ..capture.graph import Graph
@@ -12,7 +14,9 @@ from ..capture.layouts.layout import Layout, complete
 from ..capture.layouts.parts import is_flat, is_on_mesh
 from ..capture.layouts.pipeline import pipeline_layout
 from ..capture.masters import Masters, find_masters, through_masters
+from ..capture.optimizer_copies import snapshot_of
 from ..capture.options import Options
+from ..capture.phases import Phase
 from ..capture.progress import Pace
 from ..capture.session import Session
 from ..capture.step import Step
@@ -33,6 +37,7 @@ class TracingSession(Session):
         self._traced: set[torch.Tensor] = set()  # as the optimizers hold them
         self._masters: Masters = {}
         self._recording_pace = Pace()
+        self._before_update: dict[Optimizer, Optimizer | None] = {}  # copies, for a case
         super().__init__(options)
         self._workers = WorkerWatch(self.hooks, self.guard)
         self.rollouts = Rollouts(self.hooks, self.guard, self._passes.without_gradient)
@@ -62,6 +67,18 @@ class TracingSession(Session):
         if not all(each.isfinite().all() for each in self.step.raw.values()):
             with suppress(Exception):  # the user's code may raise anything; the step fails anyway
                 backward.laws = origin_of_what_is_not_finite(backward)
+
+    def before_update(self, optimizer: Optimizer, closure: Sequence[object] = ()) -> None:
+        is_new = optimizer not in self.step.begun and self.phase is not Phase.WRITING
+        super().before_update(optimizer, closure)
+        is_wanted = self.options.material is not None and self.recording and not self.samples
+        if is_wanted and is_new and not type(optimizer).__module__.startswith("torch."):
+            self._before_update[optimizer] = snapshot_of(optimizer).optimizer
+
+    def save_material(self, folder: Path) -> None:
+        """Of the step that was last written."""
+        if self.writer is not None:
+            self.writer.save_material(folder, self._before_update)
 
     def on_event(self, event: str, text: str = "") -> None:
         if event == "update":

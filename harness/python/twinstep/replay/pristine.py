@@ -90,6 +90,11 @@ def _receive(connection: Connection) -> Any:
         file.unlink()
 
 
+_workers = ExitStack()
+atexit.register(_workers.close)
+os.register_at_fork(after_in_child=_workers.pop_all)
+
+
 @cache
 def _worker(_owner: int, on_the_host: bool) -> Connection:
     """One for each process. It ends when its connection closes."""
@@ -107,9 +112,15 @@ def _worker(_owner: int, on_the_host: bool) -> Connection:
         stderr=subprocess.DEVNULL,
     )
     theirs.close()
-    atexit.register(process.wait)
-    atexit.register(process.kill)
+    _workers.callback(process.wait)
+    _workers.callback(process.kill)
     return ours
+
+
+def release_workers() -> None:
+    """The next request starts another."""
+    _workers.close()
+    _worker.cache_clear()
 
 
 def pristine_runs(

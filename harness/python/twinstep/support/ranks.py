@@ -47,6 +47,12 @@ def side_group() -> "dist.ProcessGroup":
     return _side_groups[dist.group.WORLD]
 
 
+def leave_side_group() -> None:
+    """A rank that waits for this one there then raises."""
+    if dist.is_initialized() and (group := _side_groups.pop(dist.group.WORLD, None)) is not None:
+        dist.destroy_process_group(group)
+
+
 def from_every_rank(own: T) -> list[T]:
     every = [own] * world_size()
     if len(every) > 1:

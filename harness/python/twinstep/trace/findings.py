@@ -19,6 +19,7 @@ class Law:
     direction: Literal["forward", "backward"] = "forward"
     tensor: str = ""
     site: str = ""
+    example: int | None = None
 
 
 class Mistake(NamedTuple):
