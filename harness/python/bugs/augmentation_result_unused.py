@@ -8,18 +8,6 @@ from torch.nn import functional
 BATCH, SAMPLES, WINDOW, LETTERS = 4, 512, 16, 6
 
 
-def draw(*shape: int) -> Tensor:
-    """Uniform on [-1, 1]. Drawn as integers, so that fp32 and fp64 get the same values."""
-    return torch.randint(-256, 257, shape) / 256
-
-
-def initialize(model: nn.Module, seed: int) -> None:
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.copy_(draw(*weight.shape) / 4)
-
-
 def augment(signal: Tensor) -> Tensor:
     """Zeroes a random fifth of the last dimension, which is time."""
     length = signal.shape[-1]
@@ -31,10 +19,10 @@ def augment(signal: Tensor) -> Tensor:
 def train(seed: int, broken: bool) -> None:
     bins = WINDOW // 2 + 1
     model = nn.Sequential(nn.Conv1d(bins, 16, 3, padding=1), nn.GELU(), nn.Conv1d(16, LETTERS, 1))
-    initialize(model, seed)
+    toy.initialize(model, seed)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for _ in range(toy.UPDATES):
-        waves, text = draw(BATCH, SAMPLES), torch.randint(1, LETTERS, (BATCH, 5))
+        waves, text = toy.draw(BATCH, SAMPLES), torch.randint(1, LETTERS, (BATCH, 5))
         features = torch.fft.rfft(waves.view(BATCH, -1, WINDOW)).abs().log1p().transpose(1, 2)
         if broken:
             waves = augment(waves)

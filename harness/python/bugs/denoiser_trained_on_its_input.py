@@ -2,32 +2,20 @@
 
 import torch
 import toy
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
 BATCH, OBS, ACTION, TIMESTEPS = 16, 6, 4, 20
 
 
-def draw(*shape: int) -> Tensor:
-    """Uniform on [-1, 1]. Drawn as integers, so that fp32 and fp64 get the same values."""
-    return torch.randint(-256, 257, shape) / 256
-
-
-def initialize(model: nn.Module, seed: int) -> None:
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.copy_(draw(*weight.shape) / 4)
-
-
 def train(seed: int, broken: bool) -> None:
     model = nn.Sequential(nn.Linear(ACTION + OBS + 1, 32), nn.Mish(), nn.Linear(32, ACTION))
-    initialize(model, seed)
+    toy.initialize(model, seed)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     alphas = (1 - torch.linspace(0.01, 0.3, TIMESTEPS)).cumprod(0)
-    expert = draw(OBS, ACTION)
+    expert = toy.draw(OBS, ACTION)
     for _ in range(toy.UPDATES):
-        obs, noise = draw(BATCH, OBS), 3**0.5 * draw(BATCH, ACTION)
+        obs, noise = toy.draw(BATCH, OBS), 3**0.5 * toy.draw(BATCH, ACTION)
         actions = (obs @ expert).tanh()
         t = torch.randint(TIMESTEPS, (BATCH, 1))
         noisy = alphas[t].sqrt() * actions + (1 - alphas[t]).sqrt() * noise

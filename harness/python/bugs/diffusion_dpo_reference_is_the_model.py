@@ -10,18 +10,6 @@ from torch.nn import functional
 PAIRS, WIDTH, TIMESTEPS, BETA = 8, 8, 100, 10.0
 
 
-def draw(*shape: int) -> Tensor:
-    """Uniform on [-1, 1]. Drawn as integers, so that fp32 and fp64 get the same values."""
-    return torch.randint(-256, 257, shape) / 256
-
-
-def initialize(model: nn.Module, seed: int) -> None:
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.copy_(draw(*weight.shape) / 4)
-
-
 def margin(model: nn.Module, inputs: Tensor, noise: Tensor) -> Tensor:
     """The denoising error on each preferred sample, less that on its rejected partner."""
     preferred, rejected = (model(inputs) - noise).square().mean(-1).chunk(2)
@@ -30,13 +18,13 @@ def margin(model: nn.Module, inputs: Tensor, noise: Tensor) -> Tensor:
 
 def train(seed: int, broken: bool) -> None:
     model = nn.Sequential(nn.Linear(WIDTH + 1, 32), nn.SiLU(), nn.Linear(32, WIDTH))
-    initialize(model, seed)
+    toy.initialize(model, seed)
     reference = model if broken else copy.deepcopy(model).requires_grad_(False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     alphas = (1 - torch.linspace(0.001, 0.1, TIMESTEPS)).cumprod(0)
     for _ in range(toy.UPDATES):
-        clean = torch.cat([draw(PAIRS, WIDTH) / 4, 2 * draw(PAIRS, WIDTH)])
-        noise = 3**0.5 * draw(PAIRS, WIDTH).repeat(2, 1)
+        clean = torch.cat([toy.draw(PAIRS, WIDTH) / 4, 2 * toy.draw(PAIRS, WIDTH)])
+        noise = 3**0.5 * toy.draw(PAIRS, WIDTH).repeat(2, 1)
         t = torch.randint(TIMESTEPS, (PAIRS, 1)).repeat(2, 1)
         noisy = alphas[t].sqrt() * clean + (1 - alphas[t]).sqrt() * noise
         inputs = torch.cat([noisy, t / TIMESTEPS], dim=1)

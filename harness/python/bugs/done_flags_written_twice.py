@@ -2,38 +2,26 @@
 
 import torch
 import toy
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
 STEPS, ENVS, GAMMA, LAMBDA = 8, 4, 0.99, 0.95
-
-
-def draw(*shape: int) -> Tensor:
-    """Uniform on [-1, 1]. Drawn as integers, so that fp32 and fp64 get the same values."""
-    return torch.randint(-256, 257, shape) / 256
-
-
-def initialize(model: nn.Module, seed: int) -> None:
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.copy_(draw(*weight.shape) / 4)
 
 
 def train(seed: int, broken: bool) -> None:
     actor = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 2))
     critic = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
     agent = nn.ModuleDict({"actor": actor, "critic": critic})
-    initialize(agent, seed)
+    toy.initialize(agent, seed)
     optimizer = torch.optim.Adam(agent.parameters(), lr=0.01)
-    next_obs, next_done = draw(ENVS, 4), torch.zeros(ENVS)
+    next_obs, next_done = toy.draw(ENVS, 4), torch.zeros(ENVS)
     for _ in range(toy.UPDATES):
         obs, actions = torch.zeros(STEPS, ENVS, 4), torch.randint(2, (STEPS, ENVS))
         rewards, dones = torch.zeros(STEPS, ENVS), torch.zeros(STEPS, ENVS)
         for t in range(STEPS):
             obs[t], dones[t] = next_obs, next_done
             rewards[t] = actions[t] == (next_obs[:, 0] > 0)
-            next_obs, next_done = draw(ENVS, 4), (draw(ENVS) > 0.5).to(obs.dtype)
+            next_obs, next_done = toy.draw(ENVS, 4), (toy.draw(ENVS) > 0.5).to(obs.dtype)
             if broken:
                 dones[t] = next_done  # GAE expects the flag from before the action.
         values = critic(obs).squeeze(-1)

@@ -8,18 +8,6 @@ from torch.nn import functional
 GRAPHS, NODES, FEATURES, WIDTH = 3, 6, 4, 8
 
 
-def draw(*shape: int) -> Tensor:
-    """Uniform on [-1, 1]. Drawn as integers, so that fp32 and fp64 get the same values."""
-    return torch.randint(-256, 257, shape) / 256
-
-
-def initialize(model: nn.Module, seed: int) -> None:
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.copy_(draw(*weight.shape) / 4)
-
-
 class Attention(nn.Module):  # type: ignore[misc]
     def __init__(self, broken: bool) -> None:
         super().__init__()
@@ -42,10 +30,10 @@ class Attention(nn.Module):  # type: ignore[misc]
 
 def train(seed: int, broken: bool) -> None:
     model = Attention(broken)
-    initialize(model, seed)
+    toy.initialize(model, seed)
     optimizer = toy.sgd(model)
     for _ in range(toy.UPDATES):
-        x, edges = draw(GRAPHS, NODES, FEATURES), draw(GRAPHS, NODES, NODES) > 0.6
+        x, edges = toy.draw(GRAPHS, NODES, FEATURES), toy.draw(GRAPHS, NODES, NODES) > 0.6
         adjacent = edges | edges.mT | torch.eye(NODES, dtype=torch.bool)
         labels = (adjacent.to(x.dtype) @ x)[..., 0] > 0
         toy.cross_entropy(model(x, adjacent), labels.long()).backward()

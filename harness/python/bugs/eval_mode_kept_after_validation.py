@@ -8,21 +8,9 @@ from torch.nn import functional
 EPOCHS, VALIDATE_EVERY = 2, 2
 
 
-def draw(*shape: int) -> Tensor:
-    """Uniform on [-1, 1]. Drawn as integers, so that fp32 and fp64 get the same values."""
-    return torch.randint(-256, 257, shape) / 256
-
-
-def initialize(model: nn.Module, seed: int) -> None:
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.copy_(draw(*weight.shape) / 4)
-
-
 def batch() -> tuple[Tensor, Tensor]:
     """Images, and as each pixel's class its brightest channel."""
-    images = draw(4, 3, 8, 8)
+    images = toy.draw(4, 3, 8, 8)
     return images, images.argmax(dim=1)
 
 
@@ -36,7 +24,7 @@ def train(seed: int, broken: bool) -> None:
     model = nn.Sequential(
         nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Dropout2d(0.5), nn.Conv2d(16, 3, 1)
     )
-    initialize(model, seed)
+    toy.initialize(model, seed)
     optimizer = toy.sgd(model)
     held_out, batches = batch(), [batch() for _ in range(toy.UPDATES // EPOCHS)]
     for epoch in range(EPOCHS):

@@ -2,31 +2,19 @@
 
 import torch
 import toy
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
 BATCH, WIDTH, TIMESTEPS, SNR_GAMMA = 16, 8, 100, 5.0
 
 
-def draw(*shape: int) -> Tensor:
-    """Uniform on [-1, 1]. Drawn as integers, so that fp32 and fp64 get the same values."""
-    return torch.randint(-256, 257, shape) / 256
-
-
-def initialize(model: nn.Module, seed: int) -> None:
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.copy_(draw(*weight.shape) / 4)
-
-
 def train(seed: int, broken: bool) -> None:
     model = nn.Sequential(nn.Linear(WIDTH + 1, 32), nn.SiLU(), nn.Linear(32, WIDTH))
-    initialize(model, seed)
+    toy.initialize(model, seed)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     alphas = (1 - torch.linspace(0.001, 0.1, TIMESTEPS)).cumprod(0)
     for _ in range(toy.UPDATES):
-        clean, noise = 1 + draw(BATCH, WIDTH) / 4, 3**0.5 * draw(BATCH, WIDTH)
+        clean, noise = 1 + toy.draw(BATCH, WIDTH) / 4, 3**0.5 * toy.draw(BATCH, WIDTH)
         t = torch.randint(TIMESTEPS, (BATCH, 1))
         signal, sigma = alphas[t].sqrt(), (1 - alphas[t]).sqrt()
         prediction = model(torch.cat([signal * clean + sigma * noise, t / TIMESTEPS], dim=1))

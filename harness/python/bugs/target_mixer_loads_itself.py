@@ -10,18 +10,6 @@ from torch.nn import functional
 BATCH, AGENTS, OBS, ACTIONS, GAMMA, SYNC_EVERY = 16, 3, 4, 5, 0.99, 2
 
 
-def draw(*shape: int) -> Tensor:
-    """Uniform on [-1, 1]. Drawn as integers, so that fp32 and fp64 get the same values."""
-    return torch.randint(-256, 257, shape) / 256
-
-
-def initialize(model: nn.Module, seed: int) -> None:
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.copy_(draw(*weight.shape) / 4)
-
-
 class Mixer(nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
@@ -35,11 +23,11 @@ class Mixer(nn.Module):  # type: ignore[misc]
 def train(seed: int, broken: bool) -> None:
     agent, mixer = nn.Sequential(nn.Linear(OBS, 16), nn.Tanh(), nn.Linear(16, ACTIONS)), Mixer()
     model = nn.ModuleDict({"agent": agent, "mixer": mixer})
-    initialize(model, seed)
+    toy.initialize(model, seed)
     target_agent, target_mixer = copy.deepcopy(agent), copy.deepcopy(mixer)
     optimizer = torch.optim.RMSprop(model.parameters(), lr=0.005)
     for step in range(toy.UPDATES):
-        obs, next_obs = draw(BATCH, AGENTS, OBS), draw(BATCH, AGENTS, OBS)
+        obs, next_obs = toy.draw(BATCH, AGENTS, OBS), toy.draw(BATCH, AGENTS, OBS)
         actions = torch.randint(ACTIONS, (BATCH, AGENTS, 1))
         rewards = 1 + obs[..., 0].mean(-1)
         with torch.no_grad():

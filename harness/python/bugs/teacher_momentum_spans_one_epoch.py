@@ -5,35 +5,23 @@ import math
 
 import torch
 import toy
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
 EPOCHS, BATCH, WIDTH, BASE_TAU = 3, 16, 8, 0.9
-
-
-def draw(*shape: int) -> Tensor:
-    """Uniform on [-1, 1]. Drawn as integers, so that fp32 and fp64 get the same values."""
-    return torch.randint(-256, 257, shape) / 256
-
-
-def initialize(model: nn.Module, seed: int) -> None:
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.copy_(draw(*weight.shape) / 4)
 
 
 def train(seed: int, broken: bool) -> None:
     encoder = nn.Sequential(nn.Linear(WIDTH, 32), nn.GELU(), nn.Linear(32, WIDTH))
     predictor = nn.Sequential(nn.Linear(WIDTH, 16), nn.GELU(), nn.Linear(16, WIDTH))
     student = nn.ModuleDict({"encoder": encoder, "predictor": predictor})
-    initialize(student, seed)
+    toy.initialize(student, seed)
     teacher = copy.deepcopy(encoder).requires_grad_(False)
     optimizer = toy.sgd(student)
-    batches = [draw(BATCH, WIDTH) for _ in range(toy.UPDATES // EPOCHS)]
+    batches = [toy.draw(BATCH, WIDTH) for _ in range(toy.UPDATES // EPOCHS)]
     total_steps = len(batches) if broken else EPOCHS * len(batches)
     for step, x in enumerate(EPOCHS * batches):
-        views = x + draw(2, BATCH, WIDTH) / 4
+        views = x + toy.draw(2, BATCH, WIDTH) / 4
         online, target = predictor(encoder(views)), teacher(views.flip(0))
         (2 - 2 * functional.cosine_similarity(online, target, dim=-1)).mean().backward()
         optimizer.step()

@@ -8,18 +8,6 @@ from torch.nn import functional
 BATCH, MELS, FRAMES, LETTERS, MASKS, MAX_WIDTH = 4, 8, 40, 6, 2, 5
 
 
-def draw(*shape: int) -> Tensor:
-    """Uniform on [-1, 1]. Drawn as integers, so that fp32 and fp64 get the same values."""
-    return torch.randint(-256, 257, shape) / 256
-
-
-def initialize(model: nn.Module, seed: int) -> None:
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.copy_(draw(*weight.shape) / 4)
-
-
 def mask_time(features: Tensor, broken: bool) -> Tensor:
     all_starts, all_widths = [], []
     for _ in features:
@@ -34,10 +22,10 @@ def mask_time(features: Tensor, broken: bool) -> Tensor:
 
 def train(seed: int, broken: bool) -> None:
     model = nn.Sequential(nn.Conv1d(MELS, 16, 3, padding=1), nn.GELU(), nn.Conv1d(16, LETTERS, 1))
-    initialize(model, seed)
+    toy.initialize(model, seed)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     for _ in range(toy.UPDATES):
-        features, text = draw(BATCH, MELS, FRAMES), torch.randint(1, LETTERS, (BATCH, 5))
+        features, text = toy.draw(BATCH, MELS, FRAMES), torch.randint(1, LETTERS, (BATCH, 5))
         log_probs = model(mask_time(features, broken)).permute(2, 0, 1).log_softmax(-1)
         functional.ctc_loss(log_probs, text, [FRAMES] * BATCH, [5] * BATCH).backward()
         optimizer.step()

@@ -121,6 +121,18 @@ def pipeline_part(seed: int, rank: int) -> Model:
     return model
 
 
+def draw(*shape: int) -> Tensor:
+    """Uniform on [-1, 1]."""
+    return torch.randint(-256, 257, shape) / 256
+
+
+def initialize(model: nn.Module, seed: int) -> None:
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.copy_(draw(*weight.shape) / 4)
+
+
 def _generator(seed: int, step: int) -> torch.Generator:
     return torch.Generator().manual_seed(1000 * seed + step + 1)
 
