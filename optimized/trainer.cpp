@@ -9,8 +9,8 @@ namespace {
 
 using Part = ZeroOptimizer::Part;
 
-void add_evidence(const MicroBatch& batch, StepRecord& record) {
-  std::ranges::move(unpack(batch), std::back_inserter(record.documents));
+void add_evidence(const MicroBatch& batch, const ObjectiveSpec& objective, StepRecord& record) {
+  std::ranges::move(unpack(batch, objective), std::back_inserter(record.documents));
   record.micro_batches = record.micro_batches.value_or(0) + 1;
   std::vector<int64_t>& rows = record.rows.emplace_back();
   for (size_t i = 1; i < batch.bounds.size(); ++i)
@@ -40,6 +40,7 @@ RankTrainer::RankTrainer(const TrainingSpec& spec, Parts parts, const Start& sta
 }
 
 StepSummary RankTrainer::take_step(StepRecord* record) {
+  optimizer_->start_update();
   MicroBatchStream stream = in_span("pack", [&] { return stream_of(parts_.cursor()); });
   const double loss_factor = scaler_.backward_factor(progress_, stream.expected_denominator());
   const StepSums own = run_micro_batches(stream, loss_factor, record);
@@ -83,12 +84,14 @@ StepSums RankTrainer::run_micro_batches(MicroBatchStream& stream, double loss_fa
   StepSums sums;
   const double loss = accumulate(gradients, stream.packs().size(), [&](size_t) {
     note_held_bytes();
-    const MicroBatch batch = in_span("pack", [&] { return stream.next().value_or(MicroBatch{}); });
+    MicroBatch batch = in_span("pack", [&] { return stream.next().value_or(MicroBatch{}); });
+    if (record != nullptr && spec_.objective.takes_rollouts())
+      batch.losses = std::make_shared<std::vector<float>>();
     const LossWeights weights = parts_.loss_weights(batch, stream);
     const at::Tensor term =
         parts_.model(batch, loss_factor * weights.backward, optimizer_->weights(), gradients);
     sums.count(batch, parts_.flop_counter(batch));
-    if (record != nullptr && !batch.tokens.empty()) add_evidence(batch, *record);
+    if (record != nullptr && !batch.tokens.empty()) add_evidence(batch, spec_.objective, *record);
     return term.mul(weights.logged);
   });
   note_held_bytes();

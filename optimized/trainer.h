@@ -28,6 +28,10 @@ class RankTrainer final : public Trainer {
   /// On rank 0; empty on the others.
   TensorMap weights() override { return gather(ZeroOptimizer::Part::weights); }
 
+  /// With `zero.overlap`, a step leaves its update to the next one. This makes it now, as any call
+  /// that reads the state does.
+  void finish_update() { optimizer_->finish_update(); }
+
   /// Runs the next micro-batch and drops its result, so that a timed first step is like any other.
   void warm_up();
 

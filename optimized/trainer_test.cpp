@@ -117,7 +117,7 @@ TEST(OptimizedTrainer, PassesWithAHeadOfSeveralChunks) {
   spec.model.vocab_size = 40'000;
   spec.model.hidden_size = 8;
   spec.batch = {.documents = 12, .micro_batch_tokens = 2000};
-  ASSERT_LT(ActivationPlan(spec).head_rows_at_once(300), 300);
+  ASSERT_LT(ActivationPlan(spec).head_rows_at_once(300, 300), 300);
   EXPECT_EQ(judge_optimized(spec, DocumentList(random_documents(12, 120, 40'000))), "");
 }
 

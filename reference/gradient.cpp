@@ -1,6 +1,6 @@
 #include "reference/gradient.h"
 
-#include "reference/objectives/cross_entropy.h"
+#include "reference/objectives/objective.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
@@ -26,13 +26,6 @@ std::vector<double> target_weights(const std::vector<Document>& documents, Weigh
   return weights;
 }
 
-// Position i predicts label i + 1; the last position predicts nothing.
-at::Tensor targets_of(const Document& document) {
-  const at::Tensor labels = at::tensor(document.labels).roll(-1);
-  labels[-1] = kIgnoredLabel;
-  return labels;
-}
-
 LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weights,
                                   const std::vector<Document>& documents,
                                   const ObjectiveSpec& objective, const Arithmetic& arithmetic,
@@ -47,10 +40,12 @@ LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weight
   std::vector<at::Tensor> terms{at::zeros({0}, at::kDouble)};
   for (size_t i = 0; i < documents.size(); ++i) {
     const Document& document = documents[i];
-    at::Tensor labels = targets_of(document).to(arithmetic.device);
-    const at::Tensor rows =
-        arithmetic.all_logits ? at::Tensor() : (labels != kIgnoredLabel).nonzero().flatten();
-    if (rows.defined()) labels = labels.index_select(0, rows);
+    Targets targets = targets_of(document);
+    at::Tensor rows;
+    if (!arithmetic.all_logits) {
+      rows = targets.rows().to(arithmetic.device);
+      targets = targets.of_rows(targets.rows());
+    }
     const at::Tensor logits =
         model.logits(at::tensor(document.input_ids).to(arithmetic.device), rows);
     // 2 FLOPs a multiply-add, and backward costs twice the forward.
@@ -58,13 +53,13 @@ LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weight
         6 * (model.work().blocks + model.work().head_per_row * document.targets());
     if (document.targets() == 0) continue;
 
-    const at::Tensor losses = cross_entropy(
-        objective, arithmetic.change_logits ? arithmetic.change_logits(logits) : logits, labels);
+    const at::Tensor losses = target_losses(
+        objective, arithmetic.change_logits ? arithmetic.change_logits(logits) : logits, targets);
     const double weight = weights_of_targets[i];
     (losses.sum() * (weight * loss_scale)).backward();
 
-    terms.push_back(
-        losses.detach().masked_select(labels != kIgnoredLabel).to(at::kCPU, at::kDouble) * weight);
+    terms.push_back(losses.detach().to(at::kCPU, at::kDouble).index_select(0, targets.rows()) *
+                    weight);
     for (const auto& [name, leaf] : model.weights()) {
       result.gradient[name].add_(leaf.grad(), 1 / loss_scale);
       leaf.mutable_grad().reset();

@@ -15,8 +15,6 @@ struct LossAndGradient {
 
 /// For each document, the weight of one of its targets in the step's loss.
 std::vector<double> target_weights(const std::vector<Document>& documents, Weighting weighting);
-/// [n]: what each position predicts, or kIgnoredLabel.
-at::Tensor targets_of(const Document& document);
 
 /// The loss of a step's documents and its gradient, one document at a time. The loss is multiplied
 /// by `loss_scale` for the backward pass, and the gradient divided by it.

@@ -1,6 +1,7 @@
 #include "reference/model.h"
 
 #include "reference/pieces.h"
+#include "reference/products.h"
 #include "reference/rotary.h"
 
 #include <ATen/TensorOperators.h>
@@ -119,9 +120,9 @@ at::Tensor Model::head(const at::Tensor& x) {
 at::Tensor Model::product(const at::Tensor& a, const at::Tensor& b) const {
   const at::ScalarType dtype = product_dtype(a);
   const auto& round = arithmetic_.round_operand;
-  if (!round) return a.to(dtype).matmul(b.to(dtype)).to(a.dtype());
+  if (!round) return matrix_product(a.to(dtype), b.to(dtype)).to(a.dtype());
   const auto rounded = [&](const at::Tensor& x) { return x + (round(x.detach()) - x.detach()); };
-  at::Tensor result = rounded(a).matmul(rounded(b));
+  at::Tensor result = matrix_product(rounded(a), rounded(b));
   if (result.requires_grad()) result.register_hook(round);
   return result;
 }

@@ -321,6 +321,9 @@ class Parser {
     pack.add_option("--max-length", pack_.data.max_length, "Tokens in a row")
         ->required()
         ->check(count());
+    pack.add_option("--batch", pack_.documents, "Documents in a step, for shared prefixes")
+        ->check(count())
+        ->capture_default_str();
     add_record_options(pack, pack_.data);
   }
 
@@ -369,6 +372,14 @@ class Parser {
                     "Per rank and step, for the JSON's transfers")
         ->check(count())
         ->capture_default_str();
+    const auto rate = [&](const char* name, std::optional<double>& value, const char* help) {
+      return memory.add_option(name, value, help)->check(number_from(1e-9));
+    };
+    const std::array rates{
+        rate("--bus-gbps", memory_.bus_gbps, "GB/s to the device, for an offloaded update's wait"),
+        rate("--host-gbps", memory_.host_gbps, "GB/s of the host's memory, for one rank"),
+        rate("--device-tflops", memory_.device_tflops, "TFLOP/s that the device reaches")};
+    for (size_t i = 0; i < rates.size(); ++i) rates[i]->needs(rates[(i + 1) % rates.size()]);
   }
 
   CLI::App app_{

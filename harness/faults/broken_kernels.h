@@ -57,10 +57,9 @@ class BrokenKernels : public Kernels {
                          const at::Tensor& d_input_w) override {
     right.activate_backward(kind, input, d_out, d_input_w);
   }
-  void cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
-                     const at::Tensor& targets, const at::Tensor& weights, const at::Tensor& losses,
-                     const at::Tensor& d_logits_w) override {
-    right.cross_entropy(objective, logits, targets, weights, losses, d_logits_w);
+  void loss(const ObjectiveSpec& objective, const at::Tensor& logits, const Targets& targets,
+            const at::Tensor& losses, const at::Tensor& d_logits_w) override {
+    right.loss(objective, logits, targets, losses, d_logits_w);
   }
   std::string matmul_library(at::ScalarType dtype) const override {
     return right.matmul_library(dtype);

@@ -6,8 +6,8 @@ namespace twinstep::faults {
 
 std::vector<Fault> all_faults() {
   std::vector<Fault> all;
-  for (const auto family : {accumulation_faults, packing_faults, kernel_faults, optimizer_faults,
-                            offload_faults, flop_faults, resume_faults, probes}) {
+  for (const auto family : {accumulation_faults, packing_faults, tree_faults, kernel_faults,
+                            optimizer_faults, offload_faults, flop_faults, resume_faults, probes}) {
     std::ranges::copy(family(), std::back_inserter(all));
   }
   return all;

@@ -36,6 +36,7 @@ std::vector<Fault> all_faults();
 
 std::vector<Fault> accumulation_faults();
 std::vector<Fault> packing_faults();
+std::vector<Fault> tree_faults();
 std::vector<Fault> kernel_faults();
 std::vector<Fault> optimizer_faults();
 std::vector<Fault> offload_faults();

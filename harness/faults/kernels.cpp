@@ -192,11 +192,10 @@ struct EmbeddingSummedInBf16 final : BrokenKernels {
 
 struct FirstWeightForAll final : BrokenKernels {
   using BrokenKernels::BrokenKernels;
-  void cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
-                     const at::Tensor& targets, const at::Tensor& weights, const at::Tensor& losses,
-                     const at::Tensor& d_logits_w) override {
-    weights.copy_(weights[0].clone());
-    right.cross_entropy(objective, logits, targets, weights, losses, d_logits_w);
+  void loss(const ObjectiveSpec& objective, const at::Tensor& logits, const Targets& targets,
+            const at::Tensor& losses, const at::Tensor& d_logits_w) override {
+    targets.weights.copy_(targets.weights[0].clone());
+    right.loss(objective, logits, targets, losses, d_logits_w);
   }
 };
 

@@ -1,4 +1,5 @@
 #include "harness/faults/fault.h"
+#include "optimized/model/layout.h"
 
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
@@ -74,6 +75,31 @@ class WeightCopyNotAwaited final : public ZeroOptimizer {
   }
 };
 
+/// The blocks keep the weights that they were first given, and never ask, and so wait, again.
+struct KeptWeights final : WeightStore {
+  void prefetch(size_t /*bucket*/) override {}
+  at::Tensor acquire(size_t bucket) override {
+    const bool is_block = bucket != ModelLayout::kEmbeddingBucket && bucket <= blocks;
+    if (!is_block || !kept.contains(bucket)) kept[bucket] = store->acquire(bucket);
+    return kept[bucket];
+  }
+
+  size_t blocks = 0;
+  WeightStore* store = nullptr;
+  std::map<size_t, at::Tensor> kept;
+};
+
+void block_reads_weights_before_update(Assembly& assembly) {
+  if (assembly.spec.zero.stage == 3) return;  // where no rank could keep them
+  const auto kept = std::make_shared<KeptWeights>();
+  kept->blocks = assembly.spec.model.layers.size();
+  wrap(assembly.parts.model, [kept](auto& forward_backward, const MicroBatch& batch, double factor,
+                                    WeightStore& weights, GradientStore& gradients) {
+    kept->store = &weights;
+    return forward_backward(batch, factor, *kept, gradients);
+  });
+}
+
 class FlagReadBeforeReduce final : public ZeroOptimizer {
   using ZeroOptimizer::ZeroOptimizer;
 
@@ -101,6 +127,7 @@ std::vector<Fault> offload_faults() {
           {"cpu-norm-handed-to-nccl", cpu_norm_handed_to_nccl},
           {"offload-drops-microbatches", offload_drops_microbatches},
           {"async-weight-copy-not-awaited", use_optimizer<WeightCopyNotAwaited>},
+          {"block-reads-weights-before-update", block_reads_weights_before_update},
           {"overflow-flag-read-before-reduce", overflow_flag_read_before_reduce}};
 }
 

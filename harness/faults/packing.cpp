@@ -9,8 +9,16 @@ using Documents = std::span<const Document>;
 
 constexpr int64_t kPadAndEndToken = 256;  // what ends a text that is read as bytes
 
+// For the faults of trainers that pack without sharing.
+void pack_flat(Assembly& assembly) {
+  TrainingSpec flat = assembly.spec;
+  flat.batch.share_prefixes = false;
+  assembly.parts.collator = standard_collator(flat);
+}
+
 void all_ones_mask_disables_packing(Assembly& assembly) {
   if (!assembly.spec.batch.packing) return;
+  pack_flat(assembly);
   wrap(assembly.parts.model, [](auto& forward_backward, MicroBatch batch, auto&&... rest) {
     if (!batch.tokens.empty()) batch.bounds = {0, std::ssize(batch.tokens)};
     return forward_backward(batch, rest...);
@@ -19,6 +27,7 @@ void all_ones_mask_disables_packing(Assembly& assembly) {
 
 void position_ids_not_reset(Assembly& assembly) {
   if (!assembly.spec.batch.packing) return;
+  pack_flat(assembly);
   wrap(assembly.parts.collator, [](auto& collate, Documents documents, const Pack& pack) {
     MicroBatch batch = collate(documents, pack);
     std::iota(batch.positions.begin(), batch.positions.end(), 0);
@@ -38,13 +47,20 @@ Document joined(Documents documents, const Pack& pack) {
 
 void label_leak_over_boundary(Assembly& assembly) {
   if (!assembly.spec.batch.packing) return;
+  pack_flat(assembly);
   wrap(assembly.parts.collator, [](auto& collate, Documents documents, const Pack& pack) {
     const MicroBatch apart = collate(documents, pack);
     MicroBatch batch =
         collate(std::vector{joined(documents, pack)}, Pack{0});  // labels shift across documents
     batch.positions = apart.positions;
     batch.bounds = apart.bounds;
+    batch.shared = apart.shared;
     batch.lengths = apart.lengths;
+    batch.target_bounds.clear();
+    for (const int64_t row : batch.bounds) {
+      batch.target_bounds.push_back(std::ranges::lower_bound(batch.target_rows, row) -
+                                    batch.target_rows.begin());
+    }
     return batch;
   });
 }

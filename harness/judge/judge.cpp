@@ -85,6 +85,8 @@ Comparisons Judge::judge(const StepRecord& record, Replayer* script) {
             .documents = script_ ? reference::documents_of_step(script_->training, *script_->corpus,
                                                                 progress_.steps + 1)
                                  : record.documents};
+  if (script_ && subject_.objective.takes_rollouts())
+    copy_clipped(record.documents, step.documents);
   for (const Document& document : step.documents) step.targets += document.targets();
   step.outcome = outcome_of(step);
   StoredReplayer stored(record.plain_runs, record.plain_updates);

@@ -79,7 +79,7 @@ StepRecord Cluster::recorded_step(bool tapped) {
     record.working_weights.push_back(with_prefix(reply.tensors, "working/"));
     for (const Json& rows : reply.body.at("rows")) record.rows.push_back(rows);
     for (const Json& document : reply.body.at("documents")) {
-      record.documents.push_back({document[0], document[1]});
+      record.documents.push_back(document.get<Document>());
     }
   }
   add_tap_reports(replies, record);

@@ -146,11 +146,14 @@ std::unique_ptr<optimized::Group> RankServer::join_group(bool nccl) {
 
 Message RankServer::step() {
   const StepSummary summary = trainer_->step();
+  // An update that no step takes over must not slip into a pause, which is not timed.
+  if (scenario_.pauses_after(summary.step)) trainer_->finish_update();
   settle();  // a timed step is over when the device is done
   return {{{"summary", summary}}};
 }
 
 Message RankServer::profiled_step() {
+  if (scenario_.training.zero.overlaps_update()) trainer_->step();  // which leaves its update
   // Before nlohmann/json 3.11.3, NLOHMANN_DEFINE_TYPE does not convert to ordered_json.
   const nlohmann::json timeline =
       record_timeline([this] { trainer_->step(); }, [this] { settle(); });
@@ -166,10 +169,7 @@ Message RankServer::recorded_step(bool tapped) {
   Message reply{{{"summary", record.summary},
                  {"micro_batches", record.micro_batches.value_or(0)},
                  {"rows", record.rows},
-                 {"documents", Json::array()}}};
-  for (const Document& document : record.documents) {
-    reply.body["documents"].push_back({document.input_ids, document.labels});
-  }
+                 {"documents", record.documents}}};
   add_with_prefix(reply.tensors, "before/", record.before.flattened());
   add_with_prefix(reply.tensors, "after/", record.after.flattened());
   add_with_prefix(reply.tensors, "gradient/", record.gradient);

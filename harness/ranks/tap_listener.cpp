@@ -1,6 +1,7 @@
 #include "harness/ranks/tap_listener.h"
 
 #include "harness/input/trace/module_json.h"
+#include "harness/judge/modules/head_meter.h"
 #include "harness/judge/modules/module_check.h"
 #include "harness/judge/noise/allowance.h"
 #include "reference/optimizers/optimizer.h"
@@ -28,6 +29,7 @@ TapListener::TapListener(const TrainingSpec& spec, std::function<void()> on_prog
 
 void TapListener::begin(const optimized::MicroBatch& batch, double loss_factor) {
   batch_ = batch;
+  targets_ = optimized::MergedTargets(batch);
   loss_factor_ = loss_factor;
   parts_.assign(layout_.buckets.size(), {});
   targets_done_ = 0;
@@ -77,15 +79,16 @@ void TapListener::take_gradients(TappedPart& part) {
 }
 
 TappedRows TapListener::rows_of_batch() const {
-  TappedRows rows{.ids = at::tensor(batch_.tokens), .targets = at::tensor(batch_.target_rows)};
+  TappedRows rows{.ids = at::tensor(batch_.tokens), .targets = at::tensor(targets_.distinct_rows)};
   std::vector<int64_t> positions;
   std::vector<int64_t> lengths;
-  for (size_t i = 1; i < batch_.bounds.size(); ++i) {
-    const int64_t count = rows.documents.emplace_back(batch_.bounds[i] - batch_.bounds[i - 1]);
-    for (int64_t position = 0; position < count; ++position) positions.push_back(position);
-    lengths.resize(positions.size(), count);
-  }
-  std::erase(rows.documents, 0);
+  optimized::for_each_path(batch_, [&](size_t i, const std::vector<int64_t>& path) {
+    const int64_t shared = batch_.shared[i];
+    const int64_t length = std::ssize(path);
+    if (shared < length) rows.documents.push_back({at::tensor(path), shared});
+    for (int64_t position = shared; position < length; ++position) positions.push_back(position);
+    lengths.resize(positions.size(), length);
+  });
   if (positions != batch_.positions) rows.documents.clear();
   positions.resize(batch_.tokens.size());
   lengths.resize(batch_.tokens.size());
@@ -94,11 +97,17 @@ TappedRows TapListener::rows_of_batch() const {
 }
 
 TappedRows TapListener::next_targets(int64_t count) {
-  const auto chunk = [&, first = std::exchange(targets_done_, targets_done_ + count)](
-                         const auto& all) { return at::tensor(all).narrow(0, first, count); };
-  return {.places = rows_of_batch().places.index_select(1, chunk(batch_.target_rows)),
-          .ids = chunk(batch_.target_ids),
-          .weights = chunk(batch_.target_weights).to(at::kDouble) * loss_factor_};
+  const int64_t first = std::exchange(targets_done_, targets_done_ + count);
+  const auto chunk = [&](const auto& all) { return at::tensor(all).narrow(0, first, count); };
+  std::vector<double> rollouts;
+  for (int64_t i = first; i < first + count && !targets_.rollouts.empty(); ++i) {
+    const auto [advantage, old_log_prob] = targets_.rollouts[i];
+    rollouts.insert(rollouts.end(), {advantage, old_log_prob, NAN});
+  }
+  return {.places = rows_of_batch().places.index_select(1, chunk(targets_.rows)),
+          .ids = chunk(targets_.ids),
+          .weights = chunk(targets_.weights).to(at::kDouble) * loss_factor_,
+          .rollouts = rollouts.empty() ? at::Tensor() : at::tensor(rollouts).view({count, 3})};
 }
 
 void TapListener::finish() {
@@ -108,6 +117,7 @@ void TapListener::finish() {
   if (batch_.tokens.empty()) return;
   const bool is_head = part_ == layout_.output_bucket();
   part.rows = is_head ? next_targets(part.values.at(Point::input).size(0)) : rows_of_batch();
+  if (is_head) settle_ties(spec_.objective, part);
   if (is_head) weight_readings_.push_back(read_target_weights(spec_, part));
 
   const auto [forward, backward] = measure_part(spec_, part);
@@ -124,12 +134,12 @@ void TapListener::end_micro_batch() {
   measures_ = worst_of_each_module(measures_);
   if (weight_readings_.empty()) return;
 
-  const at::Tensor readings = at::cat(std::exchange(weight_readings_, {}), 1);
-  const std::vector<int64_t>& rows = batch_.target_rows;
+  const at::Tensor readings = at::cat(std::exchange(weight_readings_, {}), 1)
+                                  .index_select(1, at::tensor(targets_.of_target));
   const bool by_token = spec_.objective.weighting == Weighting::token;
-  for (size_t i = 1; i < batch_.bounds.size(); ++i) {
-    const int64_t first = std::ranges::lower_bound(rows, batch_.bounds[i - 1]) - rows.begin();
-    const int64_t count = std::ranges::lower_bound(rows, batch_.bounds[i]) - rows.begin() - first;
+  for (size_t i = 1; i < batch_.target_bounds.size(); ++i) {
+    const int64_t first = batch_.target_bounds[i - 1];
+    const int64_t count = batch_.target_bounds[i] - first;
     if (count <= 0) continue;
     const at::Tensor sums = readings.narrow(1, first, count).sum(1);
     const auto [found, rounded, logits] =

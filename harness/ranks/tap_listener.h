@@ -4,6 +4,7 @@
 #include "harness/ranks/message.h"
 #include "harness/spec/step_record.h"
 #include "optimized/model/taps.h"
+#include "optimized/packing/merged_targets.h"
 
 namespace twinstep {
 
@@ -42,6 +43,7 @@ class TapListener final : public optimized::Taps {
   optimized::ModelLayout layout_;
 
   optimized::MicroBatch batch_;
+  optimized::MergedTargets targets_;
   double loss_factor_ = 1;
   std::vector<TappedPart> parts_;
   size_t part_ = 0;

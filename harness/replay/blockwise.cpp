@@ -2,7 +2,7 @@
 
 #include "harness/io/paging.h"
 #include "harness/spec/step_record.h"
-#include "reference/objectives/cross_entropy.h"
+#include "reference/objectives/objective.h"
 
 #include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
@@ -98,14 +98,14 @@ class BlockwiseRun {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (documents_[i].targets() == 0) continue;
       gradients[i] = kept(at::zeros_like(inputs[i]));
-      const at::Tensor targets = reference::targets_of(documents_[i]);
-      for (const at::Tensor& rows : (targets != kIgnoredLabel).nonzero().flatten().split(at_once)) {
+      const reference::Targets targets = reference::targets_of(documents_[i]);
+      for (const at::Tensor& rows : targets.rows().split(at_once)) {
         const at::Tensor x = leaf_of(inputs[i].index_select(0, rows));
         at::Tensor logits = model.head(model.norm(spec_.names.final_norm, x))
                                 .to(at::promoteTypes(arithmetic_.dtype, at::kFloat));
         if (arithmetic_.change_logits) logits = arithmetic_.change_logits(logits);
-        const at::Tensor losses = reference::cross_entropy(
-            objective, logits, targets.index_select(0, rows).to(arithmetic_.device));
+        const at::Tensor losses =
+            reference::target_losses(objective, logits, targets.of_rows(rows));
         (losses.sum() * (weights[i] * loss_scale_)).backward();
         terms.push_back(losses.detach().to(at::kCPU, at::kDouble) * weights[i]);
         gradients[i].index_copy_(0, rows, x.grad().cpu());

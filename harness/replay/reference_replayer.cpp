@@ -81,7 +81,12 @@ reference::LossAndGradient ReferenceReplayer::run_at_precision(const TensorMap& 
 }
 
 bool ReferenceReplayer::has_ample_headroom() const {
-  return is_finite(run_at_precision(weights_, {}, loss_scale_ * kAmpleHeadroom));
+  // A trainer may add up the gradients of a token that several documents begin with.
+  std::map<int64_t, double> beginning_with;
+  double most = 1;
+  for (const Document& document : documents_)
+    most = std::max(most, ++beginning_with[document.input_ids.front()]);
+  return is_finite(run_at_precision(weights_, {}, loss_scale_ * kAmpleHeadroom * most));
 }
 
 reference::LossAndGradient ReferenceReplayer::run_for_noise(size_t number) const {
@@ -131,6 +136,7 @@ reference::LossAndGradient ReferenceReplayer::run_for_noise(size_t number) const
 double ReferenceReplayer::size_before_cancelling() const {
   if (subject_.model.vocab_size > 1) return 0;
   ObjectiveSpec objective = subject_.objective;
+  objective.loss = Loss::cross_entropy;
   objective.z_loss += 1;
   const auto shifted = [](const at::Tensor& logits) { return logits - logits.detach() + 0.5; };
   return reference::global_norm(reference_gradient(subject_.model, weights_, documents_, objective,

@@ -16,6 +16,10 @@ Json flops_json(const FlopsResult& result) {
             {"tokens", result.step.tokens},
             {"targets", result.step.targets},
             {"notices", result.notices}};
+  if (result.step.shared_tokens > 0) {
+    json["shared"] = {{"tokens", result.step.shared_tokens},
+                      {"flops", result.step.shared_flops.decimal()}};
+  }
   if (result.length_limit) json["length_limit"] = *result.length_limit;
   for (const ConventionCount& count : result.conventions) {
     json["flops"][count.name] = count.flops.decimal();
@@ -34,6 +38,12 @@ std::string format_flops(const FlopsResult& result) {
               {"targets", with_commas(result.step.targets)}};
   if (result.active_parameters != result.parameters) {
     sizes.insert(sizes.begin() + 1, {"active parameters", with_commas(result.active_parameters)});
+  }
+  if (const StepCost& step = result.step; step.shared_tokens > 0) {
+    sizes.push_back(
+        {"shared tokens", with_commas(step.shared_tokens),
+         fmt::format("computing them once saves {:.1f}% of `needed`",
+                     100 * step.shared_flops.approximate() / step.flops.needed.approximate())});
   }
   Table rows{{"convention", "FLOPs a step"}};
   if (result.conventions.at(0).flops_per_second) rows[0].emplace_back("a device");

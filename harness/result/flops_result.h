@@ -10,6 +10,9 @@ struct StepCost {
   int64_t tokens = 0;
   int64_t targets = 0;
   Flops flops;
+  // Of the tokens and of `needed`: what repeats another document's beginning.
+  int64_t shared_tokens = 0;
+  FlopCount shared_flops;
 };
 
 /// A step's FLOPs in one convention.

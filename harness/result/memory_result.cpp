@@ -13,6 +13,14 @@ double device_peak(const optimized::MemoryPlan& plan) {
 
 double host_peak(const optimized::MemoryPlan& plan) { return plan.host_state + plan.staging; }
 
+std::string format_wait(const std::optional<optimized::UpdateWait>& update) {
+  if (!update) return "";
+  return fmt::format(
+      "\nThe update takes {:.3g} s, and a micro-batch's forward pass {:.3g} s. The device waits "
+      "{:.3g} s a step, {:.0f}% of the update.\n",
+      update->update, update->forward, update->wait, 100 * update->wait / update->update);
+}
+
 }  // namespace
 
 Json memory_json(const MemoryResult& result) {
@@ -26,20 +34,26 @@ Json memory_json(const MemoryResult& result) {
     return whole(traffic.per_step +
                  traffic.per_micro_batch * static_cast<double>(result.micro_batches));
   };
-  return {{"format", "twinstep-memory/1"},
-          {"name", result.name},
-          {"parameters", result.parameters},
-          {"active_parameters", result.active_parameters},
-          {"notices", result.notices},
-          {"micro_batches", result.micro_batches},
-          {"state_bytes_per_rank", per_rank(plan.device_state + plan.host_state)},
-          {"device_state_bytes_per_rank", per_rank(plan.device_state)},
-          {"host_state_bytes_per_rank", per_rank(plan.host_state)},
-          {"peak_bytes", {{"device", whole(device_peak(plan))}, {"host", whole(host_peak(plan))}}},
-          {"transferred_bytes_per_step",
-           {{"to_host", in_a_step(plan.to_host)},
-            {"to_device", in_a_step(plan.to_device)},
-            {"to_other_ranks", in_a_step(plan.to_peers)}}}};
+  Json json{
+      {"format", "twinstep-memory/1"},
+      {"name", result.name},
+      {"parameters", result.parameters},
+      {"active_parameters", result.active_parameters},
+      {"notices", result.notices},
+      {"micro_batches", result.micro_batches},
+      {"state_bytes_per_rank", per_rank(plan.device_state + plan.host_state)},
+      {"device_state_bytes_per_rank", per_rank(plan.device_state)},
+      {"host_state_bytes_per_rank", per_rank(plan.host_state)},
+      {"peak_bytes", {{"device", whole(device_peak(plan))}, {"host", whole(host_peak(plan))}}},
+      {"transferred_bytes_per_step",
+       {{"to_host", in_a_step(plan.to_host)},
+        {"to_device", in_a_step(plan.to_device)},
+        {"to_other_ranks", in_a_step(plan.to_peers)}}}};
+  if (const auto& update = result.update) {
+    json["update_seconds"] = {
+        {"update", update->update}, {"forward", update->forward}, {"wait", update->wait}};
+  }
+  return json;
 }
 
 std::string format_memory(const MemoryResult& result) {
@@ -64,7 +78,7 @@ std::string format_memory(const MemoryResult& result) {
                     row("to other ranks", plan.to_peers.per_step, plan.to_peers.per_micro_batch)};
   return fmt::format("{}: {} parameters, {}\n\n{}\n{}", result.name, with_commas(result.parameters),
                      result.setup, format_table(holds, {1, 2}), format_table(moves, {1, 2})) +
-         format_notices(result.notices);
+         format_wait(result.update) + format_notices(result.notices);
 }
 
 }  // namespace twinstep

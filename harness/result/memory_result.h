@@ -2,6 +2,7 @@
 
 #include "harness/io/json.h"
 #include "optimized/zero/memory_plan.h"
+#include "optimized/zero/update_wait.h"
 
 namespace twinstep {
 
@@ -13,6 +14,7 @@ struct MemoryResult {
   ZeroSpec zero;
   int64_t micro_batches = 0;  // per rank and step
   optimized::MemoryPlan plan;
+  std::optional<optimized::UpdateWait> update;  // if rates were given
   std::vector<std::string> notices;
 };
 

@@ -10,6 +10,8 @@ struct PackResult {
   int64_t max_length = 0;  // tokens in a row
   int64_t rows = 0;
   int64_t fewest_rows = 0;  // of any packing
+  int64_t documents_per_step = 0;
+  std::optional<int64_t> shared_tokens;  // repeated within a step; unknown from lengths alone
   std::vector<std::string> notices;
 };
 

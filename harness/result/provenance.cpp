@@ -2,6 +2,7 @@
 
 #include "harness/io/version.h"
 #include "harness/timing/threads.h"
+#include "reference/products.h"
 
 #include <fmt/chrono.h>
 #include <sys/utsname.h>
@@ -45,6 +46,7 @@ Json provenance_json() {
            {{"libtorch", TORCH_VERSION},
             {"highway", TWINSTEP_HIGHWAY_VERSION},
             {"onednn", TWINSTEP_ONEDNN_VERSION},
+            {"reference_products", reference::product_library()},
             {"compiler", TWINSTEP_COMPILER}}},
           {"machine",
            {{"processor", processor_name()},

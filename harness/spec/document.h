@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <vector>
 
@@ -13,12 +14,19 @@ struct Document {
   std::vector<int64_t> input_ids;
   std::vector<int64_t> labels;
 
+  // For `policy_gradient`.
+  float advantage = 0;
+  std::vector<float> old_log_probs;  // [targets]; without them every ratio is 1
+  /// [targets], in a step's record: whose ratio the trainer found beyond its bound. There the
+  /// gradient jumps, and rounding may decide the side, so the reference is given this one.
+  std::vector<bool> clipped;
+
   int64_t length() const { return static_cast<int64_t>(input_ids.size()); }
   int64_t targets() const;
   /// From `first` on, at most `most` tokens.
   Document slice(int64_t first, int64_t most) const;
 
-  friend bool operator==(const Document&, const Document&) = default;
+  friend auto operator<=>(const Document&, const Document&) = default;
 };
 
 /// The documents of a run, by index.

@@ -6,7 +6,7 @@
 namespace twinstep {
 
 /// What a scenario's seed is used for. Each use gets a stream of its own.
-enum class RandomUse : uint8_t { weights, documents, shuffle, sweep };
+enum class RandomUse : uint8_t { weights, documents, shuffle, sweep, prompts };
 
 /// The standard fixes this engine's output and its seeding, so a seed means the same everywhere.
 /// It does not fix the distributions: draw with the functions below.

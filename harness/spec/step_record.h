@@ -166,7 +166,8 @@ struct StepRecord {
   // How the work was spread, where that is known. Only hints read these.
   std::optional<int64_t> ranks;
   std::optional<int64_t> micro_batches;  // of the rank that had the most
-  /// Our trainer's only: for each micro-batch of any rank, the rows of each document, with padding.
+  /// Our trainer's only: for each micro-batch of any rank, the rows that each of its
+  /// `documents` takes: with its padding, and without what it shares with the one before it.
   std::vector<std::vector<int64_t>> rows;
 
   OptimizerState before;

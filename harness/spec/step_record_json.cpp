@@ -4,6 +4,15 @@
 
 namespace twinstep {
 
+void to_json(Json& json, const Document& document) {
+  json = Json::array({document.input_ids, document.labels, document.advantage,
+                      document.old_log_probs, document.clipped});
+}
+
+void from_json(const Json& json, Document& document) {
+  document = {json.at(0), json.at(1), json.at(2), json.at(3), json.at(4)};
+}
+
 void to_json(Json& json, const Flops& flops) {
   for (const auto& [name, count] : kFlopConventions) json[name] = (flops.*count).decimal();
 }

@@ -7,6 +7,8 @@
 
 namespace twinstep {
 
+void to_json(Json& json, const Document& document);
+void from_json(const Json& json, Document& document);
 void to_json(Json& json, const Flops& flops);
 void from_json(const Json& json, Flops& flops);
 void to_json(Json& json, const Progress& progress);

@@ -22,6 +22,9 @@ struct BatchSpec {
   int64_t documents = 16;             // per optimizer step, over all ranks
   int64_t micro_batch_tokens = 1024;  // per rank and micro-batch
   bool packing = true;
+  bool share_prefixes = true;  // tokens that begin several packed documents are computed once
+
+  bool packs_trees() const { return packing && share_prefixes; }
 };
 
 /// Dynamic loss scaling, in fp16 only.
@@ -34,7 +37,10 @@ struct ZeroSpec {
   int ranks = 1;
   int stage = 0;
   bool offload = false;
-  bool late_copies = false;  // on the CPU: offload's copies run only when they are waited for
+  bool late_copies = false;  // on the CPU: offload's queues run only when they are waited for
+  bool overlap = true;       // an offloaded update runs beside the next forward pass
+
+  bool overlaps_update() const { return offload && overlap; }
 };
 
 /// All that a trainer needs besides its documents and first weights.

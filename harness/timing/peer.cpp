@@ -56,6 +56,10 @@ Json Peer::documents_of_next_step() const {
   for (const Document& document :
        reference::documents_of_step(scenario_.training, corpus_, steps_ + 1)) {
     documents.push_back({{"input_ids", document.input_ids}, {"labels", document.labels}});
+    if (scenario_.training.objective.takes_rollouts()) {
+      documents.back().update(
+          {{"advantage", document.advantage}, {"old_log_probs", document.old_log_probs}});
+    }
   }
   return documents;
 }

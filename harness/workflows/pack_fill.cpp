@@ -19,14 +19,11 @@ PackFill pack_fill(const Job& job) {
     for (int rank = 0; rank < training.zero.ranks; ++rank) {
       for (const optimized::Pack& pack : optimized::packs_of_rank(documents, training, rank)) {
         if (pack.empty()) continue;
+        const optimized::MicroBatch batch = optimized::standard_collator(training)(documents, pack);
         int64_t tokens = 0;
-        int64_t longest = 0;
-        for (const size_t i : pack) {
-          tokens += documents[i].length();
-          longest = std::max(longest, documents[i].length());
-        }
+        for (size_t i = 0; i < pack.size(); ++i) tokens += batch.lengths[i] - batch.shared[i];
         fill.tokens.push_back(tokens);
-        fill.padding.push_back(training.batch.packing ? 0 : longest * std::ssize(pack) - tokens);
+        fill.padding.push_back(std::ssize(batch.tokens) - tokens);
       }
     }
   }

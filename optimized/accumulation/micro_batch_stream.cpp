@@ -1,6 +1,7 @@
 #include "optimized/accumulation/micro_batch_stream.h"
 
 #include "optimized/flops/flop_counter.h"
+#include "optimized/packing/prefixes.h"
 
 #include <algorithm>
 
@@ -9,13 +10,24 @@ namespace twinstep::optimized {
 std::vector<Pack> packs_of_rank(std::span<const Document> documents, const TrainingSpec& spec,
                                 int rank) {
   const FlopCounter counter(spec.model);
+  const auto cost_of = [&](int64_t length, int64_t targets) {
+    return counter.of_document(length, targets).needed.approximate();
+  };
+  std::vector<Leaf> leaves(documents.size());
+  for (size_t i = 0; i < leaves.size(); ++i) leaves[i].document = i;
+  if (spec.batch.packs_trees()) leaves = in_tree_order(documents);
+
   std::vector<PackItem> items;
-  for (const Document& document : documents) {
-    const FlopCount cost = counter.of_document(document.length(), document.targets()).needed;
-    items.push_back({document.length(), cost.approximate()});
+  for (const auto [index, shared] : leaves) {
+    const Document& document = documents[index];
+    items.push_back({document.length(), cost_of(document.length(), document.targets()), shared,
+                     cost_of(shared, 0)});
   }
   const auto by_rank = pack_step(items, spec.batch, spec.zero.ranks);
   std::vector<Pack> own = by_rank.at(rank);
+  for (Pack& pack : own) {
+    for (size_t& i : pack) i = leaves[i].document;
+  }
 
   size_t rounds = std::max<size_t>(own.size(), 1);
   if (spec.zero.stage >= 2) {
@@ -27,9 +39,9 @@ std::vector<Pack> packs_of_rank(std::span<const Document> documents, const Train
 }
 
 Collator standard_collator(const TrainingSpec& spec) {
-  return [weighting = spec.objective.weighting, padded = !spec.batch.packing](
-             std::span<const Document> documents, const Pack& pack) {
-    return make_micro_batch(documents, pack, weighting, padded);
+  return [objective = spec.objective, batch = spec.batch](std::span<const Document> documents,
+                                                          const Pack& pack) {
+    return make_micro_batch(documents, pack, objective, batch);
   };
 }
 

@@ -46,6 +46,8 @@ class Backend {
   virtual Queue& compute() = 0;
   virtual std::unique_ptr<Queue> make_copy_queue() = 0;
   virtual std::unique_ptr<HostQueue> make_host_queue() = 0;
+  /// The queue of an overlapped update, whose tasks use a copy queue.
+  virtual std::unique_ptr<HostQueue> make_update_queue() = 0;
   /// The event of a collective. `wait` calls c10d::Work::wait() on it.
   virtual EventPtr collective_event(std::function<void()> wait) = 0;
 

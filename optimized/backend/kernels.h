@@ -3,6 +3,8 @@
 #include "harness/spec/flop_count.h"
 #include "harness/spec/layer_spec.h"
 #include "harness/spec/objective_spec.h"
+#include "optimized/backend/branch.h"
+#include "optimized/backend/surrogate.h"
 
 #include <ATen/core/Tensor.h>
 
@@ -31,15 +33,31 @@ struct HeadShape {
   }
 };
 
+/// Neighbouring branches as a GPU's attention takes them. The queries are their rows, and the keys
+/// are their paths laid end to end. A branch's queries are then the last of its keys.
+struct PathGroup {
+  int64_t first_row = 0;
+  int64_t rows = 0;
+  int64_t most_queries = 0;  // of one branch
+  int64_t most_keys = 0;
+  // On the device.
+  at::Tensor query_bounds;  // [branches + 1] in int32, from 0
+  at::Tensor key_bounds;
+  /// The row of each key, and their order for Kernels::add_rows. Undefined where no token is
+  /// shared, so that the keys are the rows themselves.
+  at::Tensor key_rows;
+  at::Tensor key_order;
+};
+
 /// Attention over the documents of a micro-batch.
 struct Attention {
   HeadShape shape;
-  double scale = 1;                 // of the scores
-  int64_t window = INT64_MAX;       // a token attends to this many, itself included
-  std::span<const int64_t> bounds;  // [documents + 1], on the host
-  at::Tensor device_bounds;         // the same in int32
-  at::ScalarType working;           // the kernel may round its operands to this
-  at::Tensor qkv;                   // [rows, qkv_width]
+  double scale = 1;            // of the scores
+  int64_t window = INT64_MAX;  // a token attends to this many, itself included
+  Branches branches;
+  std::span<const PathGroup> groups;  // the same, for a GPU
+  at::ScalarType working;             // the kernel may round its operands to this
+  at::Tensor qkv;                     // [rows, qkv_width]
   /// [rows, query_width]. A GPU's fused kernels allocate this and `log_sums` themselves.
   at::Tensor output;
   // From the forward kernel to the backward one, which may use either.
@@ -87,6 +105,24 @@ struct HeadSteps {
   at::Tensor cos_sin;
 };
 
+/// What each row of logits is to predict.
+struct Targets {
+  at::Tensor ids;
+  at::Tensor weights;   // of their losses, in the gradient
+  at::Tensor rollouts;  // [rows, 2] in fp32, each a Rollout; only under `policy_gradient`
+};
+
+/// Null where there are none.
+inline const Rollout* rollouts_of(const Targets& targets) {
+  return targets.rollouts.defined() ? static_cast<const Rollout*>(targets.rollouts.const_data_ptr())
+                                    : nullptr;
+}
+
+inline RatioBounds ratio_bounds(const ObjectiveSpec& objective) {
+  return {static_cast<float>(1 - objective.epsilon),
+          static_cast<float>(1 + objective.epsilon_high)};
+}
+
 /// The model's operations on one device. What a matrix product reads is in the working precision,
 /// and is marked `_w`. The residual stream and the parameters' gradients are fp32. The other
 /// activations are fp32 too, or with a GPU's fused kernels all in the working precision. Sums are
@@ -125,7 +161,7 @@ class Kernels {
                                       const at::Tensor& d_qkv,
                                       std::span<const at::Tensor> d_gains) = 0;
 
-  /// Causal attention within each document. Fills `output`.
+  /// Causal attention along each branch's path. Fills `output`.
   virtual void attend(Attention& attention) = 0;
   /// Returns the gradients: as views of `d_qkv`, or else in memory of their own.
   virtual HeadViews attend_backward(const Attention& attention, const at::Tensor& d_output,
@@ -136,11 +172,11 @@ class Kernels {
   virtual void activate_backward(Activation kind, const at::Tensor& input, const at::Tensor& d_out,
                                  const at::Tensor& d_input_w) = 0;
 
-  /// losses[i] is the objective's loss of targets[i], and d_logits_w[i] the gradient of
+  /// losses[i] is the objective's loss of target i, and d_logits_w[i] the gradient of
   /// weights[i] * losses[i]. Destroys `logits`, which `d_logits_w` may be.
-  virtual void cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
-                             const at::Tensor& targets, const at::Tensor& weights,
-                             const at::Tensor& losses, const at::Tensor& d_logits_w) = 0;
+  virtual void loss(const ObjectiveSpec& objective, const at::Tensor& logits,
+                    const Targets& targets, const at::Tensor& losses,
+                    const at::Tensor& d_logits_w) = 0;
 
   /// The library that multiplies matrices of this dtype.
   virtual std::string matmul_library(at::ScalarType dtype) const = 0;

@@ -3,6 +3,7 @@
 
 #include "harness/testing/benchmarks.h"
 #include "optimized/backend/cpu/matmul.h"
+#include "optimized/backend/path_groups.h"
 
 #include <ATen/ops/tensor.h>
 
@@ -62,16 +63,18 @@ void attention(benchmark::State& state, const BackendPtr& backend, at::ScalarTyp
   };
   std::vector<int64_t> bounds;
   for (int64_t row = 0; row <= rows; row += length) bounds.push_back(row);
-  Attention tensors{
-      .shape = shape,
-      .scale = 0.125,
-      .bounds = bounds,
-      .device_bounds =
-          backend->allocate(std::ssize(bounds), at::kInt, Place::device).copy_(at::tensor(bounds)),
-      .working = dtype,
-      .qkv = activations(shape.qkv_width()),
-      .output = activations(shape.query_width()),
-      .log_sums = random_matrix(*backend, shape.heads, rows)};
+  const std::vector<Branch> branches = branches_of(bounds);
+  std::vector<PathGroup> groups = path_groups(branches);
+  groups[0].query_bounds = groups[0].key_bounds =
+      backend->allocate(std::ssize(bounds), at::kInt, Place::device).copy_(groups[0].key_bounds);
+  Attention tensors{.shape = shape,
+                    .scale = 0.125,
+                    .branches = branches,
+                    .groups = groups,
+                    .working = dtype,
+                    .qkv = activations(shape.qkv_width()),
+                    .output = activations(shape.query_width()),
+                    .log_sums = random_matrix(*backend, shape.heads, rows)};
   const at::Tensor d_output = activations(shape.query_width());
   const at::Tensor d_qkv = activations(shape.qkv_width());
   const auto both_ways = [&] {
@@ -130,7 +133,7 @@ void loss(benchmark::State& state, const BackendPtr& backend, at::ScalarType dty
   const at::Tensor targets = weights.mul(kVocabulary - 1).to(at::kLong);
   measure(
       state, moving({logits, d_logits}),
-      [&] { backend->kernels().cross_entropy({}, logits, targets, weights, losses, d_logits); },
+      [&] { backend->kernels().loss({}, logits, {targets, weights}, losses, d_logits); },
       backend.get());
 }
 

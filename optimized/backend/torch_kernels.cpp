@@ -26,26 +26,49 @@ at::Tensor activated(Activation kind, const at::Tensor& x) {
   return kind == Activation::silu ? at::silu(x) : at::gelu(x, "tanh");
 }
 
+// As `surrogate`: the losses and the slopes, each [rows, 1].
+std::pair<at::Tensor, at::Tensor> surrogates(const at::Tensor& cross_entropy,
+                                             const at::Tensor& rollouts, RatioBounds bounds) {
+  const at::Tensor advantage = rollouts.narrow(1, 0, 1);
+  const at::Tensor old = rollouts.narrow(1, 1, 1);
+  const at::Tensor loss = -advantage * (-cross_entropy - old).exp().masked_fill(old.isnan(), 1);
+  const at::Tensor least = (-advantage * bounds.high).where(advantage > 0, -advantage * bounds.low);
+  const at::Tensor clipped = (loss <= least).logical_or(advantage == 0);
+  return {least.where(clipped, loss), (-loss).masked_fill(clipped, 0)};
+}
+
 }  // namespace
 
-at::Tensor attend_by_document(const HeadViews& qkv, std::span<const int64_t> bounds, int64_t window,
-                              double scale) {
-  const auto& [q, k, v] = qkv;
-  std::vector<at::Tensor> documents;
-  for (size_t i = 1; i < bounds.size(); ++i) {
-    const int64_t length = bounds[i] - bounds[i - 1];
-    const auto own = [&](const at::Tensor& x) {  // [1, heads, length, d]
-      return x.narrow(0, bounds[i - 1], length).transpose(0, 1).unsqueeze(0);
+at::Tensor attend_by_branch(const HeadViews& qkv, Branches branches, int64_t window, double scale) {
+  const at::Tensor& q = qkv[0];
+  // Wide, so that autograd sums the gradient of a shared key in fp32.
+  const at::ScalarType wide = at::promoteTypes(q.scalar_type(), at::kFloat);
+  const at::Tensor k = qkv[1].to(wide);
+  const at::Tensor v = qkv[2].to(wide);
+  const auto by_head = [](const at::Tensor& x) { return x.transpose(0, 1).unsqueeze(0); };
+  std::vector<at::Tensor> outputs;
+  for (int64_t i = 0; i < std::ssize(branches); ++i) {
+    const Branch& branch = branches[i];
+    const auto path_of = [&](const at::Tensor& x) {  // [1, heads, path_length, d]
+      std::vector<at::Tensor> runs;
+      for_each_run(branches, i, [&](int64_t row, int64_t, int64_t count) {
+        runs.insert(runs.begin(), x.narrow(0, row, count));
+      });
+      return by_head((runs.size() == 1 ? runs[0] : at::cat(runs)).to(q.dtype()));
     };
+    const int64_t length = branch.path_length();
     std::optional<at::Tensor> mask;
-    if (window < length) {
-      mask = at::ones({length, length}, q.options().dtype(at::kBool)).tril().triu(1 - window);
+    if (window < length || branch.position > 0) {
+      mask = at::ones({branch.rows(), length}, q.options().dtype(at::kBool))
+                 .tril(branch.position)
+                 .triu(branch.position + 1 - std::min(window, length));
     }
     const at::Tensor mixed = at::scaled_dot_product_attention(
-        own(q), own(k), own(v), mask, /*dropout_p=*/0, /*is_causal=*/!mask, scale);
-    documents.push_back(mixed[0].transpose(0, 1));
+        by_head(q.narrow(0, branch.first, branch.rows())), path_of(k), path_of(v), mask,
+        /*dropout_p=*/0, /*is_causal=*/!mask, scale);
+    outputs.push_back(mixed[0].transpose(0, 1));
   }
-  return at::cat(documents);
+  return at::cat(outputs);
 }
 
 void TorchKernels::matmul_with_bias(const at::Tensor& out, const at::Tensor& x_w,
@@ -161,15 +184,16 @@ void TorchKernels::attend(Attention& attention) {
 
 void TorchKernels::tally_attention(const Attention& attention, int products) {
   int64_t pairs = 0;
-  for (size_t i = 1; i < attention.bounds.size(); ++i) {
-    pairs += attended_pairs(attention.bounds[i] - attention.bounds[i - 1], attention.window);
+  for (const Branch& branch : attention.branches) {
+    pairs += attended_pairs(branch.path_length(), attention.window) -
+             attended_pairs(branch.position, attention.window);
   }
   tally(FlopCount(pairs) * attention.shape.query_width() * products);
 }
 
 at::Tensor TorchKernels::fused_attention(const Attention& spec, const at::Tensor& q,
                                          const at::Tensor& k, const at::Tensor& v) {
-  return attend_by_document({q, k, v}, spec.bounds, spec.window, spec.scale);
+  return attend_by_branch({q, k, v}, spec.branches, spec.window, spec.scale);
 }
 
 HeadViews TorchKernels::attend_backward(const Attention& attention, const at::Tensor& d_output,
@@ -200,11 +224,11 @@ void TorchKernels::activate_backward(Activation kind, const at::Tensor& input,
   if (gated) d_gate_up[1].copy_(d_out * activated(kind, gate_up[0]));
 }
 
-void TorchKernels::cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
-                                 const at::Tensor& targets, const at::Tensor& weights,
-                                 const at::Tensor& losses, const at::Tensor& d_logits_w) {
+void TorchKernels::loss(const ObjectiveSpec& objective, const at::Tensor& logits,
+                        const Targets& targets, const at::Tensor& losses,
+                        const at::Tensor& d_logits_w) {
   const double smoothing = objective.label_smoothing;
-  const at::Tensor columns = targets.unsqueeze(1);
+  const at::Tensor columns = targets.ids.unsqueeze(1);
   const at::Tensor log_probabilities = logits.log_softmax(1);
   const at::Tensor of_targets = log_probabilities.gather(1, columns);
   at::Tensor loss = -of_targets;
@@ -221,8 +245,14 @@ void TorchKernels::cross_entropy(const ObjectiveSpec& objective, const at::Tenso
   }
   gradient.scatter_(1, columns, at_targets);
   if (smoothing > 0) gradient.sub_(smoothing / static_cast<double>(logits.size(1)));
+  at::Tensor weights = targets.weights.unsqueeze(1);
+  if (objective.takes_rollouts()) {
+    at::Tensor slopes;
+    std::tie(loss, slopes) = surrogates(loss, targets.rollouts, ratio_bounds(objective));
+    weights = weights * slopes;
+  }
   losses.copy_(loss.squeeze(1));
-  d_logits_w.copy_(gradient.mul_(weights.unsqueeze(1)));
+  d_logits_w.copy_(gradient.mul_(weights));
 }
 
 }  // namespace twinstep::optimized

@@ -4,10 +4,9 @@
 
 namespace twinstep::optimized {
 
-/// LibTorch's attention on one document at a time, which autograd can differentiate. q, k, v and
+/// LibTorch's attention on one branch at a time, which autograd can differentiate. q, k, v and
 /// the result are [rows, heads, d].
-at::Tensor attend_by_document(const HeadViews& qkv, std::span<const int64_t> bounds, int64_t window,
-                              double scale);
+at::Tensor attend_by_branch(const HeadViews& qkv, Branches branches, int64_t window, double scale);
 
 /// The kernels but `matmul` as ATen calls, on any device: `fused_kernels = false`. The fused
 /// kernels derive from these, and leave to them what they have nothing better for.
@@ -32,9 +31,8 @@ class TorchKernels : public Kernels {
   void activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) override;
   void activate_backward(Activation kind, const at::Tensor& input, const at::Tensor& d_out,
                          const at::Tensor& d_input_w) override;
-  void cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
-                     const at::Tensor& targets, const at::Tensor& weights, const at::Tensor& losses,
-                     const at::Tensor& d_logits_w) override;
+  void loss(const ObjectiveSpec& objective, const at::Tensor& logits, const Targets& targets,
+            const at::Tensor& losses, const at::Tensor& d_logits_w) override;
 
  protected:
   /// Turns the queries and keys in place. The gradient is the same turn with `backward` set.
@@ -46,7 +44,7 @@ class TorchKernels : public Kernels {
 
   /// The attention that `spec` describes, through operators that autograd can differentiate.
   /// q, k, v and the result are contiguous [rows, heads, d], with d a multiple of 8. Unless it is
-  /// overridden, it takes one document at a time.
+  /// overridden, it takes one branch at a time.
   virtual at::Tensor fused_attention(const Attention& spec, const at::Tensor& q,
                                      const at::Tensor& k, const at::Tensor& v);
 };

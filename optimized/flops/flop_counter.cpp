@@ -46,12 +46,8 @@ Flops FlopCounter::of_document(int64_t length, int64_t targets) const {
 
 Flops FlopCounter::of_micro_batch(const MicroBatch& batch) const {
   Flops flops;
-  auto first_target = batch.target_rows.begin();
-  for (size_t i = 0; i < batch.lengths.size(); ++i) {
-    const auto next = std::lower_bound(first_target, batch.target_rows.end(), batch.bounds[i + 1]);
-    flops += of_document(batch.lengths[i], next - first_target);
-    first_target = next;
-  }
+  for (size_t i = 0; i < batch.lengths.size(); ++i)
+    flops += of_document(batch.lengths[i], batch.target_bounds[i + 1] - batch.target_bounds[i]);
   return flops;
 }
 

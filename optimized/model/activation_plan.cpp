@@ -1,6 +1,7 @@
 #include "optimized/model/activation_plan.h"
 
 #include "optimized/backend/gpu/device.h"
+#include "optimized/backend/path_groups.h"
 #include "optimized/model/device_batch.h"
 #include "optimized/model/rotary_table.h"
 
@@ -79,10 +80,17 @@ LayerBytes gpu_attention_bytes(const TrainingSpec& spec, const HeadShape& heads,
   const int64_t documents = std::min(rows, spec.batch.documents);
   const double results = product(rows, working * heads.query_width() + kFloat * heads.heads);
   const double qkv = product(rows, working * heads.qkv_width());
-  const auto temporaries = static_cast<double>(gpu::flash_backward_bytes(heads, rows, documents));
+  const int64_t keys = spec.batch.packs_trees() ? std::min(kKeysPerRow, documents) * rows : rows;
   // To do without atomics, it keeps as many sums as it takes to fill the GPU.
   const int64_t sums = spec.deterministic ? kMostMultiprocessors / heads.heads + 1 : 1;
-  const double backward = qkv + temporaries * static_cast<double>(sums);
+  const auto of_queries = static_cast<double>(gpu::flash_backward_bytes(heads, rows, 0, documents));
+  double backward = qkv + of_queries * static_cast<double>(sums) +
+                    static_cast<double>(gpu::flash_backward_bytes(heads, 0, keys, 0));
+  // One group's keys and values, their gradients, one of those in fp32, and the sums of both.
+  if (keys > rows) {
+    backward += product(keys, (4 * working + kFloat) * heads.key_width()) +
+                product(rows, 2 * kFloat * heads.key_width());
+  }
   if (gpu::flash_takes(dtype_of(spec.precision), heads.head_dim)) return {results, backward};
   // Under autograd: a copy of qkv, then each of the three and the output for every head, padded.
   const double expanded = product(rows, 4 * working * heads.heads * (heads.head_dim + 7));
@@ -109,8 +117,8 @@ int64_t ActivationPlan::head_rows_limit() const {
   return std::max<int64_t>((8 << 20) / vocab_size, 256);
 }
 
-int64_t ActivationPlan::head_rows_at_once(int64_t targets) const {
-  const int64_t limit = head_rows_limit();
+int64_t ActivationPlan::head_rows_at_once(int64_t targets, int64_t rows) const {
+  const int64_t limit = std::clamp<int64_t>(rows, 1, head_rows_limit());
   const int64_t chunks = std::max<int64_t>((targets + limit - 1) / limit, 1);
   return (targets + chunks - 1) / chunks;
 }
@@ -147,7 +155,7 @@ double ActivationPlan::workspace_bytes(int64_t rows) const {
   });
   const int64_t in_head = kStatistics + (working + activation + 2 * kFloat) * hidden +
                           (activation + copy) * logits_stride();
-  const double head = product(rows, kFloat) + product(std::min(rows, head_rows_limit()), in_head);
+  const double head = product(std::min(rows, head_rows_limit()), in_head);
 
   const auto count = static_cast<double>(rows);
   return product(rows, kept) + count * blocks.saved + std::max(head, count * blocks.backward) +

@@ -18,8 +18,9 @@ class ActivationPlan {
 
   /// The elements from one row of logits to the next.
   int64_t logits_stride() const;
-  /// The logits are made in equal chunks of this many rows, and never all exist at once.
-  int64_t head_rows_at_once(int64_t targets) const;
+  /// The logits are made in equal chunks of this many rows, and never all exist at once. A tree may
+  /// have more targets than the `rows` that the workspace is for.
+  int64_t head_rows_at_once(int64_t targets, int64_t rows) const;
 
   /// Whether the last block goes on after attention with only the rows that have a target.
   bool leaves_out_rows(int64_t rows, int64_t targets) const;

@@ -74,8 +74,8 @@ void Block::attend(const BucketView& bucket, const RowContext& rows, Saved& save
   attention = {.shape = heads_,
                .scale = spec_.attention.score_scale(),
                .window = spec_.attention.window.value_or(INT64_MAX),
-               .bounds = rows.bounds,
-               .device_bounds = rows.device_bounds,
+               .branches = rows.branches,
+               .groups = rows.groups,
                .working = layers_.plan.working(),
                .qkv = layers_.new_activations(n, heads_.qkv_width())};
   if (!layers_.plan.attention_allocates()) {

@@ -6,8 +6,8 @@ namespace twinstep::optimized {
 
 /// How a micro-batch's rows form documents.
 struct RowContext {
-  std::span<const int64_t> bounds;
-  at::Tensor device_bounds;
+  Branches branches;
+  std::span<const PathGroup> groups;
   at::Tensor cos_sin;  // [rows, rotary width]; undefined without rotary positions
   /// If defined, only these rows go on after attention, and the block's output has only them.
   at::Tensor wanted;

@@ -1,30 +1,38 @@
 #pragma once
 
-#include "harness/spec/model_spec.h"
+#include "harness/spec/training_spec.h"
 #include "optimized/model/workspace.h"
-#include "optimized/packing/micro_batch.h"
+#include "optimized/packing/merged_targets.h"
 
 namespace twinstep::optimized {
 
-/// A micro-batch's arrays in the workspace, brought there by one copy that nothing waits for.
+/// A micro-batch's arrays on the device, brought there by one copy that nothing waits for.
 struct DeviceBatch {
-  /// The most that it takes for each row, and beside that.
-  static constexpr int64_t kBytesPerRow = 6 * sizeof(int64_t) + 3 * sizeof(float);
-  static constexpr int64_t kFixedBytes = sizeof(int32_t);
+  /// What the workspace has for each row, and beside that. A tree with far more targets or keys
+  /// than rows gets memory of its own.
+  static constexpr int64_t kBytesPerRow = 12 * sizeof(int64_t) + 8 * sizeof(float);
+  static constexpr int64_t kFixedBytes = 2 * sizeof(int32_t);
 
-  DeviceBatch(const MicroBatch& batch, const ModelSpec& model, double loss_factor,
-              Workspace& workspace, Backend& backend);
+  /// With `only_targets`, the head is given just the rows that have a target.
+  DeviceBatch(const MicroBatch& batch, const MergedTargets& merged, bool only_targets,
+              const TrainingSpec& spec, double loss_factor, Workspace& workspace, Backend& backend);
 
   at::Tensor tokens;
   at::Tensor positions;
   // The rows that add to an embedding's gradient, in the order of Kernels::add_rows.
   at::Tensor token_order;
   at::Tensor position_order;
-  at::Tensor target_rows;
-  at::Tensor target_ids;
+
+  std::vector<Branch> branches;
+  std::vector<PathGroup> groups;  // on a GPU
+
+  at::Tensor wanted;  // with `only_targets`: the rows that have one
+  /// Where each target's row is among those that the head is given. Undefined: they are just those.
+  at::Tensor target_places;
+  at::Tensor target_order;  // 0, 1, 2, ... if a row has several targets
+  Targets targets;          // whose weights are those below, times the loss factor
   at::Tensor target_weights;
-  at::Tensor gradient_weights;  // those times the loss factor
-  at::Tensor bounds;            // in int32
+  at::Tensor losses;  // room for them
 };
 
 }  // namespace twinstep::optimized

@@ -12,13 +12,7 @@
 namespace twinstep::optimized {
 
 Transformer::Transformer(const TrainingSpec& spec, Backend& backend, Kernels& kernels)
-    : backend_(backend),
-      model_(spec.model),
-      objective_(spec.objective),
-      recompute_(spec.recompute),
-      micro_batch_tokens_(spec.batch.micro_batch_tokens),
-      layout_(spec.model),
-      layers_(backend, kernels, spec) {
+    : backend_(backend), spec_(spec), layout_(spec.model), layers_(backend, kernels, spec) {
   for (size_t i = 0; i < model_.layers.size(); ++i) {
     blocks_.emplace_back(model_.layers[i], layout_.blocks[i], layers_);
   }
@@ -34,7 +28,9 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
   Taps::tell(&Taps::begin, batch, loss_factor);
   const Workspace::Scope whole_pass(workspace);
   const auto new_rows = [&] { return workspace.take(n, model_.hidden_size); };
-  const DeviceBatch on_device(batch, model_, loss_factor, workspace, backend_);
+  const MergedTargets merged(batch);
+  const bool only_targets = layers_.plan.leaves_out_rows(n, std::ssize(merged.distinct_rows));
+  const DeviceBatch on_device(batch, merged, only_targets, spec_, loss_factor, workspace, backend_);
   const std::vector<RowContext> rows = row_contexts(batch, on_device);
   StreamGradient d_x{new_rows()};
   d_x.branch = layers_.plan.activations() == at::kFloat
@@ -51,9 +47,9 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
     Taps::tell(&Taps::enter, ModelLayout::block_bucket(i));
     x.push_back(rows[i].room_in(new_rows()));
     // The branches lie where their gradient will.
-    const Residual out{recompute_ ? x[i + 1] : rows[i].room_in(new_rows()),
+    const Residual out{spec_.recompute ? x[i + 1] : rows[i].room_in(new_rows()),
                        rows[i].room_in(d_x.branch)};
-    if (recompute_) {
+    if (spec_.recompute) {
       const Workspace::Scope dropped(workspace);
       blocks_[i].forward(bucket, rows[i], x[i], terms, out);
     } else {
@@ -68,6 +64,11 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
   at::Tensor loss = loss_and_backward(on_device, x.back(), rows.back().room_in(d_x.stream).zero_(),
                                       weights, gradients);
   if (d_x.rounded_copy().defined()) d_x.branch.copy_(d_x.stream);
+  if (batch.losses) {
+    const at::Tensor losses = on_device.losses.cpu();
+    for (const int64_t i : merged.of_target)
+      batch.losses->push_back(losses.const_data_ptr<float>()[i]);
+  }
 
   phase.emplace("backward");
   for (size_t i = blocks_.size(); i-- > 0;) {
@@ -78,7 +79,8 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
     Taps::tell(&Taps::enter, index);
     Taps::tell(&Taps::open, index, bucket);
     blocks_[i].backward(bucket, rows[i],
-                        recompute_ ? blocks_[i].recompute(bucket, rows[i], x[i]) : saved[i], d_x);
+                        spec_.recompute ? blocks_[i].recompute(bucket, rows[i], x[i]) : saved[i],
+                        d_x);
     Taps::tell(&Taps::finish);
     gradients.close(index);
   }
@@ -91,7 +93,7 @@ at::Tensor Transformer::forward_backward(const MicroBatch& batch, double loss_fa
 void Transformer::reserve_workspace(int64_t rows) {
   if (rows <= reserved_rows_) return;
   const auto rounded = static_cast<int64_t>(std::bit_ceil<uint64_t>(rows));
-  reserved_rows_ = std::max(rows, std::min(rounded, micro_batch_tokens_));
+  reserved_rows_ = std::max(rows, std::min(rounded, spec_.batch.micro_batch_tokens));
   layers_.workspace.reserve(std::llround(layers_.plan.workspace_bytes(reserved_rows_)));
   backend_.set_aside(std::llround(layers_.plan.attention_bytes(reserved_rows_)));
 }
@@ -111,14 +113,15 @@ at::Tensor Transformer::loss_and_backward(const DeviceBatch& batch, const at::Te
   const BucketView head = model_.tied_head ? view(ModelLayout::kEmbeddingBucket) : output;
   weights.prefetch(layout_.output_bucket() - 1);
 
-  const int64_t targets = batch.target_rows.numel();
-  const bool only_targets = layers_.plan.leaves_out_rows(batch.tokens.numel(), targets);
-  const at::Tensor losses = workspace.take(targets, 1).flatten();
-  const int64_t at_once = plan.head_rows_at_once(targets);
+  const int64_t targets = batch.losses.numel();
+  const bool in_place = !batch.target_places.defined();
+  const int64_t at_once = plan.head_rows_at_once(targets, reserved_rows_);
   for (int64_t first = 0; first < targets; first += at_once) {
     const Workspace::Scope chunk_scope(workspace);
     const int64_t count = std::min(at_once, targets - first);
-    const auto chunk = [&](const at::Tensor& all) { return all.narrow(0, first, count); };
+    const auto chunk = [&](const at::Tensor& all) {
+      return all.defined() ? all.narrow(0, first, count) : all;
+    };
     const auto new_logits = [&](at::ScalarType dtype) {
       return workspace.take(count, plan.logits_stride(), dtype).narrow(1, 0, model_.vocab_size);
     };
@@ -126,8 +129,8 @@ at::Tensor Transformer::loss_and_backward(const DeviceBatch& batch, const at::Te
     Taps::tell(&Taps::enter, layout_.output_bucket());
     Taps::tell(&Taps::open, layout_.output_bucket(), output);
     if (model_.tied_head) Taps::tell(&Taps::open, ModelLayout::kEmbeddingBucket, head);
-    at::Tensor chosen = only_targets ? chunk(x) : workspace.take(count, model_.hidden_size);
-    if (!only_targets) at::index_select_out(chosen, x, 0, chunk(batch.target_rows));
+    at::Tensor chosen = in_place ? chunk(x) : workspace.take(count, model_.hidden_size);
+    if (!in_place) at::index_select_out(chosen, x, 0, chunk(batch.target_places));
     const Normed normed = layers_.norm(layout_.final_norm, output, chosen);
     const at::Tensor logits = new_logits(plan.activations());
     layers_.linear(layout_.head, head, normed.output, logits);
@@ -138,22 +141,28 @@ at::Tensor Transformer::loss_and_backward(const DeviceBatch& batch, const at::Te
     const at::Tensor d_logits_w =
         plan.working() == plan.activations() ? logits : new_logits(plan.working());
     in_span("cross entropy", [&] {
-      layers_.kernels.cross_entropy(objective_, logits, chunk(batch.target_ids),
-                                    chunk(batch.gradient_weights), chunk(losses), d_logits_w);
+      const auto& [ids, weights_of_ids, rollouts] = batch.targets;
+      layers_.kernels.loss(spec_.objective, logits,
+                           {chunk(ids), chunk(weights_of_ids), chunk(rollouts)},
+                           chunk(batch.losses), d_logits_w);
     });
     const at::Tensor d_normed =
         layers_.linear_backward(layout_.head, head, normed.output, d_logits_w);
     tap_gradient(Point::logits, d_logits_w);
     tap_gradient(Point::head_normed, d_normed);
-    const at::Tensor d_chosen =
-        only_targets ? chunk(d_x) : workspace.take(count, model_.hidden_size);
+    const at::Tensor d_chosen = in_place ? chunk(d_x) : workspace.take(count, model_.hidden_size);
     layers_.norm_backward(layout_.final_norm, output, normed, {.out = d_normed, .input = d_chosen});
-    if (!only_targets) d_x.index_copy_(0, chunk(batch.target_rows), d_chosen);
+    if (batch.target_order.defined()) {
+      layers_.kernels.add_rows(d_x, chunk(batch.target_places),
+                               batch.target_order.narrow(0, 0, count), d_chosen, 1);
+    } else if (!in_place) {
+      d_x.index_copy_(0, chunk(batch.target_places), d_chosen);
+    }
     tap_gradient(Point::input, d_chosen);
     Taps::tell(&Taps::finish);
   }
   gradients.close(layout_.output_bucket());
-  return (losses.to(at::kDouble) * batch.target_weights).sum();
+  return (batch.losses.to(at::kDouble) * batch.target_weights).sum();
 }
 
 at::Tensor Transformer::embed(const at::Tensor& bucket, const DeviceBatch& batch) {
@@ -189,10 +198,9 @@ void Transformer::embed_backward(const at::Tensor& gradient, const DeviceBatch& 
 // One for each layer. Layers with the same rotary positions share their cosines and sines.
 std::vector<RowContext> Transformer::row_contexts(const MicroBatch& batch,
                                                   const DeviceBatch& on_device) {
-  std::vector<RowContext> contexts(blocks_.size(), {batch.bounds, on_device.bounds});
+  std::vector<RowContext> contexts(blocks_.size(), {on_device.branches, on_device.groups});
   if (batch.positions.empty()) return contexts;
-  if (layers_.plan.leaves_out_rows(on_device.tokens.numel(), on_device.target_rows.numel()))
-    contexts.back().wanted = on_device.target_rows;
+  contexts.back().wanted = on_device.wanted;
   for (RotaryTable& table : rotary_tables_) {
     const at::Tensor cos_sin =
         layers_.workspace.take(std::ssize(batch.positions), table.spec().width);

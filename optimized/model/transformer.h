@@ -34,10 +34,8 @@ class Transformer {
                                WeightStore& weights, GradientStore& gradients);
 
   Backend& backend_;
-  ModelSpec model_;
-  ObjectiveSpec objective_;
-  bool recompute_;
-  int64_t micro_batch_tokens_;
+  TrainingSpec spec_;
+  const ModelSpec& model_ = spec_.model;
   int64_t reserved_rows_ = -1;
   ModelLayout layout_;
   Layers layers_;

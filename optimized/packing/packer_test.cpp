@@ -97,8 +97,7 @@ TEST(PackStep, DealsEveryDocumentOnceEvenlyAndWithinTheTokenBudget) {
 TEST(MicroBatch, KeepsPositionsAndLabelsWithinEachDocument) {
   const std::vector<Document> documents{
       {{1, 2, 3}, {1, 2, 3}}, {{4}, {4}}, {{5, 6, 7}, {5, kIgnoredLabel, 9}}};
-  const MicroBatch batch =
-      make_micro_batch(documents, {0, 1, 2}, Weighting::sequence, /*padded=*/false);
+  const MicroBatch batch = make_micro_batch(documents, {0, 1, 2}, {Weighting::sequence}, {});
   EXPECT_THAT(batch.tokens, ElementsAre(1, 2, 3, 4, 5, 6, 7));
   EXPECT_THAT(batch.positions, ElementsAre(0, 1, 2, 0, 0, 1, 2));
   EXPECT_THAT(batch.bounds, ElementsAre(0, 3, 4, 7));

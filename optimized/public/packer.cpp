@@ -32,12 +32,11 @@ std::vector<PackedBatch> Packer::pack(std::span<const Sequence> documents) const
   const auto tensor = [](const std::vector<int64_t>& values) {
     return at::tensor(values, at::kLong);
   };
-  const auto by_rank =
-      optimized::pack_step(items, {.micro_batch_tokens = micro_batch_tokens}, ranks);
+  const BatchSpec rows{.micro_batch_tokens = micro_batch_tokens, .share_prefixes = false};
+  const auto by_rank = optimized::pack_step(items, rows, ranks);
   std::vector<PackedBatch> batches;
   for (const optimized::Pack& pack : by_rank[rank]) {
-    const optimized::MicroBatch batch =
-        optimized::make_micro_batch(labelled, pack, Weighting::token, /*padded=*/false);
+    const optimized::MicroBatch batch = optimized::make_micro_batch(labelled, pack, {}, rows);
     batches.push_back({tensor(batch.tokens), tensor(batch.positions), tensor(batch.bounds),
                        tensor(batch.target_rows), tensor(batch.target_ids)});
   }

@@ -119,9 +119,14 @@ ZeroLamb::ZeroLamb(const NamedParameters& parameters, const ZeroLambOptions& opt
   own.backend = first.is_cuda() ? optimized::make_cuda_backend(first.device().index())
                                 : std::make_unique<optimized::CpuBackend>();
   own.group = join(peers, *own.backend, first.is_cuda());
-  own.partition = std::make_unique<optimized::Partition>(
-      buckets_of(trained), ZeroSpec{peers.ranks, options.stage, options.offload},
-      precision_of(first.scalar_type()), *own.backend, *own.group);
+  // The user's model reads its weights without asking, so no update may be under way meanwhile.
+  own.partition = std::make_unique<optimized::Partition>(buckets_of(trained),
+                                                         ZeroSpec{.ranks = peers.ranks,
+                                                                  .stage = options.stage,
+                                                                  .offload = options.offload,
+                                                                  .overlap = false},
+                                                         precision_of(first.scalar_type()),
+                                                         *own.backend, *own.group);
   own.optimizer = make_optimizer(*own.partition, own.spec, source);
 
   // From here on the model reads the working weights where the optimizer's kernel writes them.

@@ -28,10 +28,15 @@ GradientReducer::GradientReducer(const Partition& partition)
 }
 
 void GradientReducer::begin_step() {
+  if (std::exchange(lent_, false) && !keeps_whole_) return;
   const Span span("clear gradients");
   for (size_t bucket = 0; bucket < pieces_.size(); ++bucket) {
     (keeps_whole_ ? wholes_ : pieces_)[bucket].zero_();
   }
+}
+
+void GradientReducer::release(size_t bucket) {
+  if (!keeps_whole_) pieces_[bucket].zero_();  // the others are overwritten
 }
 
 at::Tensor GradientReducer::open(size_t bucket) {
@@ -54,12 +59,19 @@ void GradientReducer::close(size_t bucket) {
   if (copies_) {
     copies_->wait(done);
     copies_->copy(pieces_[bucket], own);
-    on_host_ = copies_->record();
+    note_arrival(bucket, copies_->record());
     return;  // the buffer stays, so backward has no need to wait
   }
-  if (downloader_) on_host_ = done = downloader_->add(pieces_[bucket], own, done);
+  if (downloader_) {
+    done = downloader_->add(pieces_[bucket], own, done);
+    note_arrival(bucket, done);
+  }
   reductions_.push_back({bucket, whole, done});
   if (reductions_.size() > kReductionsInFlight) finish_oldest();
+}
+
+void GradientReducer::note_arrival(size_t bucket, const EventPtr& on_host) {
+  on_host_ = last_ && on_last_term ? on_last_term(bucket, on_host) : on_host;
 }
 
 void GradientReducer::end_micro_batch() {

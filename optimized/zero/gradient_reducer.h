@@ -31,6 +31,15 @@ class GradientReducer final : public GradientStore {
   /// After the step's end: this rank's piece of the sum, where the optimizer's state is.
   const at::Tensor& piece(size_t bucket) const { return pieces_[bucket]; }
 
+  /// With offload, it is called when a bucket's sum is complete but for the event. `end_step` then
+  /// waits for the event that it returns.
+  std::function<EventPtr(size_t bucket, const EventPtr& on_host)> on_last_term;
+
+  /// For an update that still reads the pieces when the next step begins. That step leaves them
+  /// alone, and the update calls `release` for each before the model gets its weights.
+  void lend_pieces() { lent_ = true; }
+  void release(size_t bucket);
+
   /// Puts an infinity into the next bucket that closes, as an overflow on this rank would.
   void overflow_once() { overflow_ = true; }
 
@@ -43,6 +52,7 @@ class GradientReducer final : public GradientStore {
     EventPtr done;
   };
 
+  void note_arrival(size_t bucket, const EventPtr& on_host);
   void finish_oldest();
 
   const Partition& partition_;
@@ -55,6 +65,7 @@ class GradientReducer final : public GradientStore {
   std::optional<Downloader> downloader_;
   EventPtr on_host_;
   bool last_ = false;
+  bool lent_ = false;
   bool overflow_ = false;
 };
 

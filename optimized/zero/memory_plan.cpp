@@ -13,7 +13,7 @@ constexpr double kFloat = sizeof(float);
 }  // namespace
 
 MemoryPlan plan_memory(const TrainingSpec& spec) {
-  const auto [ranks, stage, offload, late_copies] = spec.zero;
+  const auto [ranks, stage, offload, late_copies, overlap] = spec.zero;
   const int64_t shards = stage == 0 ? 1 : ranks;
   std::vector<double> sizes;  // of the buckets, in elements, with padding
   int64_t largest_piece = 0;

@@ -167,9 +167,9 @@ std::set<std::string> waits_in_source() {
 
 TEST(Ordering, HoldsUnderTheWorstDelaysAndNeedsEveryWait) {
   std::set<std::string> needed;
-  for (const bool offload : {true, false}) {
+  for (const auto& [offload, overlap] : {std::pair{true, true}, {true, false}, {false, false}}) {
     for (int stage = 3; stage >= 0; --stage) {
-      const ZeroSpec zero{.ranks = 2, .stage = stage, .offload = offload};
+      const ZeroSpec zero{.ranks = 2, .stage = stage, .offload = offload, .overlap = overlap};
       const std::string expected = last_weights(zero, {});
       for (const bool early_copies : {false, true}) {
         if (early_copies && !offload) continue;

@@ -8,6 +8,7 @@ Partition::Partition(std::vector<std::vector<Parameter>> buckets, const ZeroSpec
       shard(zero.stage == 0 ? 0 : group.rank()),
       stage(zero.stage),
       offload(zero.offload),
+      overlap(zero.overlaps_update()),
       state_place(zero.offload ? Place::host : Place::device),
       precision(precision),
       backend(backend),

@@ -29,6 +29,7 @@ struct Partition {
   int shard;
   int stage;
   bool offload;
+  bool overlap;       // of an offloaded update with the next forward pass
   Place state_place;  // of master weights, moments and the reduced gradient
   Precision precision;
   Backend& backend;

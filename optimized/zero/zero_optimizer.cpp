@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 namespace twinstep::optimized {
@@ -22,6 +23,16 @@ ZeroOptimizer::ZeroOptimizer(const Partition& partition, const OptimizerSpec& sp
     working_.publish(bucket);
   }
   working_.await_published();
+  if (!partition.overlap) return;
+  OverlappedUpdate& overlapped = overlapped_.emplace(partition, working_);
+  gradients_.on_last_term = [this, &overlapped](size_t bucket, const EventPtr& on_host) {
+    return overlapped.run_after(on_host, [this, bucket] { sum_squares(bucket); });
+  };
+}
+
+WeightStore& ZeroOptimizer::weights() {
+  if (overlapped_) return *overlapped_;
+  return working_;
 }
 
 ZeroOptimizer::Piece ZeroOptimizer::load_piece(size_t bucket, const OptimizerSpec& spec,
@@ -63,7 +74,21 @@ double ZeroOptimizer::gradient_norm() {
   return std::sqrt(sum_over_shards({own_gradient_squares()})[0]);
 }
 
+void ZeroOptimizer::sum_squares(size_t bucket) {
+  Piece& piece = pieces_[bucket];
+  piece.squares.clear();
+  for (const StepSlice& slice : piece.slices)
+    piece.squares.push_back(kernels_.gradient_squares({&slice, 1}));
+}
+
+// Either way the slices' sums are added in their order, so the bits are the same.
 double ZeroOptimizer::own_gradient_squares() {
+  if (overlapped_) {
+    double total = 0;
+    for (const Piece& piece : pieces_)
+      total = std::accumulate(piece.squares.begin(), piece.squares.end(), total);
+    return total;
+  }
   std::vector<StepSlice> all;
   for (const Piece& piece : pieces_)
     all.insert(all.end(), piece.slices.begin(), piece.slices.end());
@@ -71,7 +96,16 @@ double ZeroOptimizer::own_gradient_squares() {
 }
 
 void ZeroOptimizer::step(const UpdateRule& rule) {
-  advance_split_tensors(rule);
+  advance_split_tensors(rule);  // which is collective, and so stays on this thread
+  if (overlapped_) {
+    gradients_.lend_pieces();
+    return overlapped_->defer([this, rule](size_t bucket) {
+      advance_whole_tensors(bucket, rule);
+      EventPtr written = apply(bucket);
+      gradients_.release(bucket);
+      return written;
+    });
+  }
   // A bucket is published one turn late, so that its upload overlaps the next one's arithmetic.
   EventPtr previous_written;
   for (size_t bucket = 0; bucket <= pieces_.size(); ++bucket) {
@@ -87,6 +121,14 @@ void ZeroOptimizer::step(const UpdateRule& rule) {
     previous_written = written;
   }
   working_.await_published();
+}
+
+void ZeroOptimizer::start_update() {
+  if (overlapped_) overlapped_->start();
+}
+
+void ZeroOptimizer::finish_update() {
+  if (overlapped_) overlapped_->finish();
 }
 
 void ZeroOptimizer::advance_split_tensors(const UpdateRule& rule) {
@@ -158,12 +200,14 @@ std::vector<double> ZeroOptimizer::sum_over_shards(std::vector<double> values) {
 }
 
 TensorMap ZeroOptimizer::gather(Part part, size_t bucket) {
+  finish_update();
   if (part == Part::working_weights) return partition_.by_name(bucket, working_.acquire(bucket));
   return gather_pieces(bucket,
                        part == Part::weights ? pieces_[bucket].master : gradients_.piece(bucket));
 }
 
 std::map<std::string, TensorMap> ZeroOptimizer::gather_slots(size_t bucket) {
+  finish_update();
   std::map<std::string, TensorMap> slots;
   for (const auto& [slot, own] : pieces_[bucket].slots) slots[slot] = gather_pieces(bucket, own);
   return slots;

@@ -3,7 +3,7 @@
 #include "harness/spec/trainer.h"
 #include "optimized/optimizer/update_rule.h"
 #include "optimized/zero/gradient_reducer.h"
-#include "optimized/zero/working_weights.h"
+#include "optimized/zero/overlapped_update.h"
 
 namespace twinstep::optimized {
 
@@ -31,13 +31,17 @@ class ZeroOptimizer {
   ZeroOptimizer(const Partition& partition, const OptimizerSpec& spec, const StateSource& source);
   virtual ~ZeroOptimizer() = default;
 
-  WeightStore& weights() { return working_; }
+  WeightStore& weights();
   GradientReducer& gradients() { return gradients_; }
 
   /// The norm of the summed gradient, the same on every rank.
   virtual double gradient_norm();
-  /// Uses the gradient up.
+  /// Uses the gradient up. With overlap, most of the work is left for the next forward pass.
   virtual void step(const UpdateRule& rule);
+  /// Both are for that work: to begin it early, and to wait for its end. `weights()` and the
+  /// gathers do either as they need.
+  void start_update();
+  void finish_update();
 
   /// A host copy of the whole tensors of one bucket.
   TensorMap gather(Part part, size_t bucket);
@@ -72,9 +76,11 @@ class ZeroOptimizer {
     at::Tensor master;
     TensorMap slots;
     std::vector<StepSlice> slices;
+    std::vector<double> squares;  // with overlap: of each slice's gradient, summed as it arrives
   };
 
   Piece load_piece(size_t bucket, const OptimizerSpec& spec, const StateSource& source);
+  void sum_squares(size_t bucket);
   TensorMap gather_pieces(size_t bucket, const at::Tensor& own);
 
   const Partition& partition_;
@@ -83,6 +89,7 @@ class ZeroOptimizer {
   GradientReducer gradients_;
   std::vector<Piece> pieces_;
   std::optional<Uploader> uploader_;
+  std::optional<OverlappedUpdate> overlapped_;  // last, so that its worker ends first
 };
 
 }  // namespace twinstep::optimized

@@ -3,6 +3,7 @@ channels: [conda-forge, nodefaults]
 dependencies:
   - libtorch=2.14.1=cpu_mkl*
   - onednn=3.13.4=omp*
+  - libopenblas=0.3=openmp* # for the reference on AMD processors
   - libhwy=1.4.0
   - libboost-headers=1.91.0
   - cli11=2.7.2

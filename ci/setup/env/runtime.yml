@@ -4,6 +4,7 @@ channels: [conda-forge, nodefaults]
 dependencies:
   - libtorch=2.14.1=cpu_mkl*
   - onednn=3.13.4=omp*
+  - libopenblas=0.3=openmp* # for the reference on AMD processors
   - libhwy=1.4.0
   - fmt=12.1.0
   - tomlplusplus=3.3.0

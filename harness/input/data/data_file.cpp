@@ -1,12 +1,14 @@
 #include "harness/input/data/chat.h"
 #include "harness/input/data/dataset.h"
 #include "harness/input/data/record_file.h"
+#include "harness/input/data/rollout_record.h"
 #include "harness/input/data/spool.h"
 #include "harness/input/data/text_record.h"
 #include "harness/input/data/token_record.h"
 #include "harness/io/errors.h"
 #include "harness/io/process/python.h"
 #include "harness/io/sha256.h"
+#include "harness/spec/step_record_json.h"
 
 #include <deque>
 
@@ -24,7 +26,9 @@ class Encoder {
   std::vector<Document> documents_of(Record& record) {
     std::vector<Document> documents;
     bool overlong = false;
-    for (const Document& whole : uncut_documents_of(record)) {
+    std::vector<Document> uncut = uncut_documents_of(record);
+    if (spec_.rollouts) add_rollout(record, uncut);
+    for (const Document& whole : uncut) {
       overlong = overlong || whole.length() > spec_.max_length;
       cut(whole, record.where, documents);
     }
@@ -47,7 +51,11 @@ class Encoder {
       if (spec_.chat_template) request["chat_template"] = read_text(*spec_.chat_template);
       python_.emplace().ask(request, *spec_.tokenizer);
     }
-    record.fields = python_->ask({{"encode", text}}, record.where);
+    Json encoded = python_->ask({{"encode", text}}, record.where);
+    for (const char* name : kRolloutFields) {
+      if (record.has(name)) encoded[name] = record[name];
+    }
+    record.fields = std::move(encoded);
     return documents_of_tokens(record, vocab_size_);
   }
 
@@ -100,17 +108,19 @@ class FileDataset final : public Dataset {
     RecordFile file(spec, known_fields(spec));
     if (!file.seekable() || spec.tokenizer) copy_.emplace();
     Sha256 hash;
-    const auto add = [&](const std::vector<int64_t>& ids) {
-      hash.add({reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(int64_t)});
+    const auto add = [&]<typename T>(const std::vector<T>& values) {
+      hash.add({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)});
     };
     report_ = scan(file, spec, vocab_size, [&](const Record& record, const auto& documents) {
       Place place{.offset = copy_ ? copy_->append(to_text(record.fields)) : file.offset()};
       for (const Document& document : documents) {
         places_.push_back(documents.size() > kMostPiecesParsed ? set_apart(document) : place);
         ++place.piece;
-        add({document.length()});
+        add(std::vector{document.length()});
         add(document.input_ids);
         add(document.labels);
+        if (spec.rollouts) add(std::vector{document.advantage});
+        add(document.old_log_probs);
       }
     });
     fingerprint_ = hash.finish();
@@ -139,7 +149,7 @@ class FileDataset final : public Dataset {
     if (place.piece == kApart) {
       Json piece;
       pieces_file_.seekg(place.offset) >> piece;
-      return {piece[0], piece[1]};
+      return piece.get<Document>();
     }
     if (place.offset != cached_offset_) {  // the pieces of a long record parse it once
       std::string line;
@@ -165,7 +175,7 @@ class FileDataset final : public Dataset {
 
   Place set_apart(const Document& piece) {
     Spool& pieces = pieces_ ? *pieces_ : pieces_.emplace();
-    return {pieces.append(to_text(Json::array({piece.input_ids, piece.labels}))), kApart};
+    return {pieces.append(to_text(Json(piece))), kApart};
   }
 
   std::string name_;

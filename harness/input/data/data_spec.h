@@ -29,6 +29,10 @@ struct DataSpec {
   Overlong overlong = Overlong::split;
   std::optional<Path> chat_template;  // in place of the tokenizer's own
   std::vector<std::string> ignore_fields;
+  // So many seeded documents in a row begin with the same prompt, of this many tokens.
+  int64_t group_size = 1;
+  int64_t prompt_length = 0;
+  bool rollouts = false;  // each has an advantage, and may have old log-probabilities
 
   /// How to read `Dataset::prepared_copy`, whose fields are chosen and tokenized already.
   DataSpec of_prepared_copy(const Path& copy) const;

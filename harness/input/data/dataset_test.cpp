@@ -32,6 +32,31 @@ class DataFiles : public ::testing::Test {
   DataReport report;
 };
 
+TEST_F(DataFiles, ARolloutsLogProbabilitiesFollowItsTargetsWhereItIsCut) {
+  const std::string record =
+      R"({"input_ids": [1, 2, 3, 4, 5, 6], "labels": [1, -100, 3, 4, 5, 6], "advantage": -0.5,)"
+      R"( "old_log_probs": [-3, -4, -5, -6]})";
+  EXPECT_EQ(documents(record)[0].advantage, 0) << "under cross-entropy they are other fields";
+  spec.rollouts = true;
+  spec.max_length = 3;
+  EXPECT_THAT(documents(record), ElementsAre(Document{{1, 2, 3}, {1, -100, 3}, -0.5, {-3}},
+                                             Document{{4, 5, 6}, {4, 5, 6}, -0.5, {-5, -6}}));
+}
+
+TEST_F(DataFiles, ABadRolloutIsRefusedByItsField) {
+  spec.rollouts = true;
+  for (const auto& [fields, message] : std::map<std::string, std::string>{
+           {R"("advantages": 1)",
+            "needs an advantage in each record, and this has input_ids, advantages"},
+           {R"("advantage": [1, 2])", "must be one finite number"},
+           {R"("advantage": 1e99)", "must be one finite number"},
+           {R"("advantage": 1, "old_log_probs": [-1, -1, -1])", "3 old_log_probs for 2 targets"},
+           {R"("advantage": 1, "old_log_probs": [-1, 0.5])", "old_log_probs[1] is 0.5"}}) {
+    const std::string record = R"({"input_ids": [1, 2, 3], )" + fields + "}";
+    EXPECT_THAT(input_error([&] { documents(record); }), HasSubstr(message));
+  }
+}
+
 TEST_F(DataFiles, EachKindOfRecordBecomesADocument) {
   EXPECT_THAT(documents("\xEF\xBB\xBF"
                         R"({"input_ids": [1, 2], "extra": {}})"

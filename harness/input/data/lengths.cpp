@@ -105,11 +105,13 @@ Lengths read_histogram(const DataSpec& spec, const std::set<std::string>& column
 
 }  // namespace
 
-Lengths read_lengths(const DataSpec& spec) {
+Lengths read_lengths(const DataSpec& spec, const std::function<void(const Document&)>& visit) {
   if (const auto columns = histogram_columns(spec)) return read_histogram(spec, *columns);
   Lengths lengths;
-  lengths.report = scan_data_file(
-      spec, INT32_MAX, [&](const Document& document) { ++lengths.counts[document.length()]; });
+  lengths.report = scan_data_file(spec, INT32_MAX, [&](const Document& document) {
+    ++lengths.counts[document.length()];
+    if (visit) visit(document);
+  });
   return lengths;
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "harness/input/data/data_spec.h"
+#include "harness/spec/document.h"
 
+#include <functional>
 #include <map>
 
 namespace twinstep {
@@ -12,6 +14,7 @@ struct Lengths {
 };
 
 /// The lengths in `spec.path`: a data file, or a table of numbers with `length` and `count`.
-Lengths read_lengths(const DataSpec& spec);
+/// `visit` sees each document of a data file.
+Lengths read_lengths(const DataSpec& spec, const std::function<void(const Document&)>& visit = {});
 
 }  // namespace twinstep

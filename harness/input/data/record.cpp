@@ -59,6 +59,7 @@ std::set<std::string> known_fields(const DataSpec& spec) {
   add(kTemplateArguments);
   add(kMedia);
   add(kAnswerLabels);
+  if (spec.rollouts) add(kRolloutFields);
   for (const std::string& name : spec.ignore_fields) known.erase(lower_case(name));
   return known;
 }

@@ -18,6 +18,7 @@ inline constexpr std::array kTexts{"prompt",        "completion",   "text",     
                                    "context",       "output",       "response",    "system",
                                    "system_prompt", "history",      "chosen",      "rejected"};
 inline constexpr std::array kTemplateArguments{"tools", "documents", "chat_template_kwargs"};
+inline constexpr std::array kRolloutFields{"advantage", "old_log_probs"};
 inline constexpr std::array kMedia{"image", "images", "audio", "audios", "video", "videos"};
 
 /// In lower case: the fields that may bear on a record's tokens or targets, less those that the

@@ -68,6 +68,7 @@ void read_batch(Settings& table, BatchSpec& batch) {
   batch.micro_batch_tokens =
       table.integer("micro_batch_tokens", 1, kMaxCount).value_or(batch.micro_batch_tokens);
   batch.packing = table.boolean("packing").value_or(batch.packing);
+  batch.share_prefixes = table.boolean("share_prefixes").value_or(batch.share_prefixes);
 }
 
 void read_tokenizer(Settings& table, const Path& folder, Scenario& scenario) {
@@ -134,6 +135,14 @@ void read_data(Settings& table, const Path& folder, Scenario& scenario) {
     table.fail("min_length",
                "is for seeded documents, and no record of a file is dropped; remove it");
   }
+  const auto group_size = table.integer("group_size", 1, kMaxCount);
+  const auto prompt_length = table.integer("prompt_length", 0, data.max_length);
+  if ((group_size || prompt_length) && data.path) {
+    table.fail(group_size ? "group_size" : "prompt_length",
+               "is for seeded documents; what a file's have in common is found without it");
+  }
+  data.group_size = group_size.value_or(data.group_size);
+  data.prompt_length = prompt_length.value_or(data.prompt_length);
 }
 
 void read_zero(Settings& table, Scenario& scenario) {
@@ -141,6 +150,7 @@ void read_zero(Settings& table, Scenario& scenario) {
   zero.ranks = small_integer(table, "ranks", 1, kMaxRanks).value_or(zero.ranks);
   zero.stage = small_integer(table, "stage", 0, kLastStage).value_or(zero.stage);
   zero.offload = table.boolean("offload").value_or(zero.offload);
+  zero.overlap = table.boolean("overlap").value_or(zero.overlap);
   zero.late_copies = table.boolean("late_copies").value_or(zero.late_copies);
   scenario.stall_seconds = table.number("stall_seconds", kSeconds).value_or(scenario.stall_seconds);
   scenario.timeout_seconds =
@@ -256,7 +266,8 @@ Scenario read_scenario(Settings root, const std::string& name, const Path& folde
   const Settings events = root.array("events");
   read_batch(batch, training.batch);
   read_data(data, folder, scenario);
-  training.objective = read_objective(loss);
+  training.objective = read_trained_objective(loss);
+  scenario.data.rollouts = training.objective.takes_rollouts();
   training.loss_scale = read_loss_scale(loss);
   training.optimizer = read_optimizer(optimizer);
   read_zero(zero, scenario);
@@ -301,6 +312,14 @@ bool Scenario::overflows_in(int64_t step) const {
   return std::ranges::any_of(events, [&](const ScriptEvent& event) {
     return event.action == Action::overflow && event.after_step + 1 == step;
   });
+}
+
+bool Scenario::pauses_after(int64_t step) const {
+  const auto stops = [&](const ScriptEvent& event) {
+    return event.action != Action::overflow && event.after_step == step;
+  };
+  return step == training.steps || (checkpoint_every && step % *checkpoint_every == 0) ||
+         std::ranges::any_of(events, stops);
 }
 
 Scenario load_scenario(const Path& file, const std::vector<std::string>& overrides, ConfigUse use) {

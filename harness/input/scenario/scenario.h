@@ -67,6 +67,8 @@ struct Scenario {
 
   /// Whether the script makes step `step` overflow.
   bool overflows_in(int64_t step) const;
+  /// Whether the run then ends, saves or is interrupted.
+  bool pauses_after(int64_t step) const;
 };
 
 /// `overrides` are the KEY=VALUE of --set. Throws InputError.

@@ -46,13 +46,15 @@ Json scenario_json(const Scenario& scenario) {
             {"batch",
              {{"documents", training.batch.documents},
               {"micro_batch_tokens", training.batch.micro_batch_tokens},
-              {"packing", training.batch.packing}}},
+              {"packing", training.batch.packing},
+              {"share_prefixes", training.batch.share_prefixes}}},
             {"loss", loss_json(training)},
             {"optimizer", optimizer_json(training.optimizer)},
             {"zero",
              {{"ranks", training.zero.ranks},
               {"stage", training.zero.stage},
               {"offload", training.zero.offload},
+              {"overlap", training.zero.overlap},
               {"late_copies", training.zero.late_copies},
               {"stall_seconds", scenario.stall_seconds},
               {"timeout_seconds", scenario.timeout_seconds}}},
@@ -66,6 +68,10 @@ Json scenario_json(const Scenario& scenario) {
   if (!scenario.fault.empty())
     json.update({{"fault", scenario.fault}, {"fault_size", scenario.fault_size}});
   if (!scenario.data.path) json["data"]["masking"] = name_of(scenario.data.masking);
+  if (scenario.data.prompt_length > 0) {
+    json["data"].update(
+        {{"group_size", scenario.data.group_size}, {"prompt_length", scenario.data.prompt_length}});
+  }
   set_path_if(json["model"], scenario.model_path);
   set_path_if(json["data"], scenario.data.path);
   if (scenario.data.path) json["data"]["tokenizer"] = "bytes";

@@ -7,6 +7,7 @@ enum class TrainedAlgorithm : uint8_t { lamb, adamw };
 constexpr auto names_of(TrainedAlgorithm) { return names("lamb", "adamw"); }
 
 constexpr Range kAnyNumber{-1e30, 1e30, true, true, "that is finite"};
+constexpr Range kRatioMargin{1e-6, 1e6, true, true, "from 0.000001 to 1000000"};
 
 void read_shared_keys(Settings& table, const Range& eps, OptimizerSpec& spec) {
   spec.variant = table.choice<LambVariant>("variant").value_or(spec.variant);
@@ -46,6 +47,22 @@ ObjectiveSpec read_objective(Settings& table) {
           .z_loss = table.number("z_loss", kNotNegative).value_or(0)};
 }
 
+ObjectiveSpec read_trained_objective(Settings& table) {
+  ObjectiveSpec objective = read_objective(table);
+  objective.loss = table.choice<Loss>("name").value_or(objective.loss);
+  const auto epsilon = table.number("epsilon", kRatioMargin);
+  const auto epsilon_high = table.number("epsilon_high", kRatioMargin);
+  objective.epsilon = epsilon.value_or(objective.epsilon);
+  objective.epsilon_high = epsilon_high.value_or(objective.epsilon);
+  if (!objective.takes_rollouts() && (epsilon || epsilon_high))
+    table.fail(epsilon ? "epsilon" : "epsilon_high", "needs loss.name = \"policy_gradient\"");
+  if (objective.takes_rollouts() && (objective.label_smoothing > 0 || objective.z_loss > 0)) {
+    table.fail(objective.z_loss > 0 ? "z_loss" : "label_smoothing",
+               "is for cross-entropy, and loss.name is \"policy_gradient\"; remove it");
+  }
+  return objective;
+}
+
 LossScaleSpec read_loss_scale(Settings& table) {
   LossScaleSpec scale;
   scale.initial = table.number("initial_scale", kPositive).value_or(scale.initial);
@@ -81,6 +98,11 @@ Json objective_json(const ObjectiveSpec& objective) {
   Json json{{"weighting", name_of(objective.weighting)}};
   if (objective.label_smoothing > 0) json["label_smoothing"] = objective.label_smoothing;
   if (objective.z_loss > 0) json["z_loss"] = objective.z_loss;
+  if (objective.takes_rollouts()) {
+    json.update({{"name", name_of(objective.loss)},
+                 {"epsilon", objective.epsilon},
+                 {"epsilon_high", objective.epsilon_high}});
+  }
   return json;
 }
 

@@ -12,6 +12,8 @@ inline constexpr int64_t kMaxCount = INT32_MAX;
 
 /// Both read the table `loss`.
 ObjectiveSpec read_objective(Settings& table);
+/// With the keys of `policy_gradient`, which a trace cannot declare.
+ObjectiveSpec read_trained_objective(Settings& table);
 LossScaleSpec read_loss_scale(Settings& table);
 /// One that the optimized trainer has.
 OptimizerSpec read_optimizer(Settings& table);

@@ -1,6 +1,6 @@
 #include "harness/judge/modules/operations.h"
 
-#include "reference/objectives/cross_entropy.h"
+#include "reference/objectives/objective.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
@@ -10,10 +10,13 @@ namespace {
 
 using reference::Model;
 
+// Each is computed whole and alone, and gives the rows that no earlier one has.
 template <typename Apply>
 at::Tensor for_each_document(const at::Tensor& x, const TappedPart& part, const Apply& apply) {
   std::vector<at::Tensor> results;
-  for (const at::Tensor& rows : x.split(part.rows.documents)) results.push_back(apply(rows));
+  results.reserve(part.rows.documents.size());
+  for (const auto& [rows, shared] : part.rows.documents)
+    results.push_back(apply(x.index_select(0, rows)).slice(0, shared));
   return at::cat(results);
 }
 
@@ -154,7 +157,8 @@ std::vector<Operation> operations_of(const TrainingSpec& spec, const TappedPart&
           {.in = Point::logits,
            .apply =
                [&](Model&, const at::Tensor& x) {
-                 return reference::cross_entropy(spec.objective, x, part.rows.ids);
+                 return reference::target_losses(spec.objective, x,
+                                                 {part.rows.ids, part.rows.rollouts});
                },
            .inputs = {{.quantity = "loss's gradient at the logits"}},
            .is_loss = true}};

@@ -1,10 +1,10 @@
 #include "harness/judge/modules/part_meter.h"
 
+#include "harness/judge/modules/head_meter.h"
 #include "harness/judge/modules/module_check.h"
 #include "harness/judge/modules/operations.h"
 #include "harness/judge/noise/allowance.h"
 #include "harness/replay/blockwise.h"
-#include "reference/objectives/cross_entropy.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
@@ -71,7 +71,7 @@ std::array<TappedPart, 2> halves_of(const TappedPart& part) {
 class PartMeter {
  public:
   PartMeter(const TrainingSpec& spec, const TappedPart& part, Ways& ways)
-      : part_(part), working_(dtype_of(spec.precision)), ways_(ways) {}
+      : objective_(spec.objective), part_(part), working_(dtype_of(spec.precision)), ways_(ways) {}
 
   // In a few tokens a few roundings decide attention's error, so a failure there gets more samples.
   void add(const Operation& operation, PartMeasures& measures) {
@@ -180,9 +180,9 @@ class PartMeter {
     const at::Tensor found =
         operation.beside ? total.to(at::kDouble) - part_.gradients.at(*operation.beside) : total;
     // What cancels in one piece of it, or was added to the stream, is rounded as the whole is.
-    const at::Tensor rounding =
-        (operation.is_loss ? part_.rows.weights.abs() : row_norms(total.to(at::kDouble))) *
-        chain_roundoff(at::kFloat);
+    const at::Tensor rounding = (operation.is_loss ? cross_entropy_weights(objective_, part_).abs()
+                                                   : row_norms(total.to(at::kDouble))) *
+                                chain_roundoff(at::kFloat);
     for (const Columns& columns : operation.inputs) {
       std::vector<at::Tensor> own;
       own.reserve(results.size());
@@ -224,6 +224,7 @@ class PartMeter {
     return measure;
   }
 
+  const ObjectiveSpec& objective_;
   const TappedPart& part_;
   at::ScalarType working_;
   Ways& ways_;
@@ -239,23 +240,6 @@ PartMeasures measure_part(const TrainingSpec& spec, const TappedPart& part) {
   for (const Operation& each : operations_of(spec, early, late))
     PartMeter(spec, each.is_late ? late : early, ways).add(each, measures);
   return measures;
-}
-
-// A logit's gradient is rounded relatively, so each is weighed by its own size, and all count
-// alike. Against the truth as it would be rounded, roundings that are all the same bias nothing.
-at::Tensor read_target_weights(const TrainingSpec& spec, const TappedPart& head) {
-  const at::AutoGradMode with_graph(true);
-  const at::Tensor& found = head.gradients.at(Point::logits);
-  const at::Tensor logits = head.values.at(Point::logits).to(at::kDouble).detach().requires_grad_();
-  reference::cross_entropy(spec.objective, logits, head.rows.ids).backward(head.rows.weights);
-  const at::Tensor& truth = logits.grad();
-  const at::Tensor terms = logits.detach().softmax(-1).scatter(1, head.rows.ids.unsqueeze(1), 1) +
-                           spec.objective.label_smoothing / static_cast<double>(logits.size(1));
-  const double least_normal = found.dtype() == at::kHalf ? 0x1p-14 : 0x1p-100;
-  const at::Tensor trust =
-      truth / (terms * head.rows.weights.abs().unsqueeze(1) + least_normal).square();
-  const auto along = [&](const at::Tensor& x) { return (x.to(at::kDouble) * trust).sum(1); };
-  return at::stack({along(found), along(truth.to(found.dtype())), along(truth)});
 }
 
 }  // namespace twinstep

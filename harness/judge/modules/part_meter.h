@@ -8,15 +8,20 @@
 
 namespace twinstep {
 
+struct TappedDocument {
+  at::Tensor rows;
+  int64_t shared = 0;  // so many of them are an earlier document's too
+};
+
 /// The rows of a part's matrices.
 struct TappedRows {
   at::Tensor places;  // [2, rows] in fp64: each one's position in its document, and that's length
   at::Tensor ids;     // [rows]: the tokens; in the head, the targets
-  /// The rows of each document. Empty if their positions do not count from 0, as the reference's
-  /// do.
-  std::vector<int64_t> documents;
-  at::Tensor targets;  // the rows that have one; after attention the last block may have no others
-  at::Tensor weights;  // in the head, [rows]: what the trainer means each target's loss to count
+  /// Empty if their positions do not count from 0, as the reference's do.
+  std::vector<TappedDocument> documents;
+  at::Tensor targets;   // the rows that have one; after attention the last block may have no others
+  at::Tensor weights;   // in the head, [rows]: what the trainer means each target's loss to count
+  at::Tensor rollouts;  // in the head, as in reference::Targets
 };
 
 /// One part of the model in one micro-batch, on the host: the embeddings, a block, or the head.
@@ -38,9 +43,5 @@ struct PartMeasures {
 };
 
 PartMeasures measure_part(const TrainingSpec& spec, const TappedPart& part);
-
-/// [3, targets] for a part of the head. Over any targets, the sum of row 0 over that of row 1 is
-/// their real weight over the meant one. Row 2 counts the logits that this averages over.
-at::Tensor read_target_weights(const TrainingSpec& spec, const TappedPart& head);
 
 }  // namespace twinstep

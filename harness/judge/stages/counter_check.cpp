@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 namespace twinstep {
 namespace {
@@ -27,6 +28,37 @@ Comparison compare_flops(const std::string& quantity, FlopCount found, FlopCount
   return comparison;
 }
 
+/// What a step's micro-batches must hold, by their documents.
+struct Rows {
+  int64_t all = 0;
+  int64_t with_target = 0;
+  std::vector<int64_t> shared;  // by document: the tokens that an earlier one there begins with
+};
+
+Rows rows_needed(const BatchSpec& batch, const StepRecord& record) {
+  Rows rows;
+  auto document = record.documents.begin();
+  for (const std::vector<int64_t>& micro_batch : record.rows) {
+    std::map<std::pair<int64_t, int64_t>, int64_t>
+        tree;  // a token's row, by the row before and its id
+    std::set<int64_t> with_target;
+    for (size_t i = 0; i < micro_batch.size() && document != record.documents.end();
+         ++i, ++document) {
+      if (!batch.packs_trees()) tree.clear();
+      const int64_t before = rows.all;
+      for (int64_t place = 0, row = -1; place < document->length(); ++place) {
+        if (place > 0 && document->labels[place] != kIgnoredLabel) with_target.insert(row);
+        const auto [node, is_new] = tree.try_emplace({row, document->input_ids[place]}, rows.all);
+        rows.all += is_new ? 1 : 0;
+        row = node->second;
+      }
+      rows.shared.push_back(document->length() - (rows.all - before));
+    }
+    rows.with_target += std::ssize(with_target);
+  }
+  return rows;
+}
+
 /// Multiply-adds: the least that a trainer with a fused attention does, and the most.
 struct WorkBounds {
   FlopCount least;
@@ -36,7 +68,7 @@ struct WorkBounds {
 // A linear layer is one product forward and two backward. Attention is two forward, and five
 // backward, since it computes the scores again. Recomputation repeats the forward ones, though it
 // may leave out a layer's last.
-WorkBounds work_of_document(const TrainingSpec& spec, int64_t rows) {
+WorkBounds work_of_document(const TrainingSpec& spec, int64_t shared, int64_t rows) {
   const int64_t again = spec.recompute ? 1 : 0;
   const int64_t hidden = spec.model.hidden_size;
   WorkBounds work;
@@ -53,10 +85,10 @@ WorkBounds work_of_document(const TrainingSpec& spec, int64_t rows) {
 
     int64_t visible = 0;
     int64_t in_tiles = 0;
-    for (int64_t query = 1; query <= rows; ++query) {
+    for (int64_t query = shared + 1; query <= shared + rows; ++query) {
       const int64_t keys = std::min(query, attention.window.value_or(query));
       visible += keys;
-      in_tiles += std::min(keys + kMostMaskedKeys, rows);
+      in_tiles += std::min(keys + kMostMaskedKeys, shared + rows);
     }
     const FlopCount per_pair = (7 + 2 * again) * attention.heads * attention.head_dim;
     work.least += per_pair * visible;
@@ -74,16 +106,18 @@ FlopCount late_work_of_row(const TrainingSpec& spec) {
   return (spec.recompute ? 4 : 3) * others + 3 * last;
 }
 
-Comparison compare_executed(const TrainingSpec& spec, const StepRecord& record, FlopCount found,
-                            FlopCount earlier) {
+Comparison compare_executed(const TrainingSpec& spec, const StepRecord& record, const Rows& needed,
+                            FlopCount found, FlopCount earlier) {
   int64_t targets = 0;
   for (const Document& document : record.documents) targets += document.targets();
-  const FlopCount head = FlopCount(3 * targets) * spec.model.hidden_size * spec.model.vocab_size;
-  FlopCount most = earlier + 2 * head;
-  FlopCount least = most + 2 * late_work_of_row(spec) * targets;
+  const FlopCount head = FlopCount(3) * spec.model.hidden_size * spec.model.vocab_size;
+  FlopCount most = earlier + 2 * head * targets;
+  FlopCount least = earlier + 2 * (head + late_work_of_row(spec)) * needed.with_target;
+  auto shared = needed.shared.begin();
   for (const std::vector<int64_t>& micro_batch : record.rows) {
     for (const int64_t rows : micro_batch) {
-      const WorkBounds work = work_of_document(spec, rows);
+      const WorkBounds work =
+          work_of_document(spec, shared == needed.shared.end() ? 0 : *shared++, rows);
       least += 2 * work.least;
       most += 2 * work.most;
     }
@@ -136,14 +170,13 @@ Comparisons compare_work(const TrainingSpec& spec, const StepRecord& record, Flo
     largest = std::max(largest, rows);
     all_rows += rows;
   }
-  int64_t tokens = 0;
-  for (const Document& document : record.documents) tokens += document.length();
+  const Rows needed = rows_needed(spec.batch, record);
 
-  Comparisons all{compare_executed(spec, record, executed, earlier),
+  Comparisons all{compare_executed(spec, record, needed, executed, earlier),
                   compare_counts(Stage::counters, "rows of a micro-batch", largest,
                                  std::min(largest, spec.batch.micro_batch_tokens))};
   if (spec.batch.packing)
-    all.push_back(compare_counts(Stage::counters, "packed rows", all_rows, tokens));
+    all.push_back(compare_counts(Stage::counters, "packed rows", all_rows, needed.all));
   return all;
 }
 

@@ -8,6 +8,17 @@
 #include <algorithm>
 
 namespace twinstep {
+namespace {
+
+// Without what has no bearing on the loss.
+Document as_trained(Document document) {
+  if (!document.labels.empty()) document.labels[0] = kIgnoredLabel;  // never a target
+  if (document.targets() == 0) document.advantage = 0;
+  document.clipped.clear();
+  return document;
+}
+
+}  // namespace
 
 std::optional<Comparison> find_unusable(Stage stage, const std::string& quantity,
                                         const std::vector<Parameter>& parameters,
@@ -58,18 +69,23 @@ Comparison compare_counts(Stage stage, const std::string& quantity, FlopCount fo
       .hint = fmt::format("counted {}, and the reference {}", found.decimal(), expected.decimal())};
 }
 
+void copy_clipped(const std::vector<Document>& found, std::vector<Document>& expected) {
+  std::multimap<Document, std::vector<bool>> sides;
+  for (const Document& document : found) {
+    if (!document.clipped.empty()) sides.emplace(as_trained(document), document.clipped);
+  }
+  for (Document& document : expected) {
+    if (auto own = sides.extract(as_trained(document))) document.clipped = std::move(own.mapped());
+  }
+}
+
 Comparison compare_documents(std::vector<Document> found, std::vector<Document> expected) {
-  const auto before = [](const Document& a, const Document& b) {
-    return std::tie(a.input_ids, a.labels) < std::tie(b.input_ids, b.labels);
-  };
   for (std::vector<Document>* documents : {&found, &expected}) {
-    for (Document& document : *documents) {
-      if (!document.labels.empty()) document.labels[0] = kIgnoredLabel;  // never a target
-    }
-    std::ranges::sort(*documents, before);
+    for (Document& document : *documents) document = as_trained(std::move(document));
+    std::ranges::sort(*documents, std::less());
   }
   std::vector<Document> common;
-  std::ranges::set_intersection(found, expected, std::back_inserter(common), before);
+  std::ranges::set_intersection(found, expected, std::back_inserter(common), std::less());
   const size_t missing = expected.size() - common.size();
   const size_t extra = found.size() - common.size();
 
@@ -77,8 +93,11 @@ Comparison compare_documents(std::vector<Document> found, std::vector<Document> 
   if (missing > 0 &&
       std::ranges::equal(found, expected, {}, &Document::input_ids, &Document::input_ids)) {
     comparison.hint =
-        fmt::format("the tokens are right, but {} of the {} documents have other labels", missing,
-                    expected.size());
+        fmt::format("the tokens are right, but {} of the {} documents have other labels{}", missing,
+                    expected.size(),
+                    std::ranges::any_of(expected, &Document::advantage)
+                        ? ", advantages or old log-probabilities"
+                        : "");
   } else if (!comparison.passes()) {
     comparison.hint =
         fmt::format("{} of the step's {} documents are missing, and {} others are there", missing,

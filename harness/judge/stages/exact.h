@@ -24,4 +24,7 @@ Comparison compare_counts(Stage stage, const std::string& quantity, FlopCount fo
 /// The same documents, each as often, in any order. The error is the number without a twin.
 Comparison compare_documents(std::vector<Document> found, std::vector<Document> expected);
 
+/// Gives each expected document the `clipped` of its twin among those that were found.
+void copy_clipped(const std::vector<Document>& found, std::vector<Document>& expected);
+
 }  // namespace twinstep

@@ -109,6 +109,8 @@ class Loop:
             raise SystemExit("FlexAttention has a backward pass on a GPU only")
         if scenario["loss"]["weighting"] != "token":
             raise SystemExit('the transformers peer has loss.weighting = "token" only')
+        if scenario["loss"].get("name", "cross_entropy") != "cross_entropy":
+            raise SystemExit('the transformers peer has loss.name = "cross_entropy" only')
         self.way = way
         self.scenario = scenario
         self.device = scenario["device"]

@@ -6,7 +6,7 @@ import shlex
 import sys
 
 import pytest
-from commands import TORCHRUN, is_running
+from commands import HERE, TORCHRUN, is_running
 from unattended import describe
 
 import twinstep
@@ -38,6 +38,17 @@ train(3)
     code, result, _ = check("--base", f"{PYTHON} train.py", *words)
     assert code == 5, describe(result)
     assert "because of the operator mine::twice" in result["reason"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "words", ["mask", "mask siblings", "mask positions", "cache", "cache detached"]
+)
+def test_a_script_that_shares_prompts_is_judged_against_its_plain_base(check, words):
+    command = [sys.executable, str(HERE / "shared_prompts.py")]
+    base = shlex.join([*command, "plain"])
+    code, result, _ = check("--base", base, "--", *command, *words.split())
+    assert code == (1 if " " in words else 0), describe(result)
 
 
 MISHAPS = {

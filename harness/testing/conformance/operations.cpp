@@ -1,11 +1,13 @@
 #include "harness/testing/conformance/operations.h"
 
 #include "harness/testing/conformance/optimizer_step.h"
+#include "optimized/backend/path_groups.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
@@ -252,15 +254,20 @@ void head_preparation(Trial& t) {
   }
 }
 
-at::Tensor true_attention(const at::Tensor& qkv, const Attention& attention) {
+at::Tensor true_attention(const at::Tensor& qkv, const Attention& attention,
+                          const std::vector<int64_t>& bounds, const std::vector<int64_t>& shared) {
   const int64_t rows = qkv.size(0);
   const at::Tensor sees = at::zeros({rows, rows}, at::kBool);
-  for (size_t i = 1; i < attention.bounds.size(); ++i) {
-    const int64_t first = attention.bounds[i - 1];
-    const int64_t length = attention.bounds[i] - first;
-    sees.narrow(0, first, length).narrow(1, first, length).fill_(true);
+  auto pairs = sees.accessor<bool, 2>();
+  std::vector<int64_t> path;
+  for (size_t i = 1; i < bounds.size(); ++i) {
+    path.resize(shared.empty() ? 0 : shared[i - 1]);
+    for (int64_t row = bounds[i - 1]; row < bounds[i]; ++row) {
+      path.push_back(row);
+      for (const int64_t key : std::span(path).last(std::min(attention.window, std::ssize(path))))
+        pairs[row][key] = true;
+    }
   }
-  sees.tril_().triu_(1 - std::min(attention.window, rows));
   HeadViews heads = attention.shape.views_of(qkv);
   for (at::Tensor& x : heads) {  // [heads, rows, head_dim]
     x = x.repeat_interleave(attention.shape.heads / x.size(1), 1).transpose(0, 1);
@@ -278,20 +285,33 @@ void attention(Trial& t) {
     HeadShape shape;
     std::vector<int64_t> bounds;
     int64_t window = INT64_MAX;
+    std::vector<int64_t> shared;
   };
-  const std::vector<Case> cases{{{2, 1, 8}, {0}},
-                                {{4, 2, 8}, {0, 1, 2, 3}},
-                                {{3, 3, 5}, {0, 7, 8, 20}},
-                                {{2, 1, 12}, {0, 9, 30}, 4},
-                                {{6, 2, 16}, {0, 33, 34, 100}},
-                                {{2, 2, 64}, {0, 150, 161}, 37},
-                                {{2, 1, 200}, {0, 18}},
-                                {{2, 1, 256}, {0, 5, 40}, 1}};
-  for (const auto& [shape, bounds, window] : cases) {
+  const std::vector<Case> cases{
+      {{2, 1, 8}, {0}},
+      {{4, 2, 8}, {0, 1, 2, 3}},
+      {{3, 3, 5}, {0, 7, 8, 20}},
+      {{2, 1, 12}, {0, 9, 30}, 4},
+      {{6, 2, 16}, {0, 33, 34, 100}},
+      {{2, 2, 64}, {0, 150, 161}, 37},
+      {{2, 1, 200}, {0, 18}},
+      {{2, 1, 256}, {0, 5, 40}, 1},
+      // Trees: deep, with a document twice; windowed; in several groups.
+      {{4, 2, 8}, {0, 9, 12, 12, 14, 19, 20}, INT64_MAX, {0, 9, 12, 10, 2, 0}},
+      {{2, 1, 16}, {0, 100, 160, 165}, 37, {0, 70, 129}},
+      {{2, 2, 12}, {0, 20, 21, 22, 23, 24, 26, 27}, INT64_MAX, {0, 19, 19, 20, 18, 18, 19}}};
+  for (const auto& [shape, bounds, window, shared] : cases) {
     for (const int64_t misalignment : {0, 1}) {
       const int64_t rows = bounds.back();
       t.begin(fmt::format("{} rows with heads of {}", rows, shape.head_dim));
-      const at::Tensor device_bounds = t.place(at::tensor(bounds), at::kInt);
+      const std::vector<Branch> branches = branches_of(bounds, shared);
+      std::vector<PathGroup> groups = path_groups(branches);
+      for (PathGroup& group : groups) {
+        for (at::Tensor* each :
+             {&group.query_bounds, &group.key_bounds, &group.key_rows, &group.key_order}) {
+          if (each->defined()) *each = t.place(*each, each->scalar_type());
+        }
+      }
       t.begin(fmt::format("{} rows with heads of {}", rows, shape.head_dim), misalignment);
       // Values that the working precision holds, so that a kernel's rounding of them changes none.
       const auto rounded = [&](int64_t width) {
@@ -300,14 +320,14 @@ void attention(Trial& t) {
       Attention attention{.shape = shape,
                           .scale = 0.8 / std::sqrt(shape.head_dim),
                           .window = window,
-                          .bounds = bounds,
-                          .device_bounds = device_bounds,
+                          .branches = branches,
+                          .groups = groups,
                           .working = t.working,
                           .qkv = rounded(shape.qkv_width()),
                           .output = t.blank({rows, shape.query_width()}, t.activations),
                           .log_sums = t.blank({shape.heads, rows}, at::kFloat)};
       const at::Tensor qkv = variable(attention.qkv);
-      const at::Tensor output = true_attention(qkv, attention);
+      const at::Tensor output = true_attention(qkv, attention, bounds, shared);
       // Fused kernels round the probabilities and the output, and the gradients of both.
       const double slack = Trial::kSlack + 4 * t.roundoff;
       t.kernels.attend(attention);
@@ -374,9 +394,44 @@ void cross_entropy(Trial& t) {
 
     const at::Tensor losses = t.blank({size.rows}, at::kFloat);
     const at::Tensor d_logits = t.working == t.activations ? logits : t.blank(shape, t.working);
-    t.kernels.cross_entropy(objective, logits, targets, weights, losses, d_logits);
+    t.kernels.loss(objective, logits, {targets, weights}, losses, d_logits);
     t.expect("the losses", losses, truth);
     t.expect("the gradient", d_logits, x.grad(), Trial::kSlack / std::sqrt(size.width));
+  });
+}
+
+// Each sign of the advantage meets ratios below, within and above the bounds, and none at all.
+void policy_gradient(Trial& t) {
+  for_each_size(t, {{15, 40}}, [&](Size size, size_t) {
+    const ObjectiveSpec objective{
+        .loss = Loss::policy_gradient, .epsilon = 0.2, .epsilon_high = 0.3};
+    const std::array shape{size.rows, size.width};
+    const int64_t stride = t.activations == at::kFloat ? 0 : size.width / 8 * 8 + 8;
+    const at::Tensor logits = t.place(2 * t.normal(shape), t.activations, stride);
+    const at::Tensor ids = at::tensor(t.indices(size.rows, size.width));
+    const at::Tensor weights = t.random({size.rows}, at::kFloat);
+    const at::Tensor x = variable(logits);
+    const at::Tensor log_p = x.log_softmax(1).gather(1, ids.unsqueeze(1)).squeeze(1);
+
+    const auto in_turn = [&](const std::vector<double>& values) {
+      return at::tensor(values).repeat({size.rows}).narrow(0, 0, size.rows);
+    };
+    const at::Tensor advantage = in_turn({1.5, -0.5, 0});
+    const at::Tensor old =
+        (log_p.detach() - in_turn({0.75, 0.9, 1.25, 1.35, NAN}).log()).to(at::kFloat);
+    const at::Tensor ratio = (log_p - log_p.detach().where(old.isnan(), old)).exp();
+    const at::Tensor truth = -(ratio * advantage).minimum(ratio.clamp(0.8, 1.3) * advantage);
+    truth.backward(exact(weights));
+
+    const at::Tensor rollouts = at::stack({advantage.to(at::kFloat), old}, 1);
+    const at::Tensor losses = t.blank({size.rows}, at::kFloat);
+    const at::Tensor d_logits = t.working == t.activations ? logits : t.blank(shape, t.working);
+    t.kernels.loss(objective, logits,
+                   {t.place(ids, at::kLong), weights,
+                    t.place(rollouts.flatten(), at::kFloat).view({size.rows, 2})},
+                   losses, d_logits);
+    t.expect("the losses", losses, truth);
+    t.expect("the gradient", d_logits, x.grad());
   });
 }
 
@@ -384,10 +439,15 @@ void cross_entropy(Trial& t) {
 
 const std::map<std::string, void (*)(Trial&)>& conformance_operations() {
   static const std::map<std::string, void (*)(Trial&)> operations{
-      {"products", products},       {"column sums", column_sums},
-      {"embedding", embedding},     {"norms", norms},
-      {"heads", head_preparation},  {"attention", attention},
-      {"activations", activations}, {"cross entropy", cross_entropy},
+      {"products", products},
+      {"column sums", column_sums},
+      {"embedding", embedding},
+      {"norms", norms},
+      {"heads", head_preparation},
+      {"attention", attention},
+      {"activations", activations},
+      {"cross entropy", cross_entropy},
+      {"policy gradient", policy_gradient},
       {"optimizer", optimizer_step}};
   return operations;
 }

@@ -12,6 +12,9 @@ std::vector<Rung> ladder_of(const Scenario& scenario, int total_threads) {
   // Each with the overrides that turn it off.
   std::vector<Rung> techniques;
   if (training.batch.packing) techniques.push_back({"+ packed sequences", {"batch.packing=false"}});
+  if (training.batch.packs_trees()) {
+    techniques.push_back({"+ shared prefixes", {"batch.share_prefixes=false"}});
+  }
   if (cpu && training.matmul != MatmulLibrary::libtorch) {
     techniques.push_back({"+ fast matrix products", {"matmul=libtorch"}});
   }
@@ -26,6 +29,7 @@ std::vector<Rung> ladder_of(const Scenario& scenario, int total_threads) {
                           {"zero.ranks=1", fmt::format("threads={}", total_threads)}});
   }
   if (zero.offload) techniques.push_back({"+ offload", {"zero.offload=false"}});
+  if (zero.overlaps_update()) techniques.push_back({"+ overlapped update", {"zero.overlap=false"}});
 
   std::vector<Rung> rungs{{"padded rows, LibTorch calls"}};
   for (const Rung& technique : techniques) {

@@ -4,10 +4,13 @@
 #include "harness/input/scenario/model_folder.h"
 #include "harness/io/errors.h"
 #include "harness/spec/families/model_config.h"
+#include "harness/workflows/count/shared_prefixes.h"
 #include "optimized/flops/flop_counter.h"
 
 namespace twinstep {
 namespace {
+
+constexpr int64_t kMostSharing = 4096;  // documents that are held at once, to find their prefixes
 
 bool is_trainable(Settings config) {
   try {
@@ -34,13 +37,20 @@ StepCost cost_of_file(const optimized::FlopCounter& counter, const ModelSpec& mo
   data.max_length = request.length.value_or(model.max_positions);
   data.limit = request.batch;
   StepCost cost;
+  SharedPrefixes prefixes(std::min(request.batch.value_or(kMostSharing), kMostSharing),
+                          [&](int64_t length) {
+                            cost.shared_tokens += length;
+                            cost.shared_flops += counter.of_document(length, 0).needed;
+                          });
   const DataReport report = scan_data_file(data, model.vocab_size, [&](const Document& document) {
     if (cost.documents == request.batch) return;
     cost.documents += 1;
     cost.tokens += document.length();
     cost.targets += document.targets();
     cost.flops += counter.of_document(document.length(), document.targets());
+    prefixes.add(document);
   });
+  prefixes.end_step();
   std::ranges::move(data_notices(data, report), std::back_inserter(notices));
   return cost;
 }

@@ -1,6 +1,7 @@
 #include "harness/workflows/count/memory.h"
 
 #include "harness/input/scenario/model_folder.h"
+#include "harness/io/errors.h"
 #include "harness/workflows/job.h"
 
 namespace twinstep {
@@ -32,6 +33,14 @@ MemoryResult predict_memory(const MemoryRequest& request) {
                       .micro_batches = request.micro_batches,
                       .plan = optimized::plan_memory(training),
                       .notices = scenario.notices};
+  if (request.bus_gbps && request.host_gbps && request.device_tflops) {
+    if (!training.zero.offload) {
+      throw InputError("the rates are for an offloaded update; add --set zero.offload=true");
+    }
+    result.update = optimized::predict_update_wait(
+        training,
+        {*request.bus_gbps * 1e9, *request.host_gbps * 1e9, *request.device_tflops * 1e12});
+  }
   if (std::ranges::any_of(training.model.layers,
                           [](const LayerSpec& layer) { return layer.mlp.experts.has_value(); })) {
     result.notices.emplace_back(

@@ -9,6 +9,10 @@ namespace twinstep {
 struct MemoryRequest : ScenarioRequest {
   Path scenario;              // or a model, as `flops` takes it
   int64_t micro_batches = 1;  // per rank and step
+  // All or none.
+  std::optional<double> bus_gbps;
+  std::optional<double> host_gbps;
+  std::optional<double> device_tflops;
 };
 
 /// What each rank would hold and move. Nothing is run, and no data is read.

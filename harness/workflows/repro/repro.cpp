@@ -39,7 +39,8 @@ std::vector<Reproduction> reproduce_bugs(const ReproRequest& request, Observer& 
     reproduction.command = command_line(words, request.overrides);
     if (request.overrides.empty() && request.seeds == 1 && !reproduction.bug.hidden_by.empty()) {
       const Job hidden(load_bug(bugs[i].file, reproduction.bug.hidden_by));
-      reproduction.verdict_without_trigger = judge_quickly(hidden, pool, {}).verdict();
+      reproduction.verdict_without_trigger =
+          judge_quickly(hidden, pool, {}, hidden.scenario.training.zero.offload).verdict();
     }
     reproductions.push_back(std::move(reproduction));
   }

@@ -80,12 +80,15 @@ Reproduction reproduce(const Scenario& scenario, int64_t seeds, RankPool& pool) 
         static_cast<int64_t>(twin.training.seed + static_cast<uint64_t>(all.seeds));
     // Loss curves are shown for the first seed. The others stop where the bug has shown.
     Judging judging{.past_divergence = all.seeds == 0};
+    // A recorded step waits for its update, so only a run that is not recorded overlaps it.
+    const bool repeat = twin.training.zero.overlaps_update() && all.bug.stage == Stage::state;
     const auto judge = [&](bool broken) {
-      return all.bug.script.empty() ? judge_quickly(Job(twin), pool, judging)
+      return all.bug.script.empty() ? judge_quickly(Job(twin), pool, judging, repeat)
                                     : check_script(twin, all.bug, broken);
     };
     ScenarioResult broken = judge(/*broken=*/true);
-    if (all.seeds > 0 && broken.first_divergence) judging.last_step = broken.first_divergence->step;
+    if (all.seeds > 0 && broken.first_divergence && !repeat)
+      judging.last_step = broken.first_divergence->step;
     twin.fault.clear();
     ScenarioResult fixed = judge(/*broken=*/false);
 

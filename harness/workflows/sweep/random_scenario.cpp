@@ -124,11 +124,18 @@ class Generator {
   }
 
   Json loss() {
-    return {{"weighting", one_of({"token", "sequence"})},
-            {"label_smoothing", one_of({0, 0, 0, 0.1, 0.9})},
-            {"z_loss", one_of({0, 0, 0, 1e-4, 0.1})},
-            {"initial_scale", one_of({65536, 65536, 1024, 1, 3, 16777216})},
-            {"growth_interval", one_of({1, 2, 2000})}};
+    Json keys{{"weighting", one_of({"token", "sequence"})},
+              {"initial_scale", one_of({65536, 65536, 1024, 1, 3, 16777216})},
+              {"growth_interval", one_of({1, 2, 2000})}};
+    if (one_in(4)) {
+      keys.update({{"name", "policy_gradient"},
+                   {"epsilon", one_of({0.2, 0.2, 0.01, 2})},
+                   {"epsilon_high", one_of({0.2, 0.28, 0.01, 10})}});
+    } else {
+      keys.update({{"label_smoothing", one_of({0, 0, 0, 0.1, 0.9})},
+                   {"z_loss", one_of({0, 0, 0, 1e-4, 0.1})}});
+    }
+    return keys;
   }
 
   Json optimizer() {
@@ -150,6 +157,7 @@ class Generator {
     return {{"ranks", one_in(3) ? 1 : between(2, kMostRanks)},
             {"stage", between(0, 3)},
             {"offload", one_in(2)},
+            {"overlap", !one_in(4)},
             {"late_copies", one_in(2)},
             {"timeout_seconds", kTimeoutSeconds}};
   }
@@ -165,7 +173,10 @@ class Generator {
                     {"masking", one_of({"prompts", "none", "documents"})}};
     keys["batch"] = {{"documents", edgy(1, 10)},
                      {"micro_batch_tokens", edgy(longest, 4 * longest)},
-                     {"packing", !one_in(4)}};
+                     {"packing", !one_in(4)},
+                     {"share_prefixes", !one_in(5)}};
+    if (one_in(2))
+      keys["data"].update({{"group_size", between(2, 10)}, {"prompt_length", edgy(1, longest)}});
   }
 
   void add_events(Json& keys) {

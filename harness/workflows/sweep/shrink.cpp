@@ -16,9 +16,11 @@ constexpr std::array kSizes{"/steps",     "/batch/documents", "/data/max_length"
 constexpr std::array kKept{"/model/model_type", "/model/*_pdrop", "/zero/timeout_seconds",
                            "/fault*"};
 constexpr std::array kTablesKept{"/model", "/data", "/batch", "/zero"};
-constexpr std::array kOtherCounts{"/zero/ranks",   "/zero/stage",      "/batch/micro_batch_tokens",
-                                  "/data/limit",   "/data/min_length", "/optimizer/warmup_steps",
-                                  "/checkpoint/*", "/events/*"};
+constexpr std::array kOtherCounts{
+    "/zero/ranks",      "/zero/stage",         "/batch/micro_batch_tokens",
+    "/data/limit",      "/data/min_length",    "/optimizer/warmup_steps",
+    "/data/group_size", "/data/prompt_length", "/checkpoint/*",
+    "/events/*"};
 
 bool among(const auto& globs, const Pointer& key) {
   return std::ranges::any_of(globs,

@@ -5,71 +5,119 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <map>
 #include <numeric>
 
 namespace twinstep::optimized {
 namespace {
 
+/// The same for every key head.
 struct AttentionTask {
-  simd::AttentionHead head;
-  int64_t first;  // row
+  simd::Run run;
+  int64_t size = 0;      // those of the greatest begin first
+  int64_t earlier = -1;  // in backward, the task whose keys come before these on the path
 };
 
-// Those of one head lie side by side, in the order of their rows.
-std::vector<AttentionTask> attention_tasks(const Attention& attention) {
-  const HeadShape& shape = attention.shape;
-  const int64_t group = shape.heads / shape.kv_heads;
+std::vector<AttentionTask> tasks_by_queries(Branches branches) {
   std::vector<AttentionTask> tasks;
-  for (size_t document = 0; document + 1 < attention.bounds.size(); ++document) {
-    const int64_t row = attention.bounds[document];
-    const float* qkv = attention.qkv.const_data_ptr<float>() + row * shape.qkv_width();
-    float* output = attention.output.data_ptr<float>() + row * shape.query_width();
-    for (int64_t head = 0; head < shape.kv_heads; ++head) {
-      const float* keys = qkv + shape.query_width() + head * shape.head_dim;
-      const simd::AttentionHead whole{.length = attention.bounds[document + 1] - row,
-                                      .group = group,
-                                      .head_dim = shape.head_dim,
-                                      .window = attention.window,
-                                      .scale = static_cast<float>(attention.scale),
-                                      .working = precision_of(attention.working),
-                                      .q = qkv + head * group * shape.head_dim,
-                                      .k = keys,
-                                      .v = keys + shape.key_width(),
-                                      .qkv_stride = shape.qkv_width(),
-                                      .output = output + head * group * shape.head_dim,
-                                      .output_stride = shape.query_width(),
-                                      .log_sums = attention.log_sums.data_ptr<float>() +
-                                                  head * group * attention.log_sums.stride(0) + row,
-                                      .log_sums_stride = attention.log_sums.stride(0)};
-      for (int64_t first = 0; first < whole.length; first += simd::kRowsOfATask)
-        tasks.push_back({whole, first});
+  for (int64_t i = 0; i < std::ssize(branches); ++i) {
+    const int64_t length = branches[i].path_length();
+    for (int64_t first = branches[i].position; first < length; first += simd::kRowsOfATask) {
+      const int64_t end = std::min(first + simd::kRowsOfATask, length);
+      tasks.push_back({{i, first, end - first}, end * end - first * first});
     }
   }
   return tasks;
 }
 
-// Those of the greatest size first. body(i) returns the multiply-adds of task i.
-template <typename Size, typename Body>
-int64_t run_tasks(const std::vector<AttentionTask>& tasks, const Size& size_of, const Body& body) {
-  std::vector<size_t> order(tasks.size());
+// A task's size is its queries, so it begins after the one that it waits for.
+std::vector<AttentionTask> tasks_by_keys(Branches branches) {
+  // For each branch, the positions at which it ends or is left, and the task that ends at each.
+  std::vector<std::map<int64_t, int64_t>> forks(branches.size());
+  for (int64_t i = 0; i < std::ssize(branches); ++i) {
+    forks[i].try_emplace(branches[i].path_length());
+    if (branches[i].parent >= 0) forks[branches[i].parent].try_emplace(branches[i].position);
+  }
+  std::vector<AttentionTask> tasks;
+  for (int64_t i = 0; i < std::ssize(branches); ++i) {
+    const Branch& branch = branches[i];
+    int64_t first = branch.position;
+    int64_t earlier = branch.parent < 0 ? -1 : forks[branch.parent].at(first);
+    for (auto& [fork, last_task] : forks[i]) {
+      int64_t end = i + 1;
+      while (end < std::ssize(branches) && branches[end].position >= fork) ++end;
+      while (first < fork) {
+        const int64_t count = std::min(simd::kRowsOfATask, fork - first);
+        const int64_t queries = branches[end - 1].end - (branch.first + first - branch.position);
+        tasks.push_back({{i, first, count, end}, queries, earlier});
+        earlier = last_task = std::ssize(tasks) - 1;
+        first += count;
+      }
+    }
+  }
+  return tasks;
+}
+
+// For each branch, the rows of its whole tree.
+std::vector<int64_t> tree_rows_of(Branches branches) {
+  std::vector<int64_t> rows;
+  size_t root = 0;
+  for (size_t next = 1; next <= branches.size(); ++next) {
+    if (next < branches.size() && branches[next].position > 0) continue;
+    rows.resize(next, branches[next - 1].end - branches[root].first);
+    root = next;
+  }
+  return rows;
+}
+
+simd::AttentionHead head_of(const Attention& attention, int64_t head, int64_t tree_rows) {
+  const HeadShape& shape = attention.shape;
+  const int64_t group = shape.heads / shape.kv_heads;
+  const float* qkv = attention.qkv.const_data_ptr<float>();
+  const float* keys = qkv + shape.query_width() + head * shape.head_dim;
+  const int64_t log_sums_stride = attention.log_sums.stride(0);
+  return {.branches = attention.branches,
+          .tree_rows = tree_rows,
+          .group = group,
+          .head_dim = shape.head_dim,
+          .window = attention.window,
+          .scale = static_cast<float>(attention.scale),
+          .working = precision_of(attention.working),
+          .q = qkv + head * group * shape.head_dim,
+          .k = keys,
+          .v = keys + shape.key_width(),
+          .qkv_stride = shape.qkv_width(),
+          .output = attention.output.data_ptr<float>() + head * group * shape.head_dim,
+          .output_stride = shape.query_width(),
+          .log_sums = attention.log_sums.data_ptr<float>() + head * group * log_sums_stride,
+          .log_sums_stride = log_sums_stride};
+}
+
+// body(head, its number, task) returns its multiply-adds.
+template <typename Body>
+int64_t run_tasks(const Attention& attention, const std::vector<AttentionTask>& tasks,
+                  const Body& body) {
+  std::vector<int64_t> order(tasks.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return size_of(tasks[i]); });
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t i) { return tasks[i].size; });
+  const std::vector<int64_t> tree_rows = tree_rows_of(attention.branches);
+  const int64_t heads = attention.shape.kv_heads;
   std::atomic<int64_t> multiply_adds = 0;
-  share_out(std::ssize(tasks), at::get_num_threads(),
-            [&](int64_t i) { multiply_adds += body(order[i]); });
+  share_out(std::ssize(tasks) * heads, at::get_num_threads(), [&](int64_t i) {
+    const int64_t task = order[i / heads];
+    multiply_adds +=
+        body(head_of(attention, i % heads, tree_rows[tasks[task].run.branch]), i % heads, task);
+  });
   return multiply_adds;
 }
 
 }  // namespace
 
 int64_t cpu_attend(const Attention& attention) {
-  const std::vector<AttentionTask> tasks = attention_tasks(attention);
-  const auto pairs = [](const AttentionTask& task) {
-    const int64_t end = std::min(task.first + simd::kRowsOfATask, task.head.length);
-    return end * end - task.first * task.first;
-  };
-  return run_tasks(tasks, pairs,
-                   [&](size_t i) { return simd::attend(tasks[i].head, tasks[i].first); });
+  const std::vector<AttentionTask> tasks = tasks_by_queries(attention.branches);
+  return run_tasks(attention, tasks, [&](const simd::AttentionHead& head, int64_t, int64_t task) {
+    return simd::attend(head, tasks[task].run);
+  });
 }
 
 int64_t cpu_attend_backward(const Attention& attention, const at::Tensor& d_output,
@@ -78,19 +126,21 @@ int64_t cpu_attend_backward(const Attention& attention, const at::Tensor& d_outp
   const float* output = attention.output.const_data_ptr<float>();
   const float* dy = d_output.const_data_ptr<float>();
   auto* dx = d_qkv.data_ptr<float>();
-  const std::vector<AttentionTask> tasks = attention_tasks(attention);
-  std::vector<std::atomic<int64_t>> done(tasks.size() + 1);  // task i's is at i + 1
-  for (auto& each : done) each = INT64_MAX;
-  // By this size, each task begins after the one that it waits for.
-  const auto queries = [](const AttentionTask& task) { return task.head.length - task.first; };
-  return run_tasks(tasks, queries, [&](size_t i) {
-    const auto& [head, first] = tasks[i];
-    const auto also_on_failure = c10::make_scope_exit([&] { done[i + 1] = 0; });
-    return simd::attend_backward(head,
-                                 {dy + (head.output - output), dx + (head.q - qkv),
-                                  dx + (head.k - qkv), dx + (head.v - qkv)},
-                                 first, {.own = &done[i + 1], .earlier = &done[i]});
-  });
+  const std::vector<AttentionTask> tasks = tasks_by_keys(attention.branches);
+  std::vector<std::atomic<int64_t>> all_done(attention.shape.kv_heads * tasks.size());
+  for (auto& each : all_done) each = INT64_MAX;
+  return run_tasks(attention, tasks,
+                   [&](const simd::AttentionHead& head, int64_t number, int64_t task) {
+                     std::atomic<int64_t>* done = &all_done[number * tasks.size()];
+                     const int64_t earlier = tasks[task].earlier;
+                     const auto also_on_failure = c10::make_scope_exit([&] { done[task] = 0; });
+                     return simd::attend_backward(
+                         head,
+                         {dy + (head.output - output), dx + (head.q - qkv), dx + (head.k - qkv),
+                          dx + (head.v - qkv)},
+                         tasks[task].run,
+                         {.own = done + task, .earlier = earlier < 0 ? nullptr : done + earlier});
+                   });
 }
 
 }  // namespace twinstep::optimized

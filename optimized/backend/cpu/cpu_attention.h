@@ -1,6 +1,6 @@
 #pragma once
 
-// Spreads attention over the threads: by document, by key head, and within a long document by rows.
+// Spreads attention over the threads: by branch, by key head, and within a long branch by rows.
 // No result depends on the number of threads. Both functions return their multiply-adds.
 
 #include "optimized/backend/kernels.h"

@@ -15,7 +15,10 @@ namespace {
 TEST(CpuAttention, LongDocumentsAreRightAndGiveTheSameBitsOnAnyNumberOfThreads) {
   const at::Generator generator = at::detail::createCPUGenerator(1);
   const HeadShape shape{.heads = 2, .kv_heads = 1, .head_dim = 17};
-  const std::vector<int64_t> bounds{0, 1201, 1586};
+  // Two documents, then a tree whose forks lie within tasks, at their edges and at a branch's end.
+  const std::vector<int64_t> bounds{0, 1201, 1586, 2400, 2450, 2900, 2901, 3000};
+  const std::vector<Branch> branches =
+      branches_of(bounds, std::vector<int64_t>{0, 0, 0, 814, 768, 1200, 5});
   const auto random = [&](int64_t width) {
     return at::randn({bounds.back(), width}, generator).to(at::kBFloat16).to(at::kFloat);
   };
@@ -26,14 +29,14 @@ TEST(CpuAttention, LongDocumentsAreRightAndGiveTheSameBitsOnAnyNumberOfThreads) 
     const at::Tensor leaf = qkv.to(at::kDouble).requires_grad_();
     HeadViews heads = shape.views_of(leaf);
     for (at::Tensor& each : heads) each = each.expand({-1, shape.heads, -1});
-    const at::Tensor truth = attend_by_document(heads, bounds, window, 0.25).flatten(1);
+    const at::Tensor truth = attend_by_branch(heads, branches, window, 0.25).flatten(1);
     truth.backward(d_output.to(at::kDouble));
 
     for (const auto& [working, slack] : {std::pair{at::kFloat, 2e-5}, {at::kBFloat16, 2e-2}}) {
       const Attention attention{.shape = shape,
                                 .scale = 0.25,
                                 .window = window,
-                                .bounds = bounds,
+                                .branches = branches,
                                 .working = working,
                                 .qkv = qkv,
                                 .output = d_output.clone(),
@@ -57,12 +60,12 @@ TEST(CpuAttention, LongDocumentsAreRightAndGiveTheSameBitsOnAnyNumberOfThreads) 
 TEST(CpuAttention, EqualValuesGiveQueriesAndKeysNoGradientInBf16) {
   const at::Generator generator = at::detail::createCPUGenerator(2);
   const HeadShape shape{.heads = 1, .kv_heads = 1, .head_dim = 64};
-  const std::vector<int64_t> bounds{0, 100};
+  const std::vector<Branch> branches{{.end = 100}};
   const at::Tensor qkv = at::randn({100, shape.qkv_width()}, generator);
   qkv.narrow(1, 128, 64).copy_(at::randn({64}, generator));
   const Attention attention{.shape = shape,
                             .scale = 0.125,
-                            .bounds = bounds,
+                            .branches = branches,
                             .working = at::kBFloat16,
                             .qkv = qkv,
                             .output = qkv.new_empty({100, 64}),

@@ -16,7 +16,7 @@ CpuBackend::CpuBackend(const TrainingSpec& spec)
   }
 }
 
-std::unique_ptr<Queue> CpuBackend::make_copy_queue() {
+std::unique_ptr<HostQueue> CpuBackend::make_update_queue() {
   if (late_copies_) return std::make_unique<LateQueue>();
   return make_host_queue();
 }

@@ -21,7 +21,8 @@ class CpuBackend : public Backend {
   bool on_device(const at::Tensor& tensor) const override { return is_tagged_device(tensor); }
 
   Queue& compute() override { return compute_; }
-  std::unique_ptr<Queue> make_copy_queue() override;
+  std::unique_ptr<Queue> make_copy_queue() override { return make_update_queue(); }
+  std::unique_ptr<HostQueue> make_update_queue() override;
   std::unique_ptr<HostQueue> make_host_queue() override { return std::make_unique<WorkerQueue>(); }
   EventPtr collective_event(std::function<void()> wait) override;
 

@@ -193,17 +193,20 @@ void CpuKernels::activate_backward(Activation kind, const at::Tensor& input,
                [&](int64_t i) { simd::activate_backward(shape, x[i], dy[i], dx.working(i)); });
 }
 
-void CpuKernels::cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
-                               const at::Tensor& targets, const at::Tensor& weights,
-                               const at::Tensor& losses, const at::Tensor& d_logits_w) {
+void CpuKernels::loss(const ObjectiveSpec& objective, const at::Tensor& logits,
+                      const Targets& targets, const at::Tensor& losses,
+                      const at::Tensor& d_logits_w) {
   const int64_t width = logits.size(1);
   const Rows x(logits);
   const Rows dx(d_logits_w);
-  const auto* target = targets.const_data_ptr<int64_t>();
-  const auto* weight = weights.const_data_ptr<float>();
+  const auto* target = targets.ids.const_data_ptr<int64_t>();
+  const auto* weight = targets.weights.const_data_ptr<float>();
+  const auto* rollouts = rollouts_of(targets);
   auto* loss = losses.data_ptr<float>();
   for_each_row(logits, [&](int64_t i) {
-    loss[i] = simd::cross_entropy(objective, x[i], width, target[i], weight[i], dx.working(i));
+    const simd::Target own{target[i], weight[i], rollouts == nullptr ? nullptr : rollouts + i,
+                           ratio_bounds(objective)};
+    loss[i] = simd::loss(objective, x[i], width, own, dx.working(i));
   });
 }
 

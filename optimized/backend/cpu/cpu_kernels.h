@@ -24,9 +24,8 @@ class CpuKernels final : public TorchKernels {
   void activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) override;
   void activate_backward(Activation kind, const at::Tensor& input, const at::Tensor& d_out,
                          const at::Tensor& d_input_w) override;
-  void cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
-                     const at::Tensor& targets, const at::Tensor& weights, const at::Tensor& losses,
-                     const at::Tensor& d_logits_w) override;
+  void loss(const ObjectiveSpec& objective, const at::Tensor& logits, const Targets& targets,
+            const at::Tensor& losses, const at::Tensor& d_logits_w) override;
   std::string matmul_library(at::ScalarType dtype) const override;
 
  private:

@@ -148,6 +148,11 @@ class CudaBackend final : public Backend {
     return std::make_unique<StreamQueue>([own] { return own; });
   }
   std::unique_ptr<HostQueue> make_host_queue() override { return std::make_unique<WorkerQueue>(); }
+  std::unique_ptr<HostQueue> make_update_queue() override {
+    std::unique_ptr<HostQueue> queue = make_host_queue();
+    queue->run([index = device_.index()] { c10::cuda::set_device(index); });
+    return queue;
+  }
   EventPtr collective_event(std::function<void()> wait) override {
     return std::make_shared<CollectiveEvent>(std::move(wait), current_stream());
   }

@@ -17,10 +17,10 @@
 namespace twinstep::optimized::gpu {
 namespace {
 
-constexpr int64_t kCausalFromTopLeft = 1;  // a custom_mask_type of the memory-efficient kernel
+constexpr int64_t kCausalFromBottomRight = 2;  // a custom_mask_type of the memory-efficient kernel
 
 // With 1, flash attention takes a path for decoding, whose sums its backward would misread.
-int64_t flash_length(const FlashCall& call) { return std::max<int64_t>(call.longest, 2); }
+int64_t flash_length(int64_t length) { return std::max<int64_t>(length, 2); }
 int64_t later_keys(const FlashCall& call) { return call.earlier_keys < 0 ? -1 : 0; }
 
 class CudaDevice final : public Device {
@@ -67,7 +67,8 @@ class CudaDevice final : public Device {
   FlashResult flash(const FlashCall& call) override {
     const auto& [q, k, v] = call.qkv;
     const auto [output, log_sums, random_state, unused, mask] = at::_flash_attention_forward(
-        q, k, v, call.bounds, call.bounds, flash_length(call), flash_length(call), /*dropout_p=*/0,
+        q, k, v, call.query_bounds, call.key_bounds, flash_length(call.most_queries),
+        flash_length(call.most_keys), /*dropout_p=*/0,
         /*is_causal=*/true, /*return_debug_mask=*/false, call.scale, call.earlier_keys,
         later_keys(call));
     return {output, log_sums, {random_state, unused}};
@@ -77,9 +78,10 @@ class CudaDevice final : public Device {
                            const at::Tensor& d_output) override {
     const auto& [q, k, v] = call.qkv;
     const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
-        d_output, q, k, v, forward.output, forward.log_sums, call.bounds, call.bounds,
-        flash_length(call), flash_length(call), /*dropout_p=*/0, /*is_causal=*/true,
-        forward.kept.at(0), forward.kept.at(1), call.scale, call.earlier_keys, later_keys(call));
+        d_output, q, k, v, forward.output, forward.log_sums, call.query_bounds, call.key_bounds,
+        flash_length(call.most_queries), flash_length(call.most_keys), /*dropout_p=*/0,
+        /*is_causal=*/true, forward.kept.at(0), forward.kept.at(1), call.scale, call.earlier_keys,
+        later_keys(call));
     return {d_q, d_k, d_v};
   }
 
@@ -90,9 +92,10 @@ class CudaDevice final : public Device {
     if (call.earlier_keys >= 0) return {};
     // That kernel takes the packed rows as a batch of one.
     return std::get<0>(at::_efficient_attention_forward(
-                           q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), /*bias=*/{}, call.bounds,
-                           call.bounds, call.longest, call.longest, /*dropout_p=*/0,
-                           kCausalFromTopLeft, /*compute_log_sumexp=*/true, call.scale))
+                           q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), /*bias=*/{},
+                           call.query_bounds, call.key_bounds, call.most_queries, call.most_keys,
+                           /*dropout_p=*/0, kCausalFromBottomRight, /*compute_log_sumexp=*/true,
+                           call.scale))
         .squeeze(0);
   }
 

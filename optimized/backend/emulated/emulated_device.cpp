@@ -5,6 +5,7 @@
 #include "optimized/backend/span.h"
 
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
 
@@ -29,32 +30,47 @@ void require_flash_operand(const at::Tensor& x, const FlashCall& call) {
               "flash attention would refuse or misread this operand");
 }
 
-std::vector<int64_t> bounds_of(const FlashCall& call) {
-  const int* bounds = call.bounds.const_data_ptr<int>();
-  return {bounds, bounds + call.bounds.numel()};
-}
-
-/// A call of flash attention as one of the CPU's kernel, in fp32.
-class WideAttention {
+/// A call's documents with a query for every key. Those that the call lacks are zeros.
+class WholeDocuments {
  public:
-  explicit WideAttention(const FlashCall& call) : bounds_(bounds_of(call)) {
-    const auto& [q, k, v] = call.qkv;
-    for (const at::Tensor& x : call.qkv) require_flash_operand(x, call);
-    TORCH_CHECK(
-        bounds_.back() == q.size(0) && call.bounds.diff().le(call.longest).all().item<bool>(),
-        "flash attention would leave rows out");
-    attention = {.shape = {q.size(1), k.size(1), q.size(2)},
-                 .scale = call.scale,
-                 .window = call.earlier_keys < 0 ? INT64_MAX : call.earlier_keys + 1,
-                 .bounds = bounds_,
-                 .working = at::kFloat,
-                 .qkv = at::cat({q, k, v}, 1).flatten(1).to(at::kFloat)};
+  explicit WholeDocuments(const FlashCall& call) : keys_(call.qkv[1].size(0)) {
+    const at::Tensor queries = call.query_bounds.to(at::kLong).diff();
+    const at::Tensor bounds = call.key_bounds.to(at::kLong);
+    TORCH_CHECK(queries.sum().item<int64_t>() == call.qkv[0].size(0) &&
+                    bounds[-1].item<int64_t>() == keys_ &&
+                    queries.max().item<int64_t>() <= call.most_queries &&
+                    bounds.diff().max().item<int64_t>() <= call.most_keys,
+                "flash attention would leave rows out");
+    branches = branches_of({bounds.const_data_ptr<int64_t>(), static_cast<size_t>(bounds.numel())});
+    const at::Tensor lacking_so_far = (bounds - call.query_bounds).slice(0, 1);
+    places_ = at::arange(call.qkv[0].size(0)) + lacking_so_far.repeat_interleave(queries);
   }
 
-  Attention attention;
+  /// [queries, ...] -> [keys, ...], and back.
+  at::Tensor spread(const at::Tensor& x) const {
+    std::vector<int64_t> shape = x.sizes().vec();
+    shape[0] = keys_;
+    return x.new_zeros(shape).index_copy(0, places_, x);
+  }
+  at::Tensor of_queries(const at::Tensor& x) const { return x.index_select(0, places_); }
+
+  /// As a call of the CPU's kernel, in fp32.
+  Attention attention(const FlashCall& call) const {
+    const auto& [q, k, v] = call.qkv;
+    for (const at::Tensor& x : call.qkv) require_flash_operand(x, call);
+    return {.shape = {q.size(1), k.size(1), q.size(2)},
+            .scale = call.scale,
+            .window = call.earlier_keys < 0 ? INT64_MAX : call.earlier_keys + 1,
+            .branches = branches,
+            .working = at::kFloat,
+            .qkv = at::cat({spread(q), k, v}, 1).flatten(1).to(at::kFloat)};
+  }
+
+  std::vector<Branch> branches;
 
  private:
-  std::vector<int64_t> bounds_;
+  int64_t keys_;
+  at::Tensor places_;
 };
 
 class EmulatedDevice final : public gpu::Device {
@@ -92,12 +108,14 @@ class EmulatedDevice final : public gpu::Device {
   FlashResult flash(const FlashCall& call) override {
     const Span span(kLaunch);
     const at::Tensor& q = call.qkv[0];
-    WideAttention wide(call);
-    Attention& attention = wide.attention;
-    attention.output = attention.qkv.new_empty({q.size(0), attention.shape.query_width()});
-    attention.log_sums = allocate_(q.size(1) * q.size(0), at::kFloat).view({q.size(1), q.size(0)});
+    const WholeDocuments whole(call);
+    Attention attention = whole.attention(call);
+    const int64_t keys = attention.qkv.size(0);
+    attention.output = attention.qkv.new_empty({keys, attention.shape.query_width()});
+    attention.log_sums = attention.qkv.new_empty({q.size(1), keys});
     cpu_.attend(attention);
-    return {copy_of(attention.output.view(q.sizes()), q.scalar_type()), attention.log_sums};
+    return {copy_of(whole.of_queries(attention.output).view(q.sizes()), q.scalar_type()),
+            copy_of(whole.of_queries(attention.log_sums.t()).t(), at::kFloat)};
   }
 
   HeadViews flash_backward(const FlashCall& call, const FlashResult& forward,
@@ -110,25 +128,31 @@ class EmulatedDevice final : public gpu::Device {
     const Span span(kLaunch);
     require_flash_operand(d_output, call);
     const at::Tensor temporaries =
-        allocate_(gpu::flash_backward_bytes({q.size(1), k.size(1), q.size(2)}, q.size(0),
-                                            call.bounds.numel() - 1),
+        allocate_(gpu::flash_backward_bytes({q.size(1), k.size(1), q.size(2)}, q.size(0), k.size(0),
+                                            call.query_bounds.numel() - 1),
                   at::kByte);
 
-    WideAttention wide(call);
-    Attention& attention = wide.attention;
-    attention.output = forward.output.flatten(1).to(at::kFloat);
-    attention.log_sums = forward.log_sums;
-    HeadViews gradients = cpu_.attend_backward(attention, d_output.flatten(1).to(at::kFloat),
-                                               attention.qkv.new_empty(attention.qkv.sizes()));
+    const WholeDocuments whole(call);
+    Attention attention = whole.attention(call);
+    attention.output = whole.spread(forward.output.flatten(1).to(at::kFloat));
+    attention.log_sums = whole.spread(forward.log_sums.t()).t().contiguous();
+    HeadViews gradients =
+        cpu_.attend_backward(attention, whole.spread(d_output.flatten(1).to(at::kFloat)),
+                             attention.qkv.new_empty(attention.qkv.sizes()));
+    gradients[0] = whole.of_queries(gradients[0]);
     for (at::Tensor& gradient : gradients) gradient = copy_of(gradient, q.scalar_type());
     return gradients;
   }
 
   at::Tensor packed_attention(const FlashCall& call) override {
     if (call.earlier_keys >= 0) return {};
-    const at::Tensor output = attend_by_document(call.qkv, bounds_of(call), INT64_MAX, call.scale);
+    const auto& [q, k, v] = call.qkv;
+    const WholeDocuments whole(call);
+    const at::Tensor output = whole.of_queries(
+        attend_by_branch({whole.spread(q), k, v}, whole.branches, INT64_MAX, call.scale));
     // The first bound is 0. This has autograd save the bounds, as it does for the real operators.
-    return output.addcmul(output, call.bounds.narrow(0, 0, 1));
+    return output.addcmul(output, call.query_bounds.narrow(0, 0, 1))
+        .addcmul(output, call.key_bounds.narrow(0, 0, 1));
   }
 
   void deterministically(const std::function<void()>& body) override { body(); }

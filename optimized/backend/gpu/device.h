@@ -9,11 +9,14 @@ namespace twinstep::optimized::gpu {
 /// For either of LibTorch's packed attentions, in whose grids they are y or z.
 constexpr int64_t kMostDocumentsAtOnce = 65535;
 
-/// The arguments of flash attention over packed documents, which is always causal here.
+/// The arguments of flash attention over packed documents. It is always causal here, and a
+/// document's queries are the last of its keys.
 struct FlashCall {
-  HeadViews qkv;      // 16-bit, and aligned to 16 bytes
-  at::Tensor bounds;  // [documents + 1] in int32
-  int64_t longest;    // no document is longer
+  HeadViews qkv;            // 16-bit, and aligned to 16 bytes
+  at::Tensor query_bounds;  // [documents + 1] in int32
+  at::Tensor key_bounds;
+  int64_t most_queries;  // of one document
+  int64_t most_keys;
   double scale;
   int64_t earlier_keys;  // that a query sees; -1 for all
 };
@@ -60,10 +63,11 @@ constexpr bool flash_takes(at::ScalarType dtype, int64_t head_dim) {
 /// What its backward allocates beside its three results: the queries' gradient in fp32, with 128
 /// more rows for each document, and with grouped heads those of keys and values for every query
 /// head.
-inline int64_t flash_backward_bytes(const HeadShape& shape, int64_t rows, int64_t documents) {
+inline int64_t flash_backward_bytes(const HeadShape& shape, int64_t rows, int64_t keys,
+                                    int64_t documents) {
   const int64_t unit = shape.head_dim <= 128 ? 32 : 64;
   const int64_t rounded = (shape.head_dim + unit - 1) / unit * unit;
-  const int64_t expanded = shape.kv_heads == shape.heads ? 0 : 2 * rows * shape.query_width();
+  const int64_t expanded = shape.kv_heads == shape.heads ? 0 : 2 * keys * shape.query_width();
   return 4 * (rows + 128 * documents) * shape.heads * (rounded + 1) + 2 * expanded;
 }
 

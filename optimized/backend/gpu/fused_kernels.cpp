@@ -1,5 +1,7 @@
 #include "optimized/backend/gpu/fused_kernels.h"
 
+#include <ATen/ops/cat.h>
+
 namespace twinstep::optimized::gpu {
 namespace {
 
@@ -193,32 +195,78 @@ void FusedKernels::prepare_heads_backward(const HeadSteps& steps, const HeadView
 
 bool FusedKernels::uses_flash(const Attention& attention) const {
   return device().has_flash() && flash_takes(attention.working, attention.shape.head_dim) &&
-         attention.qkv.size(0) > 0 && std::ssize(attention.bounds) <= kMostDocumentsAtOnce &&
+         attention.qkv.size(0) > 0 && std::ssize(attention.branches) < kMostDocumentsAtOnce &&
          reinterpret_cast<uintptr_t>(attention.qkv.const_data_ptr()) % 16 == 0;
 }
 
+// Shared keys are copied for one group at a time, and again for backward.
+FlashCall FusedKernels::call_for(const Attention& attention, const PathGroup& group) {
+  const HeadShape& shape = attention.shape;
+  HeadViews qkv = shape.views_of(attention.qkv);
+  if (group.key_rows.defined()) {
+    const auto paths = attention.qkv.narrow(1, shape.query_width(), 2 * shape.key_width())
+                           .index_select(0, group.key_rows)
+                           .unflatten(1, {2 * shape.kv_heads, shape.head_dim})
+                           .chunk(2, 1);
+    qkv = {qkv[0].narrow(0, group.first_row, group.rows), paths[0], paths[1]};
+  }
+  return flash_call(attention, group, qkv);
+}
+
+// For each group, `kept` has the log sums, and what else flash attention keeps.
 void FusedKernels::attend(Attention& attention) {
   if (!uses_flash(attention)) return TorchKernels::attend(attention);
-  FlashResult result =
-      device().flash(flash_call(attention, attention.shape.views_of(attention.qkv)));
-  attention.output = result.output.flatten(1);
-  attention.log_sums = result.log_sums;
-  attention.kept = std::move(result.kept);
+  std::vector<FlashResult> results;
+  std::vector<at::Tensor> outputs;
+  for (const PathGroup& group : attention.groups) {
+    results.push_back(device().flash(call_for(attention, group)));
+    outputs.push_back(results.back().output.flatten(1));
+  }
+  attention.output = outputs.size() == 1 ? outputs[0] : at::cat(outputs);
+  attention.kept.clear();
+  for (const FlashResult& result : results) {
+    attention.kept.push_back(result.log_sums);
+    std::ranges::copy(result.kept, std::back_inserter(attention.kept));
+  }
   tally_attention(attention, 2);
+}
+
+HeadViews FusedKernels::group_gradients(const Attention& attention, size_t index,
+                                        const at::Tensor& d_output) {
+  const PathGroup& group = attention.groups[index];
+  const auto own = [&](const at::Tensor& x) {
+    return x.narrow(0, group.first_row, group.rows)
+        .unflatten(1, {attention.shape.heads, attention.shape.head_dim});
+  };
+  const size_t count = attention.kept.size() / attention.groups.size();
+  const auto kept = std::span(attention.kept).subspan(index * count, count);
+  return device().flash_backward(call_for(attention, group),
+                                 {own(attention.output), kept[0], {kept.begin() + 1, kept.end()}},
+                                 own(d_output));
 }
 
 HeadViews FusedKernels::attention_gradients(const Attention& attention, const at::Tensor& d_output,
                                             const at::Tensor& d_qkv) {
   if (!uses_flash(attention))
     return LibraryKernels::attention_gradients(attention, d_output, d_qkv);
-  const HeadShape& shape = attention.shape;
-  const auto by_head = [&](const at::Tensor& x) {
-    return x.unflatten(1, {shape.heads, shape.head_dim});
-  };
   tally_attention(attention, 5);
-  return device().flash_backward(flash_call(attention, shape.views_of(attention.qkv)),
-                                 {by_head(attention.output), attention.log_sums, attention.kept},
-                                 by_head(d_output));
+  if (!attention.groups[0].key_rows.defined()) return group_gradients(attention, 0, d_output);
+
+  // A shared key's gradient is the sum over the paths that it lies on, in fp32.
+  const HeadViews d_heads = attention.shape.views_of(d_qkv);
+  const at::Tensor sums =
+      d_qkv.new_zeros({2, d_qkv.size(0), attention.shape.key_width()}, at::kFloat);
+  for (size_t i = 0; i < attention.groups.size(); ++i) {
+    const PathGroup& group = attention.groups[i];
+    const HeadViews d_paths = group_gradients(attention, i, d_output);
+    d_heads[0].narrow(0, group.first_row, group.rows).copy_(d_paths[0]);
+    for (const int which : {0, 1}) {
+      add_rows(sums[which], group.key_rows, group.key_order,
+               d_paths[1 + which].flatten(1).to(at::kFloat), 1);
+    }
+  }
+  for (const int which : {0, 1}) d_heads[1 + which].copy_(sums[which].view_as(d_heads[1]));
+  return d_heads;
 }
 
 void FusedKernels::activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) {
@@ -231,17 +279,19 @@ void FusedKernels::activate_backward(Activation kind, const at::Tensor& input,
   device().launch(activation_launch(kind, input, d_out.size(1), d_out, d_input_w));
 }
 
-void FusedKernels::cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
-                                 const at::Tensor& targets, const at::Tensor& weights,
-                                 const at::Tensor& losses, const at::Tensor& d_logits_w) {
+void FusedKernels::loss(const ObjectiveSpec& objective, const at::Tensor& logits,
+                        const Targets& targets, const at::Tensor& losses,
+                        const at::Tensor& d_logits_w) {
   if (logits.numel() == 0) return;
   const at::ScalarType dtype = d_logits_w.scalar_type();
   device().launch(CrossEntropy{.type = type_of(dtype),
                                .rows = as_int(logits.size(0)),
                                .width = as_int(logits.size(1)),
                                .logits = rows_of(logits, dtype),
-                               .targets = targets.const_data_ptr<int64_t>(),
-                               .weights = weights.const_data_ptr<float>(),
+                               .targets = targets.ids.const_data_ptr<int64_t>(),
+                               .weights = targets.weights.const_data_ptr<float>(),
+                               .rollouts = rollouts_of(targets),
+                               .bounds = ratio_bounds(objective),
                                .smoothing = static_cast<float>(objective.label_smoothing),
                                .z_loss = static_cast<float>(objective.z_loss),
                                .losses = losses.data_ptr<float>(),

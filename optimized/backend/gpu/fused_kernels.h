@@ -30,14 +30,15 @@ class FusedKernels final : public LibraryKernels {
   void activate(Activation kind, const at::Tensor& input, const at::Tensor& out_w) override;
   void activate_backward(Activation kind, const at::Tensor& input, const at::Tensor& d_out,
                          const at::Tensor& d_input_w) override;
-  void cross_entropy(const ObjectiveSpec& objective, const at::Tensor& logits,
-                     const at::Tensor& targets, const at::Tensor& weights, const at::Tensor& losses,
-                     const at::Tensor& d_logits_w) override;
+  void loss(const ObjectiveSpec& objective, const at::Tensor& logits, const Targets& targets,
+            const at::Tensor& losses, const at::Tensor& d_logits_w) override;
 
  private:
   HeadViews attention_gradients(const Attention& attention, const at::Tensor& d_output,
                                 const at::Tensor& d_qkv) override;
   bool uses_flash(const Attention& attention) const;
+  static FlashCall call_for(const Attention& attention, const PathGroup& group);
+  HeadViews group_gradients(const Attention& attention, size_t index, const at::Tensor& d_output);
   SumScratch scratch();
 
   Backend& backend_;

@@ -1,5 +1,7 @@
 #include "optimized/backend/gpu/library_kernels.h"
 
+#include <ATen/ops/cat.h>
+
 namespace twinstep::optimized::gpu {
 
 // cuBLAS's fastest kernels also need the size along which a matrix is contiguous to be a multiple
@@ -29,25 +31,38 @@ void LibraryKernels::matmul(const at::Tensor& out, const at::Tensor& a_w, const 
   }
 }
 
-FlashCall LibraryKernels::flash_call(const Attention& attention, HeadViews qkv) {
-  const std::span<const int64_t> bounds = attention.bounds;
-  int64_t longest = 0;
-  for (size_t i = 1; i < bounds.size(); ++i) longest = std::max(longest, bounds[i] - bounds[i - 1]);
+FlashCall LibraryKernels::flash_call(const Attention& attention, const PathGroup& group,
+                                     HeadViews qkv) {
   return {.qkv = std::move(qkv),
-          .bounds = attention.device_bounds,
-          .longest = longest,
+          .query_bounds = group.query_bounds,
+          .key_bounds = group.key_bounds,
+          .most_queries = group.most_queries,
+          .most_keys = group.most_keys,
           .scale = attention.scale,
-          .earlier_keys = attention.window < longest ? attention.window - 1 : -1};
+          .earlier_keys = attention.window < group.most_keys ? attention.window - 1 : -1};
 }
 
 at::Tensor LibraryKernels::fused_attention(const Attention& spec, const at::Tensor& q,
                                            const at::Tensor& k, const at::Tensor& v) {
-  FlashCall call = flash_call(spec, {q, k, v});
-  // Autograd saves them, and would take any write to the workspace for one to them.
-  call.bounds = call.bounds.clone();
-  const bool fits = call.bounds.numel() <= kMostDocumentsAtOnce;
-  const at::Tensor packed = fits ? device_.packed_attention(call) : at::Tensor();
-  return packed.defined() ? packed : TorchKernels::fused_attention(spec, q, k, v);
+  if (std::ssize(spec.branches) >= kMostDocumentsAtOnce)
+    return TorchKernels::fused_attention(spec, q, k, v);
+  // Autograd saves the indices, and would take any write to the workspace for one to them. It sums
+  // the gradient of a shared key in the dtype that the key was gathered in.
+  const bool shares = spec.groups.front().key_rows.defined();
+  const std::array all{shares ? k.to(at::kFloat) : k, shares ? v.to(at::kFloat) : v};
+  std::vector<at::Tensor> outputs;
+  for (const PathGroup& group : spec.groups) {
+    const auto paths = [&](const at::Tensor& x) {
+      return shares ? x.index_select(0, group.key_rows.clone()).to(q.dtype()) : x;
+    };
+    FlashCall call = flash_call(
+        spec, group, {q.narrow(0, group.first_row, group.rows), paths(all[0]), paths(all[1])});
+    call.query_bounds = call.query_bounds.clone();
+    call.key_bounds = call.key_bounds.clone();
+    if (!outputs.emplace_back(device_.packed_attention(call)).defined())
+      return TorchKernels::fused_attention(spec, q, k, v);
+  }
+  return outputs.size() == 1 ? outputs[0] : at::cat(outputs);
 }
 
 // The one operation whose fastest kernels add by atomics, in any order.

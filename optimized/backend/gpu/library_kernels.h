@@ -19,7 +19,7 @@ class LibraryKernels : public TorchKernels {
 
  protected:
   Device& device() const { return device_; }
-  static FlashCall flash_call(const Attention& attention, HeadViews qkv);
+  static FlashCall flash_call(const Attention& attention, const PathGroup& group, HeadViews qkv);
   virtual HeadViews attention_gradients(const Attention& attention, const at::Tensor& d_output,
                                         const at::Tensor& d_qkv);
 

@@ -99,30 +99,54 @@ float rounded_sum(const float* terms, int64_t size) {
   return sum_of_lanes(sum);
 }
 
+// The rows at the positions [first, end) of a branch's path: where they lie, or else in `room`.
+Source on_path(const AttentionHead& head, const float* rows, int64_t branch, int64_t first,
+               int64_t end, Block room) {
+  const Source all{rows, head.qkv_stride};
+  const Branch& own = head.branches[branch];
+  if (first >= own.position) return all.from(own.first + first - own.position);
+  for_each_run(head.branches, branch, [&](int64_t row, int64_t position, int64_t count) {
+    const int64_t from = std::max(first, position);
+    const int64_t to = std::min(end, position + count);
+    if (from < to) {
+      copy_along<Singles>(all.from(row + from - position), room.from(from - first), to - from,
+                          head.head_dim);
+    }
+  });
+  return {room.data, room.stride};
+}
+
+// Queries and keys are counted by their positions.
 template <typename Form>
-int64_t attend_in(const AttentionHead& head, int64_t first_query) {
+int64_t attend_in(const AttentionHead& head, const Run& run) {
   const int64_t d = head.head_dim;
-  const int64_t end = std::min(first_query + kRowsOfATask, head.length);
-  const int64_t base = first_tile_of(first_query, head);  // the keys below are counted from here
+  const Branch& branch = head.branches[run.branch];
+  const int64_t to_row = branch.first - branch.position;
+  const int64_t end = run.position + run.count;
+  const int64_t base = first_tile_of(run.position, head);  // the keys below are counted from here
   const int64_t padded = hwy::DivCeil(end - base, kKeys) * kKeys;
   const int64_t score_stride = padded + kLineFloats;  // not a power of two, for the cache's sake
-  Scratch scratch(2 * (padded + kQueries) * Scratch::padded(d) + kQueries * (score_stride + kKeys));
-  const Block keys_t =
-      transpose_keys<Form>(Source{head.k, head.qkv_stride}.from(base), end - base, d, scratch);
+  Scratch scratch((3 * padded + 2 * kQueries) * Scratch::padded(d) +
+                  kQueries * (score_stride + kKeys));
+  const auto path_of = [&, room = scratch.take(padded, d)](const float* rows) {
+    return on_path(head, rows, run.branch, base, end, room);
+  };
+  const Block keys_t = transpose_keys<Form>(path_of(head.k), end - base, d, scratch);
   const Block values = scratch.take(words_in<Form>(padded), d);
   const Block queries = scratch.take(kQueries, d);
   const Block mixed = scratch.take(kQueries, d);
   const Block scores = scratch.take(kQueries, score_stride);
   const Block room = scratch.take(kQueries, kKeys);
-  copy_across<Form>(Source{head.v, head.qkv_stride}.from(base), values, end - base, d);
+  copy_across<Form>(path_of(head.v), values, end - base, d);
 
   Products<Form> products;
   for (int64_t member = 0; member < head.group; ++member) {
-    for (int64_t first = first_query; first < end; first += kQueries) {
+    for (int64_t first = run.position; first < end; first += kQueries) {
       const int64_t rows = std::min(kQueries, end - first);
       const int64_t begin = first_tile_of(first, head) - base;
       const int64_t visible = first + rows - base;
-      copy_along<Form>(Source{head.q, head.qkv_stride}.from(first, member * d), queries, rows, d);
+      copy_along<Form>(Source{head.q, head.qkv_stride}.from(first + to_row, member * d), queries,
+                       rows, d);
       for (int64_t j = begin; j < visible; j += kKeys) {
         products.multiply(queries, {keys_t.row(j), kKeys}, scores.from(0, j), rows,
                           std::min(kKeys, visible - j), d, false);
@@ -135,7 +159,7 @@ int64_t attend_in(const AttentionHead& head, int64_t first_query) {
         const auto [largest, sum] = exponentiate(scores.row(i) + from, to - from, head.scale);
         std::fill(scores.row(i) + begin, scores.row(i) + from, 0.0F);
         std::fill(scores.row(i) + to, scores.row(i) + visible, 0.0F);
-        head.log_sums[member * head.log_sums_stride + first + i] = largest + std::log(sum);
+        head.log_sums[member * head.log_sums_stride + first + to_row + i] = largest + std::log(sum);
         // As the product sees them, the weights still add up to 1, and equal values stay so.
         sums[i] = Form::kElements == 1 ? sum : rounded_sum<Form>(scores.row(i) + from, to - from);
       }
@@ -147,7 +171,7 @@ int64_t attend_in(const AttentionHead& head, int64_t first_query) {
       }
       for (int64_t i = 0; i < rows; ++i) {
         const float* in = mixed.row(i);
-        float* out = head.output + (first + i) * head.output_stride + member * d;
+        float* out = head.output + (first + to_row + i) * head.output_stride + member * d;
         for_each_vector(d, [&](int64_t e, auto lanes) {
           store(load(in + e, lanes) / splat(sums[i]), out + e, lanes);
         });
@@ -197,31 +221,20 @@ void put_rows(Block from, Block to, int64_t rows, int64_t width, bool accumulate
 template <typename Form>
 class KeysBackward {
  public:
-  KeysBackward(const AttentionHead& head, const AttentionGradients& gradients, int64_t base)
-      : head_(head),
-        gradients_(gradients),
-        d_(head.head_dim),
-        base_(base),
-        count_(std::min(kRowsOfATask, head.length - base)) {
+  KeysBackward(const AttentionHead& head, const AttentionGradients& gradients, const Run& keys)
+      : head_(head), gradients_(gradients), d_(head.head_dim), run_(keys), count_(keys.count) {
     copy_across<Form>(own(head.k), keys_, count_, d_);
     std::fill_n(d_keys_.data, count_ * d_keys_.stride, 0.0F);
     std::fill_n(d_values_.data, count_ * d_values_.stride, 0.0F);
   }
 
   int64_t run(Turn turn) {
-    for (int64_t first = (head_.length - 1) / kQueries * kQueries; first >= base_;
-         first -= kQueries) {
-      const int64_t begin = first_tile_of(first, head_);
-      const int64_t rows = std::min(kQueries, head_.length - first);
-      for (int64_t member = 0; member < head_.group && begin < base_ + count_; ++member) {
-        meet(member, first, rows);
-        const bool follows = begin < base_;
-        while (follows && turn.earlier->load(std::memory_order_acquire) > first)
-          std::this_thread::yield();
-        put_rows(d_queries_, Block{gradients_.d_q, head_.qkv_stride}.from(first, member * d_), rows,
-                 d_, follows);
-      }
-      turn.own->store(first, std::memory_order_release);
+    for (int64_t i = run_.end_of_subtree; i-- > run_.branch;) {
+      const Branch& branch = head_.branches[i];
+      const int64_t from = std::max(branch.position, run_.position);
+      const int64_t end = branch.path_length();
+      for (int64_t at = from + (end - from - 1) / kQueries * kQueries; at >= from; at -= kQueries)
+        take_turn(branch.first + at - branch.position, at, std::min(kQueries, end - at), turn);
     }
     put_rows(d_keys_, own(gradients_.d_k), count_, d_, /*accumulate=*/false);
     put_rows(d_values_, own(gradients_.d_v), count_, d_, /*accumulate=*/false);
@@ -231,11 +244,29 @@ class KeysBackward {
  private:
   template <typename T>
   Strided<T> own(T* rows) const {
-    return Strided<T>{rows, head_.qkv_stride}.from(base_);
+    const Branch& branch = head_.branches[run_.branch];
+    return Strided<T>{rows, head_.qkv_stride}.from(branch.first + run_.position - branch.position);
+  }
+
+  // For a block of queries, from row `first` on. A root starts their gradient, and others add to
+  // it.
+  void take_turn(int64_t first, int64_t position, int64_t rows, Turn turn) {
+    const bool in_window = first_key_of(position, head_) < run_.position + count_;
+    const bool follows = turn.earlier != nullptr;
+    for (int64_t member = 0; member < head_.group; ++member) {
+      if (in_window) meet(member, first, position, rows);
+      while (follows && turn.earlier->load(std::memory_order_acquire) > first)
+        std::this_thread::yield();
+      const Block d_q = Block{gradients_.d_q, head_.qkv_stride}.from(first, member * d_);
+      if (in_window) put_rows(d_queries_, d_q, rows, d_, follows);
+      for (int64_t i = 0; i < rows && !in_window && !follows; ++i)
+        std::fill_n(d_q.row(i), d_, 0.0F);
+    }
+    turn.own->store(first, std::memory_order_release);
   }
 
   // Adds to the keys' and values' gradients, and fills `d_queries_`.
-  void meet(int64_t member, int64_t first, int64_t rows) {
+  void meet(int64_t member, int64_t first, int64_t position, int64_t rows) {
     const Source q = Source{head_.q, head_.qkv_stride}.from(first, member * d_);
     const Source output = Source{head_.output, head_.output_stride}.from(first, member * d_);
     const Source d_output =
@@ -250,17 +281,19 @@ class KeysBackward {
     const Block d_along = products_.along(d_mixed_, rooms_[2], rows, d_);
     const Block d_across = products_.across(d_mixed_, rooms_[3], rows, d_);
 
-    // From here on, keys are counted from `base_`.
-    const int64_t begin = std::max<int64_t>(first_tile_of(first, head_) - base_, 0);
-    const int64_t end = std::min(first + rows - base_, count_);
+    // From here on, keys are counted from the first of the run.
+    const int64_t base = run_.position;
+    const int64_t begin =
+        std::max<int64_t>(first_key_of(position, head_) - base, 0) / kKeys * kKeys;
+    const int64_t end = std::min(position + rows - base, count_);
     for (int64_t j = begin; j < end; j += kKeys) {
       const int64_t width = std::min(kKeys, end - j);
       products_.multiply(q_along, {keys_t_.row(j), kKeys}, p_, rows, width, d_, false);
       products_.multiply(d_along, {values_t_.row(j), kKeys}, d_scores_, rows, width, d_, false);
       for (int64_t i = 0; i < rows; ++i) {
         const int64_t from =
-            std::clamp<int64_t>(first_key_of(first + i, head_) - base_ - j, 0, width);
-        const int64_t to = std::clamp<int64_t>(first + i + 1 - base_ - j, 0, width);
+            std::clamp<int64_t>(first_key_of(position + i, head_) - base - j, 0, width);
+        const int64_t to = std::clamp<int64_t>(position + i + 1 - base - j, 0, width);
         softmax_backward(p_.row(i), d_scores_.row(i), from, to, width, head_.scale, log_sums[i],
                          means[i]);
       }
@@ -276,7 +309,7 @@ class KeysBackward {
   const AttentionHead& head_;
   const AttentionGradients& gradients_;
   int64_t d_;
-  int64_t base_;
+  Run run_;
   int64_t count_;
   Products<Form> products_;
   Scratch scratch_{(5 * kRowsOfATask + 7 * kQueries) * Scratch::padded(d_) + 3 * kQueries * kKeys};
@@ -297,18 +330,18 @@ class KeysBackward {
 
 // For less than a block of queries, making pairs costs more than they save.
 Precision products_of(const AttentionHead& head) {
-  return head.length < kQueries ? Precision::fp32 : head.working;
+  return head.tree_rows < kQueries ? Precision::fp32 : head.working;
 }
 
-int64_t run_attend(const AttentionHead& head, int64_t first) {
+int64_t run_attend(const AttentionHead& head, const Run& queries) {
   return with_form(products_of(head),
-                   [&]<typename Form>(Form) { return attend_in<Form>(head, first); });
+                   [&]<typename Form>(Form) { return attend_in<Form>(head, queries); });
 }
 
 int64_t run_attend_backward(const AttentionHead& head, const AttentionGradients& gradients,
-                            int64_t first, Turn turn) {
+                            const Run& keys, Turn turn) {
   return with_form(products_of(head), [&]<typename Form>(Form) {
-    return KeysBackward<Form>(head, gradients, first).run(turn);
+    return KeysBackward<Form>(head, gradients, keys).run(turn);
   });
 }
 
@@ -320,14 +353,14 @@ HWY_AFTER_NAMESPACE();
 namespace twinstep::optimized::simd {
 
 HWY_EXPORT(run_attend);
-int64_t attend(const AttentionHead& head, int64_t first) {
-  return HWY_DYNAMIC_DISPATCH(run_attend)(head, first);
+int64_t attend(const AttentionHead& head, const Run& queries) {
+  return HWY_DYNAMIC_DISPATCH(run_attend)(head, queries);
 }
 
 HWY_EXPORT(run_attend_backward);
 int64_t attend_backward(const AttentionHead& head, const AttentionGradients& gradients,
-                        int64_t first, Turn turn) {
-  return HWY_DYNAMIC_DISPATCH(run_attend_backward)(head, gradients, first, turn);
+                        const Run& keys, Turn turn) {
+  return HWY_DYNAMIC_DISPATCH(run_attend_backward)(head, gradients, keys, turn);
 }
 
 }  // namespace twinstep::optimized::simd

@@ -1,16 +1,18 @@
 #pragma once
 
 #include "harness/spec/precision.h"
+#include "optimized/backend/branch.h"
 
 #include <atomic>
 #include <cstdint>
 
 namespace twinstep::optimized::simd {
 
-/// Causal attention of one document, for one key head and the `group` query heads that share it.
-/// The pointers are to the document's first row and the first of those heads.
+/// Causal attention in one tree of a micro-batch, for one key head and the `group` query heads that
+/// share it. The pointers are to the micro-batch's first row and the first of those heads.
 struct AttentionHead {
-  int64_t length;
+  Branches branches;  // of all trees
+  int64_t tree_rows;
   int64_t group;
   int64_t head_dim;
   int64_t window;     // a query meets this many keys, its own included
@@ -22,7 +24,7 @@ struct AttentionHead {
   int64_t qkv_stride;
   float* output;
   int64_t output_stride;
-  float* log_sums;  // [group, length]
+  float* log_sums;  // [group, rows]
   int64_t log_sums_stride;
 };
 
@@ -38,17 +40,28 @@ struct AttentionGradients {
 /// stay in L2 with their gradients.
 inline constexpr int64_t kRowsOfATask = 384;
 
+/// Rows of one branch that follow each other.
+struct Run {
+  int64_t branch;
+  int64_t position;  // of the first
+  int64_t count;
+  /// In backward no path leaves a run before its end. The later queries of its own branch meet its
+  /// keys, and so do all those of the following branches, up to this one.
+  int64_t end_of_subtree;
+};
+
 /// Every task of backward adds to the gradient of the later queries. They do so in the order of
 /// their keys, from the last query down, so that no bit depends on timing.
 struct Turn {
-  std::atomic<int64_t>* own;            // the queries from this one on have this task's term
-  const std::atomic<int64_t>* earlier;  // the same of the task before, which must have begun
+  std::atomic<int64_t>* own;  // the rows from this one on have this task's term
+  /// The same of the task before it on the path, which must have begun. Null at a root.
+  const std::atomic<int64_t>* earlier;
 };
 
-/// Both do the task that begins at row `first`, on the calling thread and in memory linear in the
-/// length. They return their multiply-adds.
-int64_t attend(const AttentionHead& head, int64_t first);
+/// Both work on the calling thread, in memory linear in the path's length. They return their
+/// multiply-adds.
+int64_t attend(const AttentionHead& head, const Run& queries);
 int64_t attend_backward(const AttentionHead& head, const AttentionGradients& gradients,
-                        int64_t first, Turn turn);
+                        const Run& keys, Turn turn);
 
 }  // namespace twinstep::optimized::simd

@@ -159,11 +159,12 @@ void run_activate_backward(const ActivationShape& shape, const float* input, con
 // With s the smoothing, and Z = logsumexp(x):
 //   loss = Z - x[target] - s mean(x - x[target]) + z_loss Z^2
 //   its gradient = (1 + 2 z_loss Z) softmax(x) - (1 - s) one_hot - s / width
-float run_cross_entropy(const ObjectiveSpec& objective, float* logits, int64_t width,
-                        int64_t target, float weight, WorkingRow d_logits) {
+// The policy gradient's is a function of that loss, so its gradient is a multiple of that one.
+float run_loss(const ObjectiveSpec& objective, float* logits, int64_t width, const Target& target,
+               WorkingRow d_logits) {
   const auto smoothing = static_cast<float>(objective.label_smoothing);
   const auto z_loss = static_cast<float>(objective.z_loss);
-  const float target_logit = logits[target];
+  const float target_logit = logits[target.id];
   const auto above_target = [&](int64_t i, auto lanes) {
     return load(logits + i, lanes) - splat(target_logit);
   };
@@ -171,18 +172,24 @@ float run_cross_entropy(const ObjectiveSpec& objective, float* logits, int64_t w
   const auto [largest, sum] = exponentiate(logits, width, 1);
   const float log_sum = largest + std::log(sum);
 
+  const float cross_entropy = (largest - target_logit) + std::log(sum) -
+                              smoothing * mean_above_target + z_loss * log_sum * log_sum;
+  const auto [loss, slope] = target.rollout == nullptr
+                                 ? Surrogate{cross_entropy, 1}
+                                 : surrogate(cross_entropy, *target.rollout, target.bounds);
+
+  const float weight = target.weight * slope;
   const float growth = 1 + 2 * z_loss * log_sum;
   const float scale = weight / sum;
   const float spread = weight * smoothing / static_cast<float>(width);
-  const float at_target = (growth * logits[target] - (1 - smoothing) * sum) * scale - spread;
+  const float at_target = (growth * logits[target.id] - (1 - smoothing) * sum) * scale - spread;
   fill(d_logits, width, [&](int64_t i, auto lanes) {
     return hn::MulSub(load(logits + i, lanes), splat(growth * scale), splat(spread));
   });
   with_type(d_logits.precision, [&]<typename T>(T) {
-    store(splat(at_target), static_cast<T*>(d_logits.data) + target, FirstLanes{1});
+    store(splat(at_target), static_cast<T*>(d_logits.data) + target.id, FirstLanes{1});
   });
-  return (largest - target_logit) + std::log(sum) - smoothing * mean_above_target +
-         z_loss * log_sum * log_sum;
+  return loss;
 }
 
 }  // namespace
@@ -225,11 +232,10 @@ void activate_backward(const ActivationShape& shape, const float* input, const f
   HWY_DYNAMIC_DISPATCH(run_activate_backward)(shape, input, d_out, d_input);
 }
 
-HWY_EXPORT(run_cross_entropy);
-float cross_entropy(const ObjectiveSpec& objective, float* logits, int64_t width, int64_t target,
-                    float weight, WorkingRow d_logits) {
-  return HWY_DYNAMIC_DISPATCH(run_cross_entropy)(objective, logits, width, target, weight,
-                                                 d_logits);
+HWY_EXPORT(run_loss);
+float loss(const ObjectiveSpec& objective, float* logits, int64_t width, const Target& target,
+           WorkingRow d_logits) {
+  return HWY_DYNAMIC_DISPATCH(run_loss)(objective, logits, width, target, d_logits);
 }
 
 }  // namespace twinstep::optimized::simd

@@ -5,6 +5,7 @@
 #include "harness/spec/layer_spec.h"
 #include "harness/spec/objective_spec.h"
 #include "harness/spec/precision.h"
+#include "optimized/backend/surrogate.h"
 
 #include <cstdint>
 
@@ -46,8 +47,14 @@ void activate(const ActivationShape& shape, const float* input, WorkingRow out);
 void activate_backward(const ActivationShape& shape, const float* input, const float* d_out,
                        WorkingRow d_input);
 
-/// Returns the loss.
-float cross_entropy(const ObjectiveSpec& objective, float* logits, int64_t width, int64_t target,
-                    float weight, WorkingRow d_logits);
+struct Target {
+  int64_t id;
+  float weight;
+  const Rollout* rollout;  // or null, for cross-entropy
+  RatioBounds bounds;
+};
+
+float loss(const ObjectiveSpec& objective, float* logits, int64_t width, const Target& target,
+           WorkingRow d_logits);
 
 }  // namespace twinstep::optimized::simd

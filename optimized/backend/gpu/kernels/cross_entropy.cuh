@@ -4,6 +4,7 @@
 // With s the smoothing, and Z = logsumexp(x):
 //   loss = Z - x[target] - s mean(x - x[target]) + z_loss Z^2
 //   its gradient = (1 + 2 z_loss Z) softmax(x) - (1 - s) one_hot - s / width
+// The policy gradient's loss is a function of that one, so its gradient is a multiple.
 
 #include "optimized/backend/gpu/kernels/sums.cuh"
 
@@ -75,12 +76,12 @@ __global__ void __launch_bounds__(kLossThreads) cross_entropy(const CrossEntropy
   const float log_powers = logf(totals.first);
   const float log_sum = largest + log_powers;
   const float target_loss = (largest - target_logit) + log_powers;
-  if (threadIdx.x == 0) {
-    const float smoothed = a.smoothing > 0 ? a.smoothing * totals.second / a.width : 0;
-    a.losses[blockIdx.x] = target_loss - smoothed + a.z_loss * log_sum * log_sum;
-  }
+  const float smoothed = a.smoothing > 0 ? a.smoothing * totals.second / a.width : 0;
+  Surrogate own_loss{target_loss - smoothed + a.z_loss * log_sum * log_sum, 1};
+  if (a.rollouts != nullptr) own_loss = surrogate(target_loss, a.rollouts[blockIdx.x], a.bounds);
+  if (threadIdx.x == 0) a.losses[blockIdx.x] = own_loss.loss;
 
-  const float weight = a.weights[blockIdx.x];
+  const float weight = a.weights[blockIdx.x] * own_loss.slope;
   const float z_slope = 2 * a.z_loss * log_sum;
   const float spread = weight * a.smoothing / a.width;
   const float at_target = expm1f(-target_loss) + z_slope * expf(-target_loss) + a.smoothing;

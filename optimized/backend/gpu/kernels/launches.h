@@ -4,6 +4,7 @@
 // `Kernels` has their contracts. No launch is empty.
 
 #include "optimized/backend/step_math.h"
+#include "optimized/backend/surrogate.h"
 
 #include <cstdint>
 #include <variant>
@@ -155,6 +156,8 @@ struct CrossEntropy {
   Rows logits;
   const int64_t* targets;
   const float* weights;
+  const Rollout* rollouts;  // or null; with them the loss is the policy gradient's
+  RatioBounds bounds;
   float smoothing;
   float z_loss;
   float* losses;

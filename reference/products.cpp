@@ -1,0 +1,102 @@
+// LibTorch multiplies with MKL, which on AMD's processors leaves up to half of their speed unused.
+// There the reference takes OpenBLAS, which our trainer never calls.
+
+#include "reference/products.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+namespace twinstep::reference {
+namespace {
+
+constexpr int64_t kLeastMultiplyAdds = 1 << 20;  // below it, the call costs more than it gains
+// Of the CBLAS interface, and of openblas_get_parallel.
+constexpr int kRowMajor = 101;
+constexpr int kAsItIs = 111;
+constexpr int kTransposed = 112;
+constexpr int kOnOpenMp = 2;
+
+template <typename T>
+using Gemm = void(int, int, int, int, int, int, T, const T*, int, const T*, int, T, T*, int);
+
+struct OpenBlas {
+  Gemm<float>* sgemm;
+  Gemm<double>* dgemm;
+};
+
+// It is not linked, since MKL's functions have the same names. A build with threads of its own
+// would compete with LibTorch's for the cores.
+const std::optional<OpenBlas>& openblas() {
+  static const auto loaded = []() -> std::optional<OpenBlas> {
+    void* library = __builtin_cpu_is("amd") ? dlopen("libopenblas.so.0", RTLD_NOW) : nullptr;
+    if (library == nullptr) return std::nullopt;
+    if (reinterpret_cast<int (*)()>(dlsym(library, "openblas_get_parallel"))() != kOnOpenMp)
+      return std::nullopt;
+    return OpenBlas{reinterpret_cast<Gemm<float>*>(dlsym(library, "cblas_sgemm")),
+                    reinterpret_cast<Gemm<double>*>(dlsym(library, "cblas_dgemm"))};
+  }();
+  return loaded;
+}
+
+bool has_whole_rows(const at::Tensor& x) { return x.stride(-1) == 1 && x.stride(-2) >= x.size(-1); }
+
+template <typename T>
+void gemm(Gemm<T>* call, const at::Tensor& a, const at::Tensor& b, const at::Tensor& c) {
+  const auto form = [](const at::Tensor& x) { return has_whole_rows(x) ? kAsItIs : kTransposed; };
+  const auto stride = [](const at::Tensor& x) {
+    return static_cast<int>(x.stride(has_whole_rows(x) ? 0 : 1));
+  };
+  call(kRowMajor, form(a), form(b), static_cast<int>(a.size(0)), static_cast<int>(b.size(1)),
+       static_cast<int>(a.size(1)), 1, a.const_data_ptr<T>(), stride(a), b.const_data_ptr<T>(),
+       stride(b), 0, c.data_ptr<T>(), stride(c));
+}
+
+at::Tensor on_openblas(const OpenBlas& library, const at::Tensor& left, const at::Tensor& right) {
+  const auto readable = [](const at::Tensor& x) {  // [stack, rows, columns]
+    const at::Tensor stack = x.dim() == 2 ? x.unsqueeze(0) : x;
+    return has_whole_rows(x) || has_whole_rows(x.mT()) ? stack
+                                                       : stack.clone(at::MemoryFormat::Contiguous);
+  };
+  const at::Tensor a = readable(left);
+  const at::Tensor b = readable(right);
+  std::vector<int64_t> shape = left.sizes().vec();
+  shape.back() = b.size(2);
+  at::Tensor result = a.new_empty(shape);
+  const at::Tensor c = readable(result);
+  for (int64_t i = 0; i < a.size(0); ++i) {
+    a.dtype() == at::kFloat ? gemm(library.sgemm, a[i], b[i], c[i])
+                            : gemm(library.dgemm, a[i], b[i], c[i]);
+  }
+  return result;
+}
+
+struct OpenBlasProduct : torch::autograd::Function<OpenBlasProduct> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& a,
+                            const at::Tensor& b) {
+    context->save_for_backward({a, b});
+    return on_openblas(openblas().value_or(OpenBlas{}), a, b);
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 torch::autograd::variable_list d) {
+    const auto saved = context->get_saved_variables();
+    const at::Tensor& a = saved[0];
+    const at::Tensor& b = saved[1];
+    // The gradient of a transposed weight is laid out as the weight is, which saves a copy.
+    return {matrix_product(d[0], b.mT()),
+            has_whole_rows(b) ? matrix_product(a.mT(), d[0]) : matrix_product(d[0].mT(), a).mT()};
+  }
+};
+
+}  // namespace
+
+at::Tensor matrix_product(const at::Tensor& a, const at::Tensor& b) {
+  const bool is_wide = a.dtype() == at::kFloat || a.dtype() == at::kDouble;
+  const bool is_large = a.size(-2) * a.size(-1) * b.size(-1) >= kLeastMultiplyAdds;
+  const bool suits = a.is_cpu() && is_wide && is_large && a.dim() == b.dim();
+  return suits && openblas() ? OpenBlasProduct::apply(a, b) : a.matmul(b);
+}
+
+std::string product_library() { return openblas() ? "openblas" : "libtorch"; }
+
+}  // namespace twinstep::reference
