@@ -3,8 +3,11 @@
 
 #include "reference/products.h"
 
+#include <ATen/Parallel.h>
 #include <dlfcn.h>
 #include <torch/csrc/autograd/custom_function.h>
+
+#include <span>
 
 namespace twinstep::reference {
 namespace {
@@ -63,10 +66,22 @@ at::Tensor on_openblas(const OpenBlas& library, const at::Tensor& left, const at
   shape.back() = b.size(2);
   at::Tensor result = a.new_empty(shape);
   const at::Tensor c = readable(result);
+  // Each thread gets products of its own. OpenBLAS's way of sharing one has them spin for each
+  // other, which is slow on a busy machine.
+  const int64_t cuts = a.size(0) % at::get_num_threads() == 0 ? 1 : at::get_num_threads();
+  const int longer = c.size(1) >= c.size(2) ? 0 : 1;
+  std::vector<std::array<at::Tensor, 3>> products;
   for (int64_t i = 0; i < a.size(0); ++i) {
-    a.dtype() == at::kFloat ? gemm(library.sgemm, a[i], b[i], c[i])
-                            : gemm(library.dgemm, a[i], b[i], c[i]);
+    const auto parts = (longer == 0 ? a : b)[i].chunk(cuts, longer);
+    const auto results = c[i].chunk(cuts, longer);
+    for (size_t j = 0; j < parts.size(); ++j)
+      products.push_back(
+          {longer == 0 ? parts[j] : a[i], longer == 0 ? b[i] : parts[j], results[j]});
   }
+  at::parallel_for(0, std::ssize(products), 1, [&](int64_t begin, int64_t end) {
+    for (const auto& [x, y, z] : std::span(products).subspan(begin, end - begin))
+      x.dtype() == at::kFloat ? gemm(library.sgemm, x, y, z) : gemm(library.dgemm, x, y, z);
+  });
   return result;
 }
 

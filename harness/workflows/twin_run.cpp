@@ -17,6 +17,9 @@ namespace twinstep {
 namespace {
 
 constexpr size_t kMinPairs = 4;
+// A timing that has taken this long ends as soon as its interval is this tight.
+constexpr double kLongTiming = 20;
+constexpr double kTightInterval = 1.05;
 
 // A timing gets new processes, so that no earlier scenario has shaped their memory.
 Cluster cluster_for(const Job& job, RankPool& pool) {
@@ -50,12 +53,20 @@ class TwinRun {
     first_weights_ = all_weights(training_.model, job_.first_weights);
     Speed speed{.reference_threads = job_.total_threads()};
     int passes = 0;
-    for (const Stopwatch all; speed.samples.size() < kMinPairs || all.seconds() < min_time;
-         ++passes) {
-      if (!timed_pass(speed.samples)) return;
-    }
+    const Stopwatch all;
+    // On a GPU the reference must finish, since its drift is the allowance of the second run.
+    const auto is_tight = [&] {
+      if (all.seconds() < std::max(min_time, kLongTiming) || speed.samples.size() < 3) return false;
+      const Speedup found = estimate_speedup(speed.samples);
+      return training_.repeats() && found.high < kTightInterval * found.value;
+    };
     double seconds = 0;
-    for (const TimedPair& pair : speed.samples) seconds += pair.optimized / passes;
+    for (; !is_tight() && (speed.samples.size() < kMinPairs || all.seconds() < min_time);
+         ++passes) {
+      if (!timed_pass(speed.samples, seconds, is_tight)) return;
+    }
+    for (const TimedPair& pair : speed.samples) seconds += pair.optimized;
+    seconds /= passes;
     const Progress totals = result_.totals.value_or(Progress{});
     speed.speedup = estimate_speedup(speed.samples);
     speed.tokens_per_second = static_cast<double>(totals.tokens) / seconds;
@@ -101,20 +112,25 @@ class TwinRun {
   }
 
   // The two take each step back to back, and take turns to go first, so that a machine that speeds
-  // up or slows down favours neither.
-  bool timed_pass(std::vector<TimedPair>& samples) {
+  // up or slows down favours neither. Once the interval `is_tight` ours goes on alone, and those
+  // steps add to `unpaired_seconds`.
+  bool timed_pass(std::vector<TimedPair>& samples, double& unpaired_seconds,
+                  const std::function<bool()>& is_tight) {
     reference::PlainTrainer plain(training_, *job_.dataset, first_weights_,
                                   dtype_of(training_.precision), device_);
     result_.reference_losses.clear();
     Pass pass(job_, cluster_, result_.notices);
     cluster_.warm_up();  // the pass has assembled a new trainer, whose memory is untouched
+    int64_t timed = 0;
     for (; !pass->finished(); pass->after_step()) {
       const int64_t step = pass->steps() + 1;
       show("timing", step);
       pass->before_step();
       cluster_.rest();
-      if (step <= std::ssize(result_.reference_losses)) {
+      if (step <= std::exchange(timed, std::max(timed, step))) {
         cluster_.step();  // taken again after a kill, and timed already
+      } else if (is_tight()) {
+        unpaired_seconds += time_optimized();
       } else if (samples.size() % 2 == 0) {
         const double optimized = time_optimized();
         samples.push_back({.reference = time_reference(plain, step), .optimized = optimized});
@@ -123,6 +139,8 @@ class TwinRun {
         samples.push_back({.reference = reference, .optimized = time_optimized()});
       }
     }
+    if (std::ssize(result_.reference_losses) < timed)
+      return ends_as_judged(job_, cluster_, judged_weights_, 0, result_);
     const double drift = distance(plain.weights(), judged_weights_);
     result_.drift = drift / reference::global_norm(judged_weights_);
     // A GPU's sums do not repeat, so its two runs may drift apart as far as the reference does.

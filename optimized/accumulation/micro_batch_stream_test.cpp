@@ -11,7 +11,7 @@ using namespace twinstep::testing;
 std::vector<std::string> outline(int stage, int rank) {
   const Document document{std::vector<int64_t>(30, 1), std::vector<int64_t>(30, 1)};
   const TrainingSpec spec{.model = small_model("llama"),
-                          .batch = {.micro_batch_tokens = 40},
+                          .batch = {.micro_batch_tokens = 40, .share_prefixes = false},
                           .zero = {.ranks = 2, .stage = stage}};
   MicroBatchStream stream({document, document, document}, spec, rank);
   std::vector<std::string> batches;

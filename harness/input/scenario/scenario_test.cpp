@@ -44,11 +44,11 @@ TEST_F(Scenarios, AnEmptyFileHasTheDocumentedDefaults) {
     "fused_kernels": true, "fused_optimizer": true, "recompute": false,
     "data": {"prompt_field": "prompt", "completion_field": "completion", "shuffle": false,
              "max_length": 1024, "overlong": "split", "masking": "prompts"},
-    "batch": {"documents": 16, "micro_batch_tokens": 1024, "packing": true},
+    "batch": {"documents": 16, "micro_batch_tokens": 1024, "packing": true, "share_prefixes": true},
     "loss": {"weighting": "token", "initial_scale": 65536, "growth_interval": 2000},
     "optimizer": {"name": "lamb", "variant": "optax", "lr": 1e-3, "schedule": "constant",
                   "warmup_steps": 0, "betas": [0.9, 0.999], "eps": 1e-6, "weight_decay": 0, "no_decay": []},
-    "zero": {"ranks": 1, "stage": 0, "offload": false, "late_copies": false,
+    "zero": {"ranks": 1, "stage": 0, "offload": false, "overlap": true, "late_copies": false,
              "stall_seconds": 20, "timeout_seconds": 600},
     "checkpoint": {"keep": 2}, "events": [], "expect": {}})"));
 }
@@ -97,7 +97,7 @@ TEST_F(Scenarios, AnErrorNamesTheFileTheLineTheKeyAndTheFix) {
       {"\n\nstep = 3", "s.toml:3: step is not a known key; did you mean steps?"},
       {"[batch]\nlr = 3", "s.toml:2: batch.lr is not a known key; did you mean optimizer.lr?"},
       {"[optimiser]", "did you mean optimizer?"},
-      {"[zero]\nworld = 2", "The keys here are late_copies, offload, ranks"},
+      {"[zero]\nworld = 2", "The keys here are late_copies, offload, overlap, ranks"},
       {"steps = 2.5", "steps is 2.5; it must be a whole number from 1"},
       {"precision = 'int8'", "it must be one of fp32, bf16, fp16"},
       {"zero = 3", "zero is 3; it must be a table"},

@@ -14,7 +14,7 @@ import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 sizes = {"micro_batches": 2, "rows": 2, "length": 256, "vocabulary": 8192}
-sizes |= {"width": 512, "layers": 8, "ranks": 1}
+sizes |= {"width": 512, "layers": 8, "ranks": 1, "autocast": 1}
 sizes |= {key: int(value) for key, value in (each.split("=") for each in sys.argv[1:])}
 
 store, rank = Path(tempfile.mkdtemp(), "store").as_uri(), 0
@@ -41,10 +41,11 @@ if sizes["ranks"] > 1:
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
 torch.manual_seed(rank)
+autocast = bool(sizes["autocast"]) and sizes["ranks"] == 1
 shape = (3, sizes["micro_batches"], sizes["rows"], sizes["length"])
 for step in torch.randint(sizes["vocabulary"], shape):
     for ids in step:
-        with torch.autocast("cpu", torch.bfloat16, enabled=sizes["ranks"] == 1):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss = model(ids, labels=ids).loss / len(step)
         loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

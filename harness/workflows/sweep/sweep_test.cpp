@@ -22,9 +22,10 @@ TEST(Sweep, ItsScenariosAreValidSurviveTomlAndVaryEveryKey) {
   }
   std::vector<std::string> constant;
   for (const auto& [key, seen] : values) {
-    const bool varies_by_absence =
-        key.starts_with("/events") || key.starts_with("/optimizer/no_decay") ||
-        key.ends_with("use_sliding_window") || key.find("_factor/") != std::string::npos;
+    const bool varies_by_absence = key.starts_with("/events") || key == "/loss/name" ||
+                                   key.starts_with("/optimizer/no_decay") ||
+                                   key.ends_with("use_sliding_window") ||
+                                   key.find("_factor/") != std::string::npos;
     if (seen.size() == 1 && !varies_by_absence && !key.ends_with("_pdrop")) constant.push_back(key);
   }
   for (const std::string& family : trained_families()) {

@@ -48,7 +48,8 @@ class Census {
     static const std::set<std::string_view> views{
         "aten::as_strided",       "aten::flatten",   "aten::narrow",
         "aten::select",           "aten::split",     "aten::t",
-        "aten::split_with_sizes", "aten::unflatten", "aten::view"};
+        "aten::split_with_sizes", "aten::unflatten", "aten::view",
+        "aten::view_as",          "aten::chunk"};
     return views.contains(name);
   }
 
@@ -159,12 +160,15 @@ struct Costed {
   RankTrainer trainer;
 };
 
-int launches_a_layer(const std::string& family, bool fused) {
+int launches_a_layer(const std::string& family, bool fused, bool shares = false) {
   const auto launches = [&](int layers) {
     TrainingSpec spec = costed_training(family, layers);
     spec.fused_kernels = fused;
+    spec.batch.share_prefixes = shares;
     spec.batch.micro_batch_tokens = 4096;  // one micro-batch
-    return Costed(spec).step().launches;
+    std::vector<Document> documents = random_documents(100, 30, spec.model.vocab_size);
+    for (Document& each : documents) each.input_ids[0] = 1;
+    return Costed(spec, documents).step().launches;
   };
   return (launches(4) - launches(2)) / 2 - 1;  // one clears the layer's gradient, once a step
 }
@@ -177,6 +181,7 @@ TEST(GpuCosts, AtMost30LaunchesALayerForwardAndBackward) {
     EXPECT_GE(launches, 12 + 4) << family;  // its products, and attention
   }
   EXPECT_GT(launches_a_layer("llama", /*fused=*/false), 100);
+  EXPECT_LE(launches_a_layer("llama", /*fused=*/true, /*shares=*/true), 26 + 10);
 }
 
 TEST(GpuCosts, NoWaitInAMicroBatchAndOneInAResidentOptimizerStep) {
@@ -216,7 +221,8 @@ void expect_planned_memory(Device device) {
   const std::vector<int64_t> tokens(128, 1);
   for (int i = 0; i < kCases; ++i) {
     TrainingSpec spec = costed_case(i, device);
-    spec.batch = {.documents = 4, .micro_batch_tokens = 512 / spec.zero.ranks};
+    spec.batch = {
+        .documents = 4, .micro_batch_tokens = 512 / spec.zero.ranks, .share_prefixes = false};
     backend_for(spec)->forget_peak();
     const Costed run(spec, std::vector<Document>(4, {tokens, tokens}));
     const MemoryPlan plan = plan_memory(spec);
@@ -226,6 +232,17 @@ void expect_planned_memory(Device device) {
     if (device == Device::emulated) {  // cuBLAS's workspaces are smaller on some GPUs
       EXPECT_GE(peak, 0.8 * planned) << "case " << i;
     }
+
+    // A tree with the most keys for its rows.
+    spec.batch = {.documents = 32, .micro_batch_tokens = 128};
+    std::vector<Document> group(32, Document{tokens, tokens}.slice(0, 97));
+    for (size_t answer = 0; answer < group.size(); ++answer)
+      group[answer].input_ids.back() = static_cast<int64_t>(answer);
+    backend_for(spec)->forget_peak();
+    const MemoryPlan of_tree = plan_memory(spec);
+    EXPECT_LE(Costed(spec, group).memory().peak_bytes,
+              of_tree.device_state + of_tree.activations + of_tree.buckets_in_flight)
+        << "case " << i;
   }
 }
 

@@ -255,7 +255,7 @@ HeadViews FusedKernels::attention_gradients(const Attention& attention, const at
   // A shared key's gradient is the sum over the paths that it lies on, in fp32.
   const HeadViews d_heads = attention.shape.views_of(d_qkv);
   const at::Tensor sums =
-      d_qkv.new_zeros({2, d_qkv.size(0), attention.shape.key_width()}, at::kFloat);
+      backend_.borrow(2 * d_heads[1].numel(), at::kFloat).view({2, d_qkv.size(0), -1}).zero_();
   for (size_t i = 0; i < attention.groups.size(); ++i) {
     const PathGroup& group = attention.groups[i];
     const HeadViews d_paths = group_gradients(attention, i, d_output);
