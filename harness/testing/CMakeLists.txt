@@ -46,9 +46,9 @@ add_test(NAME Matrix.EveryPairOfSettingsPassesOnRealProcesses
           ${PROJECT_SOURCE_DIR}/ci/checks/matrix --pairwise)
 
 # The few that ci/gpu runs on a GPU, and ci/checks/sanitize under the thread sanitizer.
-list(FILTER test_sources INCLUDE REGEX "/(conformance|costs|grid|host_queues|ordering)_test.cpp$")
+list(FILTER test_sources INCLUDE REGEX "/(conformance|costs|grid|host_queues|ordering|overlapped_update)_test.cpp$")
 add_executable(twinstep_device_tests EXCLUDE_FROM_ALL fixtures.cpp thread_ranks.cpp
-  conformance/operations.cpp conformance/trial.cpp ${test_sources})
+  conformance/operations.cpp conformance/optimizer_step.cpp conformance/trial.cpp ${test_sources})
 target_link_libraries(twinstep_device_tests PRIVATE twinstep_harness GTest::gmock GTest::gtest_main)
 target_compile_definitions(twinstep_device_tests PRIVATE TWINSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(twinstep_device_tests PRIVATE -O0)

@@ -114,6 +114,27 @@ TimeShares time_by_operation(const std::vector<Timeline>& ranks) {
                 [](const auto& open) { return open.size() > 2 ? open.back()->name : "other"; });
 }
 
+UpdateSeconds time_of_update(const std::vector<Timeline>& ranks) {
+  UpdateSeconds sum;
+  for (const Timeline& timeline : ranks) {
+    for (const TimedSpan& span : timeline) {
+      const bool is_own_update = span.thread == 0 && span.name == "update";
+      if (is_own_update || span.name == "overlapped update" || span.name == "gradient norm")
+        sum.all += span.end - span.begin;
+      if (is_own_update || span.name == "wait for update") sum.waited += span.end - span.begin;
+      if (span.name != "gradient norm") continue;
+      // The wait for the last gradients is also one for their norm.
+      for (const TimedSpan& wait : timeline) {
+        if (wait.name != "reduce gradients") continue;
+        sum.waited +=
+            std::max(std::min(span.end, wait.end) - std::max(span.begin, wait.begin), 0.0);
+      }
+    }
+  }
+  const auto count = static_cast<double>(ranks.size());
+  return {sum.all / count, sum.waited / count};
+}
+
 Json chrome_trace(const std::vector<Timeline>& ranks) {
   double start = INFINITY;
   for (const Timeline& timeline : ranks) start = std::min(start, timeline.at(0).begin);

@@ -33,6 +33,13 @@ using TimeShares = std::vector<std::pair<std::string, double>>;
 TimeShares time_by_phase(const std::vector<Timeline>& ranks);
 TimeShares time_by_operation(const std::vector<Timeline>& ranks);
 
+/// Of an update that overlaps the model's work, as means over the ranks.
+struct UpdateSeconds {
+  double all = 0;     // with the gradient's norm
+  double waited = 0;  // by the step's own thread, or spent on it there
+};
+UpdateSeconds time_of_update(const std::vector<Timeline>& ranks);
+
 /// The Trace Event format that Perfetto and chrome://tracing open: a process for each rank.
 Json chrome_trace(const std::vector<Timeline>& ranks);
 

@@ -30,6 +30,18 @@ TEST(Timeline, RecordsSpansInOrderOnEveryThreadAndOnlyWhileAsked) {
   EXPECT_EQ(settled, 5);  // at both ends of its own two spans, and after the step
 }
 
+TEST(Timeline, TellsHowMuchOfAnUpdateWasWaitedFor) {
+  const UpdateSeconds seconds = time_of_update({{{"step", 0, 0, 30},
+                                                 {"overlapped update", 1, 0, 10},
+                                                 {"update", 1, 0, 9},
+                                                 {"wait for update", 0, 1, 4},
+                                                 {"gradient norm", 1, 20, 22},
+                                                 {"reduce gradients", 0, 21, 23},
+                                                 {"update", 0, 24, 26}}});
+  EXPECT_EQ(seconds.all, 10 + 2 + 2);
+  EXPECT_EQ(seconds.waited, 3 + 1 + 2);
+}
+
 TEST(Timeline, SharesAddUpToTheStepAndAverageTheRanks) {
   const std::vector<Timeline> ranks{{{"step", 0, 0, 20},
                                      {"forward", 0, 1, 7},

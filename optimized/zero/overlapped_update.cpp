@@ -20,6 +20,7 @@ void OverlappedUpdate::start() {
   published_ = 0;
   for (size_t bucket = 0; bucket < partition_.plan.buckets(); ++bucket) {
     worker_->run([update, bucket] {
+      const Span span("overlapped update");
       const EventPtr on_device = update(bucket);
       on_device->synchronize();
     });

@@ -27,7 +27,7 @@ class Encoder {
     std::vector<Document> documents;
     bool overlong = false;
     std::vector<Document> uncut = uncut_documents_of(record);
-    if (spec_.rollouts) add_rollout(record, uncut);
+    if (spec_.rollouts) add_rollout(record, spec_, uncut);
     for (const Document& whole : uncut) {
       overlong = overlong || whole.length() > spec_.max_length;
       cut(whole, record.where, documents);

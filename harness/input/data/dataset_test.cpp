@@ -49,6 +49,7 @@ TEST_F(DataFiles, ABadRolloutIsRefusedByItsField) {
            {R"("advantages": 1)",
             "needs an advantage in each record, and this has input_ids, advantages"},
            {R"("advantage": [1, 2])", "must be one finite number"},
+           {R"("advantage": 1, "old_per_token_logps": [-1, -1])", "looks like log-probabilities"},
            {R"("advantage": 1e99)", "must be one finite number"},
            {R"("advantage": 1, "old_log_probs": [-1, -1, -1])", "3 old_log_probs for 2 targets"},
            {R"("advantage": 1, "old_log_probs": [-1, 0.5])", "old_log_probs[1] is 0.5"}}) {

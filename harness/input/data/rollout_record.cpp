@@ -2,6 +2,7 @@
 
 #include "harness/io/errors.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace twinstep {
@@ -49,15 +50,27 @@ std::vector<float> old_log_probs_of(const Record& record, int64_t targets) {
   return numbers;
 }
 
+// Without them every ratio is 1, so they must not go unread under a name such as `old_logps`.
+void refuse_other_log_probs(const Record& record, const DataSpec& spec) {
+  for (const std::string& name : record.other_names) {
+    std::string letters = lower_case(name);
+    if (std::ranges::count(spec.ignore_fields, letters, lower_case) > 0) continue;
+    std::erase_if(letters, [](char c) { return c < 'a' || c > 'z'; });
+    if (letters.find("logp") != std::string::npos)
+      record.refuse(name, "looks like log-probabilities, which are read only as old_log_probs");
+  }
+}
+
 }  // namespace
 
-void add_rollout(const Record& record, std::vector<Document>& documents) {
+void add_rollout(const Record& record, const DataSpec& spec, std::vector<Document>& documents) {
   const float advantage = advantage_of(record);
   int64_t targets = 0;
   for (Document& document : documents) {
     document.advantage = advantage;
     targets += document.targets();
   }
+  if (!record.has("old_log_probs")) refuse_other_log_probs(record, spec);
   if (!record.filled("old_log_probs")) return;
   const std::vector<float> all = old_log_probs_of(record, targets);
   auto next = all.begin();

@@ -158,6 +158,12 @@ class Bench {
     const std::vector<Timeline> timelines = cluster.profiled_step();
     benchmark.phases = time_by_phase(timelines);
     benchmark.operations = time_by_operation(timelines);
+    if (const UpdateSeconds update = time_of_update(timelines);
+        job_.scenario.training.zero.overlaps_update() && update.all > 0) {
+      result.notices.push_back(fmt::format(
+          "the model waited {:.3g} s for an offloaded update of {:.3g} s, or {:.0f}% of it",
+          update.waited, update.all, 100 * update.waited / update.all));
+    }
     result.benchmark = std::move(benchmark);
     if (request_.trace) write_atomically(*request_.trace, {to_text(chrome_trace(timelines)), "\n"});
   }
