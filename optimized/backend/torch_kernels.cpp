@@ -1,7 +1,5 @@
 #include "optimized/backend/torch_kernels.h"
 
-#include "optimized/flops/flop_counter.h"
-
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
@@ -185,8 +183,8 @@ void TorchKernels::attend(Attention& attention) {
 void TorchKernels::tally_attention(const Attention& attention, int products) {
   int64_t pairs = 0;
   for (const Branch& branch : attention.branches) {
-    pairs += attended_pairs(branch.path_length(), attention.window) -
-             attended_pairs(branch.position, attention.window);
+    for (int64_t keys = branch.position + 1; keys <= branch.path_length(); ++keys)
+      pairs += std::min(keys, attention.window);
   }
   tally(FlopCount(pairs) * attention.shape.query_width() * products);
 }

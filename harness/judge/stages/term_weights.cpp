@@ -449,7 +449,8 @@ Weighing TermWeights::judge(const StepRecord& record, double factor, double summ
                     "in the step before",
                     total, earlier->total));
     if (!accepted_.contains(Cause::miscounted)) return weighing;
-    weighing.accepted.push_back(*std::exchange(weighing.fault, std::nullopt));
+    weighing.accepted.push_back(*weighing.fault);
+    weighing.fault.reset();
   }
   weighing.share = total;
   weighing.notices.emplace_back(

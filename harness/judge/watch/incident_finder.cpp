@@ -165,7 +165,8 @@ void IncidentFinder::see_values(Track& track, const StepReading& reading) {
   if (reading.loss) {
     alarm_.has_recovered |= spike_ && spike_->first == step - 1 && loss <= spike_->second;
     const double highest = highest_usual_loss(track.loss, track.spread);
-    const bool follows = recent_change(step) && loss > track.spread * suspect_->highest_loss;
+    const bool follows =
+        suspect_ && recent_change(step) && loss > track.spread * suspect_->highest_loss;
     const std::string text = fmt::format("the loss jumps from {:.4g} to {:.4g}{}",
                                          track.loss.level(), loss, describe_rank(reading));
     const int rise = loss > highest ? track.loss.steps_of_rise() : 0;
@@ -216,7 +217,7 @@ bool IncidentFinder::raise(int64_t step, Cause cause, const std::string& text) {
   const std::string then = fmt::format("at step {} {}", step, text);
   if (cause == Cause::not_finite && step <= quiet_until_) alarm_.sequel = then;
   if (step <= quiet_until_ || (cause != Cause::not_finite && step <= excused_until_)) return false;
-  if (!recent_change(step)) return report({step, cause, {text}}, step);
+  if (!suspect_ || !recent_change(step)) return report({step, cause, {text}}, step);
   // A higher rate rightly stirs up the gradient, so only the loss counts against it.
   if (suspect_->cause == Cause::rate_jump && cause != Cause::loss_jump &&
       cause != Cause::not_finite)

@@ -4,6 +4,7 @@
 #include "optimized/backend/emulated/launch.h"
 #include "optimized/backend/span.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
