@@ -5,8 +5,10 @@
 
 #include <ATen/Parallel.h>
 #include <dlfcn.h>
+#include <sys/resource.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <algorithm>
 #include <span>
 
 namespace twinstep::reference {
@@ -27,11 +29,20 @@ struct OpenBlas {
   Gemm<double>* dgemm;
 };
 
+// OpenBLAS maps large buffers, and ends the process with exit code 1 if it cannot.
+bool may_map_freely() {
+  return std::ranges::all_of(std::array{RLIMIT_AS, RLIMIT_DATA}, [](auto resource) {
+    rlimit limit{};
+    return getrlimit(resource, &limit) == 0 && limit.rlim_cur == RLIM_INFINITY;
+  });
+}
+
 // It is not linked, since MKL's functions have the same names. A build with threads of its own
 // would compete with LibTorch's for the cores.
 const std::optional<OpenBlas>& openblas() {
   static const auto loaded = []() -> std::optional<OpenBlas> {
-    void* library = __builtin_cpu_is("amd") ? dlopen("libopenblas.so.0", RTLD_NOW) : nullptr;
+    if (!__builtin_cpu_is("amd") || !may_map_freely()) return std::nullopt;
+    void* library = dlopen("libopenblas.so.0", RTLD_NOW);
     if (library == nullptr) return std::nullopt;
     if (reinterpret_cast<int (*)()>(dlsym(library, "openblas_get_parallel"))() != kOnOpenMp)
       return std::nullopt;

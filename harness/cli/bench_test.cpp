@@ -29,10 +29,11 @@ TEST(LongBench, ClimbsALadderWhoseRungsAllTrainAlikeAndPassTheJudge) {
   EXPECT_THAT(ending.scenario()["not_checked"].get<Words>(), Contains("gradient"));
 
   const Json& trainers = ending.scenario()["bench"]["trainers"];
-  EXPECT_THAT(field_of(trainers, "name"),
-              ElementsAre("reference", "padded rows, LibTorch calls", "+ packed sequences",
-                          "+ fast matrix products", "+ fused kernels", "+ fused optimizer",
-                          "+ 2 ranks, ZeRO-2", "+ offload"));
+  EXPECT_THAT(
+      field_of(trainers, "name"),
+      ElementsAre("reference", "padded rows, LibTorch calls", "+ packed sequences",
+                  "+ shared prefixes", "+ fast matrix products", "+ fused kernels",
+                  "+ fused optimizer", "+ 2 ranks, ZeRO-2", "+ offload", "+ overlapped update"));
   EXPECT_EQ(trainers.back()["speedup"], ending.scenario()["speed"]["speedup"]);
   for (const Json& trainer : trainers) {
     EXPECT_EQ(trainer["seconds"].size(), 2);
@@ -44,7 +45,7 @@ TEST(LongBench, ClimbsALadderWhoseRungsAllTrainAlikeAndPassTheJudge) {
   EXPECT_EQ(trainers.back().at("executed_ceiling_fraction"), speed.at("executed_ceiling_fraction"));
   EXPECT_GT(trainers[1].at("executed_ceiling_fraction"),
             trainers[1].at("ceiling_fraction"));  // padding
-  for (const int rung : {1, 3, 4}) {
+  for (const int rung : {1, 4, 5}) {
     const Words set = trainers[rung]["set"];
     EXPECT_EQ(run_program(with_settings({"run", scenario, "--min-time", "0"}, set)).exit_code, 0);
   }

@@ -40,7 +40,7 @@ std::vector<Reproduction> reproduce_bugs(const ReproRequest& request, Observer& 
     if (request.overrides.empty() && request.seeds == 1 && !reproduction.bug.hidden_by.empty()) {
       const Job hidden(load_bug(bugs[i].file, reproduction.bug.hidden_by));
       reproduction.verdict_without_trigger =
-          judge_quickly(hidden, pool, {}, hidden.scenario.training.zero.offload).verdict();
+          judge_quickly(hidden, pool, {}, may_show_only_unrecorded(bugs[i])).verdict();
     }
     reproductions.push_back(std::move(reproduction));
   }

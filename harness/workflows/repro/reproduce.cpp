@@ -71,6 +71,11 @@ ScenarioResult check_script(const Scenario& scenario, const Bug& bug, bool broke
 
 }  // namespace
 
+bool may_show_only_unrecorded(const Scenario& scenario) {
+  return scenario.training.zero.overlaps_update() && scenario.bug &&
+         scenario.bug->stage == Stage::state;
+}
+
 Reproduction reproduce(const Scenario& scenario, int64_t seeds, RankPool& pool) {
   Reproduction all{.scenario = scenario, .bug = scenario.bug.value_or(Bug{})};
   if (!all.bug.not_applicable.empty()) return all;
@@ -80,8 +85,7 @@ Reproduction reproduce(const Scenario& scenario, int64_t seeds, RankPool& pool) 
         static_cast<int64_t>(twin.training.seed + static_cast<uint64_t>(all.seeds));
     // Loss curves are shown for the first seed. The others stop where the bug has shown.
     Judging judging{.past_divergence = all.seeds == 0};
-    // A recorded step waits for its update, so only a run that is not recorded overlaps it.
-    const bool repeat = twin.training.zero.overlaps_update() && all.bug.stage == Stage::state;
+    const bool repeat = may_show_only_unrecorded(scenario);
     const auto judge = [&](bool broken) {
       return all.bug.script.empty() ? judge_quickly(Job(twin), pool, judging, repeat)
                                     : check_script(twin, all.bug, broken);
