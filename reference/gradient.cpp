@@ -54,7 +54,8 @@ LossAndGradient loss_and_gradient(const ModelSpec& spec, const TensorMap& weight
     if (document.targets() == 0) continue;
 
     const at::Tensor losses = target_losses(
-        objective, arithmetic.change_logits ? arithmetic.change_logits(logits) : logits, targets);
+        objective, arithmetic.change_logits ? arithmetic.change_logits(logits) : logits, targets,
+        arithmetic.softmax_sum_error);
     const double weight = weights_of_targets[i];
     (losses.sum() * (weight * loss_scale)).backward();
 

@@ -29,6 +29,8 @@ struct Arithmetic {
   TermObserver observe_terms;
   /// Optional. Stands for the rounding of the logits, before the loss reads them.
   std::function<at::Tensor(const at::Tensor&)> change_logits;
+  /// Stands for the rounding of the sum in the loss's softmax, which is off by this share.
+  double softmax_sum_error = 0;
   /// Whether logits are computed for the rows without a target too, as the textbook does.
   bool all_logits = true;
   /// Attention keeps at most this many scores at once, and computes them again for backward.

@@ -45,6 +45,7 @@ Judge::Judge(Script script, at::Device device)
                     .objective = script.training.objective,
                     .optimizer = script.training.optimizer,
                     .sums_widely = true,
+                    .shares_prefixes = script.training.batch.packs_trees(),
                     .device = device}) {
   last_.weights = std::move(script.first_weights);
   for (const auto& [name, weight] : last_.weights) {

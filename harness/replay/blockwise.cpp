@@ -104,8 +104,8 @@ class BlockwiseRun {
         at::Tensor logits = model.head(model.norm(spec_.names.final_norm, x))
                                 .to(at::promoteTypes(arithmetic_.dtype, at::kFloat));
         if (arithmetic_.change_logits) logits = arithmetic_.change_logits(logits);
-        const at::Tensor losses =
-            reference::target_losses(objective, logits, targets.of_rows(rows));
+        const at::Tensor losses = reference::target_losses(objective, logits, targets.of_rows(rows),
+                                                           arithmetic_.softmax_sum_error);
         (losses.sum() * (weights[i] * loss_scale_)).backward();
         terms.push_back(losses.detach().to(at::kCPU, at::kDouble) * weights[i]);
         gradients[i].index_copy_(0, rows, x.grad().cpu());

@@ -81,17 +81,23 @@ reference::LossAndGradient ReferenceReplayer::run_at_precision(const TensorMap& 
 }
 
 bool ReferenceReplayer::has_ample_headroom() const {
-  // A trainer may add up the gradients of a token that several documents begin with.
+  // A shared token gets the sum of the gradients of the documents that begin with it.
   std::map<int64_t, double> beginning_with;
   double most = 1;
   for (const Document& document : documents_)
     most = std::max(most, ++beginning_with[document.input_ids.front()]);
-  return is_finite(run_at_precision(weights_, {}, loss_scale_ * kAmpleHeadroom * most));
+  return is_finite(run_at_precision(
+      weights_, {}, loss_scale_ * kAmpleHeadroom * (subject_.shares_prefixes ? most : 1)));
 }
 
 reference::LossAndGradient ReferenceReplayer::run_for_noise(size_t number) const {
-  if (number >= samples(Link::gradient).most)
-    return run_at_precision(nudged(weights_, number), {.fused = number % 2 == 0}, loss_scale_);
+  if (number >= samples(Link::gradient).most) {
+    // For a nearly certain target, 1 - p is made of the last bits of softmax's sum. Nudged weights
+    // leave those as they were, so the sum gets one rounding of its own, up or down.
+    const reference::Arithmetic arithmetic{
+        .fused = number % 2 == 0, .softmax_sum_error = number % 4 < 2 ? 0x1p-24 : -0x1p-24};
+    return run_at_precision(nudged(weights_, number), arithmetic, loss_scale_);
+  }
   const at::ScalarType dtype = dtype_of(subject_.precision);
   const NoiseRun kind = noise_runs(subject_.precision)[number];
   if (kind.nudged_logits) {

@@ -15,6 +15,8 @@ struct Subject {
   /// It promises to take its long sums (norms, the loss, gradients of embeddings and of norms'
   /// parameters) in fp32 or wider. Otherwise it is allowed the error of PyTorch's narrower ones.
   bool sums_widely = false;
+  /// It may compute a token once for all the documents that begin with it.
+  bool shares_prefixes = true;
   /// Where the reference runs to sample the noise.
   c10::Device device = c10::kCPU;
 

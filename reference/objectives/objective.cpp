@@ -34,8 +34,14 @@ Targets targets_of(const Document& document) {
 }
 
 at::Tensor target_losses(const ObjectiveSpec& objective, const at::Tensor& logits,
-                         const Targets& targets) {
-  at::Tensor losses = cross_entropy(objective, logits, targets.ids.to(logits.device()));
+                         const Targets& targets, double softmax_sum_error) {
+  const at::Tensor ids = targets.ids.to(logits.device());
+  at::Tensor losses = cross_entropy(objective, logits, ids);
+  if (softmax_sum_error != 0) {
+    // With an error e, the loss grows by e, and its gradient is (1 - e) softmax - one_hot.
+    const at::Tensor log_sum = logits.logsumexp(-1);
+    losses = losses + softmax_sum_error * (log_sum.detach() - log_sum + 1) * (ids != kIgnoredLabel);
+  }
   if (objective.loss == Loss::cross_entropy) return losses;
   return policy_gradient(objective, -losses, targets.rollouts.to(losses.options()));
 }

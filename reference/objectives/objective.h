@@ -26,6 +26,6 @@ Targets targets_of(const Document& document);
 
 /// logits [n, vocab] -> the loss of each row, which is 0 where its label is ignored.
 at::Tensor target_losses(const ObjectiveSpec& objective, const at::Tensor& logits,
-                         const Targets& targets);
+                         const Targets& targets, double softmax_sum_error = 0);
 
 }  // namespace twinstep::reference
