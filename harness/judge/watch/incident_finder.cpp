@@ -25,8 +25,12 @@ double highest_usual_loss(const Series& loss, double spread = 1) {
 }
 
 // A norm that is no larger than it was early in the run has not jumped, however small it was since.
-bool norm_jumps(const Series& series, double value, double spread) {
-  const double usual = std::max(series.level() + series.margin(), kLeastNormJump * series.level());
+// Norms also climb when a model leaves a plateau. So a climb that follows no change to the run must
+// go further, unless its last step is a jump by itself.
+bool norm_jumps(const Series& series, double value, double spread, bool follows_change) {
+  const double from =
+      follows_change ? series.level() : std::min(series.peak(), kLeastNormJump * series.level());
+  const double usual = std::max(series.level() + series.margin(), kLeastNormJump * from);
   return series.level() > 0 && value > std::max(spread * usual, series.highest_level());
 }
 
@@ -85,11 +89,12 @@ void IncidentFinder::see_last_update(Track& track, double norm) {
   const bool lost_state = suspect_ && suspect_->is_of_state && suspect_->step == step &&
                           std::isfinite(times) && times >= kUpdateAfterLostState &&
                           kLargeChange * rate > track.earlier_rate;
-  if (lost_state || norm_jumps(track.update, value, track.lasting_spread)) {
+  if (lost_state ||
+      norm_jumps(track.update, value, track.lasting_spread, recent_change(step).has_value())) {
     raise(step, Cause::update_jump,
           fmt::format("the update is {:.3g} times as long as usual at its rate", times));
   }
-  track.update.add(value);
+  track.update.add(value, track.lasting_spread);
 }
 
 void IncidentFinder::see_rates(Track& track, const StepReading& reading) {
@@ -174,15 +179,15 @@ void IncidentFinder::see_values(Track& track, const StepReading& reading) {
       alarm_.is_of_the_passes = true;
       if (rise == 0) spike_ = {step, highest};
     }
-    track.loss.add(loss);
+    track.loss.add(loss, track.spread);
   }
-  if (norm_jumps(track.gradient, reading.gradient, track.spread)) {
+  if (norm_jumps(track.gradient, reading.gradient, track.spread, recent_change(step).has_value())) {
     alarm_.is_of_the_passes |=
         raise(step, Cause::gradient_jump,
               fmt::format("the gradient's norm jumps from {:.3g} to {:.3g}{}",
                           track.gradient.level(), reading.gradient, describe_place(reading)));
   }
-  track.gradient.add(reading.gradient);
+  track.gradient.add(reading.gradient, track.spread);
 }
 
 void IncidentFinder::see_stall(Track& track, const StepReading& reading) {

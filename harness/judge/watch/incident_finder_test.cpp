@@ -78,6 +78,24 @@ TEST(Incidents, EachSpikeIsOne) {
                           Pair(800, Cause::update_jump)));
 }
 
+TEST(Incidents, AnEpochsSmallLastBatchIsNoneAndHidesNone) {
+  const auto change = [](StepReading& each) {
+    if (each.step % 170 == 0) each.tokens = 4, each.gradient = 13;
+    if (each.step == 758) each.gradient = 100;
+  };
+  EXPECT_THAT(incidents_in(change, 0.2), ElementsAre(Pair(758, Cause::gradient_jump)));
+}
+
+TEST(Incidents, AGradientMayClimbOffAPlateauButNotWithoutEnd) {
+  const auto climbs_to = [](double height) {
+    return incidents_in([=](StepReading& each) {
+      each.gradient *= std::clamp(std::pow(1.5, each.step - 400), 1.0, height);
+    });
+  };
+  EXPECT_THAT(climbs_to(8), IsEmpty());
+  EXPECT_THAT(climbs_to(1000), ElementsAre(Pair(407, Cause::gradient_jump)));
+}
+
 TEST(Incidents, AChangeIsBlamedOnlyIfSomethingFollowsAndItIsNoHabit) {
   const auto run = [](int64_t every, double later_loss) {
     return incidents_in([=](StepReading& each) {

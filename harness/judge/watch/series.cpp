@@ -40,14 +40,16 @@ Noise noise_in(const std::deque<double>& deviations) {
 
 }  // namespace
 
-void Series::add(double value) {
-  if (!values_.empty()) deviations_.push_back(value - level_);
+void Series::add(double value, double spread) {
+  if (!values_.empty()) deviations_.push_back((value - level_) / spread);
   values_.push_back(value);
   if (values_.size() > kLevelSteps) values_.pop_front();
   if (deviations_.size() > kNoiseSteps) deviations_.pop_front();
   level_ = quantile({values_.begin(), values_.end()}, 0.5);
   highest_level_ = std::max(highest_level_, std::abs(level_));
 }
+
+double Series::peak() const { return values_.empty() ? 0 : std::ranges::max(values_); }
 
 // Noise with a heavy tail passes its own record by far. So the margin lies as many times beyond the
 // highest deviation as that lies beyond a usual one, or, for a positive number, as its record lies
