@@ -1,4 +1,4 @@
-# Runs a Twinstep command in another repository's workflow: see docs/ci.md.
+# Runs a Twinstep command in another repository's workflow: see docs/guides/ci.md.
 name: Twinstep
 description: Fails if a training step is wrong, or slower than it was
 

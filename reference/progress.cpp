@@ -3,7 +3,7 @@
 namespace twinstep::reference {
 namespace {
 
-// The published estimates, each as its authors write it (docs/counting.md).
+// The published estimates, each as its authors write it (docs/reference/trainer.md).
 Flops estimated_flops(const ModelSpec& model, const std::vector<Document>& documents) {
   const FlopCount l = std::ssize(model.layers);
   const FlopCount h = model.hidden_size;

@@ -1,4 +1,4 @@
-# Blocks a pull request that makes training wrong or slower: see docs/ci.md.
+# Blocks a pull request that makes training wrong or slower: see docs/contributing.md.
 name: gate
 
 on: pull_request

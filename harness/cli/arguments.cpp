@@ -247,7 +247,7 @@ class Parser {
                    "Also time it with these keys changed; repeatable")
         ->type_name("'KEY=VALUE ...'");
     add_repeatable(bench, "--peer", bench_.peers,
-                   "Also time another trainer; repeatable. See docs/performance.md")
+                   "Also time another trainer; repeatable. See docs/reference/commands.md")
         ->type_name("NAME=COMMAND");
     bench
         .add_option("--budget", bench_.budget, "After two rounds, begin none that would end later")

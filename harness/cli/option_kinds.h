@@ -66,7 +66,7 @@ inline void add_accept(CLI::App& command, Demands& demands) {
     for (const std::string& name : given) {
       const std::optional<Cause> cause = cause_named(name);
       if (!cause)
-        throw CLI::ValidationError("--accept", name + " is no cause; docs/results.md lists them");
+        throw CLI::ValidationError("--accept", name + " is no cause; see docs/reference/causes.md");
       demands.accepted.insert(*cause);
     }
   };

@@ -1,6 +1,6 @@
 #pragma once
 
-// Deliberately broken parts of the optimized trainer. docs/bugs.md says how to add one.
+// Deliberately broken parts of the optimized trainer. docs/contributing.md says how to add one.
 
 #include "optimized/checkpoint/store.h"
 

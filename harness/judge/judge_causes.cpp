@@ -1,4 +1,4 @@
-// The laws, which need no oracle (docs/laws.md); and what is said of a failure's cause.
+// The laws, which need no oracle (docs/reference/causes.md); and what is said of a failure's cause.
 
 #include "harness/judge/judge.h"
 #include "harness/judge/noise/allowance.h"

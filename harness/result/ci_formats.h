@@ -1,6 +1,6 @@
 #pragma once
 
-// Results in the forms that CI systems read (docs/ci.md). Names and messages stay text in them.
+// Results as CI systems read them (docs/guides/ci.md). Names and messages stay text in them.
 
 #include "harness/result/result.h"
 

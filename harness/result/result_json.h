@@ -4,7 +4,7 @@
 
 namespace twinstep {
 
-/// The "twinstep-result/1" document (docs/results.md).
+/// The "twinstep-result/1" document (docs/reference/results.md).
 Json result_json(const std::vector<ScenarioResult>& results);
 
 /// That document for a command that stopped before it had any scenario's result.

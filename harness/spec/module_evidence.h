@@ -1,7 +1,7 @@
 #pragma once
 
-// What taps have measured inside a model (docs/modules.md). A model's activations are too large to
-// keep, so their distances are taken where they arise, and the judge decides from those.
+// What taps have measured inside a model (docs/how-it-works.md). A model's activations are too
+// large to keep, so their distances are taken where they arise, and the judge decides from those.
 
 #include "harness/io/tensor_map.h"
 #include "harness/spec/comparison.h"

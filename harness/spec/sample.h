@@ -1,6 +1,6 @@
 #pragma once
 
-// What a sampled step has beside the elements of its tensors (docs/sampling.md).
+// What a sampled step has beside the elements of its tensors (docs/how-it-works.md).
 
 #include "harness/io/tensor_map.h"
 

@@ -19,7 +19,7 @@
 
 namespace twinstep {
 
-/// One amount of work in each FLOP convention (docs/counting.md).
+/// One amount of work in each FLOP convention (docs/reference/trainer.md).
 struct Flops {
   FlopCount needed;
   FlopCount executed;
@@ -103,7 +103,7 @@ struct Clipping {
   bool given_norm = false;     // by the caller, so it is judged
 };
 
-/// What the recorder saw of a step beside its tensors (docs/traces.md).
+/// What the recorder saw of a step beside its tensors (docs/reference/traces.md).
 struct Observed {
   Oracle model = Oracle::own;  // that made the plain runs
   Oracle objective = Oracle::reference;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a watched run tells of each step, and what is made of that (docs/watching.md).
+// What a watched run tells of each step, and what is made of that (docs/guides/watch-a-run.md).
 
 #include "harness/spec/cause.h"
 

@@ -7,7 +7,7 @@
 namespace twinstep {
 
 /// A third party's trainer: a shell command that gets a line of JSON on stdin for each step, and
-/// answers with one on stdout (docs/performance.md, "Timing another trainer").
+/// answers with one on stdout (docs/reference/commands.md, "bench").
 class Peer final : public TimedTrainer {
  public:
   /// `model` is a folder with the config and the first weights, as transformers loads them.

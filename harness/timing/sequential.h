@@ -1,6 +1,6 @@
 #pragma once
 
-// Is head slower than base? Decided from samples as they come in (docs/ci.md).
+// Is head slower than base? Decided from samples as they come in (docs/how-it-works.md).
 
 #include "harness/io/enum_names.h"
 

@@ -2,7 +2,7 @@
 
 // One checkpoint: a folder of safetensors files and a manifest, checkpoint.json, that holds the
 // counters and every checksum. Tensors are stored whole and by name, so any number of ranks at any
-// stage can read them. docs/training.md has the format.
+// stage can read them. docs/reference/trainer.md has the format.
 
 #include "harness/io/files.h"
 #include "harness/spec/step_record_json.h"

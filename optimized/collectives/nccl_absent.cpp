@@ -6,7 +6,7 @@
 namespace twinstep::optimized {
 
 c10::intrusive_ptr<c10d::Backend> connect_nccl(const Rendezvous&) {
-  throw RunError("this build has no NCCL (see docs/gpu.md)");
+  throw RunError("this build has no NCCL (see docs/reference/trainer.md)");
 }
 
 }  // namespace twinstep::optimized

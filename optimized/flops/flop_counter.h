@@ -22,7 +22,7 @@ struct FlopShape {
   std::map<int64_t, FlopCount> per_pair;
 };
 
-/// The cost of training on a document, from the model's dimensions alone (docs/counting.md).
+/// The cost of training on a document, from the model's dimensions (docs/reference/trainer.md).
 class FlopCounter {
  public:
   explicit FlopCounter(const ModelSpec& model);

@@ -10,7 +10,7 @@ struct Traffic {
   double per_micro_batch = 0;
 };
 
-/// What each rank holds and moves, in bytes (docs/training.md). As doubles they cannot overflow.
+/// What each rank holds and moves, in bytes. As doubles they cannot overflow.
 struct MemoryPlan {
   // Between micro-batches.
   double working_weights = 0;  // on the device

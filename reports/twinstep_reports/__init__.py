@@ -1,1 +1,1 @@
-"""Turns Twinstep's results into one HTML page. See docs/reports.md."""
+"""Turns Twinstep's results into one HTML page. See docs/reference/results.md."""

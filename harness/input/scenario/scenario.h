@@ -25,7 +25,7 @@ struct ScriptEvent {
 enum class ScriptOracle : uint8_t { base, resume };
 constexpr auto names_of(ScriptOracle) { return names("base", "resume"); }
 
-/// What a scenario of the catalogue says of its bug (docs/bugs.md).
+/// What a scenario of the catalogue says of its bug (docs/reference/scenarios.md).
 struct Bug {
   std::string family;
   std::string source;
@@ -42,7 +42,7 @@ struct Bug {
   ScriptOracle against = ScriptOracle::base;
 };
 
-/// A scenario file with its defaults filled in (docs/scenarios.md).
+/// A scenario file with its defaults filled in (docs/reference/scenarios.md).
 struct Scenario {
   std::string name;
   Path file;  // empty if it came from none

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the recorder has read from a loop's operators, as a trace holds it (docs/traces.md).
+// What the recorder read from a loop's operators, as a trace holds it (docs/reference/traces.md).
 
 #include "harness/io/settings.h"
 #include "harness/spec/loop_evidence.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-// What taps have measured, as a trace and a rank's reply hold it (docs/traces.md).
+// What taps have measured, as a trace and a rank's reply hold it (docs/reference/traces.md).
 
 #include "harness/io/settings.h"
 #include "harness/spec/module_evidence.h"

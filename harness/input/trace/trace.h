@@ -16,7 +16,7 @@ inline std::set<std::string> trace_document_fields() {
 enum class Against : uint8_t { definition, base, resume };
 constexpr auto names_of(Against) { return names("definition", "base", "resume"); }
 
-/// A folder of steps recorded from any trainer (docs/traces.md). Throws InputError.
+/// A folder of steps recorded from any trainer (docs/reference/traces.md). Throws InputError.
 class Trace {
  public:
   /// Reads trace.json and finds the steps. They are read one at a time.

@@ -1,6 +1,6 @@
 #pragma once
 
-// Judges each module from its own inputs (docs/modules.md).
+// Judges each module from its own inputs (docs/how-it-works.md).
 
 #include "harness/spec/module_evidence.h"
 

@@ -2,7 +2,7 @@
 
 // Modules may share their work in another way than the plain ones, as when a scale moves from one
 // to the next. The size of an error cannot tell that from a fault. What can is that a second module
-// undoes the first one's difference (docs/modules.md).
+// undoes the first one's difference (docs/how-it-works.md).
 
 #include "harness/spec/module_evidence.h"
 

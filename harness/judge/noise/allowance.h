@@ -1,6 +1,6 @@
 #pragma once
 
-// What all allowances are made of (docs/verdict.md):  allowed = kNoiseMultiple * noise + floor.
+// What allowances are made of (docs/how-it-works.md):  allowed = kNoiseMultiple * noise + floor.
 // The noise is measured: how far the reference at the subject's precision is from itself in fp64.
 // The floor follows from the number formats, since one sample of noise can be near zero by chance.
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // The law of any loss: each of its terms weighs the same, however the step is split over
-// micro-batches and ranks (docs/losses.md).
+// micro-batches and ranks (docs/how-it-works.md).
 
 #include "harness/spec/step_record.h"
 

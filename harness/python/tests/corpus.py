@@ -1,4 +1,4 @@
-"""The table of frozen verdicts, corpus.tsv. See "The corpus of verdicts" in docs/ci.md."""
+"""The table of frozen verdicts, corpus.tsv. See docs/contributing.md."""
 
 import fcntl
 import json

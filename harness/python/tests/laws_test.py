@@ -1,4 +1,4 @@
-"""What fails with no oracle (docs/laws.md)."""
+"""What fails with no oracle (docs/reference/causes.md)."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Records a trainer's steps, and has Twinstep judge them. See docs/recorder.md."""
+"""Records a trainer's steps, and has Twinstep judge them. See docs/reference/python.md."""
 
 import importlib
 

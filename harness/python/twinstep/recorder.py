@@ -56,7 +56,7 @@ class Recorder:
 
     Use it in a `with` statement, or call `close`. `optimizer` may be a list of several. Each
     rank makes one; rank 0 writes. With `watch`, it stays on until it is closed.
-    docs/recorder.md explains the options.
+    docs/reference/python.md explains the options.
     """
 
     def __init__(

@@ -73,7 +73,7 @@ def _judge(arguments: Sequence[str], require: Stages) -> tuple[dict[str, Any], s
 
 
 def check(trace: str | os.PathLike[str], *, require: Stages = ()) -> dict[str, Any]:
-    """The trace's result (docs/results.md): `verdict`, `first_divergence`, `not_checked`..."""
+    """The trace's result (docs/reference/results.md): `verdict`, `first_divergence` and so on."""
     return _judge([str(Path(trace).absolute())], require)[0]
 
 

@@ -8,7 +8,7 @@ namespace twinstep {
 /// Throws InputError unless the folder is new or empty.
 void require_room_for_case(const Path& folder);
 
-/// Has the script's own Python make a case of a failure (docs/cases.md).
+/// Has the script's own Python make a case of a failure (docs/reference/results.md).
 class CaseWriter {
  public:
   /// The recorder has left the step's code and inputs in `material`. `step` has all its

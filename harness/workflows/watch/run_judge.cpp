@@ -24,7 +24,7 @@ Demands demands_in(const Json& options) {
   Demands demands{.required = training_stages()};
   for (const std::string name : options.at("accept")) {
     const std::optional<Cause> cause = cause_named(name);
-    if (!cause) throw InputError("{} is no cause; docs/results.md lists them", name);
+    if (!cause) throw InputError("{} is no cause; see docs/reference/causes.md", name);
     demands.accepted.insert(*cause);
   }
   return demands;

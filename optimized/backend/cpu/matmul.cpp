@@ -35,7 +35,7 @@ MatmulLibrary choose_matmul(MatmulLibrary requested, at::ScalarType dtype) {
     throw RunError("this build has no oneDNN; set matmul = \"auto\"");
   }
   if (requested != MatmulLibrary::automatic) return requested;
-  // Our kernel is ahead on vectors (docs/performance.md), but has no use for AMX's tiles.
+  // Our kernel is ahead on vectors (docs/measurements.md), but has no use for AMX's tiles.
   static const bool amx = has_amx();  // a virtual machine is slow to answer
   const bool on_tiles = amx && product_dtype(dtype) != at::kFloat;
   return has_onednn() && on_tiles ? MatmulLibrary::onednn : MatmulLibrary::highway;

@@ -4,7 +4,7 @@
 namespace twinstep::optimized {
 namespace {
 
-constexpr const char* kReason = "this build has no CUDA back end (see docs/gpu.md)";
+constexpr const char* kReason = "this build has no CUDA back end (see docs/reference/trainer.md)";
 
 }  // namespace
 

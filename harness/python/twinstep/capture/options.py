@@ -15,7 +15,7 @@ Weighting = Literal["token", "sequence"]
 #: From the module and ids [rows, n], the logits [rows, n, vocabulary].
 Logits = Callable[[torch.nn.Module, torch.Tensor], torch.Tensor]
 #: From logits [targets, classes] and those targets, each one's loss, or their mean. One whose
-#: parameters are all keyword-only gets the variables that they name instead (docs/losses.md).
+#: parameters are all keyword-only gets the variables that they name (docs/reference/commands.md).
 Loss = Callable[..., torch.Tensor]
 
 

@@ -1,1 +1,1 @@
-"""Makes a small case of a failure, which runs without Twinstep (docs/cases.md)."""
+"""Makes a small case of a failure, which runs without Twinstep (docs/reference/results.md)."""

@@ -331,7 +331,7 @@ def _with_own_loss(objective: Objective, uses: Sequence[Use], hints: Hints) -> O
     elif len(targets) != len(uses) or any(each is None for each in targets):
         objective.undecided = (
             "the targets of the given loss were not found; let it name the script's variables "
-            "(docs/losses.md)"
+            "(docs/reference/commands.md)"
         )
     else:
         pairs = list(zip(uses, targets, strict=True))

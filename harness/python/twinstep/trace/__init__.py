@@ -1,1 +1,1 @@
-"""Writes the trace format (docs/traces.md)."""
+"""Writes the trace format (docs/reference/traces.md)."""

@@ -1,4 +1,4 @@
-"""Writes a trace from plain arrays: NumPy's, JAX's or PyTorch's. docs/traces.md has the format."""
+"""Writes a trace from NumPy's, JAX's or PyTorch's arrays (docs/reference/traces.md)."""
 
 import json
 import os

@@ -1,1 +1,1 @@
-"""Stays on in a real run, and changes none of its numbers (docs/watching.md)."""
+"""Stays on in a real run, and changes none of its numbers (docs/guides/watch-a-run.md)."""

@@ -1,1 +1,1 @@
-"""Taps on each module's inputs and outputs (docs/modules.md)."""
+"""Taps on each module's inputs and outputs (docs/how-it-works.md)."""

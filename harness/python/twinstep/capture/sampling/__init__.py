@@ -1,1 +1,1 @@
-"""What is kept of a step that is too large to keep whole (docs/sampling.md)."""
+"""What is kept of a step that is too large to keep whole (docs/how-it-works.md)."""

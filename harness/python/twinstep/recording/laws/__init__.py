@@ -1,1 +1,1 @@
-"""What must hold of a step whatever its author meant, and needs no oracle (docs/laws.md)."""
+"""What must hold whatever the author meant, and needs no oracle (docs/reference/causes.md)."""

@@ -1,1 +1,1 @@
-"""What is legal and almost never meant, one kind in each file (docs/laws.md)."""
+"""What is legal and almost never meant, one kind in each file (docs/reference/causes.md)."""

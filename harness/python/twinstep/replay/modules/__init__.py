@@ -1,1 +1,1 @@
-"""Evidence on each module, from its own inputs (docs/modules.md)."""
+"""Evidence on each module, from its own inputs (docs/how-it-works.md)."""
