@@ -61,6 +61,7 @@ PlainRun ReferenceReplayer::replay(Link /*link*/, size_t run) {
 
 // In a sharp softmax one rounding of forward may decide the whole error. Then four samples are all
 // small by chance once in 200 steps, so a near miss in fp32 gets more, whose weights are nudged.
+// With 16 samples that chance is about one in 100,000.
 // A trace gets the usual ones in any case, and with them the allowances that a fault would meet.
 Samples ReferenceReplayer::samples(Link link) const {
   if (link != Link::gradient) return {};

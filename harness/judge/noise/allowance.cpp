@@ -41,6 +41,7 @@ double unit_roundoff(at::ScalarType dtype) {
   return dtype == at::kHalf ? 0x1p-11 : 0x1p-24;  // no subject is held to more than fp32
 }
 
+// An operation is a short chain, and its exponentials and roots are off by a few units themselves.
 double chain_roundoff(at::ScalarType dtype) {
   return std::max(unit_roundoff(dtype), 16 * unit_roundoff(at::kFloat));
 }

@@ -9,8 +9,10 @@
 
 namespace twinstep {
 
+/// Chosen: with it, sweeps of correct runs come near the allowance and stay within it.
 inline constexpr double kNoiseMultiple = 4;
 /// Noise points every way, so at most this share of it is taken to lie along the truth.
+/// It is one direction's share among 16, and any tensor has more directions.
 inline constexpr double kNoiseAlongTruth = 0.25;
 
 /// Whether to ask for another sample of the noise after `taken`. It can only widen an allowance, so

@@ -1,4 +1,8 @@
-"""The table of frozen verdicts, corpus.tsv. See docs/contributing.md."""
+"""The table of frozen verdicts, corpus.tsv. See docs/contributing.md.
+
+A row's right outcome may list choices with `|`, and a bare `fail` is one at any stage. An outcome
+is marked `unexplained` if the result lacks the words in the column `says`, or in the bug's own.
+"""
 
 import fcntl
 import json

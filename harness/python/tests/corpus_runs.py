@@ -1,4 +1,9 @@
-"""Runs a case of the corpus by its name. Each kind gives the result as written, then broken."""
+"""Runs a case of the corpus by its name. Each kind gives the result as written, then broken.
+
+`bug` is `repro` of a bug of the catalogue. `shared` checks an outside script, without and with
+--broken. `stock` checks a trainer of stock_trainers.py. `loop` and `pair` check a seeded loop or
+pair of loops, and then the same with the fault that the name gives.
+"""
 
 import argparse
 import random

@@ -23,6 +23,7 @@ from .heads import Head
 from .preference import recognise_dpo
 
 # A value that is this many times its tolerance cannot agree with the formula by chance.
+# Below that, a learnt batch gives nearly the same value under any loss.
 _TELLING = 1000
 
 

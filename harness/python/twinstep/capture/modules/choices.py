@@ -10,7 +10,8 @@ import torch
 
 from ...support.patching import wrap
 
-# A whole model's scores may be off by this many roundings.
+# A whole model's scores may be off by this many roundings, since they carry the noise of all
+# layers before them. A router's choice is judged more finely in its own module.
 _NEAR_TIE = 64
 MOST_SCORES = 1 << 22
 
