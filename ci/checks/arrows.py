@@ -43,9 +43,9 @@ PYTHON_LAYERS = [
     ["trace"],
     ["capture"],
     ["replay"],
-    ["case"],
+    ["case", "counting"],
     ["recording"],
-    ["watching"],
+    ["watching", "timing"],
 ]
 
 HEIGHTS = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}

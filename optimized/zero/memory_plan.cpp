@@ -13,12 +13,18 @@ constexpr double kFloat = sizeof(float);
 }  // namespace
 
 MemoryPlan plan_memory(const TrainingSpec& spec) {
+  MemoryPlan plan = plan_state(spec, parameter_groups(spec.model));
+  plan.activations = ActivationPlan(spec).total_bytes(spec.batch.micro_batch_tokens);
+  return plan;
+}
+
+MemoryPlan plan_state(const TrainingSpec& spec, const std::vector<std::vector<Parameter>>& groups) {
   const auto [ranks, stage, offload, late_copies, overlap] = spec.zero;
   const int64_t shards = stage == 0 ? 1 : ranks;
   std::vector<double> sizes;  // of the buckets, in elements, with padding
   int64_t largest_piece = 0;
   double whole = 0;
-  for (const std::vector<Parameter>& bucket : parameter_groups(spec.model)) {
+  for (const std::vector<Parameter>& bucket : groups) {
     const int64_t piece = ShardPlan::piece_size_of(bucket, shards);
     largest_piece = std::max(largest_piece, piece);
     whole += sizes.emplace_back(static_cast<double>(piece * shards));
@@ -43,9 +49,8 @@ MemoryPlan plan_memory(const TrainingSpec& spec) {
   const double ends = sizes.front() + sizes.back();
   const double largest_block = *std::max_element(sizes.begin() + 1, sizes.end() - 1);
   const auto blocks = [&](size_t count) {
-    return largest_block * static_cast<double>(std::min(count, spec.model.layers.size()));
+    return largest_block * static_cast<double>(std::min(count, groups.size() - 2));
   };
-  plan.activations = ActivationPlan(spec).total_bytes(spec.batch.micro_batch_tokens);
   if (stage >= 2 && (shards > 1 || offload)) {
     plan.buckets_in_flight += kFloat * (ends + blocks(GradientReducer::kReductionsInFlight + 1));
   }

@@ -32,5 +32,7 @@ struct MemoryPlan {
 
 /// By arithmetic alone: it allocates nothing, for any model and number of ranks.
 MemoryPlan plan_memory(const TrainingSpec& spec);
+/// For any model that has these `parameter_groups`. It leaves `activations` at zero.
+MemoryPlan plan_state(const TrainingSpec& spec, const std::vector<std::vector<Parameter>>& groups);
 
 }  // namespace twinstep::optimized

@@ -48,13 +48,17 @@ TEST(Overlap, PredictsAWaitBetweenTheFirstBucketAndTheWholeUpdate) {
     return static_cast<double>(ShardPlan::piece_size_of(parameter_groups(spec.model)[bucket], 1));
   };
   // The norm and both passes move 48 bytes an element in fp32.
-  const UpdateWait slow_device = predict_update_wait(spec, {1e12, 1, 1e-9});
+  const UpdateWait slow_device =
+      predict_update_wait(spec, parameter_groups(spec.model), {1e12, 1, 1e-9});
   EXPECT_NEAR(slow_device.wait, 48 * elements(0) + 44 * elements(1), 1);
-  const UpdateWait fast_device = predict_update_wait(spec, {1e12, 1, 1e30});
+  const UpdateWait fast_device =
+      predict_update_wait(spec, parameter_groups(spec.model), {1e12, 1, 1e30});
   EXPECT_NEAR(fast_device.wait, fast_device.update * 44 / 48 + 4 * elements(0), 1);
-  EXPECT_GT(predict_update_wait(spec, {0.1, 1, 1e30}).update, fast_device.update);
+  EXPECT_GT(predict_update_wait(spec, parameter_groups(spec.model), {0.1, 1, 1e30}).update,
+            fast_device.update);
   spec.zero.overlap = false;
-  EXPECT_EQ(predict_update_wait(spec, {1e12, 1, 1e-9}).wait, slow_device.update);
+  EXPECT_EQ(predict_update_wait(spec, parameter_groups(spec.model), {1e12, 1, 1e-9}).wait,
+            slow_device.update);
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ BucketTimes times_of(const std::vector<Parameter>& bucket, const TrainingSpec& s
   double multiplied = 0;
   int64_t offset = 0;
   for (const Parameter& each : bucket) {
-    if (offset / piece != (offset + each.size() - 1) / piece)
+    if (piece > 0 && offset / piece != (offset + each.size() - 1) / piece)
       split += static_cast<double>(each.size()) / static_cast<double>(shards);
     if (each.role == ParameterRole::matrix) multiplied += static_cast<double>(each.active_size());
     offset += each.size();
@@ -51,10 +51,12 @@ BucketTimes times_of(const std::vector<Parameter>& bucket, const TrainingSpec& s
 
 }  // namespace
 
-UpdateWait predict_update_wait(const TrainingSpec& spec, const Rates& rates) {
+UpdateWait predict_update_wait(const TrainingSpec& spec,
+                               const std::vector<std::vector<Parameter>>& groups,
+                               const Rates& rates) {
   std::vector<BucketTimes> buckets;
   UpdateWait total;
-  for (const std::vector<Parameter>& bucket : parameter_groups(spec.model)) {
+  for (const std::vector<Parameter>& bucket : groups) {
     const BucketTimes& times = buckets.emplace_back(times_of(bucket, spec, rates));
     total.update += times.norm + times.split + times.rest;
     total.forward += times.forward;

@@ -19,6 +19,8 @@ struct UpdateWait {
 };
 
 /// For an offloaded update, by arithmetic alone. Collectives are taken to cost nothing.
-UpdateWait predict_update_wait(const TrainingSpec& spec, const Rates& rates);
+UpdateWait predict_update_wait(const TrainingSpec& spec,
+                               const std::vector<std::vector<Parameter>>& groups,
+                               const Rates& rates);
 
 }  // namespace twinstep::optimized

@@ -58,7 +58,7 @@ DataSpec with_tokenizer_found(DataSpec data) {
 }
 
 Settings read_config_file(const Path& file) {
-  Settings config(parse_json(read_text(file), file.string()), file.string());
+  Settings config(parse_python_json(read_text(file), file.string()), file.string());
   if (config.raw("model_type").is_null())
     config.expect("model_type", "the family's name, such as \"llama\"");
   return config;

@@ -57,10 +57,20 @@ void read_model(Settings table, const Path& folder, ConfigUse use, Scenario& sce
   }
   if (scenario.model_path) {
     const Path file = *scenario.model_path / "config.json";
-    const Settings config(parse_json(read_text(file), file.string()), file.string());
+    const Settings config(parse_python_json(read_text(file), file.string()), file.string());
     table = table.over(config.json(), file.string());
   }
-  scenario.training.model = read_model_config(table, use, scenario.notices);
+  ModelSpec& model = scenario.training.model;
+  if (use == ConfigUse::train) {
+    model = read_model_config(table, use, scenario.notices);
+  } else if (auto found = read_config_to_count(table, scenario.notices); found.index() == 0) {
+    model = std::get<ModelSpec>(std::move(found));
+  } else {
+    scenario.library_model = std::get<LibraryConfig>(std::move(found));
+    model = {.type = table.text("model_type").value_or(""),
+             .vocab_size = kMaxCount,
+             .max_positions = kMaxCount};
+  }
 }
 
 void read_batch(Settings& table, BatchSpec& batch) {
@@ -290,7 +300,7 @@ Scenario read_scenario(Settings root, const std::string& name, const Path& folde
   root.refuse_unknown_keys();
   for (const Settings& table : tables) table.refuse_unknown_keys();
   read_events(events, scenario);
-  note_idle_globs(scenario);
+  if (!scenario.library_model) note_idle_globs(scenario);
   return scenario;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/input/data/data_spec.h"
+#include "harness/input/scenario/library_model.h"
 #include "harness/io/files.h"
 #include "harness/io/settings.h"
 #include "harness/spec/comparison.h"
@@ -50,6 +51,7 @@ struct Scenario {
   TrainingSpec training;
   std::optional<int> threads;  // per rank
   std::optional<Path> model_path;
+  std::optional<LibraryConfig> library_model;  // in place of `training.model`, to be counted
   DataSpec data;
   std::optional<Path> prepared_data;  // see Dataset::prepared_copy
   double stall_seconds = 20;          // a rank that shows no sign of life for this long has stalled

@@ -26,6 +26,10 @@ std::string python_command(const std::string& module) {
   } else if (const char* installer = std::getenv(kWheelPython)) {
     python = installer;
   }
+  return python_command(module, python);
+}
+
+std::string python_command(const std::string& module, const std::string& python) {
   // PYTHONSAFEPATH keeps the working folder's files from standing in for modules.
   return fmt::format(
       R"(env PYTHONSAFEPATH=1 PYTHONPATH={}"${{PYTHONPATH:+:$PYTHONPATH}}" {} -B -m {})",

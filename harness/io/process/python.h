@@ -7,6 +7,7 @@ namespace twinstep {
 /// The shell command that runs a module of our Python packages: with $TWINSTEP_PYTHON, else with
 /// the checkout's own environment, else with the Python that the wheel is in, else with python3.
 std::string python_command(const std::string& module);
+std::string python_command(const std::string& module, const std::string& python);
 
 /// A Python that has PyTorch: $TWINSTEP_PYTHON, else the wheel's, else python3, else the checkout's
 /// for its tests, which is installed if need be.

@@ -140,6 +140,13 @@ ModelSpec read_model_config(Settings& settings, ConfigUse use, std::vector<std::
   return model;
 }
 
+bool is_own_family(Settings& settings) {
+  const Json type = settings.raw("model_type");
+  return !type.is_string() || std::ranges::any_of(kFamilies, [&](const Family& family) {
+    return normalized(type) == family.model_type;
+  });
+}
+
 ModelSpec model_from(const Json& config) {
   Settings settings(config, "a built-in config");
   std::vector<std::string> notices;

@@ -11,6 +11,9 @@ namespace twinstep {
 /// by name. Dropout is turned off, with a line in `notices`.
 ModelSpec read_model_config(Settings& settings, ConfigUse use, std::vector<std::string>& notices);
 
+/// Whether its `model_type` is one that a file of this folder reads.
+bool is_own_family(Settings& settings);
+
 /// For a config in the source, which needs no notices.
 ModelSpec model_from(const Json& config);
 

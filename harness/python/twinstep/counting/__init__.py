@@ -1,0 +1,1 @@
+"""Counts the FLOPs of any model, by the operators that it runs."""
