@@ -96,6 +96,17 @@ TEST(Incidents, AGradientMayClimbOffAPlateauButNotWithoutEnd) {
   EXPECT_THAT(climbs_to(1000), ElementsAre(Pair(407, Cause::gradient_jump)));
 }
 
+TEST(Incidents, ASignedLossMayRiseAsFarAsItHasFallen) {
+  const auto rises_to = [](double height) {
+    return incidents_in([=](StepReading& each) {
+      const double noise = 0.1 * std::sin(each.step);
+      each.loss = each.step == 700 ? height : each.step % 90 == 0 ? -3 : noise;
+    });
+  };
+  EXPECT_THAT(rises_to(3), IsEmpty());
+  EXPECT_THAT(rises_to(1000), ElementsAre(Pair(700, Cause::loss_jump)));
+}
+
 TEST(Incidents, AChangeIsBlamedOnlyIfSomethingFollowsAndItIsNoHabit) {
   const auto run = [](int64_t every, double later_loss) {
     return incidents_in([=](StepReading& each) {

@@ -25,15 +25,18 @@ double quantile(std::vector<double> values, double share) {
 
 struct Noise {
   double steps = 0;
-  double usual = 0;    // deviation, either way
-  double highest = 0;  // upward. A steep fall is no noise
+  double usual = 0;  // deviation, either way
+  double highest = 0;
 };
 
-Noise noise_in(const std::deque<double>& deviations) {
+// A positive number's steep fall is learning. One that goes below zero, as a policy's surrogate
+// does, is noisy both ways, and its falls show how far it may rise.
+Noise noise_in(const std::deque<double>& deviations, bool is_signed) {
   if (deviations.size() < kUnsettledSteps + kFewestSettledSteps) return {};
   std::vector<double> settled(deviations.begin(), deviations.end() - kUnsettledSteps);
-  const double highest = std::ranges::max(settled);
+  const double upward = std::ranges::max(settled);
   for (double& each : settled) each = std::abs(each);
+  const double highest = is_signed ? std::ranges::max(settled) : upward;
   const double usual = quantile(settled, 0.75);
   return {static_cast<double>(settled.size()), usual, std::max(highest, usual)};
 }
@@ -43,6 +46,7 @@ Noise noise_in(const std::deque<double>& deviations) {
 void Series::add(double value, double spread) {
   if (!values_.empty()) deviations_.push_back((value - level_) / spread);
   values_.push_back(value);
+  is_signed_ |= value < 0;
   if (values_.size() > kLevelSteps) values_.pop_front();
   if (deviations_.size() > kNoiseSteps) deviations_.pop_front();
   level_ = quantile({values_.begin(), values_.end()}, 0.5);
@@ -58,7 +62,7 @@ double Series::peak() const { return values_.empty() ? 0 : std::ranges::max(valu
 double Series::margin() const {
   if (values_.size() < kFewestSteps) return INFINITY;
   const auto [least, most] = std::ranges::minmax(values_);
-  const Noise noise = noise_in(deviations_);
+  const Noise noise = noise_in(deviations_, is_signed_);
   if (noise.steps == 0) return kMostMargin * (most - least) + highest_level_;
   if (noise.highest == 0) return 0;
   const double for_few = std::sqrt(kNoiseSteps / noise.steps);
@@ -68,7 +72,7 @@ double Series::margin() const {
 }
 
 int Series::steps_of_rise() const {
-  const Noise noise = noise_in(deviations_);
+  const Noise noise = noise_in(deviations_, is_signed_);
   if (noise.steps == 0) return 0;
   const auto is_usual = [&](double each) { return each <= noise.highest; };
   return static_cast<int>(std::find_if(deviations_.rbegin(), deviations_.rend(), is_usual) -

@@ -26,6 +26,7 @@ class Series {
   std::deque<double> deviations_;  // of each value from the level before it, over its spread
   double level_ = 0;
   double highest_level_ = 0;
+  bool is_signed_ = false;
 };
 
 }  // namespace twinstep
