@@ -57,7 +57,8 @@ class Parser {
       if (!folder.empty()) invocation_.made_folder = folder;
     }
     invocation_.inputs = run_.paths.empty() ? gate_.paths : run_.paths;
-    for (const auto& command : {check_.recording.command, watch_.command}) {
+    for (const auto& command :
+         {check_.recording.command, watch_.command, bench_.script.recording.command}) {
       std::ranges::copy_if(command, std::back_inserter(invocation_.inputs),
                            [](const std::string& word) { return word.ends_with(".py"); });
     }
@@ -71,18 +72,23 @@ class Parser {
 
  private:
   // What follows `--` is the user's command, which CLI11 must not read. Returns the count
-  // of the words before it. Release 0.2.0 took `check -- TRACE` too, and no folder is a command.
+  // of the words before it. A trace or a scenario may follow it too, and is no command.
   int take_command(int argc) {
     const std::vector<std::string>& words = invocation_.words;
     const auto dashes = std::ranges::find(words, "--");
-    if (dashes == words.end() || (words[0] != "check" && words[0] != "watch")) return argc;
+    const std::map<std::string, std::vector<std::string>*> takers{
+        {"check", &check_.recording.command},
+        {"watch", &watch_.command},
+        {"bench", &bench_.script.recording.command}};
+    if (dashes == words.end() || !takers.contains(words[0])) return argc;
     const std::vector<std::string> command(dashes + 1, words.end());
     std::error_code error;
-    if (command.size() == 1 && (std::filesystem::is_directory(command[0], error) ||
-                                Path(command[0]).filename() == "trace.json")) {
+    if (command.size() == 1 &&
+        (std::filesystem::is_directory(command[0], error) ||
+         Path(command[0]).filename() == "trace.json" || command[0].ends_with(".toml"))) {
       return argc;
     }
-    (words[0] == "check" ? check_.recording.command : watch_.command) = command;
+    *takers.at(words[0]) = command;
     return argc - static_cast<int>(command.size()) - 1;
   }
 
@@ -231,11 +237,11 @@ class Parser {
   }
 
   void add_bench() {
-    CLI::App& bench =
-        add_command("bench", "Time a scenario by technique, and against the machine's ceilings",
-                    "bench scenarios/quick/llama-packed.toml --versus zero.ranks=2",
-                    [this](Ranks*) { return bench_command(bench_); });
-    bench.add_option("scenario", bench_.scenario)->required();
+    CLI::App& bench = add_command(
+        "bench", "Time a scenario by technique; or, after --, time and count your script",
+        "bench scenarios/quick/llama-packed.toml --versus zero.ranks=2",
+        [this](Ranks*) { return bench_command(bench_); });
+    CLI::Option* scenario = bench.add_option("scenario", bench_.scenario);
     add_verdict_outputs(bench, /*timed=*/true);
     add_overrides(bench, bench_);
     bench.add_flag_callback(
@@ -259,6 +265,10 @@ class Parser {
         ->capture_default_str();
     bench.add_option("--trace", bench_.trace, "Write a Chrome trace of one step to this file")
         ->type_name("FILE");
+    for (const char* name :
+         {"--set", "--no-ladder", "--no-reference", "--versus", "--peer", "--rounds", "--trace"})
+      bench.get_option(name)->needs(scenario);
+    add_script_options(bench, bench_.script, scenario);
   }
 
   void add_gate() {

@@ -2,6 +2,7 @@
 
 #include "harness/cli/streams.h"
 #include "harness/cli/terminal_observer.h"
+#include "harness/io/errors.h"
 #include "harness/result/catalogue.h"
 #include "harness/result/reproduction_text.h"
 #include "harness/result/result_json.h"
@@ -90,7 +91,15 @@ CommandResult train_command(const TrainRequest& request) {
 }
 
 CommandResult bench_command(const BenchRequest& request) {
-  const ScenarioResult result = with_progress(run_bench, request);
+  if (request.scenario.empty() == request.script.recording.command.empty())
+    throw InputError("bench times a scenario file, or a command after --; give one of them");
+  const auto of_script = [](const BenchRequest& whole, Observer& observer) {
+    return bench_script(whole.script, whole.budget, observer);
+  };
+  const ScenarioResult result = request.scenario.empty() ? with_progress(of_script, request)
+                                                         : with_progress(run_bench, request);
+  if (result.script_bench)
+    print_out("{}: {}\n\n{}", result.name, result.setup, format_script_bench(*result.script_bench));
   if (result.benchmark) {
     print_out("{}: {}; {}", result.name, result.setup, format_benchmark(*result.benchmark));
   }

@@ -3,20 +3,12 @@
 namespace twinstep {
 namespace {
 
-std::array<CLI::Option*, 5> add_recording_options(CLI::App& command, RecordingRequest& recording,
-                                                  CLI::Option* base) {
+std::array<CLI::Option*, 4> add_running_options(CLI::App& command, RecordingRequest& recording,
+                                                const char* steps) {
   return {
-      command
-          .add_option("--steps", recording.steps,
-                      "The updates to judge (default: 3; around a resume, 8)")
-          ->check(count()),
+      command.add_option("--steps", recording.steps, steps)->check(count()),
       command.add_option("--skip", recording.skip, "The updates to let pass first")
           ->check(count(0)),
-      command
-          .add_option("--map", recording.map,
-                      "From head's tensors, those that base names or arranges differently")
-          ->type_name("FILE.py:FUNCTION")
-          ->needs(base),
       command
           .add_option("--timeout", recording.timeout,
                       "A script has hung after this long without a pass (default: by what it does)")
@@ -25,6 +17,27 @@ std::array<CLI::Option*, 5> add_recording_options(CLI::App& command, RecordingRe
       command.add_flag(
           "--keep-files", recording.keep_files,
           "Let what a script writes, replaces and deletes stand (default: discard it)")};
+}
+
+std::vector<CLI::Option*> add_recording_options(CLI::App& command, RecordingRequest& recording,
+                                                CLI::Option* base) {
+  const std::array running = add_running_options(
+      command, recording, "The updates to judge (default: 3; around a resume, 8)");
+  std::vector<CLI::Option*> options(running.begin(), running.end());
+  options.push_back(
+      command
+          .add_option("--map", recording.map,
+                      "From head's tensors, those that base names or arranges differently")
+          ->type_name("FILE.py:FUNCTION")
+          ->needs(base));
+  return options;
+}
+
+CLI::Option* add_peak(CLI::App& command, std::optional<double>& tflops) {
+  return command
+      .add_option("--peak-tflops", tflops,
+                  "One rank's peak, for utilisation (default: the processor's, measured)")
+      ->check(number_from(1e-9));
 }
 
 CLI::Option* add_effort(CLI::App& command, Effort& effort) {
@@ -100,10 +113,14 @@ void add_script_options(CLI::App& gate, GateRequest& request, CLI::Option* base_
           ->needs(base_command);
   for (CLI::Option* option : add_recording_options(gate, request.recording, judge))
     option->needs(judge);
-  gate.add_option("--peak-tflops", request.peak_tflops,
-                  "One rank's peak, for utilisation (default: the processor's, measured)")
-      ->check(number_from(1e-9))
-      ->needs(judge);
+  add_peak(gate, request.peak_tflops)->needs(judge);
+}
+
+void add_script_options(CLI::App& bench, ScriptBenchRequest& request, CLI::Option* scenario) {
+  for (CLI::Option* option :
+       add_running_options(bench, request.recording, "A script's steps to time (default: 20)"))
+    option->excludes(scenario);
+  add_peak(bench, request.peak_tflops)->excludes(scenario);
 }
 
 }  // namespace twinstep

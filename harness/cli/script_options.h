@@ -11,4 +11,6 @@ void add_script_options(CLI::App& check, CheckRequest& request, CLI::Option* tra
 void add_script_options(CLI::App& gate, GateRequest& request, CLI::Option* base_command);
 void add_script_options(CLI::App& watch, WatchRequest& request);
 
+void add_script_options(CLI::App& bench, ScriptBenchRequest& request, CLI::Option* scenario);
+
 }  // namespace twinstep

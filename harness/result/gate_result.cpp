@@ -43,7 +43,20 @@ Json script_json(const ScriptFigures& script) {
           {"needed_flops_per_second", or_null(script.needed_flops_per_second)},
           {"utilisation", or_null(script.utilisation)},
           {"peak_resident_bytes", script.peak_resident_bytes},
-          {"peak_gpu_bytes", or_null(script.peak_gpu_bytes)}};
+          {"peak_gpu_bytes", or_null(script.peak_gpu_bytes)},
+          {"phase_seconds", script.phase_seconds}};
+}
+
+std::vector<TimeChange> phase_changes(const GateResult& gate) {
+  if (gate.scripts.size() != 2 || gate.answer == Answer::same) return {};
+  return changes_of(gate.scripts[0].phase_seconds, gate.scripts[1].phase_seconds);
+}
+
+Json time_changes_json(const std::vector<TimeChange>& changes) {
+  Json json = Json::array();
+  for (const auto& [name, base, head] : changes)
+    json.push_back({{"name", name}, {"base_seconds", base}, {"head_seconds", head}});
+  return json;
 }
 
 }  // namespace
@@ -88,6 +101,10 @@ Json gate_json(const GateResult& gate) {
   if (gate.scripts.size() == 2)
     json["scripts"] = {{"base", script_json(gate.scripts[0])},
                        {"head", script_json(gate.scripts[1])}};
+  if (const auto phases = phase_changes(gate); !phases.empty()) {
+    json["time_changes"] = {{"phases", time_changes_json(phases)},
+                            {"modules", time_changes_json(gate.modules)}};
+  }
   for (const Change& change : gate.changes.value_or(std::vector<Change>{})) {
     json["changes"].push_back(
         {{"name", change.name}, {"base", change.base}, {"head", change.head}});
@@ -103,14 +120,15 @@ std::string format_time_ratio(const GateResult& gate) {
 
 std::string format_scripts(const std::vector<ScriptFigures>& scripts) {
   if (scripts.empty()) return "";
-  Table rows{{"", "base", "head"}};
+  Table rows;
+  if (scripts.size() == 2) rows.push_back({"", "base", "head"});
   const auto add = [&](const char* name, const auto member, const auto& format) {
     std::vector<std::string> row{fmt::format("  {}", name)};
     for (const ScriptFigures& each : scripts) {
       const std::optional<double> value = each.*member;
       row.push_back(value ? format(*value) : "-");
     }
-    if (row[1] != "-" || row[2] != "-") rows.push_back(row);
+    if (row[1] != "-" || row.back() != "-") rows.push_back(row);
   };
   const auto bytes = [](double value) { return in_units(value, "B"); };
   const auto whole = [](double value) { return with_commas(std::llround(value)); };
@@ -124,6 +142,21 @@ std::string format_scripts(const std::vector<ScriptFigures>& scripts) {
   add("peak memory of a rank", &ScriptFigures::peak_resident_bytes, bytes);
   add("peak GPU memory of a rank", &ScriptFigures::peak_gpu_bytes, bytes);
   return format_table(rows, {1, 2});
+}
+
+std::string format_time_changes(const GateResult& gate) {
+  Table rows;
+  const auto add = [&](const char* heading, const std::vector<TimeChange>& changes) {
+    if (!changes.empty()) rows.push_back({heading, "base", "head", "change"});
+    for (const TimeChange& each : changes) {
+      rows.push_back({"    " + printable(each.name), format_seconds(each.base),
+                      format_seconds(each.head),
+                      (each.added() < 0 ? "-" : "+") + format_seconds(std::abs(each.added()))});
+    }
+  };
+  add("  a step's time, by phase", phase_changes(gate));
+  add("  by module, without those inside it", gate.modules);
+  return rows.empty() ? "" : format_table(rows, {1, 2, 3});
 }
 
 std::string format_changes(const std::vector<Change>& changes) {

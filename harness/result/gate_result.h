@@ -4,6 +4,7 @@
 
 #include "harness/io/json.h"
 #include "harness/timing/sequential.h"
+#include "harness/timing/time_changes.h"
 
 namespace twinstep {
 
@@ -14,7 +15,7 @@ struct Change {
   Json head;
 };
 
-/// How one of two training scripts ran in its timed steps.
+/// How a training script ran in its timed steps.
 struct ScriptFigures {
   std::string command;
   int64_t ranks = 1;
@@ -24,6 +25,7 @@ struct ScriptFigures {
   std::optional<double> utilisation;
   int64_t peak_resident_bytes = 0;  // of the largest rank, like the next
   std::optional<int64_t> peak_gpu_bytes;
+  NamedSeconds phase_seconds;  // of a step
 };
 
 struct GateResult {
@@ -34,6 +36,7 @@ struct GateResult {
   std::optional<std::vector<Change>>
       changes;                         // unset if there were no results to compare, as for commands
   std::vector<ScriptFigures> scripts;  // base and head, under --judge
+  std::vector<TimeChange> modules;     // those that changed most, if the scripts' times differ
 };
 
 /// How two results of one scenario differ in FLOPs, memory and closeness to the allowance.
@@ -42,8 +45,10 @@ std::vector<Change> changes_between(const Json& base, const Json& head);
 Json gate_json(const GateResult& gate);
 /// "1.152 [1.101, 1.205]".
 std::string format_time_ratio(const GateResult& gate);
-/// A table of the two, side by side.
+/// A table of one, or of base and head side by side.
 std::string format_scripts(const std::vector<ScriptFigures>& scripts);
+/// By phase and by module. Empty unless two scripts' times may differ.
+std::string format_time_changes(const GateResult& gate);
 /// An indented line for each change.
 std::string format_changes(const std::vector<Change>& changes);
 

@@ -7,11 +7,11 @@ namespace {
 class Benchmarks {
  public:
   /// `seconds` picks a sample's time.
-  template <typename Sample>
-  void add(const std::string& name, const std::vector<Sample>& samples, double Sample::* seconds) {
+  template <typename Sample, typename Pick>
+  void add(const std::string& name, const std::vector<Sample>& samples, Pick seconds) {
     if (samples.empty()) return;
     for (size_t i = 0; i < samples.size(); ++i) {
-      const double milliseconds = 1000 * samples[i].*seconds;
+      const double milliseconds = 1000 * std::invoke(seconds, samples[i]);
       // The work is spread over processes, so the wall's time stands for the CPU's too.
       list_.push_back({{"name", name},
                        {"family_index", families_},
@@ -48,6 +48,8 @@ Json google_benchmark_json(const std::vector<ScenarioResult>& results) {
       for (const BenchEntry& entry : result.benchmark->entries) {
         benchmarks.add(result.name + "/" + entry.name, entry.times, &StepTime::seconds);
       }
+    } else if (result.script_bench) {
+      benchmarks.add(result.name, result.script_bench->step_seconds, std::identity{});
     } else if (result.speed) {
       benchmarks.add(result.name + "/reference", result.speed->samples, &TimedPair::reference);
       benchmarks.add(result.name + "/optimized", result.speed->samples, &TimedPair::optimized);

@@ -5,6 +5,7 @@
 #include "harness/input/data/data_spec.h"
 #include "harness/result/benchmark.h"
 #include "harness/result/gate_result.h"
+#include "harness/result/script_bench_result.h"
 #include "harness/spec/comparison.h"
 #include "harness/spec/step_record_json.h"
 
@@ -92,6 +93,7 @@ struct ScenarioResult {
   std::optional<Execution> execution;
   std::optional<Speed> speed;
   std::optional<Benchmark> benchmark;
+  std::optional<ScriptBench> script_bench;
   std::optional<GateResult> gate;
   std::optional<PackFill> packs;
   std::vector<double> predicted_state_bytes;            // of a rank, at each ZeRO stage

@@ -155,6 +155,7 @@ Json scenario_json(const ScenarioResult& result) {
   if (result.gate) json["gate"] = gate_json(*result.gate);
   if (result.speed) json["speed"] = speed_json(*result.speed);
   if (result.benchmark) json["bench"] = benchmark_json(*result.benchmark);
+  if (result.script_bench) json.update(script_bench_json(*result.script_bench));
   if (result.data) json["data"] = *result.data;
   for (const std::optional<double>& each : result.reference_losses) {
     json["reference"]["losses"].push_back(each ? number_to_json(*each) : Json());

@@ -161,7 +161,8 @@ std::string format_details(const ScenarioResult& result) {
     text += describe_not_checked(result);
   }
   text += describe_warnings(result.assurance.warnings);
-  if (result.gate) text += format_scripts(result.gate->scripts);
+  if (result.gate) text += format_scripts(result.gate->scripts) + format_time_changes(*result.gate);
+  if (result.script_bench) text += format_script_bench(*result.script_bench);
   if (result.gate && result.gate->changes) text += format_changes(*result.gate->changes);
   for (const auto& line : std::views::split(result.reason, '\n'))
     text += fmt::format("  {}\n", fmt::join(line, ""));

@@ -1,7 +1,7 @@
 """Sorts scenarios into series that may be compared, and finds where each one changed."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -10,12 +10,14 @@ from . import wording
 from .likeness import differences, machine_key, why_apart, work_asked, work_done
 from .results import Interval, Result, Scenario
 
+_RUN_TO_RUN = 1.1  # a rate differs by this much between runs, beyond the scatter of its steps
+
 
 @dataclass(frozen=True)
 class Change:
     since: int  # the index of the run that it is measured from
     index: int  # of the first run that shows it
-    what: str  # verdict, speed, needed FLOPs or memory
+    what: str  # verdict, speed, rate, gate, needed FLOPs or memory
     text: str
 
 
@@ -32,8 +34,8 @@ class Series:
     @property
     def current(self) -> Sequence[Scenario]:
         """Every run of the newest commit, so that a retry that passes hides no failure."""
-        newest = self.runs[-1].origin.commit
-        return [run for run in self.runs if run.origin.commit == newest or not run.origin.time]
+        newest = self.runs[-1].commit
+        return [run for run in self.runs if run.commit == newest or not run.origin.time]
 
     @property
     def typical(self) -> Scenario:
@@ -45,6 +47,8 @@ class Series:
         found = [
             *_verdict_changes(self.runs),
             *_speed_changes(self.runs),
+            *_rate_changes(self.runs),
+            *_gate_changes(self.runs),
             *_flops_changes(self.runs),
             *_memory_changes(self.runs),
         ]
@@ -52,11 +56,7 @@ class Series:
 
     def other_causes(self, change: Change) -> list[str]:
         """What else is new beside the commit, and may be to blame."""
-        before, after = self.runs[change.since].origin, self.runs[change.index].origin
-        return differences(
-            {"system": after.machine.get("system", ""), **after.libraries},
-            {"system": before.machine.get("system", ""), **before.libraries},
-        )
+        return differences(*(_surroundings(self.runs[at]) for at in (change.index, change.since)))
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,15 @@ def state_bytes(run: Scenario) -> int | None:
     return round(max(held)) if held else None
 
 
+def _surroundings(run: Scenario) -> dict[str, str]:
+    versions = {
+        key.removeprefix("versions."): each
+        for key, each in run.tested.items()
+        if key.startswith("versions.")
+    }
+    return {"system": run.origin.machine.get("system", ""), **run.origin.libraries, **versions}
+
+
 def _split_by_work_done(runs: Sequence[Scenario]) -> list[Series]:
     # A run that stopped early has no counts to go by. It stays with the run before it, since a
     # failure is what a history is there to show.
@@ -124,20 +133,55 @@ def _verdict_changes(runs: Sequence[Scenario]) -> Iterator[Change]:
             yield Change(index - 1, index, "verdict", f"{text}: {why}" if why else text)
 
 
-def _speed_changes(runs: Sequence[Scenario]) -> Iterator[Change]:
+def _partings(
+    runs: Sequence[Scenario], read: Callable[[Scenario], Interval | None]
+) -> Iterator[tuple[int, int, Interval, Interval]]:
+    """Pairs of runs whose intervals do not overlap, with those."""
     level: list[tuple[int, Interval]] = []  # the timed runs since the last change
     for index, run in enumerate(runs):
-        if (now := run.speed.speedup) is None:
+        if (now := read(run)) is None:
             continue
         # Against the level's first run too, or a slow slide would never be marked.
         for since, before in level[-1:] + level[:1]:
             if not before.overlaps(now):
-                word = "faster" if now.value > before.value else "slower"
-                text = f"{word}: a speed-up of {wording.interval(before)} → {wording.interval(now)}"
-                yield Change(since, index, "speed", text)
+                yield since, index, before, now
                 level = []
                 break
         level.append((index, now))
+
+
+def _speed_changes(runs: Sequence[Scenario]) -> Iterator[Change]:
+    for since, index, before, now in _partings(runs, lambda run: run.speed.speedup):
+        word = "faster" if now.value > before.value else "slower"
+        text = f"{word}: a speed-up of {wording.interval(before)} → {wording.interval(now)}"
+        yield Change(since, index, "speed", text)
+
+
+def _rate_changes(runs: Sequence[Scenario]) -> Iterator[Change]:
+    def widened(run: Scenario) -> Interval | None:
+        rate = run.speed.rate
+        return rate and Interval(
+            rate.value, rate.low / _RUN_TO_RUN**0.5, rate.high * _RUN_TO_RUN**0.5
+        )
+
+    for since, index, before, now in _partings(runs, widened):
+        word = "faster" if now.value > before.value else "slower"
+        unit = "tokens/s" if runs[index].speed.tokens_per_second else "steps/s"
+        text = f"{word}: {wording.number(before.value)} → {wording.number(now.value)} {unit}"
+        earlier, phases = runs[since].phase_seconds, runs[index].phase_seconds
+        if phases:
+            most = max(phases, key=lambda name: abs(phases[name] - earlier.get(name, 0)))
+            text += f", most of all in {most}"
+        yield Change(since, index, "rate", text)
+
+
+def _gate_changes(runs: Sequence[Scenario]) -> Iterator[Change]:
+    def of_scripts(run: Scenario) -> Interval | None:
+        return run.gate.time_ratio if run.gate and run.gate.scripts else None
+
+    for since, index, before, now in _partings(runs, of_scripts):
+        text = f"head's time over base's: {wording.interval(before)} → {wording.interval(now)}"
+        yield Change(since, index, "gate", text)
 
 
 def _flops_changes(runs: Sequence[Scenario]) -> Iterator[Change]:

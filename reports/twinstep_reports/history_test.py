@@ -41,6 +41,22 @@ def test_a_slow_slide_is_marked_against_where_it_began(changes):
     assert [change[:3] for change in changes(*runs)] == [(0, 2, "speed")]
 
 
+def test_a_scripts_rate_is_followed_across_its_own_commits(read):
+    def timed(day, rate, data):
+        figures = {
+            "tokens_per_second": rate,
+            "rate": {"value": rate, "low": rate - 1, "high": rate + 1},
+            "phase_seconds": {"data": data, "forward": 1},
+        }
+        return result(passing(speed=figures, tested={"commit": f"mine{day}"}), day=day)
+
+    [series] = series_of(read(timed(1, 100, 0), timed(2, 94, 0.06), timed(3, 50, 1)))
+    assert [run.commit for run in series.runs] == ["mine1", "mine2", "mine3"]
+    assert [(each.index, each.text) for each in series.changes] == [
+        (2, "slower: 94 → 50 tokens/s, most of all in data")
+    ]
+
+
 def test_no_change_of_speed_is_claimed_without_an_interval(changes):
     assert changes(passing(), passing(speed=speed(0.1, None, None))) == []
 

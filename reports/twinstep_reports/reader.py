@@ -228,7 +228,8 @@ def _speed(table: JsonTable) -> Speed:
     return Speed(
         _interval(table, "speedup"),
         table.amount("tokens_per_second"),
-        table.amount("ceiling_fraction"),
+        table.amount("ceiling_fraction") or table.amount("utilisation"),
+        _interval(table.table("rate"), "value"),
     )
 
 
@@ -281,7 +282,15 @@ def _gate(table: JsonTable) -> Gate | None:
     ratio = _interval(table, "time_ratio")
     sides = table.table("scripts")
     scripts = [_script(side, sides.table(side)) for side in ("base", "head") if sides]
-    return Gate(table.text("answer"), ratio, table.amount("max_slowdown"), changes, scripts)
+    phases, modules = (
+        [
+            GateChange(each.text("name"), each.amount("base_seconds"), each.amount("head_seconds"))
+            for each in table.table("time_changes").tables(kind)
+        ]
+        for kind in ("phases", "modules")
+    )
+    allowed = table.amount("max_slowdown")
+    return Gate(table.text("answer"), ratio, allowed, changes, scripts, phases, modules)
 
 
 def _script(side: str, table: JsonTable) -> GatedScript:

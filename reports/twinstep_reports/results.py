@@ -70,6 +70,7 @@ class Speed:
     speedup: Interval | None  # over the reference
     tokens_per_second: float | None
     ceiling_fraction: float | None
+    rate: Interval | None = None  # a script's tokens a second, or else its steps
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,9 @@ class Gate:
     max_slowdown: float | None
     changes: Sequence[GateChange]
     scripts: Sequence[GatedScript] = ()  # base and head, where they were judged
+    # Seconds a step, the largest change first.
+    phases: Sequence[GateChange] = ()
+    modules: Sequence[GateChange] = ()
 
 
 @dataclass(frozen=True)
@@ -222,6 +226,11 @@ class Scenario:
     @property
     def failed(self) -> bool:
         return self.verdict in ("fail", "error", "incomplete")
+
+    @property
+    def commit(self) -> str:
+        """Of the code that was tested: the user's script, or else Twinstep's own trainer."""
+        return self.tested.get("commit", "") if self.tested else self.origin.commit
 
     @cached_property
     def comparisons(self) -> Sequence[Comparison]:

@@ -13,9 +13,9 @@ from .capture.options import CannotRecord, Options
 from .recording.base import BaseSession
 from .recording.head import HeadSession
 from .recording.heartbeat import Heartbeat
-from .recording.pacing import Pacer
 from .recording.script_session import Report, ScriptSession
 from .replay.base.first_states import take_first_states
+from .timing.pacing import Pacer
 from .watching.monitor import Monitor
 
 
@@ -61,7 +61,7 @@ def attach(
     passes. Returns what follows the script."""
     scratch = Path(given["scratch"])
     if given.get("timed"):
-        return Pacer(scratch, given["data_ranks"], report)
+        return Pacer(scratch, given["data_ranks"], given["timed"], report)
     if given.get("has_timeout"):
         report = Heartbeat(report)
     options = Options(

@@ -2,12 +2,14 @@
 
 #include "harness/io/observer.h"
 #include "harness/result/result.h"
+#include "harness/workflows/bench/timed_script.h"
 #include "harness/workflows/scenario_request.h"
 
 namespace twinstep {
 
 struct BenchRequest : ScenarioRequest {
   Path scenario;
+  ScriptBenchRequest script;  // in its place, if that has a command
   bool ladder = true;
   bool reference = true;
   std::vector<std::string> versus;  // each: KEY=VALUE words, separated by spaces

@@ -2,6 +2,7 @@
 
 #include "harness/io/errors.h"
 #include "harness/io/process/shell.h"
+#include "harness/timing/ceiling.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -24,17 +25,87 @@ Descriptor open_named_pipe(const Path& path) {
   return pipe;
 }
 
+void add_work(const Json& work, bool has_own_data, ScriptWork& sum) {
+  const auto flops = [&](const char* key) { return FlopCount(work.at(key).get<int64_t>()) * 2; };
+  const auto count = [&](const char* key) {
+    return has_own_data ? work.at(key).get<int64_t>() : 0;
+  };
+  sum += {.needed = flops("needed"),
+          .executed = flops("executed"),
+          .recomputed = flops("recomputed"),
+          .packed = flops("packed"),
+          .flattened = flops("flattened"),
+          .documents = count("documents"),
+          .tokens = count("tokens"),
+          .targets = count("targets"),
+          .slots = count("slots"),
+          .shared_tokens = count("shared_tokens"),
+          .uncounted = work.at("uncounted")};
+}
+
+ScriptStep step_from(const Json& line) {
+  ScriptStep step{.seconds = line.at("seconds"), .ranks = std::ssize(line.at("ranks"))};
+  std::vector<NamedSeconds> phases;
+  std::vector<NamedSeconds> modules;
+  for (const Json& rank : line.at("ranks")) {
+    const bool has_own_data = rank.at("has_own_data");
+    for (const Json& each : has_own_data ? rank.at("documents") : Json::array())
+      step.documents.push_back(each);
+    step.resident_bytes = std::max<int64_t>(step.resident_bytes, rank.at("resident_bytes"));
+    step.gpu_bytes = std::max<int64_t>(step.gpu_bytes, rank.at("gpu_bytes"));
+    phases.push_back(rank.at("phases"));
+    modules.push_back(rank.at("modules"));
+    if (!rank.at("work").is_null()) add_work(rank.at("work"), has_own_data, step.work);
+  }
+  step.phases = mean_of(phases);
+  step.modules = mean_of(modules);
+  return step;
+}
+
 }  // namespace
 
+ScriptFigures figures_of(std::span<const ScriptStep> steps) {
+  ScriptFigures figures;
+  std::vector<NamedSeconds> phases;
+  double seconds = 0;
+  double tokens = 0;
+  for (const ScriptStep& step : steps) {
+    seconds += step.seconds;
+    for (const auto& [length, targets] : step.documents) tokens += static_cast<double>(length);
+    phases.push_back(step.phases);
+    figures.ranks = step.ranks;
+    figures.peak_resident_bytes = std::max(figures.peak_resident_bytes, step.resident_bytes);
+    if (step.gpu_bytes > 0)
+      figures.peak_gpu_bytes = std::max(figures.peak_gpu_bytes.value_or(0), step.gpu_bytes);
+  }
+  figures.step_seconds = seconds / static_cast<double>(steps.size());
+  if (tokens > 0) figures.tokens_per_second = tokens / seconds;
+  figures.phase_seconds = mean_of(phases);
+  return figures;
+}
+
+void add_flops(ScriptFigures& figures, double flops, Precision precision,
+               std::optional<double> peak_tflops) {
+  if (flops == 0) return;
+  const double rate = flops / figures.step_seconds;
+  figures.needed_flops_per_second = rate;
+  if (peak_tflops) {
+    figures.utilisation = rate / (*peak_tflops * 1e12 * static_cast<double>(figures.ranks));
+  } else if (!figures.peak_gpu_bytes) {
+    figures.utilisation = rate / ceiling_of_run({.precision = precision});
+  }
+}
+
 PacedScript::PacedScript(std::string name, const std::string& command,
-                         const std::vector<int64_t>& data_ranks, const RecordingRequest& request)
+                         const std::vector<int64_t>& data_ranks, const RecordingRequest& request,
+                         Measure measure)
     : name_(std::move(name)),
       turns_(open_named_pipe(scratch_.path() / "turns")),
       steps_(open_named_pipe(scratch_.path() / "steps")),
       protection_(protection_for(request, {})),
       command_(in_shell(fmt::format("exec </dev/null >{} 2>&1; {}",
                                     shell_word(scratch_.path() / "output"), command)),
-               {{"timed", true}, {"data_ranks", data_ranks}}, scratch_, request.timeout,
+               {{"timed", name_of(measure)}, {"data_ranks", data_ranks}}, scratch_, request.timeout,
                protection_.get()) {}
 
 bool PacedScript::await_start(double patience) {
@@ -85,11 +156,11 @@ bool PacedScript::read_lines(std::vector<ScriptStep>& steps) {
     line_.erase(0, end + 1);
     command_.note_life();
     if (line.contains("waiting")) return true;
-    steps.push_back({.seconds = line.at("seconds"),
-                     .documents = line.at("documents"),
-                     .resident_bytes = line.at("resident_bytes"),
-                     .gpu_bytes = line.at("gpu_bytes"),
-                     .ranks = line.at("ranks")});
+    if (line.contains("tested")) {
+      description_ = line;
+    } else {
+      steps.push_back(step_from(line));
+    }
   }
   return false;
 }

@@ -3,7 +3,6 @@
 #include "harness/input/trace/trace.h"
 #include "harness/io/errors.h"
 #include "harness/spec/families/model_config.h"
-#include "harness/timing/ceiling.h"
 #include "harness/workflows/check/check.h"
 #include "harness/workflows/gate/script_sampler.h"
 #include "optimized/flops/flop_counter.h"
@@ -28,33 +27,17 @@ std::optional<ModelSpec> countable_model(const Trace& trace) {
 
 ScriptFigures figures_of(const TimedScript& script, const Trace& trace,
                          std::optional<double> peak_tflops) {
-  ScriptFigures figures = script.figures;
-  const std::optional<ModelSpec> model = countable_model(trace);
-  const auto counter = model ? std::optional(optimized::FlopCounter(*model)) : std::nullopt;
-  double seconds = 0;
-  double tokens = 0;
-  double flops = 0;
-  for (const ScriptStep& step : script.steps) {
-    seconds += step.seconds;
-    for (const auto& [length, targets] : step.documents) {
-      tokens += static_cast<double>(length);
-      if (counter) flops += counter->of_document(length, targets).needed.approximate();
+  ScriptFigures figures = figures_of(script.steps);
+  figures.command = script.command;
+  if (const std::optional<ModelSpec> model = countable_model(trace)) {
+    const optimized::FlopCounter counter(*model);
+    double flops = 0;
+    for (const ScriptStep& step : script.steps) {
+      for (const auto& [length, targets] : step.documents)
+        flops += counter.of_document(length, targets).needed.approximate();
     }
-    figures.ranks = step.ranks;
-    figures.peak_resident_bytes = std::max(figures.peak_resident_bytes, step.resident_bytes);
-    if (step.gpu_bytes > 0)
-      figures.peak_gpu_bytes = std::max(figures.peak_gpu_bytes.value_or(0), step.gpu_bytes);
-  }
-  figures.step_seconds = seconds / static_cast<double>(script.steps.size());
-  if (tokens > 0) figures.tokens_per_second = tokens / seconds;
-  if (flops == 0) return figures;
-  figures.needed_flops_per_second = flops / seconds;
-  if (peak_tflops) {
-    figures.utilisation =
-        flops / seconds / (*peak_tflops * 1e12 * static_cast<double>(figures.ranks));
-  } else if (!figures.peak_gpu_bytes) {
-    figures.utilisation =
-        flops / seconds / ceiling_of_run({.precision = trace.subject().precision});
+    add_flops(figures, flops / static_cast<double>(script.steps.size()), trace.subject().precision,
+              peak_tflops);
   }
   return figures;
 }
@@ -72,9 +55,9 @@ ScenarioResult gate_scripts(const GateRequest& request, Observer& observer) {
 
   const Trace trace(check.out);
   std::array<TimedScript, 2> scripts{
-      TimedScript{.figures = {.command = check.recording.base}},
+      TimedScript{.command = check.recording.base},
       TimedScript{
-          .figures = {.command = request.head_command.value_or("")},
+          .command = request.head_command.value_or(""),
           .data_ranks =
               trace.read_step_without_tensors(trace.first_step()).observed.layout.data_ranks}};
   sample_until_decided({{.take_turns = script_sampler(scripts, request.recording, result.notices),
@@ -83,6 +66,10 @@ ScenarioResult gate_scripts(const GateRequest& request, Observer& observer) {
   if (result.gate && !scripts[0].steps.empty()) {
     result.gate->scripts = {figures_of(scripts[0], trace, request.peak_tflops),
                             figures_of(scripts[1], trace, request.peak_tflops)};
+    if (result.gate->answer != Answer::same) {
+      observer.milestone("timing the modules");
+      result.gate->modules = profile_modules(scripts, request.recording, result.notices);
+    }
   }
   return result;
 }

@@ -11,12 +11,14 @@ constexpr double kLeastSampleSeconds = 2;
 // Once the budget is spent, a turn has hung if it takes this many times the longest so far.
 constexpr double kTurnPatienceFactor = 10;
 constexpr double kTurnPatienceSeconds = 30;
+constexpr double kProfilePatienceSeconds = 600;
+constexpr size_t kModulesShown = 5;
 
 class ScriptSampler {
  public:
   ScriptSampler(std::array<TimedScript, 2>& scripts, const RecordingRequest& request,
-                std::vector<std::string>& notices)
-      : scripts_(scripts), request_(request), notices_(notices) {}
+                std::vector<std::string>& notices, Measure measure)
+      : scripts_(scripts), request_(request), notices_(notices), measure_(measure) {}
 
   std::vector<PairedSample> operator()(double seconds_left) {
     seconds_left_ = seconds_left;
@@ -42,8 +44,8 @@ class ScriptSampler {
 
   std::unique_ptr<PacedScript> launch(size_t side) const {
     const TimedScript& script = scripts_.at(side);
-    return std::make_unique<PacedScript>(side == 0 ? "base" : "head", script.figures.command,
-                                         script.data_ranks, request_);
+    return std::make_unique<PacedScript>(side == 0 ? "base" : "head", script.command,
+                                         script.data_ranks, request_, measure_);
   }
 
   void await_start(PacedScript& script, const Stopwatch& since_launch) {
@@ -133,6 +135,7 @@ class ScriptSampler {
   std::array<TimedScript, 2>& scripts_;
   const RecordingRequest& request_;
   std::vector<std::string>& notices_;
+  Measure measure_;
   size_t samples_ = 0;
   bool one_at_a_time_ = false;
   double seconds_left_ = 0;
@@ -145,7 +148,28 @@ class ScriptSampler {
 std::function<std::vector<PairedSample>(double)> script_sampler(std::array<TimedScript, 2>& scripts,
                                                                 const RecordingRequest& request,
                                                                 std::vector<std::string>& notices) {
-  return ScriptSampler(scripts, request, notices);
+  return ScriptSampler(scripts, request, notices, Measure::phases);
+}
+
+std::vector<TimeChange> profile_modules(std::array<TimedScript, 2> scripts,
+                                        const RecordingRequest& request,
+                                        std::vector<std::string>& notices) {
+  for (TimedScript& each : scripts) each.steps.clear();
+  try {
+    std::vector<std::string> told_already;
+    ScriptSampler(scripts, request, told_already, Measure::modules)(kProfilePatienceSeconds);
+  } catch (const std::runtime_error& error) {
+    notices.push_back(fmt::format("the modules could not be timed: {}", error.what()));
+    return {};
+  }
+  const auto typical = [](const TimedScript& script) {
+    std::vector<NamedSeconds> steps;
+    std::ranges::transform(script.steps, std::back_inserter(steps), &ScriptStep::modules);
+    return median_of(steps);
+  };
+  std::vector<TimeChange> changes = changes_of_modules(typical(scripts[0]), typical(scripts[1]));
+  changes.resize(std::min(changes.size(), kModulesShown));
+  return changes;
 }
 
 }  // namespace twinstep

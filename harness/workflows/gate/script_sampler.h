@@ -7,7 +7,7 @@ namespace twinstep {
 
 /// What is known of one of the two scripts.
 struct TimedScript {
-  ScriptFigures figures;
+  std::string command;
   std::vector<int64_t> data_ranks;
   std::vector<ScriptStep> steps;  // all that were timed
 };
@@ -16,5 +16,11 @@ struct TimedScript {
 std::function<std::vector<PairedSample>(double)> script_sampler(std::array<TimedScript, 2>& scripts,
                                                                 const RecordingRequest& request,
                                                                 std::vector<std::string>& notices);
+
+/// Runs both once more with every module timed, which would have disturbed the gate's own samples.
+/// Returns the modules that changed most.
+std::vector<TimeChange> profile_modules(std::array<TimedScript, 2> scripts,
+                                        const RecordingRequest& request,
+                                        std::vector<std::string>& notices);
 
 }  // namespace twinstep

@@ -33,9 +33,12 @@ _VERDICT_LOOKS = {
 def history_chart(series: Series) -> Chart:
     runs = series.runs
     has_speedups = any(run.speed.speedup for run in runs)
-    rates = [None if has_speedups else run.speed.tokens_per_second for run in runs]
+    rates = [None if has_speedups else _rate_of(run) for run in runs]
+    unit = "tokens/s" if any(run.speed.tokens_per_second for run in runs) else "steps/s"
+    ratios = [run.gate.time_ratio if run.gate and run.gate.scripts else None for run in runs]
     amounts: dict[str, tuple[str, str, Sequence[float | None]]] = {
-        "rate": ("tokens/s\n(no interval)", "", rates),
+        "rate": (unit, "", rates),
+        "gate": ("time, head\nover base", "", [each.value if each else None for each in ratios]),
         "needed FLOPs": ("needed\nFLOPs", "", [needed_flops(run) for run in runs]),
         "memory": ("state\nper rank", "B", [state_bytes(run) for run in runs]),
     }
@@ -66,6 +69,10 @@ def history_chart(series: Series) -> Chart:
     machine = describe_machine(typical.origin)
     caption = f"{len(runs):,} results of twinstep {typical.kind}{setup}, on {machine}."
     return Chart(figure, series.name, caption)
+
+
+def _rate_of(run: Scenario) -> float | None:
+    return run.speed.rate.value if run.speed.rate else run.speed.tokens_per_second
 
 
 def _draw_verdicts(axes: Axes, runs: Sequence[Scenario]) -> None:
@@ -108,7 +115,7 @@ def _name_commits(axes: Axes, series: Series) -> None:
     for index in (*(change.index for change in series.changes), count - 1, *range(count)):
         if all(abs(index - other) >= gap for other in named):
             named.append(index)
-    origins = [series.runs[index].origin for index in named]
-    names = [label(each.commit or each.file, 18) for each in origins]
+    runs = [series.runs[index] for index in named]
+    names = [label(each.commit or each.origin.file, 18) for each in runs]
     axes.set_xticks(named, names, rotation=25, ha="right", rotation_mode="anchor")
     axes.set(xlim=(-0.6, count - 0.4), xlabel="commit, in the order in which they ran")

@@ -1,0 +1,1 @@
+"""Times a script's steps, for `bench` and `gate --judge`."""
