@@ -117,7 +117,7 @@ def test_a_peer_stands_against_the_scenario(scenario):
 def test_phases_are_shares_of_the_step(scenario):
     chart = phases_chart(scenario(passing(speed={"phase_seconds": {"forward": 1, "backward": 3}})))
     assert [bar.get_width() for bar in chart.figure.axes[0].patches] == [25, 75]
-    assert chart.caption == "One profiled step, of 4 s."
+    assert chart.caption == "Where the 4 s of a step go."
 
 
 def test_measured_memory_stands_on_its_own_stage(scenario):

@@ -35,7 +35,7 @@ def phases_chart(scenario: Scenario) -> Chart:
     for axes, (name, seconds) in zip(panels, tables.items(), strict=True):
         _draw_shares(axes, name, seconds)
     total = wording.seconds(sum(scenario.phase_seconds.values()))
-    return Chart(figure, scenario.name, f"One profiled step, of {total}.")
+    return Chart(figure, scenario.name, f"Where the {total} of a step go.")
 
 
 def memory_chart(scenario: Scenario) -> Chart:
