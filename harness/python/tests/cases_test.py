@@ -166,5 +166,9 @@ def test_a_folder_with_files_is_refused(check, script, tmp_path):
 def test_each_script_of_the_catalogue_has_its_case(name, check, tmp_path):
     command = [sys.executable, str(BUGS / name)]
     base = shlex.join([*command, "--plain"])
-    assert check("--case", "case", "--base", base, "--", *command, "--broken")[0] == 1
-    assert run_case(tmp_path) == 1
+    code, result, _ = check("--case", "case", "--base", base, "--", *command, "--broken")
+    assert code == 1
+    if result["first_divergence"]["cause"] == "replicas-differ":  # which lies between the ranks
+        assert "no case was written" in result["notices"][-1]
+    else:
+        assert run_case(tmp_path) == 1
