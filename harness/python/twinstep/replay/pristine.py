@@ -2,7 +2,6 @@
 
 import atexit
 import copy
-import ctypes
 import gc
 import os
 import subprocess
@@ -23,6 +22,7 @@ from ..capture.options import Loss
 from ..capture.sampling.kinds import Kind
 from ..support import models, quantized
 from ..support.formats import uses_tf32
+from ..support.heap import trim_heap
 from ..support.patching import wrap
 from ..trace.measures import Measure
 from ..trace.writer import PlainRun
@@ -103,6 +103,7 @@ def _worker(_owner: int, on_the_host: bool) -> Connection:
     if on_the_host:  # transformers then chooses no kernel that needs a GPU
         environment["CUDA_VISIBLE_DEVICES"] = ""
     package_folder = str(Path(__file__).parents[2])
+    trim_heap()  # the step's activations are free by now, and the worker needs the room
     process = subprocess.Popen(
         [sys.executable, "-c", _START, package_folder, str(theirs.fileno())],
         pass_fds=[theirs.fileno()],
@@ -336,4 +337,4 @@ def serve(descriptor: int) -> None:
         # The script goes on, and may need the memory.
         gc.unfreeze()
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
+        trim_heap()

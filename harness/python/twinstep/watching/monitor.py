@@ -16,6 +16,7 @@ from ..capture.options import CannotRecord, Options
 from ..case.material import save_material
 from ..replay.pristine import release_workers
 from ..support.causes import cause_of
+from ..support.heap import trim_heap
 from ..support.ranks import from_rank, own_rank
 from .judge import Judge, JudgeIsGone, Orders
 from .judged_step import JudgedStep
@@ -142,6 +143,7 @@ class Monitor:
         kept = self._loop.passes.kept
         with self._loop.keeper.inside(), self.judging.replaying():
             found = repeat(kept, track, ranks, is_finite)
+        trim_heap()
         orders = self._ask("repetition", **vars(found))
         if "material" in orders:
             use = use_of(kept[found.micro_batch])
@@ -168,6 +170,7 @@ class Monitor:
         self.judging.is_due = orders.get("judge", self.judging.is_due)
         if orders.get("rest"):
             release_workers()
+            trim_heap()
         if "say" in orders and own_rank() == 0:
             _say(orders["say"])
         if orders.get("stop"):
