@@ -39,10 +39,13 @@ std::string settings_hint(const ScriptAccount& found, const ScriptAccount& expec
   if (!found.settings.contains(tensor) || !expected.settings.contains(tensor)) return "";
   std::vector<std::string> findings;
   const Json& theirs = expected.settings.at(tensor);
+  const auto shown = [](const Json& value) {
+    return value.is_number_float() ? fmt::format("{:.15g}", value.get<double>()) : to_text(value);
+  };
   for (const auto& [key, value] : found.settings.at(tensor).items()) {
     if (key == "update" || !theirs.contains(key) || theirs[key] == value) continue;
     findings.push_back(fmt::format("its {} is {}, and {} {}", key == "name" ? "optimizer" : key,
-                                   to_text(value), whose, to_text(theirs[key])));
+                                   shown(value), whose, shown(theirs[key])));
   }
   return fmt::format("{}", fmt::join(findings, "; "));
 }

@@ -230,7 +230,8 @@ Comparisons Judge::judge_counters(Step& step) {
   }
   if (!script_ || !summary.progress || !step.reference)
     return lacking(Stage::counters, "counters",
-                   "no schedule was declared; give the recorder `schedule=`");
+                   "no schedule was declared; compare with a script in --base, or give a Recorder "
+                   "`schedule=`");
   const TrainingSpec& training = script_->training;
   const Progress& found = *summary.progress;
   const Progress expected = reference::advance(progress_, training, step.documents,
@@ -285,9 +286,7 @@ Comparisons Judge::judge_state(Step& step) {
 Assurance Judge::assurance() const {
   Assurance assurance = coverage_.assurance();
   assurance.warnings = warnings_.all();
-  std::erase_if(assurance.warnings, [&](const Warning& each) {
-    return each.cause && declared_.accepted.contains(*each.cause);
-  });
+  std::erase_if(assurance.warnings, [&](const Warning& each) { return is_accepted(each); });
   return assurance;
 }
 

@@ -47,7 +47,7 @@ class Judge {
   /// What the steps so far have and have not shown.
   Assurance assurance() const;
   /// How the judge read what a trainer's own code did.
-  const std::set<std::string>& notices() const { return notices_; }
+  std::set<std::string> notices() const;
 
   /// The judge's own count.
   const Progress& progress() const { return progress_; }
@@ -108,6 +108,7 @@ class Judge {
   /// Gives the failures, of which there is one, their causes and their lines of code.
   void explain(const StepRecord& record, Comparisons& all) const;
   void set_accepted_aside(Comparisons& all);
+  bool is_accepted(const Warning& warning) const;
   void note_accepted(const Comparison& failure);
 
   static Comparisons compare_gradient(GradientCheck& check, const StepRecord& record,

@@ -2,6 +2,7 @@
 
 #include "harness/judge/judge.h"
 #include "harness/judge/noise/allowance.h"
+#include "harness/spec/warning_text.h"
 
 #include <fmt/format.h>
 
@@ -23,6 +24,8 @@ Comparison compare_law(const Law& law) {
 
 constexpr const char* kStale =
     "the gradient of the last update was not zeroed, and this step's was added to it";
+constexpr const char* kClippedMidway =
+    "the gradient is clipped between the micro-batches of a step, before it is whole";
 
 bool is_of_the_passes(const Comparison& each) {
   return each.stage == Stage::loss || each.stage == Stage::gradient;
@@ -74,9 +77,11 @@ void Judge::explain(const StepRecord& record, Comparisons& all) const {
   const bool stale = observed.stale && !declared_.accepted.contains(Cause::stale_gradient);
   for (Comparison& each : all) {
     if (each.passes()) continue;
-    if (stale && each.stage == Stage::gradient && !each.module && each.cause != Cause::not_finite) {
-      each.cause = Cause::stale_gradient;
-      each.hint = kStale;
+    // What the loop was seen to do tells more than the numbers.
+    if (each.stage == Stage::gradient && !each.module && each.cause != Cause::not_finite) {
+      if (observed.clipped_midway)
+        std::tie(each.cause, each.hint) = std::pair{Cause::wrong_clipping, kClippedMidway};
+      if (stale) std::tie(each.cause, each.hint) = std::pair{Cause::stale_gradient, kStale};
     }
     if (!each.cause) each.cause = cause_by_place(each, record);
     if (is_of_the_passes(each)) each.simpler = ways_to_simplify(record, subject_);
@@ -92,6 +97,18 @@ void Judge::note_accepted(const Comparison& failure) {
   if (!failure.cause || !accepted_so_far_.insert(*failure.cause).second) return;
   notices_.insert(fmt::format("accepted {}{}{}", name_of(*failure.cause),
                               failure.hint.empty() ? "" : ": ", failure.hint));
+}
+
+std::set<std::string> Judge::notices() const {
+  std::vector<Warning> accepted = warnings_.all();
+  std::erase_if(accepted, [&](const Warning& each) { return !is_accepted(each); });
+  std::set<std::string> all = notices_;
+  for (const std::string& line : lines_of(accepted)) all.insert("accepted the warning: " + line);
+  return all;
+}
+
+bool Judge::is_accepted(const Warning& warning) const {
+  return warning.cause && declared_.accepted.contains(*warning.cause);
 }
 
 void Judge::set_accepted_aside(Comparisons& all) {

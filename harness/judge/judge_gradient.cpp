@@ -180,7 +180,7 @@ Comparisons Judge::compare_weighed(Step& step, GradientCheck& check, const Tenso
   for (Comparison& each : comparisons) {  // the operators tell more than the numbers
     if (weighing.fault && each.cause != Cause::no_gradient) each.cause.reset();
   }
-  if (const auto& fault = weighing.fault; fault && observed.objective == Oracle::own) {
+  if (const auto& fault = weighing.fault; fault && weighing.is_in_truth) {
     add_hint(comparisons, "", fault->cause);
     comparisons.push_back(*fault);
   } else if (fault && !all_pass(comparisons)) {

@@ -57,7 +57,8 @@ Comparisons Judge::judge_grad_norm(Step& step) {
 
   const std::optional<double>& norm = record.summary.grad_norm;
   if (!norm && comparisons.empty())
-    return lacking(Stage::grad_norm, "norm", "the trainer reported no norm");
+    return lacking(Stage::grad_norm, "norm",
+                   "the trainer logged no norm; its clipping is judged with the update");
   if (!norm) return comparisons;
   if (record.sample) return {compare_sampled_norm(*record.sample, record.gradient, *norm)};
   Comparison comparison = update_check_.compare_norm(record.gradient, *norm);

@@ -38,6 +38,8 @@ const char* advice_for(Cause cause) {
              "buffer that it does not restore, and at which gradient each pass is handed";
     case clipped_before_unscaling:
       return "call the scaler's unscale_ before clipping";
+    case wrong_clipping:
+      return "clip once, between the step's last backward and its update, and over all tensors";
     case loss_differs:
       return "compare what goes into each script's loss: the model's mode, the targets, the "
              "weights of the terms, and any frozen or averaged model";

@@ -2,6 +2,7 @@
 
 #include "harness/io/errors.h"
 #include "harness/result/advice.h"
+#include "harness/spec/warning_text.h"
 
 #include <fmt/ranges.h>
 
@@ -62,7 +63,7 @@ void ScenarioResult::meet(const Demands& demands) {
     exit_code = ExitCode::incomplete;
   }
   if (demands.strict && !assurance.warnings.empty()) {
-    reasons.insert(reasons.begin(), "there is a warning, and --strict allows none");
+    reasons.insert(reasons.begin(), kStrictReason);
     exit_code = ExitCode::disagreement;
   }
   if (!reasons.empty()) reason = fmt::format("{}", fmt::join(reasons, "\n"));

@@ -2,6 +2,7 @@
 
 #include "harness/result/advice.h"
 #include "harness/result/summary.h"
+#include "harness/spec/warning_text.h"
 
 #include <fmt/ranges.h>
 
@@ -12,15 +13,7 @@
 namespace twinstep {
 namespace {
 
-constexpr size_t kNamesShown = 4;
-
 using Row = std::vector<std::string>;
-
-std::string some_of(const std::vector<std::string>& names) {
-  std::string shown = fmt::format("{}", fmt::join(names | std::views::take(kNamesShown), ", "));
-  if (names.size() <= kNamesShown) return shown;
-  return fmt::format("{} and {} more", shown, names.size() - kNamesShown);
-}
 
 // What a user might take for checked. The other stages have nothing to check where they lack input.
 const char* subject_of(Stage stage) {
@@ -48,20 +41,6 @@ std::string describe_not_checked(const ScenarioResult& result) {
                     "  not checked, too small beside the rounding noise or out of the oracle's "
                     "reach: {}{}\n",
                     some_of(tensors), fp32 ? "" : "; run in fp32 to decide");
-}
-
-// A line for each message, with the tensors that it is about.
-std::string describe_warnings(const std::vector<Warning>& warnings) {
-  std::map<std::string, std::vector<std::string>> tensors;
-  for (const auto& [tensor, message, cause] : warnings) {
-    std::vector<std::string>& names =
-        tensors[cause ? fmt::format("{} [{}]", message, name_of(*cause)) : message];
-    if (!tensor.empty()) names.push_back(tensor);
-  }
-  std::string text;
-  for (const auto& [message, names] : tensors)
-    text += fmt::format("  warning: {}{}{}\n", some_of(names), names.empty() ? "" : ": ", message);
-  return text;
 }
 
 std::string shown_verdict(const ScenarioResult& result) {
@@ -160,7 +139,8 @@ std::string format_details(const ScenarioResult& result) {
   } else if (result.verdict() == "pass" || result.verdict() == "incomplete") {
     text += describe_not_checked(result);
   }
-  text += describe_warnings(result.assurance.warnings);
+  for (const std::string& line : lines_of(result.assurance.warnings))
+    text += fmt::format("  warning: {}\n", line);
   if (result.gate) text += format_scripts(result.gate->scripts) + format_time_changes(*result.gate);
   if (result.script_bench) text += format_script_bench(*result.script_bench);
   if (result.gate && result.gate->changes) text += format_changes(*result.gate->changes);
@@ -189,6 +169,11 @@ std::string format_results(const std::vector<ScenarioResult>& results) {
   std::string text = format_summary(results);
   if (!text.empty()) {
     const ScenarioResult overall{.exit_code = exit_code_of(results)};
+    const auto fails_by_a_warning = [](const ScenarioResult& each) {
+      return each.exit_code == ExitCode::disagreement && each.reason.starts_with(kStrictReason);
+    };
+    if (std::ranges::any_of(results, fails_by_a_warning))
+      text = fmt::format("{}; {}", kStrictReason, text);
     text = fmt::format("{}: {}\n\n", shown_verdict(overall), text);
   }
   text += format_table(verdict_table(results), {kCountColumn});

@@ -33,6 +33,7 @@ struct LossTerm {
   std::vector<double> divisors;
   bool computed = false;  // one of them is a tensor, and no count
   bool alone = false;     // the loss has no other term
+  bool kept = false;      // its weight is unequal, and the truth has it too, since that is accepted
   int64_t lost = 0;       // passes from the same line that never reached the gradient
   double roundoff = 0;
 };

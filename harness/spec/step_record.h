@@ -139,8 +139,9 @@ struct Observed {
   ScriptAccount account;  // for a comparison with another run
 
   std::vector<Law> laws;
-  bool stale = false;   // a gradient that an optimizer had stepped with was still there
-  bool packed = false;  // a row held several documents
+  bool clipped_midway = false;  // a clipping cut the gradient, and a backward pass followed
+  bool stale = false;           // a gradient that an optimizer had stepped with was still there
+  bool packed = false;          // a row held several documents
   std::string backward_site;
   std::string update_site;
 

@@ -31,6 +31,7 @@ std::vector<LossTerm> read_terms(Settings& table) {
                  .divisors = read_doubles(each, "divisors"),
                  .computed = each.boolean("computed").value_or(false),
                  .alone = each.boolean("alone").value_or(false),
+                 .kept = each.boolean("kept").value_or(false),
                  .lost = each.integer("lost", 0, kMaxCount).value_or(0),
                  .roundoff = each.number("roundoff", kBelowOne).value_or(0)});
     Settings counts = each.table("other_counts");

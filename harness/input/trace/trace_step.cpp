@@ -192,6 +192,7 @@ void Trace::read_observed(Settings table, StepRecord& record) const {
   observed.loss_rounding = table.number("loss_rounding", kNotNegative).value_or(0);
   observed.edits = table.integer("edits", 0, kMaxCount).value_or(0);
   observed.laws = read_laws(table);
+  observed.clipped_midway = table.boolean("clipped_midway").value_or(false);
   observed.stale = table.boolean("stale").value_or(false);
   observed.packed = table.boolean("packed").value_or(false);
   observed.backward_site = table.text("backward_site").value_or("");

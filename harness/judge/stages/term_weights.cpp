@@ -1,158 +1,25 @@
 #include "harness/judge/stages/term_weights.h"
 
-#include "harness/judge/noise/allowance.h"
+#include "harness/judge/stages/term_place.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 
 namespace twinstep {
 namespace {
 
 constexpr const char* kLabels = "labels before the shift";
 
-using Count = std::function<double(const LossTerm&)>;
-
-Count named_count(const std::string& name) {
-  return [name](const LossTerm& term) {
-    const auto found = term.other_counts.find(name);
-    return found == term.other_counts.end() ? term.count : found->second;
-  };
-}
-
-/// One term of the loss, in all the micro-batches of a step.
-class TermPlace {
- public:
-  /// `multiple` takes a weight in one rank's gradient to that in the step's.
-  TermPlace(std::vector<LossTerm> terms, double multiple) : terms_(std::move(terms)) {
-    std::map<int64_t, double> passes;
-    for (LossTerm& term : terms_) {
-      term.weight = std::abs(term.weight * multiple);
-      doubt_ = std::max(doubt_, kNoiseMultiple * term.roundoff);
-      passes_ = std::max(passes_, ++passes[term.rank]);
-    }
-    name_ = terms_[0].name;
-    reduction_ = terms_[0].reduction;
-    std::erase_if(terms_, [](const LossTerm& term) { return term.count == 0; });
-  }
-
-  const std::vector<LossTerm>& terms() const { return terms_; }
-  const std::string& name() const { return name_; }
-  Reduction reduction() const { return reduction_; }
-  /// On the rank that had the most.
-  double passes() const { return passes_; }
-  double doubt() const { return doubt_; }
-  bool near(double a, double b) const { return std::abs(a - b) <= doubt_ * std::abs(b); }
-
-  double sum(const Count& of) const {
-    double all = 0;
-    for (const LossTerm& term : terms_) all += of(term);
-    return all;
-  }
-  /// 1 for a mean over what `count` counts.
-  double total(const Count& count = &LossTerm::count) const {
-    return sum([&](const LossTerm& term) { return term.weight * count(term); });
-  }
-  std::pair<double, double> range(const Count& of) const {
-    const auto [least, most] = std::ranges::minmax(terms_ | std::views::transform(of));
-    return {least, most};
-  }
-  bool is_even(const Count& of) const { return near(range(of).first, range(of).second); }
-  /// Whether the micro-batches' shares are proportional to `count`.
-  bool shares_follow(const Count& count) const {
-    return is_even([&](const LossTerm& term) { return term.weight * term.count / count(term); });
-  }
-
-  /// What the term may be a mean over. A sum can be divided by anything that it counts.
-  std::vector<Count> counts() const {
-    std::vector<Count> all{&LossTerm::count};
-    if (reduction_ != Reduction::sum) return all;
-    for (const auto& [name, count] : terms_[0].other_counts) all.push_back(named_count(name));
-    return all;
-  }
-  bool totals(double wanted) const {
-    return std::ranges::any_of(counts(), [&](const Count& of) { return near(total(of), wanted); });
-  }
-  /// A sum that nothing divides is meant as a sum.
-  bool is_average() const {
-    const LossTerm& first = terms_[0];
-    if (reduction_ != Reduction::sum) return reduction_ != Reduction::other;
-    return !first.divisors.empty() ||
-           std::ranges::any_of(first.factors, [](double f) { return std::abs(f) < 1; });
-  }
-
-  int64_t divisions_by(double number) const {
-    return std::ranges::count_if(terms_[0].divisors, [&](double d) { return near(d, number); });
-  }
-  bool has_factor(double number) const {
-    return std::ranges::any_of(terms_[0].factors,
-                               [&](double factor) { return near(std::abs(factor), number); });
-  }
-  /// Whether an operator gives the first micro-batch 1/N, or its share of some count.
-  bool is_seen_to_be_divided() const {
-    const auto divides = [&](const Count& of) {
-      const double all = sum(of);
-      return divisions_by(all) > 0 || has_factor(of(terms_[0]) / all) ||
-             divisions_by(all / of(terms_[0])) > 0;
-    };
-    return divisions_by(passes_) > 0 || has_factor(1 / passes_) ||
-           std::ranges::any_of(counts(), divides) || has_shares();
-  }
-
-  /// Whether some factor adds up to 1 over the micro-batches of a rank, or of all.
-  bool has_shares() const {
-    for (size_t i = 0; i < terms_[0].factors.size(); ++i) {
-      const auto factor = [&](const LossTerm& term) {
-        return i < term.factors.size() ? std::abs(term.factors[i]) : 0;
-      };
-      const auto of_first_rank = [&](const LossTerm& term) {
-        return term.rank == terms_[0].rank ? factor(term) : 0;
-      };
-      if (near(sum(factor), 1) || near(sum(of_first_rank), 1)) return true;
-    }
-    return false;
-  }
-
-  Comparison fault(Cause cause, double found, double expected, std::string hint) const {
-    return {.stage = Stage::gradient,
-            .quantity = "weight of the loss's terms",
-            .error = std::abs(found / expected - 1),
-            .allowed = doubt_,
-            .size = 1,
-            .hint = std::move(hint),
-            .cause = cause,
-            .excerpt = {{0, expected, found}}};
-  }
-
- private:
-  std::vector<LossTerm> terms_;
-  std::string name_;
-  Reduction reduction_ = Reduction::other;
-  double passes_ = 0;
-  double doubt_ = 0;  // relative, of a weight
-};
-
-std::vector<TermPlace> places_of(const StepRecord& record, double multiple) {
-  std::map<std::string, std::vector<LossTerm>> grouped;
-  for (const LossTerm& term : record.observed.terms) grouped[term.place].push_back(term);
-  std::vector<TermPlace> places;
-  for (auto& [key, terms] : grouped) {
-    TermPlace place(std::move(terms), multiple);
-    if (!place.terms().empty() && place.total() > 0) places.push_back(std::move(place));
-  }
-  return places;
-}
-
-double examples_of(const LossTerm& term) { return static_cast<double>(term.examples); }
-
 // Each micro-batch has the same share, or one by its rows, though their counts differ.
 bool is_mean_of_means(const TermPlace& place) {
   const auto has_even_shares = [&](const Count& of) {
     return place.is_even([&](const LossTerm& term) { return term.weight * of(term); });
   };
-  return std::ranges::any_of(place.counts(), has_even_shares) || place.shares_follow(examples_of);
+  const auto by_name = [&](const auto& each) { return has_even_shares(named_count(each.first)); };
+  return std::ranges::any_of(place.counts(), has_even_shares) || place.shares_follow(examples_of) ||
+         (place.terms()[0].kept && std::ranges::any_of(place.terms()[0].other_counts, by_name));
 }
 
 Comparison unequal_weights(const TermPlace& place) {
@@ -254,7 +121,7 @@ class StepTerms {
     const double targets = place.sum(&LossTerm::count);
     for (const auto& [name, ignored] : place.terms()[0].other_counts) {
       const double count = place.sum(named_count(name));
-      if (place.has_factor(total) || !place.near(total, targets / count)) continue;
+      if (place.has_factor(total) || !place.near(place.total(named_count(name)), 1)) continue;
       return place.fault(
           name == kLabels ? Cause::labels_counted_before_shift : Cause::miscounted, total, 1,
           fmt::format("the loss of {:g} targets is divided by the {:g} {}", targets, count, name));
@@ -399,6 +266,7 @@ Weighing TermWeights::judge(const StepRecord& record, double factor, double summ
   const StepTerms step(record, factor, summed);
   Weighing weighing;
   const bool as_written = record.observed.objective == Oracle::own;
+  weighing.is_in_truth = as_written;
   if (as_written) weighing.share = weighing.total = factor > 0 ? factor * summed : 1;
   if (step.places().empty()) return weighing;
   const TermPlace& place = step.places()[0];
@@ -426,8 +294,17 @@ Weighing TermWeights::judge(const StepRecord& record, double factor, double summ
     return weighing;
   }
   weighing.total = total;
-  if (!place.is_even(&LossTerm::weight)) weighing.fault = unequal_weights(place);
-  if (weighing.fault || place.near(total, 1)) return weighing;
+  if (!place.is_even(&LossTerm::weight)) {
+    const Comparison unequal = unequal_weights(place);
+    const bool kept = place.terms()[0].kept;
+    if (!kept || !accepted_.contains(unequal.cause.value_or(Cause{}))) {
+      weighing.fault = unequal;
+      weighing.is_in_truth = kept;
+      return weighing;
+    }
+    weighing.accepted.push_back(unequal);
+  }
+  if (place.near(total, 1)) return weighing;
 
   std::optional<Comparison> fault = step.find_wrong_total(place);
   const bool is_short = one_is_short && !find_lost_pass(place) && !record.observed.declared;

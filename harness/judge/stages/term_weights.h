@@ -12,7 +12,8 @@ struct Weighing {
   double share = 1;
   double total = 1;  // and that which it is, by its terms
   std::optional<Comparison> fault;
-  Comparisons accepted;  // faults that are assumed
+  bool is_in_truth = false;  // that fault is, so no comparison of gradients shows it
+  Comparisons accepted;      // faults that are assumed
   std::vector<std::string> notices;
   std::vector<Warning> warnings;
 };

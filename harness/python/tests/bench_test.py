@@ -106,6 +106,10 @@ def test_a_gate_places_a_slow_module(program, tmp_path, slow, phase):
     code, result, done = program("gate", "--judge", "--steps", 1, *commands, *files)
     changes, module = result["gate"]["time_changes"], slow.partition(":")[0]
     assert code == 3, json.dumps(result["gate"])
+    for each in result["gate"]["scripts"].values():  # without the padding, as bench counts
+        assert each["tokens_per_second"] * each["step_seconds"] == pytest.approx(TOKENS)
+        flops = each["needed_flops_per_second"] * each["step_seconds"]
+        assert flops == pytest.approx(NEEDED / STEPS)
     assert (changes["phases"][0]["name"], changes["modules"][0]["name"]) == (phase, module)
     for text in (done.stdout, *((tmp_path / each).read_text() for each in files[1::2])):
         assert module in text

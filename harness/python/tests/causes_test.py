@@ -27,8 +27,10 @@ def train(*faults):
             logits = model(input_ids=ids).logits[:, :-1]
             total = functional.cross_entropy(logits.mT, ids[:, 1:], reduction="sum")
             if "mean-of-means" in faults or "not-divided" in faults:
-                count = ids[:, 1:].numel() * (1 if "not-divided" in faults else len(batches))
+                count = ids[:, dropped:].numel() * (1 if "not-divided" in faults else len(batches))
             (total / count).backward()
+            if "wrong-clipping" in faults:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
         if "stale-gradient" not in faults:
             optimizer.zero_grad()
@@ -54,6 +56,35 @@ def test_an_accepted_cause_is_said_and_hides_no_other(cause, check):
 
     other = check(partial(train, cause, "wrong-scale"), accept=[cause])
     assert "layers.0.mlp.up_proj" in expect(other, "fail")["first_divergence"]["tensor"]
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize(
+    ("faults", "check"),
+    [
+        (["labels-counted-before-shift"], check_function),
+        (["labels-counted-before-shift", "mean-of-means"], check_function),
+        (["labels-counted-before-shift", "mean-of-means"], check_sampled),
+        (["not-divided", "mean-of-means"], check_function),
+    ],
+)
+def test_accepting_a_mean_of_means_leaves_the_divisor_checked(faults, check):
+    result = check(partial(train, *faults), accept=["mean-of-means"])
+    assert expect(result, "fail")["first_divergence"]["cause"] == faults[0]
+    both = expect(check(partial(train, *faults), accept=["mean-of-means", faults[0]]), "pass")
+    assert both["oracle"]["objective"] == "reference"
+
+
+@pytest.mark.long
+def test_accepting_other_unequal_weights_leaves_a_mean_of_means_a_fault():
+    result = check_function(partial(train, "mean-of-means"), accept=["unequal-weights"])
+    assert expect(result, "fail")["first_divergence"]["cause"] == "mean-of-means"
+
+
+def test_clipping_between_micro_batches_is_named():
+    result = check_function(partial(train, "wrong-clipping"))
+    found = expect(result, "fail", "between the micro-batches")["first_divergence"]
+    assert found["cause"] == "wrong-clipping"
 
 
 def test_a_cause_that_would_hide_others_is_accepted_to_no_pass():

@@ -193,8 +193,10 @@ def test_an_outside_engine_against_its_scorer(temperature, causes, trace):
     assert causes_of(twinstep.check(trace)) == causes
 
 
-def test_an_accepted_warning_does_not_fail_a_strict_check():
+def test_an_accepted_warning_is_said_and_does_not_fail_a_strict_check():
     squashed = outside(lambda logits, ids: functional.cross_entropy(logits.softmax(-1), ids))
     expect(check_loop(squashed, given={"strict": True}), "fail", "--strict")
     given = {"strict": True, "accept": ["wrong-loss-input"]}
-    assert causes_of(check_loop(squashed, given=given)) == []
+    result = check_loop(squashed, given=given)
+    assert causes_of(result) == []
+    assert any("accepted" in each and "[wrong-loss-input]" in each for each in result["notices"])

@@ -251,6 +251,14 @@ def may_be_undecided(loop):
     return stages
 
 
+def _bar(result):
+    """A sampled step's resolution is its coarsest link's. Where a link's gradient cancels, as at a
+    fast-decaying gate, correct fp32 code itself errs by much, and no judge could be sharper."""
+    links = (each for step in result["steps"] for each in step["comparisons"] if "module" in each)
+    errors = [each["error"] / each["size"] for each in links if each["size"]]
+    return max(FP32_RESOLUTION, 10 * max(errors, default=0) * ("sampled" in result))
+
+
 def why_wrong(loop, result, error=0):
     """Empty if the verdict is right. `error` is the planted fault's real size."""
     if result["verdict"] == "fail":
@@ -265,7 +273,7 @@ def why_wrong(loop, result, error=0):
         return "undecided"
     if result["verdict"] == "incomplete":
         return ""
-    if loop.precision == "fp32" and loop.skip < 15 and resolution["gradient"] > FP32_RESOLUTION:
+    if loop.precision == "fp32" and loop.skip < 15 and resolution["gradient"] > _bar(result):
         return "too coarse"
     return "pass above its resolution" if error > resolution[stage_of(loop.fault)] else ""
 

@@ -103,8 +103,9 @@ for _ in range(20):
 @pytest.mark.long
 def test_a_gate_does_not_time_a_head_that_is_wrong(program, script):
     script(TOKENS.format(1))
-    code, result, _ = gate(program)
+    code, result, done = gate(program, "--accept", "not-trained")
     assert (code, result["first_divergence"]["stage"]) == (1, "gradient")
+    assert "--accept not-trained" in done.stdout.partition("repeat:")[2]
     assert "gate" not in result
 
 

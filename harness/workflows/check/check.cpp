@@ -21,18 +21,6 @@ namespace {
 constexpr size_t kUsualBaseSamples = 2;
 constexpr size_t kMostBaseSamples = 5;
 
-std::vector<std::string> demand_words(const Demands& demands) {
-  std::vector<std::string> words;
-  const std::vector<std::string> stages =
-      required_names(demands.required.value_or(std::vector<Stage>{}), demands.defined);
-  if (!stages.empty()) words = {"--require", fmt::format("{}", fmt::join(stages, ","))};
-  if (!demands.accepted.empty())
-    words.insert(words.end(),
-                 {"--accept", fmt::format("{}", fmt::join(accepted_names(demands), ","))});
-  if (demands.strict) words.emplace_back("--strict");
-  return words;
-}
-
 std::string repeat_line(const CheckRequest& request) {
   std::vector<std::string> words = demand_words(request.demands);
   words.insert(words.begin(), "check");
@@ -249,6 +237,18 @@ ScenarioResult check_script(const CheckRequest& request, Observer& observer) {
 }
 
 }  // namespace
+
+std::vector<std::string> demand_words(const Demands& demands) {
+  std::vector<std::string> words;
+  const std::vector<std::string> stages =
+      required_names(demands.required.value_or(std::vector<Stage>{}), demands.defined);
+  if (!stages.empty()) words = {"--require", fmt::format("{}", fmt::join(stages, ","))};
+  if (!demands.accepted.empty())
+    words.insert(words.end(),
+                 {"--accept", fmt::format("{}", fmt::join(accepted_names(demands), ","))});
+  if (demands.strict) words.emplace_back("--strict");
+  return words;
+}
 
 ScenarioResult check_trainer(const CheckRequest& request, Observer& observer) {
   ScenarioResult result = request.recording.command.empty()

@@ -13,6 +13,9 @@ struct CheckRequest {
   Path case_folder;  // for a case of its failure
 };
 
+/// The flags that make those demands.
+std::vector<std::string> demand_words(const Demands& demands);
+
 /// Judges the steps that another trainer has recorded, or records them first.
 ScenarioResult check_trainer(const CheckRequest& request, Observer& observer);
 

@@ -4,6 +4,7 @@
 #include "harness/io/process/places.h"
 #include "harness/io/stopwatch.h"
 #include "harness/result/result_json.h"
+#include "harness/workflows/check/check.h"
 #include "harness/workflows/command_line.h"
 #include "harness/workflows/gate/base.h"
 #include "harness/workflows/gate/script_gate.h"
@@ -35,6 +36,7 @@ GateOutcome gate_commands(const GateRequest& request, Observer& observer) {
   if (request.judge) {
     std::vector<std::string> words = recording_words(request.recording);
     words.insert(words.begin(), {"--judge", "--base-command", base, "--head-command", head});
+    std::ranges::copy(demand_words(request.demands), std::back_inserter(words));
     ScenarioResult result = gate_scripts(request, observer);
     result.command = gate_command_line(request, words);
     return {.scenarios = {std::move(result)}, .base = {{"command", base}}};

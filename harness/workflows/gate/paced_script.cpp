@@ -2,7 +2,6 @@
 
 #include "harness/io/errors.h"
 #include "harness/io/process/shell.h"
-#include "harness/timing/ceiling.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -49,8 +48,7 @@ ScriptStep step_from(const Json& line) {
   std::vector<NamedSeconds> modules;
   for (const Json& rank : line.at("ranks")) {
     const bool has_own_data = rank.at("has_own_data");
-    for (const Json& each : has_own_data ? rank.at("documents") : Json::array())
-      step.documents.push_back(each);
+    if (has_own_data) step.tokens += rank.at("tokens").get<int64_t>();
     step.resident_bytes = std::max<int64_t>(step.resident_bytes, rank.at("resident_bytes"));
     step.gpu_bytes = std::max<int64_t>(step.gpu_bytes, rank.at("gpu_bytes"));
     phases.push_back(rank.at("phases"));
@@ -71,7 +69,7 @@ ScriptFigures figures_of(std::span<const ScriptStep> steps) {
   double tokens = 0;
   for (const ScriptStep& step : steps) {
     seconds += step.seconds;
-    for (const auto& [length, targets] : step.documents) tokens += static_cast<double>(length);
+    tokens += static_cast<double>(step.tokens);
     phases.push_back(step.phases);
     figures.ranks = step.ranks;
     figures.peak_resident_bytes = std::max(figures.peak_resident_bytes, step.resident_bytes);
@@ -82,18 +80,6 @@ ScriptFigures figures_of(std::span<const ScriptStep> steps) {
   if (tokens > 0) figures.tokens_per_second = tokens / seconds;
   figures.phase_seconds = mean_of(phases);
   return figures;
-}
-
-void add_flops(ScriptFigures& figures, double flops, Precision precision,
-               std::optional<double> peak_tflops) {
-  if (flops == 0) return;
-  const double rate = flops / figures.step_seconds;
-  figures.needed_flops_per_second = rate;
-  if (peak_tflops) {
-    figures.utilisation = rate / (*peak_tflops * 1e12 * static_cast<double>(figures.ranks));
-  } else if (!figures.peak_gpu_bytes) {
-    figures.utilisation = rate / ceiling_of_run({.precision = precision});
-  }
 }
 
 PacedScript::PacedScript(std::string name, const std::string& command,

@@ -2,7 +2,6 @@
 
 #include "harness/result/gate_result.h"
 #include "harness/result/script_bench_result.h"
-#include "harness/spec/precision.h"
 #include "harness/workflows/check/attached_command.h"
 #include "harness/workflows/check/recording.h"
 
@@ -15,20 +14,20 @@ constexpr auto names_of(Measure) { return names("phases", "modules", "work"); }
 /// One step of a user's script, from the beginning of an update to that of the next.
 struct ScriptStep {
   double seconds = 0;
-  std::vector<std::array<int64_t, 2>> documents;  // tokens and targets, of all ranks
-  int64_t resident_bytes = 0;                     // the peaks so far, of the largest rank
+  int64_t tokens = 0;          // of all ranks, with any padding that no mask shows
+  int64_t resident_bytes = 0;  // the peaks so far, of the largest rank
   int64_t gpu_bytes = 0;
   int64_t ranks = 1;
   NamedSeconds phases;  // the mean over the ranks, like the next
   NamedSeconds modules;
   ScriptWork work;  // of all ranks
+
+  /// What its work is taken to be proportional to.
+  double size() const { return static_cast<double>(std::max<int64_t>(tokens, 1)); }
 };
 
 /// Its ranks, times, tokens and memory in those steps.
 ScriptFigures figures_of(std::span<const ScriptStep> steps);
-/// Adds what follows from a step's needed FLOPs. Without a peak, the processor's is measured.
-void add_flops(ScriptFigures& figures, double flops, Precision precision,
-               std::optional<double> peak_tflops);
 
 /// A training script that takes steps only in its turns (twinstep/timing/pacing.py). Between
 /// them all its processes are stopped, so that its loaders cannot work ahead, nor its threads spin.

@@ -2,42 +2,27 @@
 
 #include "harness/input/trace/trace.h"
 #include "harness/io/errors.h"
-#include "harness/spec/families/model_config.h"
 #include "harness/workflows/check/check.h"
+#include "harness/workflows/gate/script_counts.h"
 #include "harness/workflows/gate/script_sampler.h"
-#include "optimized/flops/flop_counter.h"
 
 namespace twinstep {
 namespace {
 
-// Where the trace's config is one that we can count, and all of the model is trained.
-std::optional<ModelSpec> countable_model(const Trace& trace) {
-  if (trace.config().empty()) return std::nullopt;
-  try {
-    Settings config(trace.config(), "head's config");
-    std::vector<std::string> notices;
-    const ModelSpec model = read_model_config(config, ConfigUse::count, notices);
-    int64_t trained = 0;
-    for (const Parameter& each : trace.subject().trained) trained += each.size();
-    return trained == parameter_count(model) ? std::optional(model) : std::nullopt;
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
-}
+// Counting stops after this long, since a few steps give the share of padding.
+constexpr double kCountingSeconds = 2;
 
-ScriptFigures figures_of(const TimedScript& script, const Trace& trace,
-                         std::optional<double> peak_tflops) {
+ScriptFigures counted_figures(const char* name, const TimedScript& script,
+                              const GateRequest& request, std::vector<std::string>& notices) {
   ScriptFigures figures = figures_of(script.steps);
   figures.command = script.command;
-  if (const std::optional<ModelSpec> model = countable_model(trace)) {
-    const optimized::FlopCounter counter(*model);
-    double flops = 0;
-    for (const ScriptStep& step : script.steps) {
-      for (const auto& [length, targets] : step.documents)
-        flops += counter.of_document(length, targets).needed.approximate();
-    }
-    add_flops(figures, flops / static_cast<double>(script.steps.size()), trace.subject().precision,
-              peak_tflops);
+  try {
+    const TakenSteps counted = take_steps(
+        PacedScript(name, script.command, script.data_ranks, request.recording, Measure::work), 0,
+        std::ssize(script.steps), kCountingSeconds);
+    add_counts(figures, script.steps, counted, request.peak_tflops);
+  } catch (const RunError& error) {
+    notices.push_back(fmt::format("{}'s FLOPs could not be counted: {}", name, error.what()));
   }
   return figures;
 }
@@ -64,8 +49,9 @@ ScenarioResult gate_scripts(const GateRequest& request, Observer& observer) {
                          .result = &result}},
                        request.rules, observer);
   if (result.gate && !scripts[0].steps.empty()) {
-    result.gate->scripts = {figures_of(scripts[0], trace, request.peak_tflops),
-                            figures_of(scripts[1], trace, request.peak_tflops)};
+    observer.milestone("counting tokens and FLOPs");
+    result.gate->scripts = {counted_figures("base", scripts[0], request, result.notices),
+                            counted_figures("head", scripts[1], request, result.notices)};
     if (result.gate->answer != Answer::same) {
       observer.milestone("timing the modules");
       result.gate->modules = profile_modules(scripts, request.recording, result.notices);

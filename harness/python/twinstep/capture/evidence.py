@@ -61,7 +61,7 @@ class Preference:
     reference: Literal["frozen", "the policy", "unseen"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Backward:
     uses: list[Use]
     value: float  # of the loss that it started from

@@ -93,6 +93,7 @@ class Step:
     finished: list[Optimizer] = field(default_factory=list)
     updates: dict[torch.Tensor, TensorUpdate] = field(default_factory=dict)
     snapshots: dict[Optimizer, Snapshot] = field(default_factory=dict)  # of those we cannot define
+    clipped_midway: bool = False  # a clipping cut the gradient, and a backward pass followed
     by_hand: bool = False
     update_factors: set[float] = field(default_factory=set)  # in an update by hand
     update_obstacle: str = ""  # to its replay
@@ -128,6 +129,10 @@ class Step:
         self.raw = {each: self.copies.of_gradient(each) for each in with_gradient}
         self.versions = {each: each.grad._version for each in with_gradient}
         self.idle_clippings += self.clippings
+        is_of_one_loss = len({each.site for each in self.backwards[-2:]}) == 1
+        self.clipped_midway |= is_of_one_loss and any(
+            each.get("norm", 0) > each.get("max_norm", math.inf) for each in self.clippings
+        )
         # A clipping so far was not the step's last.
         self.gradient, self.histories, self.clippings = {}, {}, []
 

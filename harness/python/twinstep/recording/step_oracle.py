@@ -133,6 +133,7 @@ class StepOracle:
         return (
             objective.name == "cross-entropy"
             and bool(objective.pieces)
+            and not objective.kept_weights
             and not any(each.draws for each in objective.calls)
             and (objective.form, objective.weighting) == (self._first.form, self._first.weighting)
             and self._frozen_fingerprint() == self._first_frozen

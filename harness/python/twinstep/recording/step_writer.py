@@ -91,6 +91,7 @@ class StepWriter:
             ],
             "warnings": self._warnings.of(step, shares, objective),
             "stale": step.stale,
+            "clipped_midway": step.clipped_midway,
             "packed": objective.is_packed,
             "backward_site": step.backwards[-1].line if step.backwards else "",
             "update_site": step.update_line,

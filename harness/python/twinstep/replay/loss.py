@@ -1,7 +1,7 @@
 """From a step's backward passes, what its gradient should be: documents, or calls to repeat."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 import torch
@@ -30,6 +30,8 @@ class Objective:
     direct: list[dict[str, torch.Tensor]] = field(default_factory=list)  # of each backward
     #: Each backward, with what its gradient is to be multiplied by.
     factors: list[tuple[Backward, float]] = field(default_factory=list)
+    #: Where unequal weights are accepted, the truth has them too: each backward's, over the mean.
+    kept_weights: dict[Backward, float] = field(default_factory=dict)
     #: The right gradient is not their sum, since the loss is wrong within a backward.
     reweighs: bool = False
     #: Of each balancing loss: its gradient times that factor, the right one, and its roundoff.
@@ -58,6 +60,10 @@ class Hints:
     has_logits: bool = False  # a way to run one document
     accept: Collection[str] = ()
 
+    @property
+    def accepts_unequal_weights(self) -> bool:
+        return "mean-of-means" in self.accept or "unequal-weights" in self.accept
+
 
 def objective_of(ranks: Ranks, loss_scale: float, hints: Hints) -> Objective:
     every = [backward for rank in ranks for backward in rank]
@@ -69,17 +75,12 @@ def objective_of(ranks: Ranks, loss_scale: float, hints: Hints) -> Objective:
     reaching = [[each for each in rank if each.reaches_weights] for rank in ranks]
     if hints.given and not uses:  # no call was seen, so the declared documents are all there is
         reaching = [[] for _ in ranks]
-    elif (weighting := _weighting_of(reaching, loss_scale, hints.weighting)) is None or (
-        {"mean-of-means", "unequal-weights"} & {*hints.accept}
-    ):  # the truth then has the weights that the step had
+    elif (weighting := _weighting_of(reaching, loss_scale, hints)) is None:
         return _as_written(objective, ranks, loss_scale)
     else:
         objective.weighting = hints.weighting or weighting
-        for rank, backwards in enumerate(reaching if hints.weighting in (None, weighting) else ()):
-            for each in backwards:
-                term = replace(each.weightings[weighting], place="formula", name="the loss")
-                term = replace(term, other_counts=text.miscounts(each, weighting))
-                objective.terms.append(_evidence(term, each, rank, loss_scale, alone=True))
+        if weighting == objective.weighting:
+            _add_terms(objective, reaching, loss_scale, hints)
     if any(each.preference for each in every):
         _define_dpo(objective, [each for rank in reaching for each in rank], hints)
     else:
@@ -87,8 +88,30 @@ def objective_of(ranks: Ranks, loss_scale: float, hints: Hints) -> Objective:
     return objective
 
 
-def _weighting_of(ranks: Ranks, loss_scale: float, declared: Weighting | None) -> Weighting | None:
+def _add_terms(objective: Objective, ranks: Ranks, loss_scale: float, hints: Hints) -> None:
+    terms = {each: each.weightings[objective.weighting] for rank in ranks for each in rank}
+    weights = {each: term.weight * each.factor for each, term in terms.items() if term.count}
+    if hints.accepts_unequal_weights and not _alike([*weights.values()], terms.values()):
+        counts = {each: terms[each].count for each in weights}
+        fair = sum(weights[each] * counts[each] for each in weights) / sum(counts.values())
+        objective.kept_weights = {each: weight / fair for each, weight in weights.items()}
+    for rank, backwards in enumerate(ranks):
+        for each in backwards:
+            miscounts = text.miscounts(each, objective.weighting)
+            term = replace(terms[each], place="formula", name="the loss", other_counts=miscounts)
+            evidence = _evidence(term, each, rank, loss_scale, alone=True)
+            objective.terms.append(evidence | {"kept": bool(objective.kept_weights)})
+
+
+def _alike(values: Sequence[float], terms: Iterable[Term]) -> bool:
+    """To within the rounding of those terms' weights."""
+    doubt = 4 * max((each.roundoff for each in terms if each.count), default=0)
+    return not values or max(values) - min(values) <= doubt * max(values)
+
+
+def _weighting_of(ranks: Ranks, loss_scale: float, hints: Hints) -> Weighting | None:
     """None unless the passes are all of one known loss, and look like the parts of one batch."""
+    declared = hints.weighting
     every = [backward for rank in ranks for backward in rank]
     uses = [use for each in every for use in each.uses]
     forms = {use.known.form for use in uses if use.known is not None and use.known.chosen.any()}
@@ -102,22 +125,22 @@ def _weighting_of(ranks: Ranks, loss_scale: float, declared: Weighting | None) -
     if declared:
         return common[0]
 
-    def alike(values: Sequence[float]) -> bool:
-        return not values or max(values) - min(values) <= doubt * max(values)
-
     for weighting in common:
-        parts = [(each, each.weightings[weighting]) for each in every]
-        parts = [(each, term) for each, term in parts if term.count]
-        doubt = 4 * max((term.roundoff for _, term in parts), default=0)
-        weights = [term.weight * each.factor for each, term in parts]
-        shares = [term.weight * each.factor * term.count for each, term in parts]
-        by_rows = [
-            share / _examples_of(each) for share, (each, _) in zip(shares, parts, strict=True)
-        ]
+        parts = {each: term for each in every if (term := each.weightings[weighting]).count}
+        weights = {each: term.weight * each.factor for each, term in parts.items()}
+        shares = [weights[each] * term.count for each, term in parts.items()]
         # Whole means from different lines are different losses, as a GAN's two are.
-        if len({each.site for each, _ in parts}) > 1 and alike([loss_scale, *shares]):
+        if len({each.site for each in parts}) > 1 and _alike([loss_scale, *shares], parts.values()):
             return None
-        if alike(weights) or alike(shares) or alike(by_rows):
+        by_rows = [share / _examples_of(each) for share, each in zip(shares, parts, strict=True)]
+        likenesses = [[*weights.values()], shares, by_rows]
+        if hints.accepts_unequal_weights:  # means over a wrong count are a second fault
+            miscounts = {each: text.miscounts(each, weighting) for each in parts}
+            likenesses += [
+                [weights[each] * counts.get(name, 0) for each, counts in miscounts.items()]
+                for name in next(iter(miscounts.values()), ())
+            ]
+        if any(_alike(each, parts.values()) for each in likenesses):
             return weighting
     return None
 
@@ -166,7 +189,7 @@ def _as_written(objective: Objective, ranks: Ranks, loss_scale: float) -> Object
             terms = merged(backward.terms) if backward.reaches_weights or not has_terms else []
             for term in terms:
                 place = places.setdefault((backward.site, term.place), len(places) + 1)
-                term = replace(term, place=str(place), name=f"the loss's {term.name}")
+                term = replace(term, place=str(place), name=f"the loss's {term.name} operator")
                 alone = len(backward.terms) == 1
                 evidence = _evidence(term, backward, rank, loss_scale, alone)
                 objective.terms.append(evidence | {"examples": _examples_of(passes)})
@@ -226,8 +249,9 @@ def _define_cross_entropy(objective: Objective, ranks: Ranks, hints: Hints) -> N
         for use, known in heads.items()
     }
     total = sum(int(mask.sum()) if by_token else 1 for each in masks.values() for mask in each)
+    kept = {use: objective.kept_weights.get(each, 1) for each in every for use in each.uses}
     right = {
-        use: _mean_weights(masks[use], known.targets, objective.weighting, max(total, 1))
+        use: kept[use] * _mean_weights(masks[use], known.targets, objective.weighting, total or 1)
         for use, known in heads.items()
     }
     balance_factor = _balance_factor(objective, list(heads), len(ranks[0]), len(ranks))
@@ -260,10 +284,12 @@ def _define_cross_entropy(objective: Objective, ranks: Ranks, hints: Hints) -> N
     objective.loss = loss if total and only_heads and not hints.given else None
     if any(use.balance_weight for use in heads):
         objective.name += " with balancing"
-    pieces = _pieces_of(list(heads), hints, objective) if only_heads else []
-    if hints.given and not any(use.draws for use in heads):
-        pieces = list(hints.given)
-    objective.pieces = _as_a_mean(pieces, objective.weighting)
+    weighed = [replace(use, known=replace(heads[use], weights=right[use])) for use in heads]
+    objective.pieces = _pieces_of(weighed, hints, objective) if only_heads else []
+    if not objective.kept_weights:
+        is_declared = hints.given and not any(use.draws for use in heads)
+        pieces = hints.given if is_declared else objective.pieces
+        objective.pieces = _as_a_mean(pieces, objective.weighting)
     about_targets = text.warnings_about_targets(list(heads), hints.model)
     objective.warnings += [Mistake("wrong-labels", each) for each in about_targets]
 
@@ -295,7 +321,8 @@ def _define_dpo(objective: Objective, every: Sequence[Backward], hints: Hints) -
     objective.name = f"DPO with beta {found[0].beta:.2g}"
     heads, loss, linear_part = [], 0.0, 0.0
     for backward in every:
-        ratio = 1 / (pairs * backward.weightings["token"].weight)
+        kept = objective.kept_weights.get(backward, 1)
+        ratio = kept / (pairs * backward.weightings["token"].weight)
         loss += ratio * backward.value
         objective.factors.append((backward, ratio))
         for use in backward.uses:

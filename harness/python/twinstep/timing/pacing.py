@@ -34,7 +34,7 @@ Measure = Literal["phases", "modules", "work"]
 class _Share(TypedDict):
     """One rank's part of a step."""
 
-    documents: list[list[int]]  # the tokens and the targets of each
+    tokens: int  # with any padding that no mask shows
     has_own_data: bool
     resident_bytes: int
     gpu_bytes: int
@@ -201,15 +201,15 @@ class Pacer(PassObserver):
     def _account(self) -> _Share:
         phases = self._phases.seconds()
         work = None if self._work is None else self._work.of_step()
-        documents = [
-            [len(each["tokens"]), each.get("targets", len(each["tokens"]) - 1)]
+        tokens = sum(
+            len(each["tokens"])
             for module, args, kwargs in self._inputs
             for each in examples_in(models.named_arguments(models.uncompiled(module), args, kwargs))
             if "tokens" in each
-        ]
+        )
         peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
         return _Share(
-            documents=documents,
+            tokens=tokens,
             has_own_data=all(map(_is_first_of_its_peers, self._trained)),
             resident_bytes=1024 * int(peak[1]) if peak else 0,
             gpu_bytes=torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0,
