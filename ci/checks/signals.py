@@ -119,6 +119,8 @@ def interrupt(run: Run, dice: random.Random) -> str:
 
 def main(program: str, count: str = "200", seed: str = "1") -> None:
     dice = random.Random(int(seed))
+    # A shell's background job ignores SIGINT, and `train` would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "s.toml").write_text(SCENARIO)
         runs = [Run(program, Path(scratch), name) for name in ("broken", "unbroken")]
