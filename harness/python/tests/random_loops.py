@@ -254,9 +254,9 @@ def may_be_undecided(loop):
 def _bar(result):
     """A sampled step's resolution is its coarsest link's. Where a link's gradient cancels, as at a
     fast-decaying gate, correct fp32 code itself errs by much, and no judge could be sharper."""
-    links = (each for step in result["steps"] for each in step["comparisons"] if "module" in each)
-    errors = [each["error"] / each["size"] for each in links if each["size"]]
-    return max(FP32_RESOLUTION, 10 * max(errors, default=0) * ("sampled" in result))
+    steps = result["steps"] if "sampled" in result else ()
+    links = (each for step in steps for each in step["comparisons"] if "module" in each)
+    return max([FP32_RESOLUTION, *(10 * e["error"] / e["size"] for e in links if e["size"])])
 
 
 def why_wrong(loop, result, error=0):
