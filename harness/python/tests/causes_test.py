@@ -81,6 +81,23 @@ def test_accepting_other_unequal_weights_leaves_a_mean_of_means_a_fault():
     assert expect(result, "fail")["first_divergence"]["cause"] == "mean-of-means"
 
 
+@pytest.mark.long
+def test_other_unequal_weights_are_no_mean_of_means_where_each_document_has_one_target():
+    def run():
+        model = make_model()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            for rows, share in ((2, 0.8), (3, 0.2)):
+                ids = torch.randint(3, VOCABULARY, (rows, 6 + rows))
+                labels = functional.pad(ids[:, -1:], (ids.shape[1] - 1, 0), value=-100)
+                (share * model(input_ids=ids, labels=labels).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    result = check_function(run, weighting="token", accept=["mean-of-means"])
+    assert expect(result, "fail")["first_divergence"]["cause"] == "unequal-weights"
+
+
 def test_clipping_between_micro_batches_is_named():
     result = check_function(partial(train, "wrong-clipping"))
     found = expect(result, "fail", "between the micro-batches")["first_divergence"]

@@ -10,6 +10,7 @@ from own_models import SmallGPT
 from small_loop import check_loop, expect, outside, own_loss, shifted
 from subjects import VOCABULARY, make_model
 from torch.nn import functional
+from unattended import check_function
 
 
 def focal(logits, targets):
@@ -139,6 +140,26 @@ def test_dpo_written_by_hand():
         "shares the weights"
         in check_loop(dpo_by_hand(own_reference=True))["warnings"][0]["message"]
     )
+
+
+@pytest.mark.long
+def test_dpo_with_an_accepted_mean_of_means_keeps_its_divisor_checked():
+    def train(divisor):
+        model, loss = make_model(), dpo_by_hand()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(3):
+            for pairs in (1, 3):
+                (loss(model, torch.randint(3, VOCABULARY, (pairs, 10))) / divisor).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def cause(result):
+        return expect(result, "fail")["first_divergence"]["cause"]
+
+    check_accepting = partial(check_function, accept=["mean-of-means"])
+    assert cause(check_function(partial(train, 2))) == "mean-of-means"
+    assert "DPO" in expect(check_accepting(partial(train, 2)), "pass")["setup"]
+    assert cause(check_accepting(partial(train, 1))) == "not-divided"
 
 
 @pytest.mark.long

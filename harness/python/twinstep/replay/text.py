@@ -83,7 +83,7 @@ def miscounts(backward: Backward, weighting: Weighting) -> dict[str, float]:
             if chosen.dim() > 1
             else {}
         )
-    return dict(counts)
+    return dict(+counts)  # nothing is divided by 0, and under it any weights would look even
 
 
 def is_packed(use: Use) -> bool:
