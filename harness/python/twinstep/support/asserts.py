@@ -1,13 +1,17 @@
 """Lets code that insists on a dtype run in fp64."""
 
 import ast
+import dis
 import gc
 import linecache
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 from types import CodeType, FunctionType
+
+_LIBRARIES = (sys.prefix, sys.base_prefix, f"{Path(__file__).parents[1]}/")
 
 
 class _WithoutGuards(ast.NodeTransformer):
@@ -46,12 +50,17 @@ def _unguarded(file: str) -> tuple[set[int], dict[tuple[str, int], CodeType]]:
     return transformer.lines, {(each.co_name, each.co_firstlineno): each for each in codes}
 
 
+def _may_have_guard(code: CodeType) -> bool:
+    """Saves parsing most files. Every second byte of the code is an opcode."""
+    return "dtype" in code.co_names and dis.opmap["RAISE_VARARGS"] in code.co_code[::2]
+
+
 @cache
 def _guarded_functions(files: frozenset[str]) -> list[tuple[FunctionType, CodeType]]:
     found = []
     for function in (each for each in gc.get_objects() if type(each) is FunctionType):
         code = function.__code__
-        if code.co_filename in files and "dtype" in code.co_names:
+        if code.co_filename in files and _may_have_guard(code):
             lines, codes = _unguarded(code.co_filename)
             other = codes.get((code.co_name, code.co_firstlineno))
             has_guard = any(line in lines for _, _, line in code.co_lines())
@@ -69,7 +78,7 @@ def drop_dtype_guards(stack: ExitStack, classes: set[type]) -> None:
         if not kind.__module__.startswith(("torch.", "transformers."))
     }
     files = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
-    own |= {file for file in files if file and not file.startswith((sys.prefix, sys.base_prefix))}
+    own |= {file for file in files if file and not file.startswith(_LIBRARIES)}
     for function, code in _guarded_functions(frozenset(own)):
         stack.callback(setattr, function, "__code__", function.__code__)
         function.__code__ = code
