@@ -31,8 +31,8 @@ Comparison unequal_weights(const TermPlace& place) {
       place.name(), least / fair, most / fair);
   if (of_means && place.passes() > 1 && place.totals(place.passes())) {
     hint += fmt::format(
-        ": the step adds {:g} means over unequal counts, and does not divide by their number "
-        "either",
+        ": the step adds {:g} means over unequal counts, and does not divide by their number, "
+        "which is a fault of its own",
         place.passes());
   } else if (of_means) {
     hint += ": the step is a mean of means over unequal counts";

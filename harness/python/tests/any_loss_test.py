@@ -277,7 +277,7 @@ def test_a_lost_micro_batch_that_calls_the_model_twice_fails(loses):
 @pytest.mark.long
 def test_a_sum_of_means_over_unequal_counts_is_told_both_faults():
     result = check_split(mse, UNEVEN, weigh=lambda *_: 1)
-    expect(result, "fail", "adds 3 means over unequal counts, and does not divide")
+    expect(result, "fail", "does not divide by their number, which is a fault of its own")
 
 
 @pytest.mark.long
