@@ -47,7 +47,10 @@ class Run:
 
     def result(self) -> Any:
         """Nothing if the file holds no pass."""
-        result = json.loads(self.json.read_text() or "{}") if self.json.exists() else {}
+        try:
+            result = json.loads(self.json.read_text() or "{}")
+        except FileNotFoundError:  # a starting program removes it at any moment
+            return None
         return result["scenarios"][0] if result.get("verdict") == "pass" else None
 
     def log(self) -> list[Any]:
