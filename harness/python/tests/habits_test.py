@@ -368,6 +368,8 @@ HARD_LOOPS = {
     "optimizers that take turns, from a late step": (270113, 333, "pass"),
     "a symmetric loss, divided by two micro-batches after backward": (561207, 92, "pass"),
     "a fused sum that validation takes as a mean": (270113, 464, "incomplete"),  # in its update
+    "master weights that are updated by hand, at a low rate": (240956, 7, "incomplete"),
+    "Rprop on gradients whose products underflow": (240956, 80, "incomplete"),
 }
 
 

@@ -204,6 +204,25 @@ def base_of(head, clip):
     )
 
 
+def may_be_undecided(head):
+    """The stages that a correct head's habits can keep from a decision. All others are due one."""
+    stages = set()
+    masters_are_seen = "master" in head.habits and head.optimizer not in BY_HAND
+    if head.precision == "bf16" and not masters_are_seen:
+        stages.add("update")  # a small one rounds away
+    if head.optimizer in BY_HAND and head.divides_later:
+        stages.add("gradient")  # the division may as well be a part of the update
+    return stages
+
+
+def is_due(head, result):
+    """Whether the verdict is right."""
+    if result["verdict"] == "incomplete" and not head.fault:
+        undecided = {"gradient", "update"}.intersection(result["not_checked"])
+        return bool(undecided) and undecided <= may_be_undecided(head)
+    return result["verdict"] == ("fail" if head.fault else "pass")
+
+
 def measure(seed, count, *only):
     tally, by_fault, wrong, indices = Counter(), Counter(), 0, only or range(count)
     pairs = [draw_varied(seed, index, faulty=index % 4 == 3) for index in indices]
@@ -214,11 +233,11 @@ def measure(seed, count, *only):
             tally["faulty" if head.fault else "correct", head.precision, result["verdict"]] += 1
             if head.fault:
                 by_fault[head.fault, result["verdict"]] += 1
-            if result["verdict"] != ("fail" if head.fault else "pass"):
-                wrong += 1
-                print(
-                    "WRONG", index, describe(result), head, f"base clips: {base.clip}", flush=True
-                )
+            due = is_due(head, result)
+            wrong += not due
+            if not due or result["verdict"] == "incomplete":
+                label = "note" if due else "WRONG"
+                print(label, index, describe(result), head, f"base clips: {base.clip}", flush=True)
     for key, number in [*sorted(by_fault.items()), *sorted(tally.items())]:
         print(*key, number)
     print(wrong, "wrong")

@@ -244,8 +244,11 @@ def may_be_undecided(loop):
     stages = set()
     if loop.precision != "fp32" and loop.skip >= 15:  # data learnt by heart leaves mostly rounding
         stages.add("gradient")
-    if loop.precision == "bf16-weights" and "master" not in loop.habits:
+    masters_are_seen = "master" in loop.habits and loop.optimizer not in BY_HAND
+    if loop.precision == "bf16-weights" and not masters_are_seen:
         stages.add("update")  # a small one rounds away
+    if loop.optimizer == "rprop" and loop.skip > 15:
+        stages.add("update")  # it multiplies two gradients, which underflows once data is learnt
     if loop.optimizer == "muon" and loop.micro_batches == 1:  # it blows up a low rank's noise
         stages.add("update")
     return stages
