@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from own_models import SmallGPT, classifier
-from random_loops import draw, draw_varied, judge, why_wrong, with_a_fault
+from random_loops import draw, draw_sampled, draw_varied, judge, why_wrong, with_a_fault
 from small_loop import adamw, check_loop, expect, outside, own_loss, shifted
 from subjects import VOCABULARY, make_model
 from torch import nn
@@ -396,6 +396,16 @@ def test_a_z_loss_whose_gradient_is_added_in_bf16_is_not_failed():
     assert (loop.precision, loop.loss) == ("bf16", "z-loss")
     result, wrong = judge(loop)
     assert not wrong, f"{wrong}: {describe(result)}"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(("fault", "verdict"), [("loss-backward", "fail"), ("", "pass")])
+def test_a_sampled_backward_without_its_smoothing_is_no_plain_loss(precision, fault, verdict):
+    loop = draw_sampled(240956, 53, faulty=True)
+    assert loop.loss == "fused"
+    result = expect(judge(replace(loop, precision=precision, fault=fault, skip=0))[0], verdict)
+    assert "sampled" in result
 
 
 @pytest.mark.mostly_long

@@ -150,11 +150,10 @@ def sampled_findings(
     step: Step, samples: Sequence[RankSample], objective: Objective, working: torch.dtype
 ) -> Findings:
     assert step.heard is not None
-    # A known formula says more than the finite differences of its kernel.
-    functions = step.heard.functions if objective.as_written else []
+    # A known formula's kernel needs finite differences too. The formula is read from the gradient,
+    # so a backward that drops a term looks like another formula, whose loss may be within rounding.
     with alone():
-        heard = replace(step.heard, measures=[], functions=functions)
-        findings = findings_of(heard, None, working, by_base=False)
+        findings = findings_of(replace(step.heard, measures=[]), None, working, by_base=False)
     if findings.undecided:
         raise CannotSample(findings.undecided)
     measures = [one for each in samples for one in each.measures]
