@@ -47,6 +47,7 @@ struct Machine {
   // leave a barrier would also acquire what the others have done since.
   std::array<char, 2> tokens{};
   size_t round = 0;
+  char abandoned = 0;  // a token that the host acquires only when it gives up a launch
 
   void* token(size_t of_round) { return &tokens[of_round % 2]; }
   Thread& current() { return threads[position.thread.x]; }
@@ -72,6 +73,7 @@ std::string describe(const Stop& stop) {
 void stop_at(const Stop& stop) {
   Thread& own = machine().current();
   own.stop = stop;
+  release(&machine().abandoned);
   own.fiber->yield();
 }
 
@@ -153,6 +155,7 @@ void run_grid(const gpu::Grid& grid, const std::function<void()>& body) {
       }
     }
   } catch (const RunError&) {
+    acquire(&m.abandoned);
     for (Thread& thread : m.threads) thread.fiber.reset();  // they stand in the middle of `body`
     throw;
   }
