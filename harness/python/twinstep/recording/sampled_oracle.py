@@ -154,7 +154,7 @@ def sampled_findings(
     # so a backward that drops a term looks like another formula, whose loss may be within rounding.
     with alone():
         findings = findings_of(replace(step.heard, measures=[]), None, working, by_base=False)
-    if findings.undecided:
+    if findings.undecided and objective.as_written:  # else the formula and the modules decide
         raise CannotSample(findings.undecided)
     measures = [one for each in samples for one in each.measures]
     return replace(findings, measures=[*_of_the_loss(objective), *measures, *findings.measures])
