@@ -79,6 +79,20 @@ def with_fused_loss(model, factors=(1, 1, 1)):
     return {"model": model, "loss": lambda model, batch: model(**batch)["loss"]}
 
 
+@pytest.mark.long
+def test_a_fused_loss_is_differenced_at_few_tokens_and_not_in_its_head(monkeypatch):
+    in_fp64, forward = [], FusedLoss.forward
+
+    def noting(context, hidden, weight, *rest):
+        if hidden.dtype == torch.float64:
+            in_fp64.append((len(hidden), weight.requires_grad))
+        return forward(context, hidden, weight, *rest)
+
+    monkeypatch.setattr(FusedLoss, "forward", staticmethod(noting))
+    assert "sampled" in check("pass", **with_fused_loss(make_model()))
+    assert set(in_fp64) == {(32, False)}
+
+
 @pytest.mark.mostly_long
 @pytest.mark.parametrize("precision", ["autocast", "fp32", "bf16"])
 def test_a_pass_says_how_much_was_sampled(precision):

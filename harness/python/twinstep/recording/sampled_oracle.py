@@ -15,6 +15,7 @@ from ..capture.step import Step
 from ..replay.loss import Objective
 from ..replay.modules.differences import Findings
 from ..replay.modules.evidence import findings_of
+from ..replay.modules.loss_kernels import loss_kernels
 from ..replay.modules.sampled import measure_sample
 from ..support.formats import roundoff
 from ..support.ranks import alone, from_every_rank, own_rank, world_size
@@ -150,10 +151,11 @@ def sampled_findings(
     step: Step, samples: Sequence[RankSample], objective: Objective, working: torch.dtype
 ) -> Findings:
     assert step.heard is not None
-    # A known formula's kernel needs finite differences too. The formula is read from the gradient,
-    # so a backward that drops a term looks like another formula, whose loss may be within rounding.
+    calls = step.heard.functions
     with alone():
-        findings = findings_of(replace(step.heard, measures=[]), None, working, by_base=False)
+        functions = calls if objective.as_written else loss_kernels(calls)
+        heard = replace(step.heard, measures=[], functions=functions)
+        findings = findings_of(heard, None, working, by_base=False)
     if findings.undecided and objective.as_written:  # else the formula and the modules decide
         raise CannotSample(findings.undecided)
     measures = [one for each in samples for one in each.measures]

@@ -80,8 +80,8 @@ class Function:
     def __init__(self, call: FunctionCall, dtype: torch.dtype | None) -> None:
         """Without `dtype`, its tensors stay as they were."""
         self._call, self.dtype = call, dtype
-        self.args = [self._placed(each) for each in call.args]
-        leaves = {i: self.args[i].detach().requires_grad_() for i in call.tracked}
+        self.args = {i: self._placed(call.args[i]) for i in call.tracked}
+        leaves = {i: each.detach().requires_grad_() for i, each in self.args.items()}
         with self._running():
             outputs = self._apply(leaves)
             self._used = [
@@ -104,9 +104,11 @@ class Function:
         self.gradients = dict(zip(leaves, gradients, strict=True))
 
     def _placed(self, value: Any) -> Any:
+        """A tensor is always copied, since the function may write to it."""
         if not torch.is_tensor(value):
             return value
-        return value.to(self._call.device, self.dtype if value.is_floating_point() else None)
+        dtype = self.dtype if value.is_floating_point() else None
+        return value.to(self._call.device, dtype, copy=True)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -121,10 +123,7 @@ class Function:
 
     def _apply(self, changed: dict[int, torch.Tensor]) -> Sequence[torch.Tensor]:
         call = self._call
-        args = [changed.get(i, each) for i, each in enumerate(self.args)]
-        args = [
-            each.clone() if torch.is_tensor(each) else each for each in args
-        ]  # it may write to them
+        args = [self._placed(changed.get(i, each)) for i, each in enumerate(call.args)]
         autocast = call.autocast if self.dtype is None else None
         with torch.autocast(call.device.type, autocast, enabled=autocast is not None):
             output = call.function.apply(*args, **call.kwargs)
