@@ -29,6 +29,13 @@ struct OperationResult {
 
 at::Tensor row_norms(const at::Tensor& x) { return at::linalg_vector_norm(x, 2, {-1}); }
 
+// What is left where terms cancel has the few directions of those terms, as the truth has. So
+// unlike noise that points every way, all of it may lie along the truth.
+void add_floor(ModuleMeasure& measure, double floor) {
+  measure.noise += floor;
+  if (measure.size > 0) measure.scale_noise = std::max(measure.scale_noise, floor / measure.size);
+}
+
 /// The reference in fp64, and then as it is run for samples of the noise.
 using Ways = std::vector<std::pair<at::ScalarType, reference::Model>>;
 
@@ -124,7 +131,7 @@ class PartMeter {
                     return result.parameter_gradients.at(name);
                   })));
       // Of adding to the sum so far, and of the terms that cancel where it is zero in theory.
-      each.noise += chain_roundoff(at::kFloat) * part_.total;
+      add_floor(each, chain_roundoff(at::kFloat) * part_.total);
     }
     if (operation.in)
       add_input_gradient(operation, *operation.in, of_each(&OperationResult::input_gradient),
@@ -192,7 +199,7 @@ class PartMeter {
                                                            .quantity = columns.quantity},
                                                           columns.of(found), own));
       each.tokens[static_cast<int>(TokenRow::noise)].add_(rounding);
-      each.noise += rounding.norm().item<double>();
+      add_floor(each, rounding.norm().item<double>());
     }
   }
 
