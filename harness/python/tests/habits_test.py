@@ -418,7 +418,7 @@ def test_random_loops(index):
 
 def test_random_loops_demand_a_decision_unless_a_habit_prevents_it():
     def wrong(verdict, gradient, update, link_error=None, **habits):
-        loop = replace(draw("tests", 6), precision="fp32", optimizer="adam", skip=0)
+        loop = replace(draw("tests", 6), precision="fp32", optimizer="adam", skip=0, lr=1e-4)
         result = {"verdict": verdict, "resolution": {"gradient": gradient, "update": update}}
         if link_error is not None:
             link = {"module": "gate", "error": link_error, "size": 1}
@@ -431,8 +431,10 @@ def test_random_loops_demand_a_decision_unless_a_habit_prevents_it():
     assert not wrong("pass", 0.4, 1e-4, link_error=0.1)
     assert wrong("incomplete", 1e-5, 1e-4)
     assert wrong("incomplete", None, 1e-4, fault="undivided")
-    assert not wrong("incomplete", 0.03, None, precision="bf16-weights")
-    assert wrong("incomplete", None, None, precision="bf16-weights")
+    assert not wrong("incomplete", 0.03, None, precision="bf16-weights", model="llama")
+    assert wrong("incomplete", None, None, precision="bf16-weights", model="llama")
+    assert wrong("incomplete", 1e-5, None)
+    assert not wrong("incomplete", 1e-5, None, lr=1e-9)
 
 
 @pytest.mark.long

@@ -49,11 +49,13 @@ def relative_error(found, right):
 class Training:
     """`errors` gets the planted fault's real size in each recorded step, relative to the whole.
 
-    For REHEARSED_FAULTS it takes a `rehearsal`: a run that nobody judges.
+    For REHEARSED_FAULTS it takes a `rehearsal`: a run that nobody judges. That also fills `moves`,
+    with how far each tensor moves in each recorded step, and how far one rounding could move it.
     """
 
     def __init__(self, loop, steps=12, rehearsal=False):
-        self.loop, self.steps, self.rehearsal, self.errors = loop, steps, rehearsal, []
+        self.loop, self.steps, self.rehearsal = loop, steps, rehearsal
+        self.errors, self.moves = [], []
 
     def __call__(self):
         loop = self.loop
@@ -71,7 +73,12 @@ class Training:
         for step in range(loop.skip + self.steps):
             for player in self.players:
                 player.plant(loop.fault if step >= loop.skip else "")
+                is_measured = self.rehearsal and step >= loop.skip
+                before = {each: each.detach().clone() for each in player.judged if is_measured}
                 player.take_step(data[step % len(data)], step)
+                for each, old in before.items():
+                    rounding = torch.finfo(old.dtype).eps / 2 * norm_of([old])
+                    self.moves.append((norm_of([each.detach().double() - old]), rounding))
             self.scaler.update()
             for player in self.players:
                 for schedule in player.schedules:
@@ -131,6 +138,8 @@ class Player:
         ]
         self.master = MasterWeights(self.tensors) if "master" in self.loop.habits else None
         self.updated = self.master.masters if self.master else self.tensors
+        # Without an optimizer, nothing tells a check that there are masters.
+        self.judged = self.tensors if self.loop.optimizer in BY_HAND else self.updated
         self.optimizers, self.schedules = build_optimizers(self.loop, self.updated), []
         if self.loop.optimizer in BY_HAND:
             return

@@ -3,6 +3,7 @@
 ci/measure/loops judges many.
 """
 
+import math
 import random
 from dataclasses import dataclass, replace
 from itertools import count
@@ -239,14 +240,21 @@ def stage_of(fault):
     return "update" if fault in VARIED_FAULTS["update"] else "gradient"
 
 
+def update_rounds_away(loop):
+    """Whether tensors that move by only a few roundings may hold a twentieth of the update."""
+    training = Training(loop, OPTIONS["steps"], rehearsal=True)
+    training()
+    lost = (max(move, rounding) for move, rounding in training.moves if move < 16 * rounding)
+    return math.hypot(*lost) > math.hypot(*(move for move, _ in training.moves)) / 20
+
+
 def may_be_undecided(loop):
     """The stages that the loop's habits can keep from a decision. All others are due one."""
     stages = set()
     if loop.precision != "fp32" and loop.skip >= 15:  # data learnt by heart leaves mostly rounding
         stages.add("gradient")
-    masters_are_seen = "master" in loop.habits and loop.optimizer not in BY_HAND
-    if loop.precision == "bf16-weights" and not masters_are_seen:
-        stages.add("update")  # a small one rounds away
+    if update_rounds_away(loop):
+        stages.add("update")
     if loop.optimizer == "rprop" and loop.skip > 15:
         stages.add("update")  # it multiplies two gradients, which underflows once data is learnt
     if loop.optimizer == "muon" and loop.micro_batches == 1:  # it blows up a low rank's noise
@@ -270,8 +278,9 @@ def why_wrong(loop, result, error=0):
         return ""
     if result["verdict"] not in ("pass", "incomplete"):
         return "no verdict"
-    resolution, excused = result["resolution"], may_be_undecided(loop)
+    resolution = result["resolution"]
     coarse = {stage for stage in FAULTS if resolution[stage] is None or resolution[stage] > 0.5}
+    excused = may_be_undecided(loop) if coarse or result["verdict"] == "incomplete" else set()
     if coarse - excused or (result["verdict"] == "incomplete" and not excused):
         return "undecided"
     if result["verdict"] == "incomplete":
