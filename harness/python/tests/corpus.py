@@ -2,6 +2,8 @@
 
 A row's right outcome may list choices with `|`, and a bare `fail` is one at any stage. An outcome
 is marked `unexplained` if the result lacks the words in the column `says`, or in the bug's own.
+A frozen outcome lists choices only if the training itself differs between processors: after 316
+steps in bf16, PyTorch's own gradient is mostly rounding on some, and then no check may pass it.
 """
 
 import fcntl
@@ -27,6 +29,9 @@ class Case:
     @property
     def has_broken_form(self):
         return self.right_broken != NO_RUN
+
+    def is_as_frozen(self, today, today_broken):
+        return today in self.frozen.split("|") and today_broken in self.frozen_broken.split("|")
 
 
 def read_cases(table=TABLE):
@@ -75,11 +80,13 @@ def freeze(name, today, today_broken, table=TABLE):
         header, *lines = file.read().splitlines()
         row = [line.split("\t")[0] for line in lines].index(name)
         case = Case(*lines[row].split("\t"))
+        if case.is_as_frozen(today, today_broken):
+            return
         for right, old, new in (
             (case.right, case.frozen, today),
             (case.right_broken, case.frozen_broken, today_broken),
         ):
-            if merit(new, right) < merit(old, right):
+            if merit(new, right) < min(merit(each, right) for each in old.split("|")):
                 raise ValueError(f"{name} got worse: from {old} to {new}, where {right} is right")
         case = replace(case, frozen=today, frozen_broken=today_broken)
         lines[row] = "\t".join(astuple(case)).rstrip("\t")

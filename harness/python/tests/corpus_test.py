@@ -34,9 +34,7 @@ def test_a_case_keeps_its_frozen_verdict(case, program, tmp_path, monkeypatch):
     if os.environ.get("TWINSTEP_FREEZE"):
         freeze(case.name, today, today_broken)
     else:
-        assert (today, today_broken) == (case.frozen, case.frozen_broken), (
-            f"right: {case.right}, and {case.right_broken} when broken"
-        )
+        assert case.is_as_frozen(today, today_broken), f"{today} and {today_broken}, for {case}"
 
 
 def subjects_of(kind):
@@ -93,3 +91,12 @@ def test_freezing_takes_a_better_verdict_and_refuses_a_worse_one(tmp_path):
         with pytest.raises(ValueError, match="b got worse"):
             freeze("b", *worse, table)
     assert table.read_text() == better
+
+
+def test_freezing_keeps_the_choices_of_other_processors(tmp_path):
+    table, text = tmp_path / "corpus.tsv", "header\na\tpass|incomplete\tpass|incomplete\t-\t-\n"
+    table.write_text(text)
+    freeze("a", "incomplete", NO_RUN, table)
+    with pytest.raises(ValueError, match="a got worse"):
+        freeze("a", "fail gradient", NO_RUN, table)
+    assert table.read_text() == text
