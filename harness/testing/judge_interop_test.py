@@ -125,10 +125,10 @@ def trained_llama():
 
 @pytest.mark.long
 @pytest.mark.parametrize("arithmetic", DTYPES)
-def test_a_trained_llama_on_2048_tokens_passes(twinstep, tmp_path, trained_llama, arithmetic):
+def test_2048_tokens_of_a_trained_llama_do_not_fail(twinstep, tmp_path, trained_llama, arithmetic):
     model = copy.deepcopy(trained_llama)
     trace = record(tmp_path / "trace", model, [repeating(1, 2048)], arithmetic)
-    assert twinstep("check", trace)["first_divergence"] is None
+    assert_no_alarm(twinstep, trace, arithmetic)
 
 
 @pytest.mark.long
