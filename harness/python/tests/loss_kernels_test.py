@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from loop_functions import FusedCrossEntropy
 
 from twinstep.capture.modules.functions import FunctionCall
 from twinstep.replay.modules.loss_kernels import TOKENS, loss_kernels
@@ -11,11 +10,15 @@ HIDDEN, HEAD, ONE = torch.arange(600.0).view(3, 100, 2), torch.ones(7, 2), torch
 LABELS = torch.zeros(3, 100, dtype=torch.long)
 
 
-def call_of(*rest, gradient=ONE):
+class Kernel:
+    def __init__(self, loss):
+        self.apply = lambda head, hidden, *_: loss(hidden @ head.T)
+
+
+def call_of(*rest, gradient=ONE, loss=None):
+    kernel = Kernel(loss or (lambda logits: logits.sum(-1) if gradient.dim() else logits.sum()))
     args, tracked = [HEAD, HIDDEN, *rest], {0: True, 1: False}
-    return FunctionCall(
-        FusedCrossEntropy, None, "", None, args, {}, ONE.device, None, tracked, "", [gradient]
-    )
+    return FunctionCall(kernel, None, "", None, args, {}, ONE.device, None, tracked, "", [gradient])
 
 
 @pytest.mark.parametrize("masked_by", ["labels", "gradient"])
@@ -39,6 +42,16 @@ def test_the_tokens_are_those_that_count(masked_by):
 @pytest.mark.parametrize("rest", [(), (LABELS.flatten(),), (LABELS, torch.tensor([0, 100, 300]))])
 def test_a_call_whose_tokens_cannot_be_told_stays_whole(rest):
     (kernel,) = loss_kernels([call_of(*rest)])
+    assert kernel.args[1] is HIDDEN
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [lambda logits: logits.view(300, -1).sum(), lambda logits: logits[:, TOKENS:].sum()],
+    ids=["raises", "has no slope"],
+)
+def test_a_kernel_that_shows_nothing_on_few_tokens_stays_whole(loss):
+    (kernel,) = loss_kernels([call_of(LABELS, loss=loss)])
     assert kernel.args[1] is HIDDEN
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from ...capture.modules.functions import FunctionCall
+from .differences import widest
 
 TOKENS = 32
 
@@ -25,8 +26,21 @@ def loss_kernels(calls: Iterable[FunctionCall]) -> list[FunctionCall]:
             continue
         if all(each.numel() <= call.args[index].shape[:-1].numel() for each in given):
             kernel = replace(call, tracked={index: False}, tokens=None)
-            kernels.setdefault((call.function, call.site), _on_few_tokens(kernel, index))
-    return list(kernels.values())
+            kernels.setdefault((call.function, call.site), kernel)
+    return [_smallest(each) for each in kernels.values()]
+
+
+def _smallest(call: FunctionCall) -> FunctionCall:
+    """A kernel may refuse so few tokens, or give them no gradient, which would show nothing."""
+    (index,) = call.tracked
+    few = _on_few_tokens(call, index)
+    if few is call:
+        return call
+    try:
+        gradient = widest(few).gradients[index]
+    except Exception:  # the user's code may raise anything
+        return call
+    return few if gradient is not None and gradient.any() else call
 
 
 def _on_few_tokens(call: FunctionCall, index: int) -> FunctionCall:
