@@ -1,13 +1,15 @@
 """A Llama trained on a GPU, in tf32 or under autocast. It knows nothing of Twinstep."""
 
 import argparse
+import os
 import tempfile
 
 import torch
 import transformers
+from torch.distributed.fsdp import fully_shard
 
 MICRO_BATCHES, ROWS = 4, 4
-WAYS = ("fused", "plain", "compiled", "triton", "trainer")
+WAYS = ("fused", "plain", "compiled", "triton", "trainer", "fsdp")
 SHAPES = {  # vocabulary, width, the MLP's width, layers, heads, the length of a row
     "tiny": (512, 128, 256, 2, 4, 64),
     "20m": (32768, 384, 1024, 4, 6, 128),
@@ -18,10 +20,15 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("precision", choices=["tf32", "bf16"])
 parser.add_argument("--shape", choices=SHAPES, default="tiny")
 parser.add_argument("--way", choices=WAYS, default="fused", help="all but plain fuse AdamW")
+parser.add_argument("--dropout", type=float, default=0, help="in attention")
 parser.add_argument("--broken", action="store_true", help="plant a fault in the gradient")
 parser.add_argument("--device", default="cuda")
 options = parser.parse_args()
 
+if options.way == "fsdp":  # under torchrun
+    torch.distributed.init_process_group()
+    if options.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 torch.manual_seed(0)
 if options.precision == "tf32":
     torch.backends.cuda.matmul.fp32_precision = "tf32"
@@ -34,6 +41,7 @@ config = transformers.LlamaConfig(
     num_attention_heads=heads,
     num_key_value_heads=2,
     tie_word_embeddings=True,
+    attention_dropout=options.dropout,
 )
 with torch.device(options.device):
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -64,6 +72,9 @@ def train_in_a_loop() -> None:
         triton_swiglu.patch(model, options.broken)
     elif options.broken:
         divisor = 1
+    if options.way == "fsdp":
+        for module in (*model.model.layers, model):
+            fully_shard(module)
     run = torch.compile(model) if options.way == "compiled" else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=options.way != "plain")
     for step, micro_batches in enumerate(batches.to(options.device)):

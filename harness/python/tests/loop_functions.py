@@ -27,7 +27,7 @@ class Dropout(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x, rate, wrong):
-        mask = torch.rand(x.shape) >= rate
+        mask = torch.rand(x.shape, device=x.device) >= rate
         ctx.save_for_backward(mask)
         ctx.rate, ctx.wrong = rate, wrong
         return x * mask / (1 - rate)

@@ -111,7 +111,7 @@ class ClassWeighted(PositionLoss):
     """PyTorch's mean divides by the sum of the targets' weights, so that is the count."""
 
     def weights(self):
-        return torch.linspace(0.2, 3, self.classes)
+        return torch.linspace(0.2, 3, self.classes, device=self.loop.device)
 
     def count(self, batch):
         return float(self.weights()[batch["targets"][batch["targets"] != -100]].sum())
@@ -241,7 +241,7 @@ class Contrastive(Objective):
 
     def loss(self, call, batch, reduction, turn):
         logits = call(self.model, batch["inputs"], batch["views"])
-        matches = torch.arange(len(logits))
+        matches = torch.arange(len(logits), device=logits.device)
         forth = functional.cross_entropy(logits, matches, reduction=reduction)
         return (forth + functional.cross_entropy(logits.T, matches, reduction=reduction)) / 2
 
@@ -270,7 +270,8 @@ class Adversarial(Objective):
                 scores, torch.full_like(scores, label), reduction=reduction
             )
 
-        fakes = call(self.players[1][0], torch.randn(*batch["inputs"].shape[:2], LATENT))
+        latents = torch.randn(*batch["inputs"].shape[:2], LATENT, device=self.loop.device)
+        fakes = call(self.players[1][0], latents)
         return judged(fakes, 1) if turn else judged(batch["inputs"], 1) + judged(fakes.detach(), 0)
 
 

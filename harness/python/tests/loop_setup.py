@@ -11,6 +11,7 @@ from loop_networks import NETWORKS, Network
 from loop_optimizers import UPDATES
 from own_models import SmallGPT, classifier
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 VOCABULARY = 61
 MIXTURES = ("qwen3_moe", "gpt_oss", "qwen3_next")
@@ -36,7 +37,7 @@ def build_model(loop, inputs=None, outputs=None):
         sizes = inputs or FEATURES, outputs or classes_of(loop)
         model = Network(loop.model, *sizes, loop.draws, "own-activation" in loop.habits)
     elif outputs:  # a language model's critic
-        return Network("mlp", VOCABULARY, outputs, tokens=True).to(dtype_of(loop))
+        return Network("mlp", VOCABULARY, outputs, tokens=True).to(loop.device, dtype_of(loop))
     elif loop.model == "own":
         model = SmallGPT(VOCABULARY, dropout=rate)
     elif loop.model == "classifier":
@@ -75,7 +76,7 @@ def build_model(loop, inputs=None, outputs=None):
             r=4, target_modules=["q_proj", "v_proj", "up_proj"], lora_dropout=rate
         )
         model = peft.get_peft_model(model, adapters)
-    return model.train()
+    return model.to(loop.device).train()
 
 
 def build_optimizers(loop, tensors):
@@ -194,7 +195,7 @@ def build_objective(loop):
     kind = OBJECTIVES.get(loop.loss, UsualLoss)
     objective = kind(loop, partial(build_model, loop), FEATURES, classes_of(loop))
     if loop.loss == "contrastive":  # for its temperature
-        objective.model.to(dtype_of(loop))
+        objective.model.to(loop.device, dtype_of(loop))
     return objective
 
 
@@ -203,7 +204,7 @@ def make_annotated_batch(loop, objective, rng):
     batch = {"inputs": arguments.get("input", arguments), "targets": targets}
     if loop.loss in OBJECTIVES:
         batch |= objective.annotate(batch, torch.Generator().manual_seed(rng.randrange(2**31)))
-    return batch
+    return tree_map_only(torch.Tensor, lambda each: each.to(loop.device), batch)
 
 
 def outputs_of(loop, model, *inputs):

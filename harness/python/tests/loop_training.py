@@ -66,7 +66,7 @@ class Training:
         self.objective = build_objective(loop)
         large = loop.weighting == "sum" or loop.factor > 1 or loop.loss == "vae"
         scale = 2.0**3 if large else 2.0**12
-        self.scaler = torch.amp.GradScaler("cpu", scale, enabled=loop.precision == "fp16")
+        self.scaler = torch.amp.GradScaler(loop.device, scale, enabled=loop.precision == "fp16")
         self.players = [Player(self, turn) for turn in range(len(self.objective.players))]
         # Few batches, so that a long run learns them by heart.
         data = [self.make_step(rng) for _ in range(rng.choice([1, 3]))]
@@ -118,7 +118,7 @@ class Training:
         if "noise" in loop.draws and torch.is_tensor(batch["inputs"]):
             batch = batch | {"inputs": batch["inputs"] + 0.1 * torch.randn_like(batch["inputs"])}
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(loop.precision)
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        with torch.autocast(loop.device, dtype, enabled=dtype is not None):
             loss = self.objective.loss(call, batch, reduction, turn)
         if "penalty" in loop.habits:
             terms = self.objective.count(batch) if reduction == "sum" else 1
@@ -257,7 +257,7 @@ class Player:
         """The gradient under that fault, unclipped and unscaled, of the draws that come next."""
         planted, state = self.faulty, random.getstate()
         self.plant(fault)
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([0] * (self.loop.device == "cuda")):
             self.zero_grad()
             self.accumulate(batches)
         random.setstate(state)

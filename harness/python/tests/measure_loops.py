@@ -1,16 +1,27 @@
-"""Usage: measure_loops.py [--sampled] SEED CORRECT FAULTY [INDEX]... See ci/measure/loops."""
+"""Judges seeded training loops; see ci/measure/loops."""
 
+import argparse
 import multiprocessing
 import os
 import sys
+import traceback
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import transformers
-from random_loops import check_loop, draw_sampled, draw_varied, stage_of, why_wrong, with_a_fault
+from random_loops import (
+    check_loop,
+    draw_sampled,
+    draw_varied,
+    on_gpu,
+    stage_of,
+    why_wrong,
+    with_a_fault,
+)
 from unattended import describe
 
 VERDICTS = ("fail", "pass", "incomplete", "error", "unsampled")
@@ -24,17 +35,22 @@ class Outcome(NamedTuple):
     closest: float  # the largest share of an allowance that an error took
 
 
-def judge_one(case):
-    seed, index, faulty, sampled = case
+def judge_one(options, index):
+    seed, faulty = options.seed, index >= options.correct
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    if sampled:
+    if options.sampled:
         loop = draw_sampled(seed, index, faulty)
     else:
         loop = with_a_fault(draw_varied(seed, index)) if faulty else draw_varied(seed, index)
-    result, size = check_loop(loop)
-    wrong = why_wrong(loop, result, size)
+    if options.gpu:
+        loop = on_gpu(loop)
+    try:
+        result, size = check_loop(loop)
+        wrong = why_wrong(loop, result, size)
+    except Exception:  # the other loops are still worth judging
+        result, size, wrong = {"verdict": "error", "reason": traceback.format_exc()}, 0, "raised"
     label = f"WRONG ({wrong})" if wrong else "note"
     if faulty and result["verdict"] != "fail":
         resolution = (result.get("resolution") or {}).get(stage_of(loop.fault))
@@ -64,13 +80,18 @@ def print_faults(outcomes):
 
 
 def main():
-    sampled = sys.argv[1] == "--sampled"
-    seed, correct, faulty, *only = map(int, sys.argv[1 + sampled :])
-    cases = [(seed, index, index >= correct, sampled) for index in only or range(correct + faulty)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sampled", action="store_true")
+    parser.add_argument("--gpu", action="store_true")
+    for name in ("seed", "correct", "faulty"):
+        parser.add_argument(name, type=int)
+    parser.add_argument("only", type=int, nargs="*")
+    options = parser.parse_args()
+    indices = options.only or range(options.correct + options.faulty)
     with ProcessPoolExecutor(
         len(os.sched_getaffinity(0)), mp_context=multiprocessing.get_context("spawn")
     ) as pool:
-        outcomes = list(pool.map(judge_one, cases))
+        outcomes = list(pool.map(partial(judge_one, options), indices))
     if planted := [each for each in outcomes if each.fault]:
         print_faults(planted)
     sound = [each for each in outcomes if not each.fault]

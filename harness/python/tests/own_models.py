@@ -35,7 +35,7 @@ class SmallGPT(nn.Module):
         self.gives = gives
 
     def forward(self, idx, targets=None):
-        x = self.tokens(idx) + self.positions(torch.arange(idx.shape[1]))
+        x = self.tokens(idx) + self.positions(torch.arange(idx.shape[1], device=idx.device))
         logits = self.head(self.norm(self.blocks(x)))
         if targets is None:
             return logits, None

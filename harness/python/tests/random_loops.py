@@ -6,6 +6,7 @@ ci/measure/loops judges many.
 import math
 import random
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from itertools import count
 
 from loop_losses import DRAWN_LOSSES, MIXUP_LOSSES, OBJECTIVES, POSITION_LOSSES
@@ -55,6 +56,7 @@ class Loop:
     weighting: str = "share"
     factor: float = 1  # on the whole loss
     sampled: bool = False  # it is wider and longer, and is taken for a large one
+    device: str = "cpu"
 
 
 def draw(seed, index):
@@ -234,6 +236,12 @@ def draw_sampled(seed, index, faulty):
             if rng.random() < 0.5 and loop.batching != "packed" and loop.precision != "fp16":
                 loop = replace(loop, model=rng.choice(MIXTURES_AND_HYBRIDS))
             return replace(loop, sampled=True)
+
+
+def on_gpu(loop):
+    """PyTorch's fused AdamW stands in for an optimizer whose package the GPU's machine lacks."""
+    lacks = loop.optimizer in ("bitsandbytes", "torchao") and not find_spec(loop.optimizer)
+    return replace(loop, device="cuda", optimizer="fused" if lacks else loop.optimizer)
 
 
 def stage_of(fault):
