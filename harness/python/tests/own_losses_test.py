@@ -52,6 +52,28 @@ def test_a_loss_that_is_not_known_is_taken_as_written(name):
     assert result["resolution"]["gradient"] < (0.1 if "bf16" in name else 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("loss", "oracle"),
+    [
+        (functional.cross_entropy, "reference"),
+        (partial(functional.cross_entropy, weight=torch.linspace(0.1, 3, 4)), "own"),
+        (lambda x, y: (functional.cross_entropy(x, y, reduction="none") * y / 2).mean(), "own"),
+    ],
+    ids=["plain", "class weights", "example weights"],
+)
+def test_on_learnt_data_only_the_operators_tell_what_the_loss_is(loss, oracle):
+    def train():
+        model = torch.nn.Linear(4, 4, bias=False)
+        model.weight.data = 14 * torch.eye(4)  # so 1 - p is 2.5e-6
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            loss(model(torch.eye(4)), torch.arange(4)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert expect(check_function(train), "pass")["oracle"]["objective"] == oracle
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("loss", "cause"),

@@ -23,7 +23,8 @@ from .heads import Head
 from .preference import recognise_dpo
 
 # A value that is this many times its tolerance cannot agree with the formula by chance.
-# Below that, a learnt batch gives nearly the same value under any loss.
+# Below that, a learnt batch gives nearly the same value and gradient under any loss, and only the
+# operators can tell which it is.
 _TELLING = 1000
 
 
@@ -107,13 +108,17 @@ def _is_cross_entropy(
     if not balanced and len(merged(backward.terms)) > 1 + (form.smoothing > 0) + (form.z_loss > 0):
         return False
     unit = max([clues.unit, *(term.roundoff for term in backward.terms)])
+    is_written = clues.only_picks and len(backward.terms) == 1
     for weighting in ("token", "sequence"):
         shapes, count = _shapes(readings, weighting)
         total = sum(float((shapes[use] * readings[use].losses).sum()) for use in uses)
         if not count or not backward.terms or not math.isfinite(total):
             continue
+        is_learnt = total <= _TELLING * 4 * roundoff(torch.float32) * count
+        if is_learnt and not is_written:
+            continue
         terms = list(_weights_by_operators(backward, form, count))
-        is_sharp = unit == roundoff(torch.float32) and total > _TELLING * 4 * unit * count
+        is_sharp = unit == roundoff(torch.float32) and not is_learnt
         if is_sharp and not balanced:  # its weights may be applied target by target
             terms.append(replace(terms[0], weight=backward.value / total))
         for number, term in enumerate(terms):
@@ -124,7 +129,6 @@ def _is_cross_entropy(
                 continue
             # What has the formula's operators and value should have its gradient too. The value
             # alone says little: at the first weights, related losses come near it by chance.
-            is_written = clues.only_picks and len(backward.terms) == 1
             by_value = may_differ and is_sharp and is_written and number < len(terms) - 1
             if by_value or all(readings[use].explains(weights[use]) for use in uses):
                 if not backward.weightings:
