@@ -50,19 +50,24 @@ std::vector<Rival> with_other_settings(const WrongUpdate& wrong) {
   add("the rate is still that of the first step",
       [rate = wrong.first_rate](auto& other) { other.lr = rate; });
 
-  const auto counting = [](const UpdateCheck& check, int64_t number) {
-    return check.with([number](ParameterGroup& group) { group.update = number; });
+  // A tensor that has sat steps out has a count of its own: n becomes times * n + shift.
+  const auto counting = [&](const UpdateCheck& check, int64_t times, int64_t shift) {
+    return check.with([times, shift, number = wrong.number](ParameterGroup& group) {
+      group.update = std::max<int64_t>(times * group.update.value_or(number) + shift, 1);
+    });
   };
   const int64_t right = number_of(wrong);
   const UpdateCheck reset = wrong.check.without_slots();
   rivals.push_back({"the moments were reset to zero", reset, Cause::wrong_setting});
-  rivals.push_back({"the moments and their step count were reset", counting(reset, 1),
+  rivals.push_back({"the moments and their step count were reset", counting(reset, 0, 1),
                     Cause::wrong_update_count});
-  for (const int64_t number : std::set{int64_t{1}, right - 1, right + 1, 2 * right}) {
-    if (number < 1) continue;
+  std::set<int64_t> tried;
+  for (const auto& [times, shift] : {std::pair{1, -1}, {1, 1}, {0, 1}, {2, 0}}) {
+    const int64_t number = times * right + shift;
+    if (number < 1 || !tried.insert(number).second) continue;
     rivals.push_back({fmt::format("the bias correction is that of update {}, and this is update {}",
                                   number, right),
-                      counting(wrong.check, number), Cause::wrong_update_count});
+                      counting(wrong.check, times, shift), Cause::wrong_update_count});
   }
   return rivals;
 }

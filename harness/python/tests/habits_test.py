@@ -370,6 +370,8 @@ HARD_LOOPS = {
     "a fused sum that validation takes as a mean": (270113, 464, "incomplete"),  # in its update
     "master weights that are updated by hand, at a low rate": (240956, 7, "incomplete"),
     "Rprop on gradients whose products underflow": (240956, 80, "incomplete"),
+    "class weights, on data that is learnt": (954095, 18, "pass"),
+    "a wrong count of updates, with layer drop": (954095, 128, "fail"),
 }
 
 
