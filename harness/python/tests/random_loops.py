@@ -197,6 +197,8 @@ def is_a_fault(loop):
     """Whether what is planted in a varied loop makes it wrong, and not just another legal loop."""
     if loop.fault in ("undivided", "divided-twice"):
         # Beside a constant of the loop's own choice, it is only another constant.
+        if (loop.fault, loop.loss, loop.micro_batches) == ("undivided", "contrastive", 2):
+            return False  # its own halving then does what the division should
         return loop.weighting != "sum" and loop.factor == 1 and loop.optimizer not in BY_SIGN
     if loop.fault == "one-tensor":
         return loop.optimizer not in BY_HAND | BY_SIGN
@@ -284,6 +286,8 @@ def why_wrong(loop, result, error=0):
         return "" if loop.fault else "false alarm"
     if result["verdict"] == "unsampled":
         return ""
+    if loop.fault == "not-copied-back" and loop.optimizer in BY_HAND:  # so nothing shows a step
+        return "" if result.get("reason") == "no step" else "a verdict without a step"
     if result["verdict"] not in ("pass", "incomplete"):
         return "no verdict"
     resolution = result["resolution"]
