@@ -111,7 +111,7 @@ class ClassWeighted(PositionLoss):
     """PyTorch's mean divides by the sum of the targets' weights, so that is the count."""
 
     def weights(self):
-        return torch.linspace(0.2, 3, self.classes, device=self.loop.device)
+        return torch.linspace(0.2, 3, self.classes, device=next(self.model.parameters()).device)
 
     def count(self, batch):
         return float(self.weights()[batch["targets"][batch["targets"] != -100]].sum())
@@ -270,7 +270,7 @@ class Adversarial(Objective):
                 scores, torch.full_like(scores, label), reduction=reduction
             )
 
-        latents = torch.randn(*batch["inputs"].shape[:2], LATENT, device=self.loop.device)
+        latents = torch.randn(*batch["inputs"].shape[:2], LATENT, device=batch["inputs"].device)
         fakes = call(self.players[1][0], latents)
         return judged(fakes, 1) if turn else judged(batch["inputs"], 1) + judged(fakes.detach(), 0)
 
