@@ -111,6 +111,7 @@ Comparisons Judge::judge(const StepRecord& record, Replayer* script) {
     if (!all_pass(all)) break;
   }
   coverage_.add_step(all);
+  if (!all_pass(all)) warnings_.cut_short();
   for (const Warning& warning : record.observed.warnings) warnings_.add(warning);
   notices_.insert(record.observed.notices.begin(), record.observed.notices.end());
 

@@ -22,6 +22,7 @@ void Warnings::see_update(const StepRecord& record, const TensorMap& weights,
   const double least = 16 * chain_roundoff(at::kFloat) * reference::global_norm(record.gradient);
   for (const auto& [name, weight] : weights) {
     History& history = tensors_[name];
+    history.had_turn |= !record.observed.unstepped.contains(name);
     history.got_gradient |= !record.observed.without_gradient.contains(name);
     history.should_move |= record.group_of(name, optimizer).optimizer.lr > 0 &&
                            reference::l2_norm(record.gradient.at(name)) > least;
@@ -50,6 +51,7 @@ void Warnings::add(const Warning& warning) {
 std::vector<Warning> Warnings::all() const {
   std::vector<Warning> all = warnings_;
   for (const auto& [name, history] : tensors_) {
+    if (cut_short_ && !history.had_turn) continue;
     if (!history.got_gradient) {
       all.push_back({name, "it is trainable, and got no gradient in any step", Cause::not_trained});
     } else if (history.should_move && !history.moved) {

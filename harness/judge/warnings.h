@@ -13,11 +13,14 @@ class Warnings {
   /// A gradient that passed, beside the true one.
   void see_gradient(const TensorMap& gradient, const TensorMap& truth, Precision precision);
   void add(const Warning& warning);
+  /// A failure has ended the judging, perhaps before some optimizer's turn.
+  void cut_short() { cut_short_ = true; }
 
   std::vector<Warning> all() const;
 
  private:
   struct History {
+    bool had_turn = false;
     bool got_gradient = false;
     bool should_move = false;
     bool moved = false;
@@ -26,6 +29,7 @@ class Warnings {
 
   std::map<std::string, History> tensors_;
   std::vector<Warning> warnings_;
+  bool cut_short_ = false;
 };
 
 }  // namespace twinstep

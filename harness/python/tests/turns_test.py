@@ -34,6 +34,19 @@ def test_two_models_that_take_turns():
     expect(check_function(partial(take_turns, zeroes=False)), "fail")
 
 
+def test_a_failure_before_a_models_turn_does_not_call_it_untrained():
+    def train():
+        maker, critic = network(6), network(1)
+        optimizers = adamw(critic.parameters()), adamw(maker.parameters())
+        optimizers[0].register_step_post_hook(lambda *_: critic[0].weight.data.mul_(1.1))
+        for optimizer in 2 * optimizers:
+            optimizer.zero_grad()
+            critic(maker(torch.randn(5, 6))).square().mean().backward()
+            optimizer.step()
+
+    assert expect(check_function(train), "fail")["warnings"] == []
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("zeroes", [True, False])
 def test_the_later_of_two_optimizers_is_followed_into_its_second_update(zeroes):
