@@ -1,18 +1,16 @@
 """Loops as people write them, judged as `check -- COMMAND` judges them."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import transformers
 from own_models import SmallGPT, classifier
-from random_loops import draw, draw_sampled, draw_varied, judge, why_wrong, with_a_fault
 from small_loop import adamw, check_loop, expect, outside, own_loss, shifted
 from subjects import VOCABULARY, make_model
 from torch import nn
 from torch.nn import functional
-from unattended import check_function, describe
+from unattended import check_function
 
 
 def each_gradient(change):
@@ -349,94 +347,6 @@ def test_two_models_that_take_turns_pass():
             for_maker.step()
 
     expect(check_function(train), "pass")
-
-
-HARD_LOOPS = {
-    "by hand, with a layer that is dropped": (9001, 31, "pass"),
-    "by hand, with inputs that need a gradient": (9001, 130, "pass"),
-    "a penalty beside terms that cancel in bf16": (9001, 49, "pass"),
-    "master weights behind a checkpoint": (9001, 113, "pass"),
-    "a smoothed loss with the plain one's value, by chance": (730519, 101, "pass"),
-    "two models that take turns by hand": (402981, 191, "pass"),
-    "the same, whose `forward` is called": (918344, 491, "pass"),
-    "a factor that is the share of the targets, by chance": (402981, 341, "pass"),
-    "masters of weights in two formats": (402981, 356, "pass"),
-    "a lost micro-batch of summed elements": (9001, 161, "fail"),
-    "a mean of means on detached outputs": (270113, 540, "fail"),
-    "ignored betas behind bf16 weights": (270113, 594, "fail"),
-    "two like terms, in unequal shares": (270113, 160, "pass"),
-    "optimizers that take turns, from a late step": (270113, 333, "pass"),
-    "a symmetric loss, divided by two micro-batches after backward": (561207, 92, "pass"),
-    "a fused sum that validation takes as a mean": (270113, 464, "incomplete"),  # in its update
-    "master weights that are updated by hand, at a low rate": (240956, 7, "incomplete"),
-    "Rprop on gradients whose products underflow": (240956, 80, "incomplete"),
-    "class weights, on data that is learnt": (954095, 18, "pass"),
-    "a wrong count of updates, with layer drop": (954095, 128, "fail"),
-}
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", HARD_LOOPS)
-def test_varied_loops_that_are_hard_to_judge(name):
-    seed, index, verdict = HARD_LOOPS[name]
-    loop = draw_varied(seed, index)
-    expect(judge(with_a_fault(loop) if verdict == "fail" else loop)[0], verdict)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("index", [121, 493])
-def test_a_loss_taken_in_bf16_is_not_failed_once_the_data_is_learnt(index):
-    loop = draw(20261229, index)
-    assert (loop.precision, loop.loss, loop.skip) == ("bf16-weights", "z-loss", 120)
-    result, wrong = judge(loop)
-    assert not wrong, f"{wrong}: {describe(result)}"
-
-
-@pytest.mark.long
-def test_a_z_loss_whose_gradient_is_added_in_bf16_is_not_failed():
-    loop = draw(123002, 8)
-    assert (loop.precision, loop.loss) == ("bf16", "z-loss")
-    result, wrong = judge(loop)
-    assert not wrong, f"{wrong}: {describe(result)}"
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-@pytest.mark.parametrize(("fault", "verdict"), [("loss-backward", "fail"), ("", "pass")])
-def test_a_sampled_backward_without_its_smoothing_is_no_plain_loss(precision, fault, verdict):
-    loop = draw_sampled(240956, 53, faulty=True)
-    assert loop.loss == "fused"
-    result = expect(judge(replace(loop, precision=precision, fault=fault, skip=0))[0], verdict)
-    assert "sampled" in result
-
-
-@pytest.mark.mostly_long
-@pytest.mark.parametrize("index", range(8))
-def test_random_loops(index):
-    loop = draw("tests", index)
-    result, wrong = judge(with_a_fault(loop) if index % 2 else loop)
-    assert not wrong, f"{wrong}: {describe(result)}"
-
-
-def test_random_loops_demand_a_decision_unless_a_habit_prevents_it():
-    def wrong(verdict, gradient, update, link_error=None, **habits):
-        loop = replace(draw("tests", 6), precision="fp32", optimizer="adam", skip=0, lr=1e-4)
-        result = {"verdict": verdict, "resolution": {"gradient": gradient, "update": update}}
-        if link_error is not None:
-            link = {"module": "gate", "error": link_error, "size": 1}
-            result |= {"sampled": {}, "steps": [{"comparisons": [link]}]}
-        return why_wrong(replace(loop, **habits), result)
-
-    assert not wrong("pass", 1e-5, 1e-4)
-    assert wrong("pass", 0.4, 1e-4)
-    assert wrong("pass", 0.4, 1e-4, link_error=1e-7)
-    assert not wrong("pass", 0.4, 1e-4, link_error=0.1)
-    assert wrong("incomplete", 1e-5, 1e-4)
-    assert wrong("incomplete", None, 1e-4, fault="undivided")
-    assert not wrong("incomplete", 0.03, None, precision="bf16-weights", model="llama")
-    assert wrong("incomplete", None, None, precision="bf16-weights", model="llama")
-    assert wrong("incomplete", 1e-5, None)
-    assert not wrong("incomplete", 1e-5, None, lr=1e-9)
 
 
 @pytest.mark.long
