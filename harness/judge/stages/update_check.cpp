@@ -190,8 +190,21 @@ void UpdateCheck::compare_tensor(const StepRecord& record, const std::string& na
   const at::ScalarType master = updated.dtype() == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
   const TensorMap earlier = slots_from(true_slots_, spec, name, weight);
   const auto truth = step_in(at::kDouble, spec, clip.factor, earlier);
-  const auto noisy = step_in(master, with_rounded_constants(spec), clip.factor * (1 - clip.doubt),
-                             slots_from(noisy_slots_, spec, name, weight));
+  const auto noisy_step = [&](double decay_factor) {
+    OptimizerSpec constants = with_rounded_constants(spec);
+    constants.weight_decay *= decay_factor;
+    return step_in(master, constants, clip.factor * (1 - clip.doubt),
+                   slots_from(noisy_slots_, spec, name, weight));
+  };
+  auto noisy = noisy_step(1);
+  // Where Adam's g + decay * w cancels, a rounding of the product decides the sign of a whole step.
+  if (spec.algorithm == Algorithm::adam && master == at::kBFloat16) {
+    for (const int sign : {-1, 1}) {
+      const at::Tensor other = noisy_step(1 + sign * 2 * unit_roundoff(master)).change;
+      if (distance(other, truth.change) > distance(noisy.change, truth.change))
+        noisy.change = other;
+    }
+  }
 
   // A recorded slot is judged, and is then the next update's input.
   for (const auto& [slot, true_value] : truth.slots) {
