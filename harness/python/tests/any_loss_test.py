@@ -274,6 +274,25 @@ def test_a_lost_micro_batch_that_calls_the_model_twice_fails(loses):
     assert (found and found["cause"]) == ("micro-batch-lost" if loses else None)
 
 
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("loss", [functional.mse_loss, functional.cross_entropy])
+def test_a_pass_for_the_gradient_of_its_input_is_no_lost_micro_batch(loss):
+    def train():
+        def backward(x):
+            optimizer.zero_grad()
+            (0.5 * loss(model(x), y if loss is functional.mse_loss else y.argmax(1))).backward()
+
+        model = network()
+        optimizer = adamw(model.parameters())
+        for _ in range(3):
+            x, y = torch.randn(4, 6, requires_grad=True), torch.randn(4, 5)
+            backward(x)
+            backward(x.detach() + 0.1 * x.grad.sign())
+            optimizer.step()
+
+    expect(check_function(train), "pass")
+
+
 @pytest.mark.long
 def test_a_sum_of_means_over_unequal_counts_is_told_both_faults():
     result = check_split(mse, UNEVEN, weigh=lambda *_: 1)

@@ -28,6 +28,8 @@ HARD_LOOPS = {
     "Rprop on gradients whose products underflow": (240956, 80, "incomplete"),
     "class weights, on data that is learnt": (954095, 18, "pass"),
     "a wrong count of updates, with layer drop": (954095, 128, "fail"),
+    "Adam's decay cancels a gradient of bf16 weights": (603417, 424, "pass"),
+    "a lost micro-batch whose outputs are detached": (603417, 538, "fail"),
 }
 
 

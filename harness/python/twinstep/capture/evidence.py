@@ -36,7 +36,7 @@ class Use:
     #: The gradient that came to each output from outside. Left out where `known` says the same.
     cotangents: dict[str, torch.Tensor]
     sizes: dict[str, float]  # the outputs' norms, by which a second run is known to be the same
-    derived: bool = False  # an argument is the output of an earlier pass
+    derived: bool = False  # an argument needs a gradient, as an earlier pass's output does
     choices: list[Choice] = field(default_factory=list)  # that topk made
     variables: dict[str, object] = field(default_factory=dict)  # that the user's loss names
     #: The parameters that keep no gradient from it; their names once the step is over.

@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from ..support import models
-from ..support.call_sites import call_site, variables_named
+from ..support.call_sites import variables_named
 from ..support.causes import is_out_of_memory
 from ..support.operators import hang_mode, take_mode_off
 from ..support.patching import wrap
@@ -219,7 +219,6 @@ class Session(PassObserver):
         if not self.options.watched:  # a Trainer's log would have to be asked for
             self._trainer.attach()
         self._pipeline.attach()
-        self.step.passes[models.uncompiled(module), call_site()] += module.training
         if self._listener is not None:
             self._listener.recording = self.recording
         if self.recording and self._may_sample:
@@ -249,6 +248,8 @@ class Session(PassObserver):
         return self._sampler is not None
 
     def on_pass_begun(self, current: Pass) -> None:
+        kind = current.module, current.site, bool(current.inputs)
+        self.step.passes[kind] += current.module.training
         current.variables = models.copied(variables_named(self.options.loss_variables))
         if self._sampler is not None:
             self._sampler.see_pass(current)

@@ -63,8 +63,9 @@ class TensorUpdate:
 class Step:
     copies: Copies = field(default_factory=Copies)
     backwards: list[Backward] = field(default_factory=list)
-    #: With gradients and in training mode, whether or not a backward followed: by module and site.
-    passes: Counter[tuple[torch.nn.Module, str]] = field(default_factory=Counter)
+    #: With gradients and in training mode, whether or not a backward followed: by module, site, and
+    #: whether an input needs a gradient. An attack's pass is made for that one alone.
+    passes: Counter[tuple[torch.nn.Module, str, bool]] = field(default_factory=Counter)
     inferences: list[PassSketch] = field(default_factory=list)  # in training mode
     repeats: list[PassSketch] = field(default_factory=list)  # passes after a loss on cached outputs
     cached: CachedRows = field(default_factory=CachedRows)
@@ -235,9 +236,12 @@ class Step:
         if self.repeats and self.heard is not None:
             dtype = max((each.product_dtype for each in self.backwards), key=roundoff)
             self.heard.whole += measure_repeats(self.inferences, self.repeats, dtype)
-        used = Counter((use.module, use.site) for each in self.backwards for use in each.uses)
-        for backward in self.backwards:
-            calls = Counter((use.module, use.site) for use in backward.uses)
+        kinds = [
+            Counter((use.module, use.site, use.derived) for use in each.uses)
+            for each in self.backwards
+        ]
+        used = sum(kinds, Counter())
+        for backward, calls in zip(self.backwards, kinds, strict=True):
             unused = [(self.passes[each] - used[each]) // times for each, times in calls.items()]
             backward.lost = max(min(unused, default=0), 0)
 

@@ -192,7 +192,9 @@ def _as_written(objective: Objective, ranks: Ranks, loss_scale: float) -> Object
                 term = replace(term, place=str(place), name=f"the loss's {term.name} operator")
                 alone = len(backward.terms) == 1
                 evidence = _evidence(term, backward, rank, loss_scale, alone)
-                objective.terms.append(evidence | {"examples": _examples_of(passes)})
+                objective.terms.append(
+                    evidence | {"examples": _examples_of(passes), "lost": passes.lost}
+                )
     return objective
 
 
