@@ -17,6 +17,7 @@ from random_loops import (
     check_loop,
     draw_sampled,
     draw_varied,
+    known_limit,
     on_gpu,
     stage_of,
     why_wrong,
@@ -56,6 +57,8 @@ def judge_one(options, index):
         resolution = (result.get("resolution") or {}).get(stage_of(loop.fault))
         stated = "none" if resolution is None else f"{resolution:.2g}"
         missed = f"missed {loop.fault} of size {size:.2g}, resolution {stated}:"
+        if limit := known_limit(loop, result, size):
+            label = f"limit ({limit})"
         print(label, index, missed, describe(result), loop, flush=True)
     elif not faulty and (wrong or result["verdict"] != "pass"):
         print(label, index, describe(result), loop, flush=True)

@@ -197,8 +197,6 @@ def is_a_fault(loop):
     """Whether what is planted in a varied loop makes it wrong, and not just another legal loop."""
     if loop.fault in ("undivided", "divided-twice"):
         # Beside a constant of the loop's own choice, it is only another constant.
-        if (loop.fault, loop.loss, loop.micro_batches) == ("undivided", "contrastive", 2):
-            return False  # its own halving then does what the division should
         return loop.weighting != "sum" and loop.factor == 1 and loop.optimizer not in BY_SIGN
     if loop.fault == "one-tensor":
         return loop.optimizer not in BY_HAND | BY_SIGN
@@ -280,14 +278,36 @@ def _bar(result):
     return max([FP32_RESOLUTION, *(10 * e["error"] / e["size"] for e in links if e["size"])])
 
 
+def known_limit(loop, result, error):
+    """Why this planted fault need not fail, by docs/reference/support.md. It is still a miss."""
+    fault, verdict, by_hand = loop.fault, result["verdict"], loop.optimizer in BY_HAND
+    if verdict == "error":
+        unmoved = fault == "not-copied-back" and by_hand and result["reason"] == "no step"
+        return "nothing shows a step" if unmoved else ""
+    if verdict == "incomplete":
+        is_own = fault == "one-tensor" and loop.clipping == "own-norm"
+        return "a factor beside the loop's own clipping" if is_own else ""
+    if fault in ("uphill", "divided-twice") and by_hand:
+        return "an update by hand is taken as written"
+    halves = loop.loss == "contrastive" and loop.micro_batches == 2
+    if fault in ("undivided", "divided-twice") and (halves or loop.loss == "teacher"):
+        return "the loss has constants of its own"
+    if fault == "lost-micro-batch" and (loop.weighting == "sum" or loop.factor > 1):
+        warned = any(each["cause"] == "micro-batch-lost" for each in result["warnings"])
+        return "the weights cannot show it, so it is a warning" if warned else ""
+    if fault in ADAMW_FAULTS and error < 10 * (result["resolution"]["update"] or 0):
+        return "so near a miss may be another algorithm"
+    return ""
+
+
 def why_wrong(loop, result, error=0):
     """Empty if the verdict is right. `error` is the planted fault's real size."""
     if result["verdict"] == "fail":
         return "" if loop.fault else "false alarm"
     if result["verdict"] == "unsampled":
         return ""
-    if loop.fault == "not-copied-back" and loop.optimizer in BY_HAND:  # so nothing shows a step
-        return "" if result.get("reason") == "no step" else "a verdict without a step"
+    if known_limit(loop, result, error):
+        return ""
     if result["verdict"] not in ("pass", "incomplete"):
         return "no verdict"
     resolution = result["resolution"]
