@@ -91,7 +91,9 @@ bool TermPlace::has_shares() const {
     const auto of_first_rank = [&](const LossTerm& term) {
       return term.rank == terms_[0].rank ? factor(term) : 0;
     };
-    if (near(sum(factor), 1) || near(sum(of_first_rank), 1)) return true;
+    for (const double all : {sum(factor), sum(of_first_rank)}) {
+      if (near(all, 1) || divisions_by(all) > 0) return true;
+    }
   }
   return false;
 }

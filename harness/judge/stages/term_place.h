@@ -48,7 +48,7 @@ class TermPlace {
   Comparison fault(Cause cause, double found, double expected, std::string hint) const;
 
  private:
-  /// Whether some factor adds up to 1 over the micro-batches of a rank, or of all.
+  /// Whether some factor adds up to 1, or to a divisor, over a rank's micro-batches or over all.
   bool has_shares() const;
 
   std::vector<LossTerm> terms_;

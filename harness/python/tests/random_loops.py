@@ -292,10 +292,11 @@ def known_limit(loop, result, error):
     halves = loop.loss == "contrastive" and loop.micro_batches == 2
     if fault in ("undivided", "divided-twice") and (halves or loop.loss == "teacher"):
         return "the loss has constants of its own"
-    if fault == "lost-micro-batch" and (loop.weighting == "sum" or loop.factor > 1):
+    weighs_more = loop.weighting == "sum" or loop.factor > 1 or loop.loss == "teacher"
+    if fault == "lost-micro-batch" and weighs_more:
         warned = any(each["cause"] == "micro-batch-lost" for each in result["warnings"])
         return "the weights cannot show it, so it is a warning" if warned else ""
-    if fault in ADAMW_FAULTS and error < 10 * (result["resolution"]["update"] or 0):
+    if fault in ADAMW_FAULTS and error / 10 < (result["resolution"]["update"] or 0) < error:
         return "so near a miss may be another algorithm"
     return ""
 
