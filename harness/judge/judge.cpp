@@ -92,8 +92,9 @@ Comparisons Judge::judge(const StepRecord& record, Replayer* script) {
   step.outcome = outcome_of(step);
   StoredReplayer stored(record.plain_runs, record.plain_updates);
   step.plain = script != nullptr ? script : &stored;
-  step.changes = changes_.read(record.observed.changes, false, record.observed.raw_gradient,
-                               counts_in(record));
+  step.changes = changes_.read(
+      record.observed.changes, false, record.observed.raw_gradient, counts_in(record),
+      record.sample ? std::optional(record.sample->norms.back().exact) : std::nullopt);
 
   Comparisons all;
   for (const auto stage : stages_of(step)) {

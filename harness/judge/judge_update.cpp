@@ -107,8 +107,9 @@ Comparisons Judge::compare_applied_gradient(const Step& step) {
   if (record.observed.clippings.empty() && record.observed.applied_gradient.empty()) return {};
   const Observed& observed = record.observed;
   const std::vector<double> counts = counts_in(record);
-  const Changes changes =
-      changes_after_clipping_.read(observed.changes, true, record.gradient, counts);
+  const Changes changes = changes_after_clipping_.read(
+      observed.changes, true, record.gradient, counts,
+      record.sample ? std::optional(record.sample->norms.front().exact) : std::nullopt);
   if (changes.has(ChangeKind::unscaling)) return {};
   Comparison comparison = compare_clipped(record.applied_gradient(), replay_clippings(record));
   if (comparison.passes()) return {comparison};

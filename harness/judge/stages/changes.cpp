@@ -35,19 +35,34 @@ std::string Changes::description() const {
                      factors.size() == 1 ? " of " + name : "", factor);
 }
 
+bool ChangeReader::Cut::repeats(const Cut& earlier) const {
+  const auto differ = [&](double a, double b) { return std::abs(a - b) > roundoff * a; };
+  return factor == earlier.factor && differ(whole_norm, earlier.whole_norm) &&
+         differ(own_norm, earlier.own_norm);
+}
+
 Changes ChangeReader::read(const std::vector<GradientChange>& changes, bool after_clipping,
-                           const TensorMap& gradient, const std::vector<double>& counts) {
+                           const TensorMap& gradient, const std::vector<double>& counts,
+                           std::optional<double> whole_norm) {
   const double roundoff = chain_roundoff(at::kFloat);
   Changes found;
-  decltype(norms_) norms;
+  decltype(cuts_) cuts;
   std::set<std::string> clipped;
   for (const GradientChange& change : changes) {
     if (change.after_clipping != after_clipping || change.parameters.empty()) continue;
     ChangeKind kind = change.kind;
     if (kind == ChangeKind::cut) {
-      const std::pair key{change.parameters[0], change.factor};
-      const double norm = norms[key] = reference::global_norm(gradient);
-      const bool repeats = norms_.contains(key) && std::abs(norms_[key] - norm) > roundoff * norm;
+      if (!whole_norm) whole_norm = reference::global_norm(gradient);
+      const std::string& first = change.parameters[0];
+      Cut& cut = cuts[first].emplace_back(Cut{change.factor, *whole_norm, 0, roundoff});
+      for (const std::string& name : change.parameters) {
+        if (!gradient.contains(name)) continue;
+        cut.own_norm = std::hypot(cut.own_norm, reference::l2_norm(gradient.at(name)));
+        // In 16 bits each tensor's norm is rounded, and then the norm of those, in both steps.
+        cut.roundoff = std::max(cut.roundoff, 4 * unit_roundoff(gradient.at(name).scalar_type()));
+      }
+      const bool repeats = std::ranges::any_of(
+          cuts_[first], [&](const Cut& earlier) { return cut.repeats(earlier); });
       const bool divides = std::ranges::any_of(
           counts, [&](double count) { return std::abs(change.factor * count - 1) <= roundoff; });
       const bool shrinks = change.factor > 0 && change.factor < 1;
@@ -55,8 +70,7 @@ Changes ChangeReader::read(const std::vector<GradientChange>& changes, bool afte
              : shrinks          ? ChangeKind::clipping
                                 : ChangeKind::unseen;
       // Of two such factors on one tensor, one may be a divisor that we cannot count.
-      if (kind == ChangeKind::clipping && !clipped.insert(key.first).second)
-        found.may_divide = true;
+      if (kind == ChangeKind::clipping && !clipped.insert(first).second) found.may_divide = true;
     }
     found.kinds.insert(kind);
     found.may_divide = found.may_divide || change.may_divide;
@@ -67,7 +81,8 @@ Changes ChangeReader::read(const std::vector<GradientChange>& changes, bool afte
         found.cut_factors.try_emplace(name, 1).first->second *= change.factor;
     }
   }
-  norms_ = std::move(norms);
+  cuts.merge(cuts_);  // those of a model that sat this step out
+  cuts_ = std::move(cuts);
   return found;
 }
 

@@ -22,15 +22,27 @@ struct Changes {
 };
 
 /// Operators do not show where a number of Python came from. It is a constant if it is one over a
-/// count of the step, or if it stays the same while the gradient changes. Otherwise it is clipping
-/// if it lies between 0 and 1.
+/// count of the step, or if it stays the same while the gradient's norm changes by more than its
+/// rounding. Otherwise it is clipping if it lies between 0 and 1.
 class ChangeReader {
  public:
+  /// `whole_norm` is given if `gradient` has only a sample of the elements.
   Changes read(const std::vector<GradientChange>& changes, bool after_clipping,
-               const TensorMap& gradient, const std::vector<double>& counts);
+               const TensorMap& gradient, const std::vector<double>& counts,
+               std::optional<double> whole_norm = {});
 
  private:
-  std::map<std::pair<std::string, double>, double> norms_;  // by a cut's first tensor and factor
+  /// With the two norms that a script may have computed it from.
+  struct Cut {
+    double factor;
+    double whole_norm;
+    double own_norm;  // of the tensors that it multiplies
+    double roundoff;
+
+    bool repeats(const Cut& earlier) const;
+  };
+
+  std::map<std::string, std::vector<Cut>> cuts_;  // by first tensor, in the last step that had any
 };
 
 /// `raw` times the constants that it lacks.

@@ -365,3 +365,20 @@ def test_fabric_allows_no_backward_but_its_own(divisor, verdict):
             optimizer.zero_grad()
 
     expect(check_function(train), verdict)
+
+
+def test_a_clipping_factor_that_repeats_by_the_rounding_of_its_norm_is_no_constant():
+    def train():
+        torch.manual_seed(0)
+        model, x = nn.Linear(64, 64, bias=False).bfloat16(), torch.randn(8, 64).bfloat16()
+        optimizer = torch.optim.Adam(model.parameters(), 1e-5)
+        for _ in range(3):
+            model(x).float().square().mean().backward()
+            factors.append(0.01 / model.weight.grad.norm().item())
+            model.weight.grad.mul_(factors[-1])
+            optimizer.step()
+            optimizer.zero_grad()
+
+    factors = []
+    expect(check_function(train, require=["gradient"]), "pass")
+    assert len(set(factors)) < len(factors)

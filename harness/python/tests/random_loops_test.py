@@ -30,6 +30,8 @@ HARD_LOOPS = {
     "a wrong count of updates, with layer drop": (954095, 128, "fail"),
     "Adam's decay cancels a gradient of bf16 weights": (603417, 424, "pass"),
     "a lost micro-batch whose outputs are detached": (603417, 538, "fail"),
+    "a factor on one tensor of two models that take turns": (271936, 640, "fail"),
+    "a second division, beside a penalty that is weighed by its count": (271936, 660, "fail"),
 }
 
 
