@@ -79,8 +79,9 @@ struct Step {
   Work work;
 };
 
-void accumulation(benchmark::State& state, const BackendPtr& backend) {
-  const Step step;
+void accumulation(benchmark::State& state, const BackendPtr& backend, Device device) {
+  Step step;
+  step.spec.device = device;  // which decides how a batch is laid out for attention
   SoloGroup group(*backend);
   Transformer model(step.spec, *backend);
   const Partition partition(model.layout().buckets, {}, Precision::fp32, *backend, group);
@@ -114,7 +115,8 @@ void add_accumulation_cases() {
   add_case("packer/cpu", packer, false)->Arg(256)->Arg(16384);
   add_case("packer/reference", packer, true)->Arg(256)->Arg(16384);
   for (const auto& [name, backend] : devices()) {
-    add_case("accumulation/" + name + "/fp32", accumulation, backend);
+    add_case("accumulation/" + name + "/fp32", accumulation, backend,
+             name == "cuda" ? Device::cuda : Device::cpu);
   }
   add_case("accumulation/reference/fp32", reference_accumulation);
 }
