@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ..capture.interception import make_draws_visible
 from ..capture.modules.taps import Taps
 from ..capture.options import Loss
 from ..capture.sampling.kinds import Kind
@@ -328,7 +329,9 @@ def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     while True:
         try:
-            _send(connection, ("runs", _answer(_receive(connection), connection)))
+            with ExitStack() as stack:
+                make_draws_visible(stack)  # as the subject's were
+                _send(connection, ("runs", _answer(_receive(connection), connection)))
         except (EOFError, ConnectionError):
             return
         except Exception as error:
