@@ -261,6 +261,8 @@ def may_be_undecided(loop):
     stages = set()
     if loop.precision != "fp32" and loop.skip >= 15:  # data learnt by heart leaves mostly rounding
         stages.add("gradient")
+    if (loop.device, loop.model) == ("cuda", "lstm") and "built-in-dropout" in loop.draws:
+        stages.add("gradient")  # cuDNN draws it out of sight
     if update_rounds_away(loop):
         stages.add("update")
     if loop.optimizer == "rprop" and loop.skip > 15:
@@ -318,7 +320,9 @@ def why_wrong(loop, result, error=0):
         return "undecided"
     if result["verdict"] == "incomplete":
         return ""
-    if loop.precision == "fp32" and loop.skip < 15 and resolution["gradient"] > _bar(result):
+    # On a GPU, cuDNN's convolutions and recurrent layers compute in TF32 by default.
+    is_fp32 = loop.precision == "fp32" and "tf32" not in result.get("setup", "")
+    if is_fp32 and loop.skip < 15 and resolution["gradient"] > _bar(result):
         return "too coarse"
     return "pass above its resolution" if error > resolution[stage_of(loop.fault)] else ""
 
