@@ -127,9 +127,12 @@ Comparisons GradientCheck::compare_gradient(const TensorMap& gradient) {
       // Those are as large as the rest of the gradient, element for element.
       const double share = std::sqrt(static_cast<double>(truth.numel()) / parameters);
       const double floor = size * std::max(roundoff_ * share, chain_roundoff(at::kFloat));
-      // A tensor of a few elements may round to nearly its true value in every sample.
+      // A tensor of a few elements may round to nearly its true value in every sample, and to
+      // several roundings from it when its terms are added in another order.
       const double norm = reference::l2_norm(truth);
-      const double noise = std::max(kNoiseMultiple * noise_.tensors.at(name), roundoff_ * norm);
+      const double elements = std::max(static_cast<double>(truth.numel()), 1.0);
+      const double unsampled = roundoff_ * std::max(kNoiseMultiple / std::sqrt(elements), 1.0);
+      const double noise = std::max(kNoiseMultiple * noise_.tensors.at(name), unsampled * norm);
       all.push_back({Stage::gradient, name, "values", distance(gradient.at(name), truth),
                      noise + floor, norm});
       add_excerpt(all.back(), gradient.at(name), truth);

@@ -203,11 +203,50 @@ def test_generations_are_found_by_their_prompts():
     assert "temperature" in result["warnings"][0]["message"]
 
 
+class SignWithDecay(torch.optim.Optimizer):
+    def __init__(self, weights, decayed):
+        super().__init__(weights, {"lr": 0.01})
+        self.decayed = decayed
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.sub_(self.decayed(each.grad, each).sign(), alpha=0.01)
+
+
+def with_decay(way, cancels):
+    torch.manual_seed(0)
+    model = nn.Linear(64, 1, bias=False)
+    decayed = {
+        "fused": lambda g, w: g.add(w, alpha=0.375),
+        "apart": lambda g, w: g + 0.375 * w,
+        "last flipped": lambda g, w: (g + 0.375 * w) * torch.tensor([*[1] * 63, -1]),
+    }
+    optimizer = SignWithDecay(model.parameters(), decayed[way])
+    for step in range(3):
+        gradient = torch.randn(1, 64)
+        if cancels:
+            gradient[0, step] = -0.375 * model.weight.detach()[0, step]
+        model(gradient).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize(("way", "cancels"), [("apart", True), ("last flipped", False)])
+def test_only_a_sign_that_is_up_to_rounding_may_go_either_way(way, cancels):
+    result = check_by_base(*(partial(with_decay, each, cancels) for each in (way, "fused")))
+    assert result["verdict"] in (("pass", "incomplete") if cancels else ("fail",)), describe(result)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("seed", "index"),
-    [(266410, 40), (266410, 60), (577123, 92)],
-    ids=["a critic's waste is not divided", "two models by hand", "NAdam rounds bf16 twice"],
+    [(266410, 40), (266410, 60), (577123, 92), (812890, 17), (812890, 14)],
+    ids=[
+        *("a critic's waste is not divided", "two models by hand", "NAdam rounds bf16 twice"),
+        *("a decay cancels a bf16 gradient", "an LSTM draws time first"),
+    ],
 )
 def test_varied_pairs_that_are_hard_to_judge_do_not_fail(seed, index):
     result = check_pair(*draw_varied(seed, index, faulty=False))

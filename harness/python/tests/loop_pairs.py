@@ -15,8 +15,9 @@ from forked import check_by_base, check_by_base_thoroughly
 from loop_losses import DRAWN_LOSSES, MIXUP_LOSSES, POSITION_LOSSES
 from loop_networks import BATCH_DRAWS, EXAMPLE_DRAWS, NETWORKS
 from loop_optimizers import ADAMW_FAULTS, BY_HAND, BY_SIGN, PROPORTIONAL, UPDATES
+from loop_training import rounds_away
 from pair_training import MODELS, OPTIMIZERS, train
-from unattended import describe
+from unattended import OPTIONS, describe
 
 LOSSES = ("cross-entropy", "policy", "preference", "distillation")
 PRECISIONS = ("fp32", "autocast", "bf16", "fp16")
@@ -206,10 +207,10 @@ def base_of(head, clip):
 
 def may_be_undecided(head):
     """The stages that a correct head's habits can keep from a decision. All others are due one."""
-    stages = set()
-    masters_are_seen = "master" in head.habits and head.optimizer not in BY_HAND
-    if head.precision == "bf16" and not masters_are_seen:
-        stages.add("update")  # a small one rounds away
+    stages, moves = set(), []
+    train(head, OPTIONS["steps"], moves)
+    if rounds_away(moves):
+        stages.add("update")
     if head.optimizer in BY_HAND and head.divides_later:
         stages.add("gradient")  # the division may as well be a part of the update
     return stages

@@ -46,11 +46,24 @@ def relative_error(found, right):
     return norm_of(errors) / norm_of(right) if norm_of(right) else 0
 
 
+def moves_since(before):
+    """How far each tensor has moved from its copy, and how far one rounding could move it."""
+    return [
+        (norm_of([each.detach().double() - old]), torch.finfo(old.dtype).eps / 2 * norm_of([old]))
+        for each, old in before.items()
+    ]
+
+
+def rounds_away(moves):
+    """Whether tensors that move by only a few roundings may hold a twentieth of the update."""
+    lost = (max(move, rounding) for move, rounding in moves if move < 16 * rounding)
+    return math.hypot(*lost) > math.hypot(*(move for move, _ in moves)) / 20
+
+
 class Training:
     """`errors` gets the planted fault's real size in each recorded step, relative to the whole.
 
-    For REHEARSED_FAULTS it takes a `rehearsal`: a run that nobody judges. That also fills `moves`,
-    with how far each tensor moves in each recorded step, and how far one rounding could move it.
+    For REHEARSED_FAULTS it takes a `rehearsal`: a run that nobody judges. That also fills `moves`.
     """
 
     def __init__(self, loop, steps=12, rehearsal=False):
@@ -76,9 +89,7 @@ class Training:
                 is_measured = self.rehearsal and step >= loop.skip
                 before = {each: each.detach().clone() for each in player.judged if is_measured}
                 player.take_step(data[step % len(data)], step)
-                for each, old in before.items():
-                    rounding = torch.finfo(old.dtype).eps / 2 * norm_of([old])
-                    self.moves.append((norm_of([each.detach().double() - old]), rounding))
+                self.moves += moves_since(before)
             self.scaler.update()
             for player in self.players:
                 for schedule in player.schedules:

@@ -8,6 +8,7 @@ import torch
 from loop_losses import OBJECTIVES, Feedback, Objective
 from loop_networks import NETWORKS, Network
 from loop_optimizers import BY_HAND, UPDATES, Lion, MasterWeights
+from loop_training import moves_since
 from torch import nn
 from torch.nn import functional
 
@@ -223,6 +224,7 @@ class Updater:
         weights = weights[: -1 if loop.fault == "left-out" else None]
         self.master = MasterWeights(weights) if "master" in loop.habits else None
         self.weights = self.master.masters if self.master else weights
+        self.hides_masters = self.master is not None and loop.optimizer in BY_HAND
         self.optimizers = build_optimizers(loop, self.weights)
 
     def finish_gradient(self, divisor):
@@ -253,7 +255,8 @@ class Updater:
             self.master.copy_back()
 
 
-def train(loop):
+def train(loop, steps=5, moves=None):
+    """`moves` gets those of the weights that the judge sees updated."""
     torch.manual_seed(loop.seed)
     random.seed(loop.seed)
     kind = OBJECTIVES.get(loop.loss, UsualLoss)
@@ -263,12 +266,16 @@ def train(loop):
     scaler = torch.amp.GradScaler("cpu", 4 if large else 1024, enabled=loop.precision == "fp16")
     updaters = [Updater(loop, models, scaler) for models in objective.players]
     data = torch.Generator().manual_seed(loop.seed + 1)
-    for step in range(5):
+    for step in range(steps):
         if step == 0 or loop.fault != "stale-batch":
             batch = make_batch(loop, objective, data)
         for turn, updater in enumerate(updaters):
             updater.finish_gradient(accumulate(loop, objective, scaler, split(loop, batch), turn))
+            seen = updater.master.weights if updater.hides_masters else updater.weights
+            before = {each: each.detach().clone() for each in seen if moves is not None}
             updater.update(step)
+            if before:
+                moves += moves_since(before)
             for model in objective.models():
                 model.zero_grad()
         scaler.update()

@@ -3,7 +3,6 @@
 ci/measure/loops judges many.
 """
 
-import math
 import random
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -12,7 +11,7 @@ from itertools import count
 from loop_losses import DRAWN_LOSSES, MIXUP_LOSSES, OBJECTIVES, POSITION_LOSSES
 from loop_networks import BATCH_DRAWS, EXAMPLE_DRAWS, NETWORKS
 from loop_optimizers import ADAMW_FAULTS, BY_HAND, BY_SIGN, PROPORTIONAL, UPDATES, WITHOUT_CLOSURE
-from loop_training import REHEARSED_FAULTS, REHEARSED_GRADIENT_FAULTS, Training
+from loop_training import REHEARSED_FAULTS, REHEARSED_GRADIENT_FAULTS, Training, rounds_away
 from unattended import OPTIONS, check_function, check_sampled
 
 FAMILIES = ("llama", "qwen3", "gpt2", "gpt_neox", "gemma2", "qwen3_moe")
@@ -249,11 +248,9 @@ def stage_of(fault):
 
 
 def update_rounds_away(loop):
-    """Whether tensors that move by only a few roundings may hold a twentieth of the update."""
     training = Training(loop, OPTIONS["steps"], rehearsal=True)
     training()
-    lost = (max(move, rounding) for move, rounding in training.moves if move < 16 * rounding)
-    return math.hypot(*lost) > math.hypot(*(move for move, _ in training.moves)) / 20
+    return rounds_away(training.moves)
 
 
 def may_be_undecided(loop):

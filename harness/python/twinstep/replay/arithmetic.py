@@ -142,7 +142,7 @@ class Rounding(Mode):
                 each.untyped_storage().follows_from_parameters = True
         # Further results are statistics, which kernels keep wide; or else gradients.
         for each in written or (results if "backward" in name_of(func) else results[:1]):
-            if bits is not None and not _is_weight(each):
+            if bits is not None and not is_weight(each):
                 each.copy_(rounded(each, bits))
         for each, before in weights:
             _follow_write(each, before, bits or 0)
@@ -170,12 +170,12 @@ def excess_rounding(weights: torch.Tensor) -> torch.Tensor | float:
 
 
 def _is_whole_weight(tensor: torch.Tensor) -> bool:
-    if tensor.layout != torch.strided or not _is_weight(tensor) or not tensor.is_contiguous():
+    if tensor.layout != torch.strided or not is_weight(tensor) or not tensor.is_contiguous():
         return False
     return bool(tensor.nbytes == tensor.untyped_storage().nbytes())
 
 
-def _is_weight(tensor: torch.Tensor) -> bool:
+def is_weight(tensor: torch.Tensor) -> bool:
     return tensor.layout != torch.strided or hasattr(tensor.untyped_storage(), "is_weight")
 
 
@@ -184,7 +184,7 @@ def _follows_from_parameters(tensor: torch.Tensor) -> bool:
         return True
     if isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter):
         return True
-    return _is_weight(tensor) or hasattr(tensor.untyped_storage(), "follows_from_parameters")
+    return is_weight(tensor) or hasattr(tensor.untyped_storage(), "follows_from_parameters")
 
 
 class NarrowProducts(Mode):

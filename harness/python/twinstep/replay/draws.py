@@ -50,9 +50,19 @@ def _move(move: Move, recorded: torch.Tensor, values: torch.Tensor) -> None:
     wanted[tuple(put)] = had[tuple(taken)].to(wanted.dtype)
 
 
+def _stays(move: Move) -> bool:
+    source, target = move.source, move.target
+    if (source.rows, source.length, source.row) != (target.rows, target.length, target.row):
+        return False
+    if source.positions is None or target.positions is None:
+        return source.positions is target.positions
+    return bool(source.positions.equal(target.positions))
+
+
 def moving_giver(moves: Sequence[Move], same_code: bool) -> Giver:
     """Padding keeps what the replay draws itself."""
     count = len(moves[0].draws.drawn)
+    is_same_batch = all(move.draws is moves[0].draws and _stays(move) for move in moves)
 
     def values_for(number: int, draw: Draw) -> torch.Tensor:
         if any(len(move.draws.drawn) != count for move in moves):
@@ -61,6 +71,8 @@ def moving_giver(moves: Sequence[Move], same_code: bool) -> Giver:
         for each in recorded:
             require_same_kind(each, draw, same_code)
         first = recorded[0].values
+        if is_same_batch and first.shape == values.shape:  # in any layout: an RNN's is time first
+            return first.to(values.dtype)
         if first.numel() == 1 == values.numel() and (first.dim() == 0 or moves[0].source.rows > 1):
             if not all(each.values.equal(first) for each in recorded):
                 raise OtherDraws("a number is drawn for each batch, and the batches differ")

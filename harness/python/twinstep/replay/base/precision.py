@@ -9,12 +9,15 @@ import torch
 from torch._ops import OpOverload
 
 from ...support.asserts import drop_dtype_guards
-from ...support.operators import Mode, name_of
+from ...support.operators import Mode, hang_mode, name_of, take_mode_off
 from ...support.patching import wrap
 from ..arithmetic import RealDouble, Rounding, is_product, mark_as_weight
+from .cancellation import Cancellation
 from .head_trace import HeadTrace
 
 _SIGNIFICANT_BITS = {"fp32": 24, "tf32": 11, "fp16": 11, "bf16": 8}
+# Of a sum in an optimizer, relative to its terms: two roundings, or a chain of them.
+_DOUBT_IN_16_BITS, _DOUBT_IN_FP32 = 2 * 2.0**-8, 16 * 2.0**-24
 _PLAIN_KERNELS = {"_attn_implementation": ("eager", "sdpa"), "_experts_implementation": ("eager",)}
 
 
@@ -34,6 +37,7 @@ class Precision:
         self._run, self._head, self._in_pass = run, head, in_pass
         self._bits = _SIGNIFICANT_BITS[head.header["precision"]]
         self._updating: Collection[str] = ()
+        self._cancellation: Cancellation | None = None
         self._prepared: WeakSet[torch.nn.Module] = WeakSet()
         self._generator = torch.Generator().manual_seed(run)
         self.mode: Mode = RealDouble(on_failure) if self.wide else Rounding(self._bits_for)
@@ -78,6 +82,13 @@ class Precision:
     def updating(self, names: Collection[str]) -> None:
         """Head's names of the tensors that an optimizer is stepping now."""
         self._updating = names
+        if self._cancellation is not None:
+            take_mode_off(self._cancellation)
+        if names and not self.wide:
+            is_narrow = any(each in names for each in self._head.observed["narrow"]["updates"])
+            doubt = _DOUBT_IN_16_BITS if is_narrow else _DOUBT_IN_FP32
+            self._cancellation = Cancellation(doubt * (-1) ** self._run)
+            hang_mode(self._cancellation)
 
     def _bits_for(self, func: OpOverload) -> int | None:
         narrow = self._head.observed["narrow"]
