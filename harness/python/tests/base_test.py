@@ -239,6 +239,27 @@ def test_only_a_sign_that_is_up_to_rounding_may_go_either_way(way, cancels):
     assert result["verdict"] in (("pass", "incomplete") if cancels else ("fail",)), describe(result)
 
 
+def with_adams_decay(dtype, decay=0.01, fused=False):
+    torch.manual_seed(0)
+    layers = nn.Linear(32, 256), nn.LayerNorm(256), nn.GELU(), nn.Linear(256, 10)
+    model = nn.Sequential(*layers).to(dtype)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3, weight_decay=decay, fused=fused)
+    for _ in range(3):
+        logits = model(torch.randn(64, 32).to(dtype)).float()
+        nn.functional.cross_entropy(logits, torch.randint(10, (64,))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("decay", "verdict"), [(0.01, "pass"), (0.012, "fail")])
+def test_a_decay_that_is_added_to_a_bf16_gradient(decay, verdict, fused):
+    head = partial(with_adams_decay, torch.bfloat16, decay)
+    result = check_by_base(head, partial(with_adams_decay, torch.float32, fused=fused))
+    assert result["verdict"] == verdict, describe(result)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("seed", "index"),

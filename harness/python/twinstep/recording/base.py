@@ -225,10 +225,10 @@ class BaseSession(ScriptSession):
                 gradient = self._precision.stored(each, gradient)
                 gradient = gradient.to_sparse(1) if sparse else gradient
             each.grad = gradient
-        self._precision.updating(names)
+        self._precision.begin_update(optimizer, names)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self._precision.updating(())
+        self._precision.end_update()
         self._samples.after_pass = False
         super().after_update(optimizer)
 

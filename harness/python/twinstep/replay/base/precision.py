@@ -79,16 +79,24 @@ class Precision:
         tensor.data.copy_(self.stored(tensor, value, nudged))
         mark_as_weight(tensor)
 
-    def updating(self, names: Collection[str]) -> None:
-        """Head's names of the tensors that an optimizer is stepping now."""
+    def begin_update(self, optimizer: torch.optim.Optimizer, names: Collection[str]) -> None:
+        """`names` are head's, of the tensors that it steps."""
+        self.end_update()
         self._updating = names
+        if self.wide:
+            return
+        for group in optimizer.param_groups:
+            if group.get("fused"):  # one kernel would hide the roundings that head may have
+                group["fused"] = False
+        is_narrow = any(each in names for each in self._head.observed["narrow"]["updates"])
+        doubt = _DOUBT_IN_16_BITS if is_narrow else _DOUBT_IN_FP32
+        self._cancellation = Cancellation(doubt * (-1) ** self._run)
+        hang_mode(self._cancellation)
+
+    def end_update(self) -> None:
+        self._updating = ()
         if self._cancellation is not None:
             take_mode_off(self._cancellation)
-        if names and not self.wide:
-            is_narrow = any(each in names for each in self._head.observed["narrow"]["updates"])
-            doubt = _DOUBT_IN_16_BITS if is_narrow else _DOUBT_IN_FP32
-            self._cancellation = Cancellation(doubt * (-1) ** self._run)
-            hang_mode(self._cancellation)
 
     def _bits_for(self, func: OpOverload) -> int | None:
         narrow = self._head.observed["narrow"]
