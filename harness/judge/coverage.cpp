@@ -117,6 +117,8 @@ void Coverage::use(const Oracles& oracles) {
 }
 
 void Coverage::see_update(const StepRecord& record) {
+  has_wide_weights_ = std::ranges::all_of(
+      record.after.weights, [](const auto& each) { return each.second.element_size() > 2; });
   const auto& settings = record.observed.account.settings;
   if (record.groups.empty() && settings.empty()) return;
   const double whole = reference::global_norm(record.gradient);
@@ -181,8 +183,12 @@ std::string Coverage::why_too_coarse(Stage stage) const {
         first_and_others(*left_out_.begin(), left_out_.size()));
   }
   const char* rounding = update ? "the rounding of the weights" : "the rounding noise";
-  const char* remedy = update ? "raise the rate, record later steps, or keep 16-bit weights in fp32"
-                              : "run in a wider format, or record earlier steps";
+  const char* remedy = "run in a wider format, or record earlier steps";
+  if (update) {
+    remedy = has_wide_weights_
+                 ? "raise the rate, or record later steps"
+                 : "raise the rate, record later steps, or keep 16-bit weights in fp32";
+  }
   if (shares.worst_resolution > kCoarsestResolution) {
     return fmt::format("an error of {:.0f}% could hide in {}, and a pass allows {:.0f}%; {}",
                        std::ceil(100 * shares.worst_resolution), rounding,

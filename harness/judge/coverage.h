@@ -24,7 +24,7 @@ class Coverage {
   void see_link(const Comparison& comparison);
   /// The least independent of each part's oracles is kept.
   void use(const Oracles& oracles);
-  /// Notes the tensors that have a gradient, and that no optimizer stepped.
+  /// Notes the weights' format, and the tensors with a gradient that no optimizer stepped.
   void see_update(const StepRecord& record);
   void add_step(const Comparisons& comparisons);
 
@@ -54,7 +54,8 @@ class Coverage {
   std::map<Stage, std::string> undecided_stages_;
   std::set<std::string> undecided_tensors_;
   std::set<std::string> left_out_;
-  double left_out_squares_ = 0;  // in this step
+  double left_out_squares_ = 0;    // in this step
+  bool has_wide_weights_ = false;  // as far as is known
   std::set<std::string> stepped_;
   std::map<std::string, double> never_stepped_;  // with each one's largest share of the gradient
   std::map<Stage, Shares> shares_;

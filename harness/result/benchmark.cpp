@@ -49,7 +49,7 @@ std::string format_entries(const Benchmark& benchmark) {
                : "";
   };
   Table rows{
-      {"trainer", "step", "tokens/s", "of ceiling", "executed", "peak memory", "first loss"}};
+      {"trainer", "step", "tokens/s", "of ceiling", "executed", "host memory", "first loss"}};
   if (reference) rows[0].emplace_back("speed-up [95%]");
   if (!std::ranges::all_of(benchmark.entries, &std::string::empty, against_scenario)) {
     rows[0].emplace_back("speed / the scenario's");

@@ -143,7 +143,7 @@ def test_an_update_that_mostly_rounds_away_is_no_pass():
     groups = [{"params": [model[0].weight], "lr": 3e-8}, {"params": model[1].parameters()}]
     optimizer = partial(torch.optim.Adam, groups, 1e-7)
     result = check_function(lambda: train(model, optimizer=optimizer()), steps=1)
-    expect(result, "incomplete", "raise the rate")
+    expect(result, "incomplete", "raise the rate, or record later steps")
 
 
 def test_no_sentence_calls_an_unchecked_gradient_right():

@@ -3,7 +3,16 @@
 from dataclasses import replace
 
 import pytest
-from random_loops import draw, draw_sampled, draw_varied, judge, why_wrong, with_a_fault
+from random_loops import (
+    VARIED_FAULTS,
+    draw,
+    draw_sampled,
+    draw_varied,
+    judge,
+    known_limit,
+    why_wrong,
+    with_a_fault,
+)
 from small_loop import expect
 from unattended import describe
 
@@ -97,3 +106,20 @@ def test_random_loops_demand_a_decision_unless_a_habit_prevents_it():
     assert wrong("incomplete", None, None, precision="bf16-weights", model="llama")
     assert wrong("incomplete", 1e-5, None)
     assert not wrong("incomplete", 1e-5, None, lr=1e-9)
+
+
+def test_a_missed_fault_is_excused_only_by_a_limit_that_the_manual_names():
+    def is_excused(fault, warned=(), error=1.0, **habits):
+        plain = {"optimizer": "adam", "loss": "plain", "weighting": "share", "factor": 1}
+        loop = replace(draw("tests", 6), fault=fault, **plain | habits)
+        warnings = [{"cause": each} for each in warned]
+        result = {"verdict": "pass", "resolution": {"update": 0.01}, "warnings": warnings}
+        return bool(known_limit(loop, result, error))
+
+    assert not any(is_excused(each) for kinds in VARIED_FAULTS.values() for each in kinds)
+    assert is_excused("uphill", optimizer="hand-sgd")
+    assert not is_excused("stale", optimizer="hand-sgd")
+    assert is_excused("lost-micro-batch", ["micro-batch-lost"], weighting="sum")
+    assert not is_excused("lost-micro-batch", weighting="sum")
+    assert not is_excused("lost-micro-batch", ["micro-batch-lost"])
+    assert is_excused("ignored-betas", error=0.05)
