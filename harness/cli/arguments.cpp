@@ -273,7 +273,7 @@ class Parser {
 
   void add_gate() {
     CLI::App& gate = add_command("gate", "Fail if a change makes training wrong or slower",
-                                 "gate --base main --max-slowdown 5% --markdown comment.md",
+                                 "gate --base main scenarios/quick/llama-packed.toml --budget 60",
                                  [this](Ranks*) { return gate_command(gate_); });
     gate_.min_time = 0;  // a gate times head against base, not against the reference
     gate_.builtin_set = "regression";

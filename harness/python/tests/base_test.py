@@ -260,6 +260,52 @@ def test_a_decay_that_is_added_to_a_bf16_gradient(decay, verdict, fused):
     assert result["verdict"] == verdict, describe(result)
 
 
+class MeasuresItsBody(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(8, 32)
+        self.head = nn.Linear(self.body(torch.zeros(8)).numel(), 5)
+        nn.init.normal_(self.body.weight, std=0.3)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+
+LAYERS = {
+    "spectral": lambda: [nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)), nn.Linear(8, 5)],
+    "measured": lambda: [MeasuresItsBody()],
+    "norm": lambda: [nn.Linear(8, 32), nn.LayerNorm(32), nn.Linear(32, 5)],
+}
+
+
+def with_layers(kind, narrow=None):
+    torch.manual_seed(0)
+    model = nn.Sequential(*LAYERS[kind]())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scaler = torch.amp.GradScaler("cpu", 256, enabled=narrow == torch.float16)
+    for _ in range(3):
+        with torch.autocast("cpu", narrow, enabled=narrow is not None):
+            outputs = model(torch.randn(512, 8))
+        scaler.scale((outputs.float() - 1).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["spectral", "measured"])
+def test_base_may_call_modules_while_it_builds_its_model(kind):
+    result = check_by_base(*[partial(with_layers, kind)] * 2)
+    assert result["verdict"] == "pass", describe(result)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16])
+def test_a_layer_norm_may_sum_its_gradient_in_16_bits(narrow):
+    result = check_by_base(partial(with_layers, "norm", narrow), partial(with_layers, "norm"))
+    assert result["verdict"] in ("pass", "incomplete"), describe(result)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("seed", "index"),

@@ -94,11 +94,8 @@ def _record(train, ranks, given):
         file.touch()
         ended = run_ranks(partial(_train_attached, given | {"scratch": scratch}, train), ranks)
         events = dict(json.loads(each) for each in reversed(file.read_text().splitlines()))
-    return (
-        events.get("error")
-        or events.get("unsampled")
-        or ("" if ended and "recorded" in events else "it crashed")
-    )
+    outcome = "it crashed" if not ended else "" if "recorded" in events else "no step"
+    return events.get("error") or events.get("unsampled") or outcome
 
 
 def _result(trace, failure):

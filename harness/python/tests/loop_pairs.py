@@ -221,6 +221,9 @@ def is_due(head, result):
     if result["verdict"] == "incomplete" and not head.fault:
         undecided = {"gradient", "update"}.intersection(result["not_checked"])
         return bool(undecided) and undecided <= may_be_undecided(head)
+    if result["verdict"] == "error":  # no weight of the model ever moves
+        unmoved = head.fault == "not-copied-back" and head.optimizer in BY_HAND
+        return unmoved and result["reason"] == "no step"
     return result["verdict"] == ("fail" if head.fault else "pass")
 
 

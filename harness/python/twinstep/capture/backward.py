@@ -45,6 +45,7 @@ class PassReader:
             terms=self._terms.terms,
             narrow_softmax=graph.narrow_softmax,
             narrow_loss=graph.narrow_loss,
+            narrow_norm=graph.narrow_norm,
             follows_inference=bool(without_gradient),
         )
 

@@ -80,6 +80,7 @@ class Backward:
     held: dict[Any, float] = field(default_factory=dict)  # and the norm of `.grad` after it.
     narrow_softmax: bool = False
     narrow_loss: bool = False  # some arithmetic outside the passes ran in 16 bits
+    narrow_norm: bool = False
     follows_inference: bool = False  # passes without gradients came before it
 
     #: Of a known loss: the targets or documents (pairs, for DPO) that it may be a sum over.

@@ -81,6 +81,7 @@ class Graph:
         self.product_dtype = torch.float32  # the narrowest that a matrix product gave
         self.narrow_softmax = False  # whether a log-softmax ran in 16 bits
         self.narrow_loss = False  # or any arithmetic outside the passes
+        self.narrow_norm = False  # or a layer norm, whose backward on a CPU also sums in them
         self.log_sigmoid_inputs: list[torch.Tensor] = []
         self.value = sum(
             float((whole(a).detach().double() * whole(b)).sum())
@@ -276,6 +277,8 @@ class Graph:
             self.narrow_softmax |= result_of((node, 0)).dtype in models.NARROW
             if inside is not None:
                 self._log_softmaxes.setdefault(inside, []).append(node)
+        elif name == "NativeLayerNormBackward0":
+            self.narrow_norm |= bool(narrow)
         elif name.startswith(_PRODUCTS):
             self.product_dtype = narrow or self.product_dtype
         elif "Compiled" in name and inside is not None:

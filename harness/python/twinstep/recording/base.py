@@ -33,6 +33,7 @@ from ..replay.base.samples import SampleReplay
 from ..replay.base.step_tensors import tensors_of
 from ..replay.modules.differences import Findings
 from ..support import models
+from ..support.call_sites import is_initialising
 from ..support.draws import Draw, watch_draws
 from ..support.formats import roundoff
 from ..support.ranks import from_rank, own_rank
@@ -72,6 +73,7 @@ class BaseSession(ScriptSession):
         watch_draws(self.hooks, self._give_draw)
         self._model: torch.nn.Module | None = None
         self._matching: Matching | None = None
+        self._mismatch = ""  # why its model could not be matched, when it was last tried
         self._given: dict[torch.Tensor, torch.Tensor] = {}  # the weights that were last put in
         # and those that an optimizer started from
         self._before: dict[torch.Tensor, torch.Tensor] = {}
@@ -121,10 +123,16 @@ class BaseSession(ScriptSession):
                 trained := self.trained.parameters()
             ):
                 self._take_over(module, trained)
-            elif torch.is_grad_enabled() and module.training and self.holds(module):
-                self._take_over(module, models.trainable_parameters())  # it may update by hand
+                self._require_match()
+            elif self._may_train(module):
+                # It may update by hand, or still be building its model, as spectral_norm does.
+                self._take_over(module, models.trainable_parameters())
         if self._model is not None:
             self._precision.prepare(module)
+
+    def _may_train(self, module: torch.nn.Module) -> bool:
+        has_gradient = torch.is_grad_enabled() and self.holds(module)
+        return has_gradient and module.training and not is_initialising()
 
     def _take_over(self, module: torch.nn.Module, trained: Sequence[torch.Tensor]) -> None:
         if models.is_deepspeed_engine(module) or any(
@@ -133,17 +141,15 @@ class BaseSession(ScriptSession):
             raise CannotRecord("base is sharded; it must be plain, in one process or under DDP")
         inner = models.unwrapped(module)
         called = [inner] if set(trained) & set(inner.parameters()) else []
-        self._model = model = models.find_model(called, trained)
-        head, chosen = self._head, set(trained)
+        model, head, chosen = models.find_model(called, trained), self._head, set(trained)
         try:
-            self._matching = Matching(
-                model, head.shapes, head.header["observed"]["tied"], self._map
-            )
+            matching = Matching(model, head.shapes, head.header["observed"]["tied"], self._map)
             named = {name: each for name, each in model.named_parameters() if each in chosen}
-            self._matching.require(named, head.trained)
+            matching.require(named, head.trained)
         except Mismatch as error:
-            self._report("bad_input", str(error))
-            raise CannotRecord(str(error)) from error
+            self._mismatch = str(error)
+            return
+        self._model, self._matching, self._mismatch = model, matching, ""
         assert self.options.handover is not None
         take_other_state(model, self._matching, head.tensors["weights"], self.options.handover)
         if self.options.material is not None and self._measures_modules and own_rank() == 0:
@@ -153,6 +159,11 @@ class BaseSession(ScriptSession):
         self._measure_modules()
         if self.options.skip:
             self._put_slots("_before")
+
+    def _require_match(self) -> None:
+        if self._mismatch:
+            self._report("bad_input", self._mismatch)
+            raise CannotRecord(self._mismatch)
 
     def _measure_modules(self) -> None:
         """For head's step that comes next. One run does it for all."""
@@ -199,6 +210,7 @@ class BaseSession(ScriptSession):
                     slots[slot].copy_(value.view(slots[slot].shape))
 
     def after_backward(self, reader: PassReader | None, inputs: object) -> None:
+        self._require_match()
         if reader is not None:
             self._ddp.reduce()
         self._draws.after_backward()

@@ -1,5 +1,6 @@
 """Runs code that we did not write in another precision, by stepping in at each operator."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -110,6 +111,17 @@ def _rounded_operand(func: OpOverload, bits: int, operand: object) -> object:
     return rounded(operand.as_strided([extent], [1]), bits).as_strided(shape, strides)
 
 
+def _summed_narrowly(
+    func: OpOverload, bits: int, gradient: torch.Tensor, rest: Arguments, kwargs: Keywords
+) -> object:
+    """It is linear in `gradient`, which a power of two keeps within fp16's range."""
+    largest = float(gradient.abs().max()) if gradient.numel() else 0
+    scale = 2.0 ** math.frexp(largest)[1]
+    narrow = torch.bfloat16 if bits == 8 else torch.float16
+    wide = _call_in(narrow, func, (gradient.double() / scale, *rest), kwargs, requests_too=False)
+    return tree_map(lambda x: (x * scale).to(gradient.dtype) if is_float(x) else x, wide)
+
+
 class Rounding(Mode):
     """Gives fp32 code the errors of a narrower format. The dtypes stay, so any code still runs.
 
@@ -129,9 +141,7 @@ class Rounding(Mode):
         bits, written = self._bits_for(func), written_by(func, args, kwargs)
         weights = [(each, each.clone()) for each in written if bits and _is_whole_weight(each)]
         if bits is not None and name_of(func) in _NARROW_SUMS:
-            narrow = models.NARROW[0] if bits == 8 else operands[0].dtype
-            wide = _call_in(narrow, func, args, kwargs, requests_too=False)
-            result = tree_map(lambda x: x.to(operands[0].dtype) if is_float(x) else x, wide)
+            result = _summed_narrowly(func, bits, operands[0], args[1:], kwargs)
         elif bits is not None and is_product(func) and not written:
             result = func(*tree_map(partial(_rounded_operand, func, bits), args), **kwargs)
         else:

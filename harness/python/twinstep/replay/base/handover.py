@@ -56,6 +56,7 @@ def evidence_of(
             or step.reduce_format is not None
             or is_narrow(*trained.values()),
             "loss": any(each.narrow_softmax or each.narrow_loss for each in backwards),
+            "norms": any(each.narrow_norm for each in backwards),
             "updates": [
                 name
                 for name, each in updates.items()

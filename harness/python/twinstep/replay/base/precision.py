@@ -109,7 +109,9 @@ class Precision:
         softmax = narrow["loss"] and "softmax" in str(func)
         # A bias's gradient is a sum over the tokens, in the format of the product that it joined.
         of_a_bias = name_of(func) == "sum" and torch._C._current_graph_task_id() >= 0
-        return self._bits if everything or softmax or of_a_bias or is_product(func) else None
+        norm = narrow["norms"] and "layer_norm" in name_of(func)
+        is_narrow = everything or softmax or of_a_bias or norm or is_product(func)
+        return self._bits if is_narrow else None
 
     def _switch_off(
         self,
