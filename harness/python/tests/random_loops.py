@@ -284,8 +284,9 @@ def known_limit(loop, result, error):
         unmoved = fault == "not-copied-back" and by_hand and result["reason"] == "no step"
         return "nothing shows a step" if unmoved else ""
     if verdict == "incomplete":
-        is_own = fault == "one-tensor" and loop.clipping == "own-norm"
-        return "a factor beside the loop's own clipping" if is_own else ""
+        # The fault follows a norm, and under layer drop it strikes other tensors in turn.
+        varies = loop.clipping == "own-norm" or loop.draws & {"layer-drop", "python-layer-drop"}
+        return "a factor that is not seen to be constant" * (fault == "one-tensor" and bool(varies))
     if fault in ("uphill", "divided-twice") and by_hand:
         return "an update by hand is taken as written"
     halves = loop.loss == "contrastive" and loop.micro_batches == 2

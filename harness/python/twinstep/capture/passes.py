@@ -179,7 +179,8 @@ class PassWatch:
         self._closed = False
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
-            if torch.compiler.is_compiling() or self._pauses or runs_under_dynamo():
+            is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+            if is_traced or self._pauses or runs_under_dynamo():
                 return original(module, *args, **kwargs)
             return self._call(module, args, kwargs)
 

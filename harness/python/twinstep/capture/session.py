@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer
@@ -29,6 +30,7 @@ from .options import CannotRecord, CannotSample, NotByToken, Options
 from .passes import Pass, PassObserver, PassWatch
 from .phases import Phase, may_follow
 from .progress import Pace
+from .refusals import require_one_thread, require_replayable
 from .sampling.eager import EagerRuns
 from .sampling.sampler import Sampler
 from .sampling.structure import Structure, wants_sampling, why_not_elementwise, why_whole
@@ -58,6 +60,7 @@ class Session(PassObserver):
         self._may_sample = options.may_sample  # until the first pass that is recorded
         self.updates = 0  # those that were skipped over too
         self._turns: Counter[Optimizer] = Counter()  # recorded updates
+        self._replayable: WeakSet[torch.nn.Module] = WeakSet()
         self._pace = Pace()  # of those that are skipped over
         self.hooks = hooks = ExitStack()
         self.trained = Trained(
@@ -190,11 +193,10 @@ class Session(PassObserver):
         return options.reference is not None or models.is_from_transformers(module)
 
     def on_call(self, module: torch.nn.Module) -> None:
-        if isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1:
-            raise CannotRecord(
-                "nn.DataParallel runs copies of the model in threads, which cannot be followed; "
-                "start the script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
-            )
+        require_one_thread(module)
+        if torch.is_grad_enabled() and module not in self._replayable:
+            require_replayable(module)
+            self._replayable.add(module)
         self.trained.called[models.unwrapped(module)] = None
         self.finish_step()
 

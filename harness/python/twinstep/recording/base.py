@@ -77,6 +77,7 @@ class BaseSession(ScriptSession):
         self._given: dict[torch.Tensor, torch.Tensor] = {}  # the weights that were last put in
         # and those that an optimizer started from
         self._before: dict[torch.Tensor, torch.Tensor] = {}
+        self._stepping: Optimizer | None = None
         self._update_excuse = ""
         self._measures_modules, self._steps_measured, self._findings = run == 1, 0, Findings()
         self._last: tuple[Path, dict[str, Any]] | None = None
@@ -222,7 +223,13 @@ class BaseSession(ScriptSession):
             return
         if self._matching is None:
             raise CannotRecord("base called no torch.nn.Module, so its tensors have no names")
-        head, names = self._head, set()
+        if optimizer is self._stepping:  # its closure has run again, as in L-BFGS's search
+            self._update_excuse = (
+                "the optimizer computes more gradients within its step, and base cannot be given "
+                "those of head"
+            )
+            return
+        head, names, self._stepping = self._head, set(), optimizer
         applied = head.applied
         for each in self.trained.parameters([optimizer]):
             if (weights := self._matching.to_base(each, head.tensors["weights"])) is not None:
@@ -241,6 +248,7 @@ class BaseSession(ScriptSession):
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._precision.end_update()
+        self._stepping = None
         self._samples.after_pass = False
         super().after_update(optimizer)
 

@@ -67,6 +67,15 @@ def _call_in(
     return tree_map(widen, result)
 
 
+def _is_for_a_narrow_tensor(dtype: object) -> bool:
+    """Whether backward is about to hand a gradient to a tensor of that dtype, which was made before
+    the mode began. The input of a gradient penalty may be one."""
+    if dtype in (None, torch.float64) or (node := torch._C._current_autograd_node()) is None:
+        return False
+    edges = ((each, number) for each, number in node.next_functions if each is not None)
+    return any(each._input_metadata[number].dtype == dtype for each, number in edges)
+
+
 class RealDouble(Mode):
     """Computes all in fp64. `.double()` does not: norms, softmax and losses call `.float()`."""
 
@@ -78,6 +87,8 @@ class RealDouble(Mode):
     def call(self, func: OpOverload, args: Sequence[Any], kwargs: Keywords) -> object:
         if func is torch.ops.aten.lift_fresh.default and is_float(args[0]):  # torch.tensor(...)
             return args[0].double()
+        if name_of(func) == "_to_copy" and _is_for_a_narrow_tensor(kwargs.get("dtype")):
+            return func(*args, **kwargs)
         try:
             if func is torch.ops.aten.view.dtype and args[0].dtype == torch.float64:
                 raise TypeError("it reads the bits of a number")

@@ -2,12 +2,14 @@
 
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from types import FrameType
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 _NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 _WRAPPERS = ("accelerate", "deepspeed", "lightning", "pytorch_lightning", "contextlib")
@@ -68,6 +70,11 @@ def is_initialising() -> bool:
             break
         frame = frame.f_back
     return frame is not None
+
+
+def is_making_lazy_weights() -> bool:
+    making = LazyModuleMixin._infer_parameters.__code__
+    return any(frame.f_code is making for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def variables_named(names: Sequence[str]) -> dict[str, object]:

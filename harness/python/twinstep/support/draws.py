@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch._ops import OpOverload
 
-from .call_sites import call_site
+from .call_sites import call_site, is_making_lazy_weights
 from .generators import GeneratorStates
 from .operators import Arguments, Keywords, intercept_operators, name_of, operators_of
 
@@ -109,7 +109,7 @@ def record_draws(stack: ExitStack, with_values: bool = True) -> Draws:
     before = GeneratorStates.now()
 
     def keep(draw: Draw) -> None:
-        if draw.key not in keys:
+        if draw.key not in keys and not is_making_lazy_weights():
             keys.add(draw.key)
             draws.drawn.append(
                 kept_draw(draw if with_values else replace(draw, values=torch.empty(0)))

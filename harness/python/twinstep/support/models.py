@@ -81,7 +81,7 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    return module._modules.get("_orig_mod", module)
+    return module._orig_mod if "_orig_mod" in module._modules else module
 
 
 def shell_content(module: torch.nn.Module) -> torch.nn.Module | None:
@@ -170,8 +170,9 @@ def named_arguments(
 
 
 def is_stand_in(tensor: torch.Tensor) -> bool:
-    """A description of a tensor, such as PyTorch's CausalBias. It has no values to copy."""
-    return type(tensor).__module__ == "torch.nn.attention.bias"
+    """PyTorch's CausalBias, or a lazy module's tensor before its first call. It has no values."""
+    is_lazy = torch.nn.parameter.is_lazy(tensor)
+    return is_lazy or type(tensor).__module__ == "torch.nn.attention.bias"
 
 
 def outputs_of(module: torch.nn.Module, output: object) -> dict[str, torch.Tensor]:

@@ -316,5 +316,6 @@ def _parameters_of(
     module: torch.nn.Module, path: str, recurse: bool = False
 ) -> Iterator[tuple[str, torch.Tensor | None]]:
     for inner, each in module.named_modules() if recurse else [("", module)]:
-        for key, tensor in dict.items(each._parameters):  # ZeRO's own look-up may gather
+        own = each._parameters  # ZeRO's own look-up may gather, and TorchScript's is no dict
+        for key, tensor in dict.items(own) if isinstance(own, dict) else own.items():
             yield models.plain_name(f"{path}.{inner}.{key}"), tensor

@@ -51,6 +51,11 @@ class Matching:
         self._sources: dict[torch.Tensor, list[_Source]] = {}
         self._copies: dict[str, torch.Tensor] = {}  # of head's, where base has only one for several
         named = dict(model.named_parameters(remove_duplicate=False))
+        if any(map(torch.nn.parameter.is_lazy, named.values())):
+            raise Mismatch(
+                "base's lazy modules have no weights yet; call its model once before you make the "
+                "optimizer"
+            )
         for name, sources in (_read_map(given_map, head, named) if given_map else {}).items():
             self._sources[named[name]] = sources
         mapped = set(self._sources)

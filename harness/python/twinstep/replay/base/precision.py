@@ -1,5 +1,6 @@
 """The arithmetic of one run of base: real fp64, or head's precision."""
 
+import os
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
@@ -45,6 +46,11 @@ class Precision:
         wrap(stack, torch.amp.GradScaler, "__init__", self._switch_off)
         if self.wide or self._bits < 24:
             wrap(stack, torch.autocast, "__init__", self._switch_off)
+        if (
+            self.wide
+        ):  # these make a blank tensor, and give it bytes of the dtype that they asked for
+            wrap(stack, torch._utils, "_rebuild_tensor", self._as_written)
+            wrap(stack, torch.Tensor, "__deepcopy__", self._as_written)
 
     def begin(self, model: torch.nn.Module, optimizers: Collection[torch.optim.Optimizer]) -> None:
         """It lasts for the rest of the process."""
@@ -55,6 +61,8 @@ class Precision:
             torch.nn.modules.module.register_module_forward_pre_hook(_widen_inputs)
         if self.wide or self._bits < 24 or narrow["updates"] or narrow["update_products"]:
             self.mode.__enter__()
+            # A loader's workers make the data as they do for head.
+            os.register_at_fork(after_in_child=lambda: setattr(self.mode, "aside", True))
 
     def prepare(self, module: torch.nn.Module) -> None:
         """Each module that is called, such as a frozen reference beside the model."""
@@ -112,6 +120,10 @@ class Precision:
         norm = narrow["norms"] and "layer_norm" in name_of(func)
         is_narrow = everything or softmax or of_a_bias or norm or is_product(func)
         return self._bits if is_narrow else None
+
+    def _as_written(self, original: Callable[..., object], *arguments: object) -> object:
+        with self.mode.standing_aside():
+            return original(*arguments)
 
     def _switch_off(
         self,

@@ -1,0 +1,132 @@
+"""Correct loops that use the less plain parts of PyTorch, alone and as their own base."""
+
+import copy
+import io
+from functools import partial
+
+import pytest
+import torch
+from forked import check_by_base, check_ranks
+from small_loop import expect
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+
+
+def train(model, batches=None, penalty=lambda x, y: 0):
+    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 0.01)
+    for x in torch.randn(4, 16, 8) if batches is None else batches:
+        y = model(x)
+        ((y - 1).square().mean() + penalty(x, y)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def spectral_norm():
+    train(nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)), network()))
+
+
+class MeasuresItsBody(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 32))
+        self.append(nn.Linear(self(torch.zeros(8)).numel(), 5))
+
+
+def a_constructor_that_calls_a_layer():
+    train(MeasuresItsBody())
+
+
+def lazy_modules(dry_run=True):
+    model = nn.Sequential(nn.LazyLinear(8, bias=False), nn.LazyBatchNorm1d(), network())
+    if dry_run:
+        model(torch.randn(4, 8))
+    train(model)
+
+
+def loader_workers():
+    data = TensorDataset(torch.randn(32, 8))
+    loader = DataLoader(data, 16, shuffle=True, num_workers=1, multiprocessing_context="fork")
+    train(network(), (x for _ in range(2) for (x,) in loader))
+
+
+def loaded_and_copied_batches():
+    offset, file = torch.randn(8), io.BytesIO()
+    torch.save(torch.randn(16, 8), file)
+    loaded = (torch.load(io.BytesIO(file.getvalue())) for _ in range(4))
+    train(network(), (x + copy.deepcopy(offset) for x in loaded))
+
+
+def a_gradient_penalty():
+    def penalty(x, y):
+        return torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().mean()
+
+    train(network(), (x.requires_grad_() for x in torch.randn(4, 16, 8)), penalty)
+
+
+def a_trace_for_a_log():
+    torch.jit.trace(model := network(), torch.randn(2, 8))
+    train(model)
+
+
+def torchscript(frozen=True):
+    train(nn.Sequential(network(), torch.jit.script(network().requires_grad_(not frozen))))
+
+
+def lbfgs():
+    model, x = network(), torch.randn(16, 8)
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.3, max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := (model(x) - x).square().mean()).backward()
+        return loss
+
+    for _ in range(4):
+        optimizer.step(closure)
+
+
+def complex_weights():
+    train(nn.Linear(8, 8, dtype=torch.cfloat), torch.randn(4, 16, 8, dtype=torch.cfloat))
+
+
+def seeded(loop, *arguments):
+    torch.manual_seed(0)
+    loop(*arguments)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "loop",
+    [
+        *(spectral_norm, a_constructor_that_calls_a_layer, lazy_modules, loader_workers),
+        *(loaded_and_copied_batches, a_gradient_penalty, a_trace_for_a_log, torchscript, lbfgs),
+    ],
+)
+def test_a_script_agrees_with_itself(loop):
+    expect(check_by_base(*[partial(seeded, loop)] * 2), "pass")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "loop", [lazy_modules, partial(lazy_modules, False), a_trace_for_a_log, torchscript]
+)
+def test_a_script_passes_alone(loop):
+    expect(check_ranks(partial(seeded, loop), 1), "pass")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("loop", "remedy"),
+    [
+        (partial(torchscript, False), "PYTORCH_JIT=0"),
+        (complex_weights, "view_as_complex"),
+        (partial(lazy_modules, False), "call its model once"),
+    ],
+)
+def test_what_cannot_be_replayed_is_refused_with_a_remedy(loop, remedy):
+    result = check_by_base(loop, loop)
+    assert result["verdict"] == "error"
+    assert remedy in result["reason"]
