@@ -21,6 +21,17 @@ def test_a_python_without_the_recorder_is_noticed_while_it_runs(check, script, s
     assert "train.py` has imported PyTorch without the recorder" in result["reason"]
 
 
+@pytest.mark.long
+def test_a_python_that_is_slow_to_end_is_not_taken_for_one_without_the_recorder(
+    check, script, tmp_path
+):
+    script("train(3)")
+    sleep_at_exit = "c = ctypes.CDLL(None); c.__cxa_atexit(c.sleep, 3, None)"
+    (tmp_path / "prepare.py").write_text(f"import ctypes, torch; {sleep_at_exit}")
+    code, result, _ = check("--", "sh", "-c", f"{PYTHON} prepare.py; {PYTHON} train.py")
+    assert code == 0, describe(result)
+
+
 @pytest.mark.parametrize(
     "command", [f"{PYTHON} -c 'while True: pass'", f"while true; do {PYTHON} -c pass; done"]
 )

@@ -88,6 +88,17 @@ def lbfgs():
         optimizer.step(closure)
 
 
+def a_generators_pass_that_serves_two_updates():
+    maker, critic = (nn.Sequential(network(), nn.BatchNorm1d(8), network()) for _ in range(2))
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (critic, maker)]
+    for noise in torch.randn(4, 16, 8):
+        fake = maker(noise)
+        for optimizer, x, label in zip(optimizers, (fake.detach(), fake), (0, 1), strict=True):
+            optimizer.zero_grad()
+            (critic(x) - label).square().mean().backward()
+            optimizer.step()
+
+
 def complex_weights():
     train(nn.Linear(8, 8, dtype=torch.cfloat), torch.randn(4, 16, 8, dtype=torch.cfloat))
 
@@ -103,6 +114,7 @@ def seeded(loop, *arguments):
     [
         *(spectral_norm, a_constructor_that_calls_a_layer, lazy_modules, loader_workers),
         *(loaded_and_copied_batches, a_gradient_penalty, a_trace_for_a_log, torchscript, lbfgs),
+        a_generators_pass_that_serves_two_updates,
     ],
 )
 def test_a_script_agrees_with_itself(loop):

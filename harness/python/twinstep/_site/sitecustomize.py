@@ -73,6 +73,9 @@ def _attaching() -> ModuleType:
 
 
 def _attach(_torch: ModuleType) -> None:
+    import ctypes  # as PyTorch has; another Python may lack it
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_MARK))  # it must outlast Python's own clean-up
     _report("torch")
     try:
         _attaching().attach(_GIVEN, _report)

@@ -44,9 +44,8 @@ def compare_and_take(model: torch.nn.Module, folder: Path, number: int, unit: fl
         if found is not None and found.shape == each.shape
     }
     laws = list(_laws(model, pairs, max(unit, _LEAST_ROUNDOFF))) if number else []
-    with torch.no_grad():
-        for each, found in pairs.values():
-            each.copy_(found)
+    for each, found in pairs.values():
+        each.data.copy_(found)  # unseen by autograd: a GAN's backward may still be to come
     return laws
 
 
