@@ -86,6 +86,22 @@ def test_files_stay_and_a_script_without_text_is_counted(program, script, tmp_pa
 
 @pytest.mark.long
 @pytest.mark.parametrize(
+    "loop",
+    [
+        "for _ in range(5):\n    train(1)\n    next(model.parameters()).data.mul_(0.9)",
+        "for _ in range(5):\n    optimizer = torch.optim.SGD(model.parameters())\n    train(1)",
+        "train(5, torch.jit.script(model))",
+    ],
+    ids=["a weight's data", "new optimizers", "TorchScript"],
+)
+def test_less_plain_loops_are_timed_and_counted(program, script, loop):
+    code, result, _ = program("bench", *script(loop))
+    assert code == 0, result["reason"]
+    assert int(result["flops"]["executed"]) == 3 * 2 * 2 * 6 * 4 * 5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
     ("code", "words"),
     [("train(2)", "at least 3 updates"), ("", "ended without training"), ("1 / 0", "ZeroDivision")],
 )

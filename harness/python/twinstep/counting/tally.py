@@ -118,12 +118,12 @@ class Tally(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self,
         operator: OperatorBase,
-        types: Sequence[type],
+        types: Sequence[type[torch.Tensor]],
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if any(each not in (torch.Tensor, FakeTensor) for each in types):
+        if any(map(_dispatches_itself, types)):
             return NotImplemented  # a DTensor or the like comes back as operators on its parts
         result = operator(*args, **kwargs)
         if FakeTensor in types:  # of which only the shapes are worked out
@@ -187,6 +187,10 @@ class Tally(TorchDispatchMode):  # type: ignore[misc]
             scores, rule, self._chose_keys = frozenset(), None, False
         for each in tensors_among(result):
             self._origins[each.untyped_storage()] = _Origin(scores, rule, weights_of)
+
+
+def _dispatches_itself(kind: type[torch.Tensor]) -> bool:
+    return kind is not FakeTensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _last_node() -> int:

@@ -14,11 +14,16 @@ from .timeline import Timeline
 _OUTSIDE = "-"
 
 
+def takes_hooks(module: torch.nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
+
+
 def _eager_modules(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.nn.Module]]:
     """A compiled module is timed as a whole."""
     yield path, module
     for name, child in () if models.is_compiled(module) else module.named_children():
-        yield from _eager_modules(child, f"{path}.{name}")
+        if takes_hooks(child):
+            yield from _eager_modules(child, f"{path}.{name}")
 
 
 class ModuleTimes:

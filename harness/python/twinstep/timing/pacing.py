@@ -24,7 +24,7 @@ from ..replay.base.examples import examples_in
 from ..support import models
 from ..support.patching import wrap
 from ..support.ranks import own_rank, side_group
-from .modules import ModuleTimes
+from .modules import ModuleTimes, takes_hooks
 from .phases import Phases
 
 #: What is measured beside a step's time. The last two slow it down.
@@ -53,6 +53,10 @@ def _is_first_of_its_peers(model: torch.nn.Module) -> bool:
         for each in meshes
         if each is not None and (not by_fsdp or (each.mesh_dim_names or [""])[-1] == "tp")
     )
+
+
+def _weights_of(optimizer: torch.optim.Optimizer) -> set[torch.Tensor]:
+    return {each for group in optimizer.param_groups for each in group["params"]}
 
 
 class Pacer(PassObserver):
@@ -90,10 +94,11 @@ class Pacer(PassObserver):
 
     def wants(self, module: torch.nn.Module) -> bool:
         trains = any(each.requires_grad for each in module.parameters())
-        return trains and models.shell_content(module) is None
+        return trains and takes_hooks(module) and models.shell_content(module) is None
 
     def on_call(self, module: torch.nn.Module) -> None:
-        if module not in self._called and next(module.parameters(), None) is not None:
+        has_weights = next(module.parameters(), None) is not None
+        if module not in self._called and has_weights and takes_hooks(module):
             self._called.add(module)
             module.register_forward_pre_hook(self._before_pass, prepend=True, with_kwargs=True)
 
@@ -134,7 +139,8 @@ class Pacer(PassObserver):
         self._phases.begin("update")
         if self._first is None:
             self._begin(optimizer)
-        elif optimizer is self._first and (self._saw_backward or not self._uses_backward):
+        elif self._marks_a_step(optimizer):
+            self._first = optimizer
             self._end_step()
         else:
             return
@@ -146,6 +152,13 @@ class Pacer(PassObserver):
             if each is not None:
                 each.restart()
         self._began = time.perf_counter()
+
+    def _marks_a_step(self, optimizer: torch.optim.Optimizer) -> bool:
+        """The first one does, and so does one that is made anew for the same weights."""
+        if optimizer is self._first:
+            return self._saw_backward or not self._uses_backward
+        assert self._first is not None
+        return self._saw_backward and _weights_of(optimizer) >= _weights_of(self._first)
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def _after_update(self, *_: object) -> None:
