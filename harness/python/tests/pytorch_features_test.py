@@ -2,7 +2,9 @@
 
 import copy
 import io
+from contextlib import nullcontext
 from functools import partial
+from threading import Thread
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from forked import check_by_base, check_ranks
 from small_loop import expect
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+import twinstep
 
 
 def network():
@@ -99,6 +103,54 @@ def a_generators_pass_that_serves_two_updates():
             optimizer.step()
 
 
+class MomentumContrast(nn.Module):
+    """Each pass moves the frozen key encoder, and the bank of keys."""
+
+    def __init__(self):
+        super().__init__()
+        self.queries, self.keys = network(), network().requires_grad_(False)
+        self.register_buffer("bank", torch.randn(32, 8))
+
+    def forward(self, x):
+        for key, query in zip(self.keys.parameters(), self.queries.parameters(), strict=True):
+            key.data.lerp_(query.data, 0.001)
+        keys = torch.cat([self.keys(x), self.bank])
+        self.bank.copy_(keys[:32])
+        return self.queries(x) @ keys.T
+
+
+def momentum_contrast(seed=0):
+    batches = torch.randn(4, 16, 8)
+    with torch.random.fork_rng():
+        torch.default_generator.manual_seed(seed)
+        model = MomentumContrast()
+    train(model, batches)
+
+
+class Ensemble(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.member = network()
+
+    def forward(self, x):
+        return torch.vmap(self.member)(x)
+
+
+def vmapped_layers():
+    train(Ensemble())
+
+
+def a_thread_that_draws_during_a_pass():
+    def prepare_a_batch(*_):
+        thread = Thread(target=lambda: batches.append(torch.randn(16, 8, generator=generator)))
+        thread.start()
+        thread.join()
+
+    model, batches, generator = network(), [torch.randn(16, 8)], torch.Generator().manual_seed(1)
+    model.register_forward_hook(prepare_a_batch)
+    train(model, (batches[step] for step in range(4)))
+
+
 def complex_weights():
     train(nn.Linear(8, 8, dtype=torch.cfloat), torch.randn(4, 16, 8, dtype=torch.cfloat))
 
@@ -114,7 +166,8 @@ def seeded(loop, *arguments):
     [
         *(spectral_norm, a_constructor_that_calls_a_layer, lazy_modules, loader_workers),
         *(loaded_and_copied_batches, a_gradient_penalty, a_trace_for_a_log, torchscript, lbfgs),
-        a_generators_pass_that_serves_two_updates,
+        *(a_generators_pass_that_serves_two_updates, momentum_contrast, vmapped_layers),
+        a_thread_that_draws_during_a_pass,
     ],
 )
 def test_a_script_agrees_with_itself(loop):
@@ -123,7 +176,11 @@ def test_a_script_agrees_with_itself(loop):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "loop", [lazy_modules, partial(lazy_modules, False), a_trace_for_a_log, torchscript]
+    "loop",
+    [
+        *(lazy_modules, partial(lazy_modules, False), a_trace_for_a_log, torchscript),
+        *(momentum_contrast, vmapped_layers),
+    ],
 )
 def test_a_script_passes_alone(loop):
     expect(check_ranks(partial(seeded, loop), 1), "pass")
@@ -142,3 +199,26 @@ def test_what_cannot_be_replayed_is_refused_with_a_remedy(loop, remedy):
     result = check_by_base(loop, loop)
     assert result["verdict"] == "error"
     assert remedy in result["reason"]
+
+
+def test_a_replay_leaves_the_frozen_weights_that_a_pass_writes_to(trace):
+    def trained(recording):
+        torch.manual_seed(0)
+        model = MomentumContrast()
+        optimizer = torch.optim.SGD(model.queries.parameters(), 0.1)
+        with recording(model, optimizer):
+            for x in torch.randn(4, 16, 8):
+                model(x).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return model.state_dict()
+
+    alone = trained(lambda *_: nullcontext())
+    recorded = trained(lambda *both: twinstep.Recorder(*both, trace))
+    torch.testing.assert_close(recorded, alone, rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_base_takes_the_state_that_heads_first_pass_found():
+    head, base = (partial(seeded, momentum_contrast, seed) for seed in (0, 1))
+    expect(check_by_base(head, base), "pass")

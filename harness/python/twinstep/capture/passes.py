@@ -32,7 +32,9 @@ class Pass:
     has_gradient: bool = True
     sampled: bool = False
     repeated: bool = False  # eagerly, since it is compiled and is the one that is sampled
-    buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # as they were before it
+    #: as they were before it, and so are the frozen parameters that it has changed
+    buffers: dict[str, torch.Tensor] = field(default_factory=dict)
+    frozen_before: dict[str, torch.Tensor] = field(default_factory=dict)  # all, until it ends
     modes: list[bool] = field(default_factory=list)  # `training`, of each submodule
     autocast: torch.dtype | None = None
     compiled: bool = False
@@ -97,12 +99,19 @@ def begin_pass(
             edge_of(each) for _, each in models.tensors_in((args, kwargs)) if each.requires_grad
         ],
     )
+    for name, each in () if sampled else models.frozen_state(plain).items():
+        current.frozen_before[name] = each.detach().to("cpu", copy=True)
     current.draws = record_draws(current.watching, with_values=not sampled)
     return current
 
 
 def end_pass(current: Pass, output: object) -> None:
     current.watching.close()
+    while current.frozen_before:
+        name, before = current.frozen_before.popitem()
+        after = current.module.get_parameter(name).detach().cpu()
+        if before.shape == after.shape and not before.equal(after.to(before.dtype)):
+            current.buffers[name] = before
     for key, tensor in models.outputs_of(current.module, output).items():
         is_old = tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() < current.first_node
         if not tensor.is_floating_point() or (is_old and key.startswith("self.")):
@@ -180,7 +189,7 @@ class PassWatch:
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
             is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-            if is_traced or self._pauses or runs_under_dynamo():
+            if is_traced or self._pauses or runs_under_dynamo() or models.is_vmapped():
                 return original(module, *args, **kwargs)
             return self._call(module, args, kwargs)
 

@@ -1,6 +1,7 @@
 """One run of base. It is given head's weights at each step, and head's gradient at each update."""
 
 import json
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -34,7 +35,7 @@ from ..replay.base.step_tensors import tensors_of
 from ..replay.modules.differences import Findings
 from ..support import models
 from ..support.call_sites import is_initialising
-from ..support.draws import Draw, watch_draws
+from ..support.draws import Draw, watch_draws, works_for
 from ..support.formats import roundoff
 from ..support.ranks import from_rank, own_rank
 from ..trace.measures import as_evidence
@@ -54,7 +55,7 @@ class BaseSession(ScriptSession):
 
     def __init__(self, run: int, given_map: Map | None, own_draws: bool, *arguments: Any) -> None:
         """With `own_draws`, only its passes are given head's random numbers."""
-        self._side_stream = SideStream()
+        self._side_stream, self._thread = SideStream(), threading.get_ident()  # of its passes
         super().__init__(*arguments)
         assert self.options.handover is not None
         self._head = head = HeadTrace(Path(self.options.folder))
@@ -109,7 +110,8 @@ class BaseSession(ScriptSession):
 
     def _give_draw(self, draw: Draw) -> torch.Tensor | None:
         if self._passes.inside:
-            return None if self.phase is Phase.WRITING else self._draws.within_pass(draw)
+            is_the_scripts = self.phase is not Phase.WRITING and works_for(self._thread)
+            return self._draws.within_pass(draw) if is_the_scripts else None
         return None if self._own_draws else self._draws.in_the_loop(draw)
 
     def on_optimizer(self) -> None:
@@ -117,6 +119,7 @@ class BaseSession(ScriptSession):
 
     def on_call(self, module: torch.nn.Module) -> None:
         super().on_call(module)
+        self._thread = threading.get_ident()
         self._samples.attach()
         self._samples.after_pass = True
         if self._model is None and self.recording and any(True for _ in module.parameters()):

@@ -15,7 +15,7 @@ from ..capture.shares import Share
 from ..capture.step import Step
 from ..replay.architectures import Architecture
 from ..replay.base import handover
-from ..replay.base.buffers import keep_buffers
+from ..replay.base.buffers import keep_buffers, keep_first_buffers, state_before_passes
 from ..replay.base.kept_state import KeptState
 from ..replay.loss import Hints, Objective, objective_of
 from ..replay.modules.evidence import findings_of
@@ -119,7 +119,11 @@ class StepWriter:
                 self._oracle = StepOracle(self._model, self._trained, self._options, objective)
                 architecture = self._oracle.architecture
             self.trace = self._start_trace(step, objective, architecture)
-            weights |= self._frozen if architecture.config or against else {}
+            first = state_before_passes(shares[0]) if against == "base" else {}
+            if self._options.handover is not None:
+                keep_first_buffers(self._model, first, self._options.handover)
+            if architecture.config or against:
+                weights |= {name: first.get(name, each) for name, each in self._frozen.items()}
         if self._steps == 0 or not against:
             new = {
                 each: one

@@ -305,6 +305,9 @@ class PlainRunner:
             module.get_submodule(owner)._buffers[key] = (
                 value.to(self._wide) if way.wide and value.is_floating_point() else value
             )
+        for name, weight in module.named_parameters():
+            if name in replay.buffers and not weight.requires_grad:
+                weight.data = replay.buffers[name].to(weight, copy=True)
         submodules = list(module.modules())
         # Another implementation of the model has other modules, and takes the mode of the whole.
         modes = list(replay.modes)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .models import frozen_state
 from .quantized import is_4_bit
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
@@ -24,7 +25,7 @@ def borrowed(
     and afterwards the modules' attributes, hooks, buffers and the random state are as before.
     """
     stand_ins: dict[int, torch.Tensor] = {}
-    named = {}
+    named, may_be_written = {}, set(frozen_state(model).values())
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=_gpus_of(model)))
         if hasattr(torch.compiler, "set_stance"):
@@ -34,9 +35,8 @@ def borrowed(
             if is_4_bit(source):  # which is frozen, and more than its tensor
                 stand_ins[id(source)] = source
             elif id(source) not in stand_ins:
-                stand_ins[id(source)] = torch.nn.Parameter(
-                    convert(source.detach()), source.requires_grad
-                )
+                values = source.detach().clone() if own in may_be_written else source.detach()
+                stand_ins[id(source)] = torch.nn.Parameter(convert(values), source.requires_grad)
             named[name] = stand_ins[id(source)]
         containers: list[tuple[Any, Any]] = []  # each with a copy, unless it is empty
         stack.callback(_restore, containers)

@@ -1,6 +1,7 @@
 """Random draws are inputs of a pass: they are recorded, and given to its replays."""
 
 import os
+import threading
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -60,18 +61,24 @@ def _states(generator: torch.Generator | None = None) -> tuple[bytes, ...]:
     return tuple(bytes(state.tolist()) for state in states)
 
 
+def works_for(thread: int) -> bool:
+    """Whether this is that thread, or autograd's. Any other may be preparing data meanwhile."""
+    return bool(threading.get_ident() == thread or torch._C._current_graph_task_id() >= 0)
+
+
 def watch_draws(stack: ExitStack, on_draw: Callable[[Draw], torch.Tensor | None]) -> None:
     """`on_draw` may return values that replace those that were drawn."""
     process = os.getpid()
-    drawing: list[OpOverload] = []
+    drawing: set[int] = set()  # threads
 
     def draw(
         operator: OpOverload, args: Arguments, kwargs: Keywords, run: Callable[[], object]
     ) -> object:
         # A loader's worker inherits this, and the compiler draws numbers of its own.
-        if drawing or os.getpid() != process or torch._guards.CompileContext.try_get():
+        thread, generator = threading.get_ident(), kwargs.get("generator")
+        if thread in drawing or os.getpid() != process or torch._guards.CompileContext.try_get():
             return run()
-        generator, drawing[:] = kwargs.get("generator"), [operator]
+        drawing.add(thread)
         try:
             states, result = _states(generator), run()
             name = name_of(operator).rstrip("_")
@@ -92,7 +99,7 @@ def watch_draws(stack: ExitStack, on_draw: Callable[[Draw], torch.Tensor | None]
                 result[0].copy_(args[0] * values / (numbers[0] or 1))
             return result
         finally:
-            drawing.clear()
+            drawing.remove(thread)
 
     intercept_operators(stack, _random_operators(), draw)
 
@@ -106,10 +113,10 @@ def kept_draw(draw: Draw) -> Draw:
 def record_draws(stack: ExitStack, with_values: bool = True) -> Draws:
     """They are complete once the stack is closed."""
     draws, keys = Draws(), set()
-    before = GeneratorStates.now()
+    before, thread = GeneratorStates.now(), threading.get_ident()
 
     def keep(draw: Draw) -> None:
-        if draw.key not in keys and not is_making_lazy_weights():
+        if draw.key not in keys and works_for(thread) and not is_making_lazy_weights():
             keys.add(draw.key)
             draws.drawn.append(
                 kept_draw(draw if with_values else replace(draw, values=torch.empty(0)))
@@ -178,8 +185,11 @@ def give_draws(stack: ExitStack, giver: Giver, states: GeneratorStates | None) -
     if states is not None:
         states.restore()
     seen: set[torch.Generator] = set()
+    thread = threading.get_ident()
 
     def give(draw: Draw) -> torch.Tensor | None:
+        if not works_for(thread):
+            return None
         if draw.generator is not None and draw.generator not in seen:
             seen.add(draw.generator)
             state = torch.tensor(list(draw.before), dtype=torch.uint8, device="cpu")

@@ -34,6 +34,23 @@ def is_from_transformers(module: torch.nn.Module) -> bool:
     return own.__module__.startswith("transformers.") and hasattr(own, "save_pretrained")
 
 
+def frozen_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The frozen parameters that its passes may write to, as MoCo's do to its key encoder."""
+    every = () if is_from_transformers(module) else module.named_parameters()
+    return {
+        name: each
+        for name, each in every
+        if type(each) is torch.nn.Parameter and not each.requires_grad and not each.is_meta
+        if each.is_floating_point() and each.layout == torch.strided
+    }
+
+
+def is_vmapped() -> bool:
+    """Tensors then hide their batch, and cannot be kept."""
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return any(each.key() == torch._C._functorch.TransformType.Vmap for each in levels)
+
+
 def is_causal_language_model(module: torch.nn.Module) -> bool:
     name = class_of(without_peft(module)).__name__
     return is_from_transformers(module) and name.endswith(("ForCausalLM", "LMHeadModel"))

@@ -82,7 +82,7 @@ class Listener:
         self._running: list[torch.nn.Module] = []  # modules
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
-            if torch.compiler.is_compiling() or runs_under_dynamo():
+            if torch.compiler.is_compiling() or runs_under_dynamo() or models.is_vmapped():
                 return original(module, *args, **kwargs)
             return self._call(module, args, kwargs)
 

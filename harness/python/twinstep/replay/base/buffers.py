@@ -1,11 +1,12 @@
 """Holds head's buffers against base's, after each step that both began with the same ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 from ...capture.layouts.parts import local
+from ...capture.shares import Share
 from ...support.call_sites import definition_of
 from ...trace.findings import Law
 from .matching import nearest_name
@@ -24,9 +25,26 @@ def saved_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def buffers_file(folder: Path, number: int) -> Path:
-    """`number` counts the recorded steps from 0."""
-    return folder / f"buffers-{number}.pt"
+def buffers_file(folder: Path, number: int | None) -> Path:
+    """After that step, counted from 0; or else before the first."""
+    return folder / f"buffers-{'first' if number is None else number}.pt"
+
+
+def state_before_passes(share: Share) -> dict[str, torch.Tensor]:
+    """Buffers, and frozen parameters that a pass changes, as the step's first pass found each."""
+    uses = [use for backward in share.backwards for use in backward.uses]
+    return {
+        f"{use.module}.{name}".lstrip("."): each
+        for use in reversed(uses)
+        for name, each in use.buffers.items()
+    }
+
+
+def keep_first_buffers(
+    model: torch.nn.Module, first: Mapping[str, torch.Tensor], folder: Path
+) -> None:
+    buffers = {name: first.get(name, each).cpu() for name, each in saved_buffers(model).items()}
+    torch.save(buffers, buffers_file(folder, None))
 
 
 def keep_buffers(model: torch.nn.Module, folder: Path, number: int) -> None:

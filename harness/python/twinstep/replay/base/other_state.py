@@ -27,7 +27,7 @@ def take_other_state(
             for copy, each in zip(copies, own, strict=True):
                 if copy is not each and each in theirs:
                     copy.data.copy_(theirs[each])
-    buffers = torch.load(buffers_file(handover, 0))
+    buffers = torch.load(buffers_file(handover, None))
     for name, each in model.named_buffers():
         found = buffers.get(nearest_name(name, list(buffers)))
         if found is not None and found.shape == each.shape and each.is_floating_point():
