@@ -79,6 +79,14 @@ def test_a_sampled_backward_without_its_smoothing_is_no_plain_loss(precision, fa
     assert "sampled" in result
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("index", [1, 35], ids=["a loss summed in bf16", "experts at their clamp"])
+def test_sampled_loops_that_are_hard_to_judge(index):
+    result, wrong = judge(draw_sampled(177263, index, faulty=False))
+    assert not wrong, f"{wrong}: {describe(result)}"
+    assert "sampled" in result
+
+
 @pytest.mark.mostly_long
 @pytest.mark.parametrize("index", range(8))
 def test_random_loops(index):

@@ -22,6 +22,10 @@ from ..support.ranks import alone, from_every_rank, own_rank, world_size
 from ..trace.measures import Measure
 from .step_oracle import obstacle_to_replay
 
+# On a CPU, PyTorch adds the targets' losses 16 at a time in their own format. Near-equal ones all
+# round the same way, by up to (1 + ... + 16) / 16 roundoffs of their sum.
+_NARROW_SUM = 8.5
+
 Trained = Mapping[str, torch.Tensor]
 
 
@@ -75,10 +79,12 @@ def sum_evidence(
         "loss": objective.loss,
     }
     value = sum(factor * backward.value for backward, factor in objective.factors if factor)
+    narrow = [each.product_dtype for each, _ in objective.factors if each.narrow_softmax]
     observed: dict[str, object] = {
         "model": "pristine",
         "sample": sample,
         "loss": None if objective.loss is None else value,
+        "loss_rounding": _NARROW_SUM * abs(value) * max(map(roundoff, narrow), default=0),
         "terms": objective.terms,
         "declared": options.weighting is not None,
         "averaged": shares[0].reduced,

@@ -1,12 +1,15 @@
 """The definition of a mixture's experts, as transformers stores them: stacked, in two tensors."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.nn.functional import linear
 
 from ...support import models
+from ...support.formats import roundoff
 from ..modules.taps import kept, total
 from .kinds import gate_of
 from .layers import Expected, Layer, Parameters, RowResult, Rows, spread_of, wide_format
@@ -24,6 +27,8 @@ class _Product:
     bias: torch.Tensor | None
     x: torch.Tensor
     dy: torch.Tensor
+    #: Of the first: by how much `dy` jumps where a rounding of its result crosses a kink.
+    jumps: Callable[[], torch.Tensor] | None = None
 
 
 class Experts(Layer):
@@ -74,9 +79,23 @@ class Experts(Layer):
             with torch.enable_grad():
                 before = linear(own, *up).requires_grad_()
                 hidden = self._gate(before)
-                (d_before,) = torch.autograd.grad(hidden, before, scaled @ down[0])
-            first = _Product(self._keys[0], *up, own, d_before)
+                d_hidden = scaled @ down[0]
+                (d_before,) = torch.autograd.grad(hidden, before, d_hidden)
+            jumps = partial(self._jumps, before.detach(), d_hidden)
+            first = _Product(self._keys[0], *up, own, d_before, jumps)
             yield expert, places, first, _Product("down_proj", *down, hidden.detach(), scaled)
+
+    def _jumps(self, before: torch.Tensor, d_hidden: torch.Tensor) -> torch.Tensor:
+        """A second difference, which is nearly zero but at a kink, such as gpt-oss's clamp."""
+        wide, step = wide_format(before.dtype), roundoff(before.dtype)
+        found = torch.zeros_like(before, dtype=wide)
+        for factor, weight in ((1 - step, 1), (1, -2), (1 + step, 1)):
+            with torch.enable_grad():
+                moved = (before.to(wide) * factor).requires_grad_()
+                found += (
+                    weight * torch.autograd.grad(self._gate(moved), moved, d_hidden.to(wide))[0]
+                )
+        return found
 
     def _format(self, weights: Parameters) -> torch.dtype:
         return self._autocast or weights["down_proj"].dtype
@@ -107,14 +126,18 @@ class Experts(Layer):
         dtype = narrow if narrow in models.NARROW else torch.float64
         lefts: dict[str, list[torch.Tensor]] = {key: [] for key in self._trained}
         rights: dict[str, list[torch.Tensor]] = {key: [] for key in self._trained}
+        doubts = dict.fromkeys(self._trained, 0.0)
         for expert, _, *products in self._each_expert(weights, self._arguments, dy, dtype):
             for each in products:
+                jumps = each.jumps() if each.jumps and dtype in models.NARROW else None
                 ones = each.dy.new_ones(len(each.dy), 1)
                 sides = (each.x, each.dy) if self._transposed else (each.dy, each.x)
-                for key, (left, right) in (
-                    (each.key, sides),
-                    (f"{each.key}_bias", (ones, each.dy)),
+                for key, (left, right), x in (
+                    (each.key, sides, each.x),
+                    (f"{each.key}_bias", (ones, each.dy), ones),
                 ):
+                    if key in lefts and jumps is not None:
+                        doubts[key] = math.hypot(doubts[key], spread_of(jumps, x.float()))
                     if key in lefts:  # this expert's rows of the stacked matrix
                         mixing = signs(LEFT, len(weights[key]) * left.shape[1], left.device)
                         lefts[key].append(left.double() @ mixing.split(left.shape[1], 1)[expert].T)
@@ -122,5 +145,8 @@ class Experts(Layer):
         for key in self._trained:
             left, right = torch.cat(lefts[key]), torch.cat(rights[key])
             spread = _CHAIN * spread_of(left, right)
-            yield key, Expected((left.T @ right).flatten(), len(dy), spread)
+            yield (
+                key,
+                Expected((left.T @ right).flatten(), len(dy), spread, of_operands=doubts[key]),
+            )
         self._arguments, self._gradients = [], []

@@ -35,7 +35,8 @@ class Expected:
     spread: float
     narrow_sum: float = 0  # the relative error of PyTorch's, where that adds token by token
     columns: torch.Tensor | None = None  # if it has only those
-    of_operands: float = 0  # the error that rounding them to 8 bits makes
+    #: The error that rounding them to 8 bits makes, or across a jump in an activation's slope.
+    of_operands: float = 0
 
 
 class Rows(NamedTuple):

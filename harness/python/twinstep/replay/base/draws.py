@@ -143,13 +143,15 @@ class HeadDraws:
 
     def in_the_loop(self, draw: Draw) -> torch.Tensor | None:
         """The next numbers that head drew on the same line, in whatever batches."""
+        if not _is_of_the_loop(draw):
+            return None
         if self._lines is None:
             self._lines = defaultdict(deque)
             for each in read_all(_loop_file(self._folder)):
                 self._lines[each.kind, each.site].append(each.values.flatten())
         line = draw.kind, draw.site
         waiting, wanted = self._lines[line], draw.values.numel()
-        if not _is_of_the_loop(draw) or not 0 < wanted <= sum(map(len, waiting)):
+        if not 0 < wanted <= sum(map(len, waiting)):
             return None
         self._visits[line] += 1
         if self._visits[line] > 1 and len(waiting[0]) != wanted:
