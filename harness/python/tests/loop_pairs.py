@@ -213,6 +213,8 @@ def may_be_undecided(head):
         stages.add("update")
     if head.optimizer in BY_HAND and head.divides_later:
         stages.add("gradient")  # the division may as well be a part of the update
+    if head.loss == "ppo" and head.precision != "fp32":
+        stages.add("gradient")  # one of its 72 ratios may round across the bound of its clipping
     return stages
 
 
