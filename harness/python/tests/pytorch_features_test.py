@@ -2,10 +2,12 @@
 
 import copy
 import io
+import random
 from contextlib import nullcontext
 from functools import partial
 from threading import Thread
 
+import numpy
 import pytest
 import torch
 from forked import check_by_base, check_ranks
@@ -201,11 +203,29 @@ def test_what_cannot_be_replayed_is_refused_with_a_remedy(loop, remedy):
     assert remedy in result["reason"]
 
 
-def test_a_replay_leaves_the_frozen_weights_that_a_pass_writes_to(trace):
+class HoldsState(nn.Sequential):
+    def __init__(self):
+        super().__init__(network())
+        self.calls, self.array, self.nested = torch.zeros(()), numpy.zeros(1), {"sizes": []}
+        self.generators = [torch.Generator(), random.Random(0), numpy.random.default_rng(0)]
+
+    def forward(self, x):
+        self.calls += 1
+        self.array += 1
+        self.nested["sizes"].append(len(x))
+        first, *others = self.generators
+        drawn = torch.rand((), generator=first) + sum(each.random() for each in others)
+        return self[0](x + drawn + (self.calls + self.array[0] + len(self.nested["sizes"])) / 9)
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("watch", [False, True])
+@pytest.mark.parametrize("kind", [MomentumContrast, HoldsState])
+def test_a_replay_leaves_the_state_that_a_pass_writes_to(kind, watch, trace):
     def trained(recording):
         torch.manual_seed(0)
-        model = MomentumContrast()
-        optimizer = torch.optim.SGD(model.queries.parameters(), 0.1)
+        model = kind()
+        optimizer = torch.optim.SGD([one for one in model.parameters() if one.requires_grad], 0.01)
         with recording(model, optimizer):
             for x in torch.randn(4, 16, 8):
                 model(x).square().mean().backward()
@@ -214,7 +234,7 @@ def test_a_replay_leaves_the_frozen_weights_that_a_pass_writes_to(trace):
         return model.state_dict()
 
     alone = trained(lambda *_: nullcontext())
-    recorded = trained(lambda *both: twinstep.Recorder(*both, trace))
+    recorded = trained(lambda *both: twinstep.Recorder(*both, trace, watch=watch))
     torch.testing.assert_close(recorded, alone, rtol=0, atol=0)
 
 

@@ -1,16 +1,13 @@
 """Runs a user's module on other tensors, and leaves it as it was."""
 
-from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
+from .held_state import HeldState
 from .models import frozen_state
 from .quantized import is_4_bit
-
-_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 
 
 @contextmanager
@@ -38,14 +35,11 @@ def borrowed(
                 values = source.detach().clone() if own in may_be_written else source.detach()
                 stand_ins[id(source)] = torch.nn.Parameter(convert(values), source.requires_grad)
             named[name] = stand_ins[id(source)]
-        containers: list[tuple[Any, Any]] = []  # each with a copy, unless it is empty
-        stack.callback(_restore, containers)
+        held = HeldState()
+        stack.callback(held.restore)
         for path, module in model.named_modules():
+            held.keep(module)
             attributes = vars(module)
-            # Flags and containers go back together. A model that installs a hook once and notes
-            # that in a flag would otherwise gain one with each run, and compute something else.
-            own = (each for each in (attributes, *attributes.values()) if type(each) in _CONTAINERS)
-            containers += [(each, each.copy() if each else ()) for each in own]
             prefix = f"{path}." if path else ""
             attributes["_parameters"] = {
                 key: None if each is None else named[prefix + key]
@@ -55,13 +49,6 @@ def borrowed(
                 key: None if each is None else each.clone() for key, each in module._buffers.items()
             }
         yield named
-
-
-def _restore(containers: list[tuple[Any, Any]]) -> None:
-    for container, earlier in reversed(containers):
-        container.clear()
-        if earlier:
-            (container.extend if isinstance(container, list | deque) else container.update)(earlier)
 
 
 def _gpus_of(model: torch.nn.Module) -> list[torch.device]:
