@@ -185,7 +185,10 @@ class StepTerms {
     // A division is of the whole loss, so (a + b) / 2 and a + b / 2 have none.
     const bool all_are_divided = std::ranges::all_of(places_, &TermPlace::is_seen_to_be_divided) &&
                                  !place.near(whole_loss, 1);
-    if (place.totals(1 / passes) && all_are_divided) {
+    // The loss may be a mean of several terms, but with two micro-batches its halving misleads.
+    const bool is_too_small =
+        place.totals(1 / passes) || (passes > 2 && place.near(whole_loss, 1 / passes));
+    if (is_too_small && all_are_divided) {
       // Half a square is no second division.
       const bool in_the_loss =
           passes > 2 && place.terms()[0].alone && place.divisions_by(passes) > 1;

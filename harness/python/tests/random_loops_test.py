@@ -41,6 +41,7 @@ HARD_LOOPS = {
     "a lost micro-batch whose outputs are detached": (603417, 538, "fail"),
     "a factor on one tensor of two models that take turns": (271936, 640, "fail"),
     "a second division, beside a penalty that is weighed by its count": (271936, 660, "fail"),
+    "a second division of a symmetric loss": (864019, 102, "fail"),
 }
 
 
