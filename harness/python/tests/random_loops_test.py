@@ -42,6 +42,7 @@ HARD_LOOPS = {
     "a factor on one tensor of two models that take turns": (271936, 640, "fail"),
     "a second division, beside a penalty that is weighed by its count": (271936, 660, "fail"),
     "a second division of a symmetric loss": (864019, 102, "fail"),
+    "a lost micro-batch, with dropout before the head": (615083, 112, "fail"),
 }
 
 

@@ -83,7 +83,7 @@ def _mask_sum(edge: Edge, depth: int = _MASK_DEPTH) -> float | None:
         mask = ~mask if mask is not None and node.next_functions[0][0] is None else mask
     if isinstance(mask, torch.Tensor) and mask.numel() > 1:
         return float(local(mask).double().mean()) * math.prod(result_of(edge).shape)
-    if depth == 0 or not name.startswith((*_LINEAR, "Mul", "Div", "Sum")):
+    if depth == 0 or name not in (*_LINEAR, "ReshapeAlias", "Mul", "Div", "Sum"):
         return None
     sums = (_mask_sum(each, depth - 1) for each in inputs_of(node))
     return next((each for each in sums if each is not None), None)
