@@ -168,7 +168,7 @@ def seeded(loop, *arguments):
     [
         *(spectral_norm, a_constructor_that_calls_a_layer, lazy_modules, loader_workers),
         *(loaded_and_copied_batches, a_gradient_penalty, a_trace_for_a_log, torchscript, lbfgs),
-        *(a_generators_pass_that_serves_two_updates, momentum_contrast, vmapped_layers),
+        *(a_generators_pass_that_serves_two_updates, momentum_contrast),
         a_thread_that_draws_during_a_pass,
     ],
 )
@@ -181,7 +181,7 @@ def test_a_script_agrees_with_itself(loop):
     "loop",
     [
         *(lazy_modules, partial(lazy_modules, False), a_trace_for_a_log, torchscript),
-        *(momentum_contrast, vmapped_layers),
+        momentum_contrast,
     ],
 )
 def test_a_script_passes_alone(loop):
@@ -193,6 +193,7 @@ def test_a_script_passes_alone(loop):
     ("loop", "remedy"),
     [
         (partial(torchscript, False), "PYTORCH_JIT=0"),
+        (vmapped_layers, "torch.vmap"),
         (complex_weights, "view_as_complex"),
         (partial(lazy_modules, False), "call its model once"),
     ],

@@ -189,7 +189,7 @@ class PassWatch:
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
             is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-            if is_traced or self._pauses or runs_under_dynamo() or models.is_vmapped():
+            if is_traced or self._pauses or runs_under_dynamo():
                 return original(module, *args, **kwargs)
             return self._call(module, args, kwargs)
 

@@ -13,6 +13,16 @@ def require_one_thread(module: torch.nn.Module) -> None:
         )
 
 
+def require_no_vmap() -> None:
+    """Tensors there hide their batch, so nothing could be kept to judge a module by."""
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    kinds = [each.key() for each in levels]
+    if torch._C._functorch.TransformType.Vmap in kinds and torch.is_grad_enabled():
+        raise CannotRecord(
+            "a module is called under torch.vmap, where it cannot be judged; call it in a loop"
+        )
+
+
 def require_replayable(module: torch.nn.Module) -> None:
     for name, weight in module.named_parameters():
         if weight.requires_grad and weight.is_complex():

@@ -30,7 +30,7 @@ from .options import CannotRecord, CannotSample, NotByToken, Options
 from .passes import Pass, PassObserver, PassWatch
 from .phases import Phase, may_follow
 from .progress import Pace
-from .refusals import require_one_thread, require_replayable
+from .refusals import require_no_vmap, require_one_thread, require_replayable
 from .sampling.eager import EagerRuns
 from .sampling.sampler import Sampler
 from .sampling.structure import Structure, wants_sampling, why_not_elementwise, why_whole
@@ -194,6 +194,7 @@ class Session(PassObserver):
 
     def on_call(self, module: torch.nn.Module) -> None:
         require_one_thread(module)
+        require_no_vmap()
         if torch.is_grad_enabled() and module not in self._replayable:
             require_replayable(module)
             self._replayable.add(module)

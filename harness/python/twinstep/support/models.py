@@ -45,12 +45,6 @@ def frozen_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def is_vmapped() -> bool:
-    """Tensors then hide their batch, and cannot be kept."""
-    levels = torch._C._functorch.get_interpreter_stack() or ()
-    return any(each.key() == torch._C._functorch.TransformType.Vmap for each in levels)
-
-
 def is_causal_language_model(module: torch.nn.Module) -> bool:
     name = class_of(without_peft(module)).__name__
     return is_from_transformers(module) and name.endswith(("ForCausalLM", "LMHeadModel"))

@@ -15,6 +15,7 @@ from ...support.ranks import is_first_on_its_machine
 from ...trace.findings import Law
 from ...trace.measures import Measure, Tokens
 from ..passes import Pass, autocast_for, runs_under_dynamo
+from ..refusals import require_no_vmap
 from .buffers import BufferWatch
 from .choices import MOST_SCORES, Choice, watch_topk
 from .functions import FunctionCall, FunctionWatch
@@ -82,8 +83,9 @@ class Listener:
         self._running: list[torch.nn.Module] = []  # modules
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
-            if torch.compiler.is_compiling() or runs_under_dynamo() or models.is_vmapped():
+            if torch.compiler.is_compiling() or runs_under_dynamo():
                 return original(module, *args, **kwargs)
+            guard(require_no_vmap)
             return self._call(module, args, kwargs)
 
         #: Stands in for `Module.__call__` within a pass, forward and backward.
