@@ -42,6 +42,7 @@ def test_the_timeout_holds_before_any_model_is_called(check, command):
 
 
 @pytest.mark.long
+@pytest.mark.timed
 def test_the_timeout_counts_the_scripts_code_in_a_replay_but_not_ours(check, script):
     slow_recorder = """
 import time

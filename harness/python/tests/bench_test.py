@@ -115,6 +115,7 @@ def test_a_script_that_cannot_be_timed_says_why(program, script, code, words):
 @pytest.mark.parametrize(
     ("slow", "phase"), [("blocks.1.mlp.2", "forward"), ("blocks.2.qkv:backward", "backward")]
 )
+@pytest.mark.timed
 def test_a_gate_places_a_slow_module(program, tmp_path, slow, phase):
     base = shlex.join(map(str, [sys.executable, *SCRIPT, "steps=12"]))
     commands = ("--base-command", base, "--head-command", f"{base} slow={slow}")

@@ -75,6 +75,7 @@ def train_while_the_recorder_is_slow():
 
 
 @pytest.mark.long
+@pytest.mark.timed
 def test_ranks_wait_for_a_replay_beyond_the_scripts_time_limit():
     result = check_ranks(train_while_the_recorder_is_slow, 2, steps=1)
     assert result["verdict"] == "pass", describe(result)

@@ -61,6 +61,7 @@ MISHAPS = {
 @pytest.mark.long
 @pytest.mark.parametrize("mishap", MISHAPS)
 @pytest.mark.parametrize("side", ["head", "base"])
+@pytest.mark.timed
 def test_a_rank_that_dies_or_hangs_ends_the_check(check, script, side, mishap):
     script(f"""
 torch.distributed.init_process_group("gloo")
