@@ -328,7 +328,7 @@ void Trace::require_first_slots(const StepRecord& record, const Path& file) cons
       throw InputError("{}: {} is no matrix, so Muon cannot train it; put it in another group",
                        file.string(), parameter.name);
     }
-    if (group.unknown || declared_.updates_before == 0) continue;
+    if (group.unknown || declared_.updates_before == 0 || group.update == 1) continue;
     if (!record.groups.empty() && !record.groups.contains(parameter.name)) continue;
     for (const std::string& slot : group.optimizer.slots(parameter.shape.size())) {
       if (record.before.slot(slot).contains(parameter.name)) continue;

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import loop_optimizers
 import pytest
 import torch
 from any_loss_test import cause_of, network
@@ -98,6 +99,59 @@ def test_a_known_algorithm_with_a_wrong_count_or_setting_fails():
     assert cause_of(result) == "wrong-update-count"
     result = expect(check_optimizer(partial(OwnAdamW, decays=False)), "fail", "no weight decay")
     assert cause_of(result) == "wrong-setting"
+
+
+def test_moments_under_unknown_names_leave_a_later_start_to_the_replay():
+    result = expect(check_optimizer(OwnAdamW, skip=2), "pass")
+    assert result["oracle"]["optimizer"] == "own"
+    expect(check_optimizer(OwnAdamW, 1.02, skip=2), "fail", "1.02 times as long")
+
+
+class Droppable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, inputs, drops):
+        return self.second(inputs if drops else self.first(inputs).tanh())
+
+
+def start_late(make, overflows, dropped):
+    """Some steps overflow, and the first `dropped` leave out the first layer."""
+    torch.manual_seed(0)
+    model = Droppable()
+    optimizers, scaler = make(model), torch.amp.GradScaler("cpu", init_scale=4)
+    for step in range(8):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = model(torch.randn(8, 6), step < dropped).float().square().mean()
+        scaler.scale(loss).backward()
+        for each in optimizers:
+            scaler.step(each)
+        scaler.update(2.0**40 if step + 1 in overflows else 256.0)
+
+
+def lazy_adamw(model, fault=""):
+    optimizer = loop_optimizers.OwnAdamW(model.parameters(), 0.01)
+    optimizer.fault = fault
+    return [optimizer]
+
+
+def known_and_other(model):
+    return [optim.AdamW(model.first.parameters()), optim.RMSprop(model.second.parameters())]
+
+
+@pytest.mark.parametrize(
+    ("make", "overflows", "dropped"),
+    [(lazy_adamw, (), 2), (lazy_adamw, (2,), 3), (known_and_other, (2,), 0)],
+)
+def test_a_later_start_needs_no_moments_that_do_not_exist(make, overflows, dropped):
+    expect(check_function(partial(start_late, make, overflows, dropped), skip=2), "pass")
+
+
+def test_a_tensor_that_starts_late_is_judged_by_the_formula():
+    train = partial(start_late, partial(lazy_adamw, fault="ignored-decay"), (), 2)
+    assert cause_of(expect(check_function(train, skip=2), "fail")) == "wrong-setting"
 
 
 def by_hand(update, zeroes=True):

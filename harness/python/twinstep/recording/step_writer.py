@@ -62,6 +62,7 @@ class StepWriter:
         self._oracle: StepOracle | None = None
         self._updates: dict[str, int] = {}
         self._stepped: set[str] = set()
+        self._with_hidden_moments: set[str] = set()
         self._last_notices: list[str] = []
         self._has_a_loss = False  # that a logged one can be compared with
         self._warnings = StepWarnings(model, trained)
@@ -78,6 +79,8 @@ class StepWriter:
         against = self._options.against
         objective = Objective("") if against else self._objective_of(step, shares)
         self._note_precision(step, shares)
+        if not against:
+            self._withdraw_guesses(step)
         updated = {name: step.updated.get(each, each) for name, each in self._trained.items()}
         weights = {
             name: step.updates[each].weights if each in step.updates else updated[name]
@@ -134,8 +137,8 @@ class StepWriter:
                 tensors, "_before", {each: one.slots_before for each, one in new.items()}
             )
             self._stepped |= {self._names[each] for each in new}
+        fields["groups"] = self._groups(step)
         if not step.skipped:
-            fields["groups"] = self._groups(step)
             fields["gradient"] = self._add_gradients(step, tensors, observed)
         if against:
             observed |= handover.evidence_of(step, shares, self._trained)
@@ -316,6 +319,17 @@ class StepWriter:
             observed=observed,
         )
 
+    def _withdraw_guesses(self, step: Step) -> None:
+        """Adam's formula cannot go on from earlier moments that a class does not show."""
+        for parameter, found in step.updates.items():
+            name = self._names[parameter]
+            lacks_moments = found.updates_before > 0 and found.slots_before.keys() != {"m", "v"}
+            if name not in self._stepped and found.settings.get("guessed") and lacks_moments:
+                self._with_hidden_moments.add(name)
+            if name in self._with_hidden_moments:
+                found.settings = {"name": "other", "lr": found.settings["lr"]}
+                found.slots_before, found.slots_after = {}, {}
+
     def _add_slots(
         self,
         tensors: dict[str, dict[str, torch.Tensor]],
@@ -333,8 +347,9 @@ class StepWriter:
             # PyTorch's optimizers pass over a tensor without a gradient.
             if found.applied is None and found.settings["name"] != "other":
                 continue
-            self._updates[name] = self._updates.get(name, found.updates_before) + 1
-            settings = found.settings | {"update": self._updates[name]}
+            earlier = self._updates.get(name, found.updates_before)
+            self._updates[name] = earlier + (not step.skipped)
+            settings = found.settings | {"update": earlier + 1}
             if not groups or groups[-1] != settings | {"parameters": groups[-1]["parameters"]}:
                 groups.append(settings | {"parameters": []})
             groups[-1]["parameters"].append(name)
