@@ -26,6 +26,11 @@ double Changes::common_factor(const std::vector<std::string>& tensors) const {
 }
 
 std::string Changes::description() const {
+  if (open_cut) {
+    const std::vector<std::string>& names = open_cut->parameters;
+    return fmt::format("reads a norm, and then multiplies the gradient{} by {:.6g}",
+                       names.size() == 1 ? " of " + names[0] : "", open_cut->factor);
+  }
   if (has(ChangeKind::unseen)) return "changes the gradient in a way that no operator explains";
   if (has(ChangeKind::other)) return "changes the gradient by more than a factor or a limit";
   if (has(ChangeKind::clipping)) return "clips the gradient";
@@ -69,6 +74,7 @@ Changes ChangeReader::read(const std::vector<GradientChange>& changes, bool afte
       kind = repeats || divides ? ChangeKind::constant
              : shrinks          ? ChangeKind::clipping
                                 : ChangeKind::unseen;
+      if (kind == ChangeKind::unseen) found.open_cut = change;
       // Of two such factors on one tensor, one may be a divisor that we cannot count.
       if (kind == ChangeKind::clipping && !clipped.insert(first).second) found.may_divide = true;
     }

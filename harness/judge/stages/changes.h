@@ -11,6 +11,7 @@ struct Changes {
   std::set<ChangeKind> kinds;
   std::map<std::string, double> factors;      // by tensor: the product of its constants,
   std::map<std::string, double> cut_factors;  // and of those among them that were cuts
+  std::optional<GradientChange> open_cut;     // is no clipping, and is not seen to be a constant
   bool may_divide = false;
 
   bool has(ChangeKind kind) const { return kinds.contains(kind); }

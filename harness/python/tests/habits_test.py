@@ -244,6 +244,16 @@ def test_what_a_script_does_around_its_optimizer(loop, verdict, words):
     expect(check_loop(**loop), verdict, words)
 
 
+def test_a_factor_after_a_norm_is_named_until_another_step_shows_it_constant():
+    def before(model):
+        model.lm_head.weight.grad.norm().item()
+        model.lm_head.weight.grad.mul_(1.5)
+
+    words = "reads a norm, and then multiplies the gradient of lm_head.weight by 1.5"
+    expect(check_loop(before=before, given={"steps": 1}), "incomplete", words)
+    expect(check_loop(before=before), "fail", "lm_head.weight")
+
+
 class PlainAdamW(torch.optim.Optimizer):
     corrects = True
 

@@ -64,11 +64,12 @@ class Training:
     """`errors` gets the planted fault's real size in each recorded step, relative to the whole.
 
     For REHEARSED_FAULTS it takes a `rehearsal`: a run that nobody judges. That also fills `moves`.
+    Under the fault "one-tensor", `norms` gets each step's: the whole gradient's, and that tensor's.
     """
 
     def __init__(self, loop, steps=12, rehearsal=False):
         self.loop, self.steps, self.rehearsal = loop, steps, rehearsal
-        self.errors, self.moves = [], []
+        self.errors, self.moves, self.norms = [], [], []
 
     def __call__(self):
         loop = self.loop
@@ -209,6 +210,7 @@ class Player:
             least = float(wrong.abs().min()) / self.scaler.get_scale()
             if (loop.clipping != "own-value" or least < VALUE_LIMIT) and norm_of(gradients):
                 self.errors.append(loop.size * norm_of([wrong]) / norm_of(gradients))
+            self.training.norms.append((norm_of(gradients), norm_of([wrong])))
             wrong.mul_(1 + loop.size)
         elif stale and (loop.varied or not self.scaler.is_enabled()):
             fresh = [

@@ -3,10 +3,11 @@
 ci/measure/loops judges many.
 """
 
+import math
 import random
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from itertools import count
+from itertools import count, pairwise
 
 from loop_losses import DRAWN_LOSSES, MIXUP_LOSSES, OBJECTIVES, POSITION_LOSSES
 from loop_networks import BATCH_DRAWS, EXAMPLE_DRAWS, NETWORKS
@@ -253,6 +254,18 @@ def update_rounds_away(loop):
     return rounds_away(training.moves)
 
 
+def norm_stands_still(loop):
+    """Whether a norm of 16 bits could be the same from each recorded step to the next."""
+    if loop.precision != "bf16-weights":
+        return False
+    training = Training(loop, OPTIONS["steps"], rehearsal=True)
+    training()
+    return all(  # two roundings of 2^-8 in each of two steps
+        any(math.isclose(*norms, rel_tol=2**-6) for norms in zip(*steps, strict=True))
+        for steps in pairwise(training.norms)
+    )
+
+
 def may_be_undecided(loop):
     """The stages that the loop's habits can keep from a decision. All others are due one."""
     stages = set()
@@ -286,7 +299,8 @@ def known_limit(loop, result, error):
     if verdict == "incomplete":
         # The fault follows a norm, and under layer drop it strikes other tensors in turn.
         varies = loop.clipping == "own-norm" or loop.draws & {"layer-drop", "python-layer-drop"}
-        return "a factor that is not seen to be constant" * (fault == "one-tensor" and bool(varies))
+        is_open = fault == "one-tensor" and bool(varies or norm_stands_still(loop))
+        return "a factor that is not seen to be constant" * is_open
     if fault in ("uphill", "divided-twice") and by_hand:
         return "an update by hand is taken as written"
     halves = loop.loss == "contrastive" and loop.micro_batches == 2

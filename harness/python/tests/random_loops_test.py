@@ -133,3 +133,11 @@ def test_a_missed_fault_is_excused_only_by_a_limit_that_the_manual_names():
     assert not is_excused("lost-micro-batch", weighting="sum")
     assert not is_excused("lost-micro-batch", ["micro-batch-lost"])
     assert is_excused("ignored-betas", error=0.05)
+
+
+@pytest.mark.long
+def test_a_wrong_factor_may_be_undecided_only_while_a_norm_of_16_bits_stands_still():
+    loop, result = draw_sampled(909387, 47, faulty=True), {"verdict": "incomplete"}
+    assert known_limit(loop, result, 1)  # its norms are 1.856, 1.851 and 1.840
+    assert not known_limit(replace(loop, lr=30 * loop.lr), result, 1)
+    assert not known_limit(replace(loop, precision="fp32"), result, 1)
